@@ -38,8 +38,8 @@ def act_and_mul_tiled(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     n_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -50,14 +50,16 @@ def act_and_mul_tiled(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
-        x_mask = m_mask & (n_sector < kl.multiple_of(N, ALIGN))
-        kl.prefetch(x_ptrs, x_mask)
-        x_ptrs = (
-            x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + (kl.multiple_of(N, ALIGN) + n_sector) * x_stride_1
-        )
-        kl.prefetch(x_ptrs, x_mask)
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+            x_mask = m_mask & (n_sector < kl.multiple_of(N, ALIGN))
+            kl.prefetch(x_ptrs, x_mask)
+            x_ptrs = (
+                x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN)
+                + (kl.multiple_of(N, ALIGN) + n_sector) * x_stride_1
+            )
+            kl.prefetch(x_ptrs, x_mask)
     kl.pdl_wait(OVERLAP)
 
     # y[m, n] = T(act(x[m, n])) * x[m, N + n]
@@ -73,4 +75,4 @@ def act_and_mul_tiled(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="b7fc38ce36fe")
+KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="115b5770b81d")

@@ -40,8 +40,8 @@ def act_and_mul_backward_tiled(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dx_stride_0, dx_stride_1,
     n_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -52,16 +52,18 @@ def act_and_mul_backward_tiled(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        x_ptrs = (
-            x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + (kl.multiple_of(N, ALIGN) + n_sector) * x_stride_1
-        )
-        x_mask = m_mask & (n_sector < kl.multiple_of(N, ALIGN))
-        kl.prefetch(x_ptrs, x_mask)
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs, x_mask)
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+            dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+            kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+            x_ptrs = (
+                x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN)
+                + (kl.multiple_of(N, ALIGN) + n_sector) * x_stride_1
+            )
+            x_mask = m_mask & (n_sector < kl.multiple_of(N, ALIGN))
+            kl.prefetch(x_ptrs, x_mask)
+            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+            kl.prefetch(x_ptrs, x_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
@@ -98,4 +100,4 @@ def act_and_mul_backward_tiled(
     tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="673a3aa027c2")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="1132428688d4")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul_backward",
-    digest="673a3aa027c2",
+    digest="1132428688d4",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,13 +24,21 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="d8c5678222ab",
+            digest="ff472bbd74d4",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
+                            " or stride1.x > 1 or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                            " * cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
@@ -42,40 +50,34 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'stream' if 0.0 + float(min(M * N, M * 2 * N) * bytes_of(T)) +"
+                        " float(min(M * N, M * 2 * N) * bytes_of(T)) <= rate.l2_bytes else 'default'"
+                    ),
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(M * N * bytes_of(T) + estimate.part0 + estimate.part0) /"
-                " rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part10 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part1, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part17 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10"
-                " / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * N * bytes_of(T)) + estimate.part0 +"
+                " (0.0 + estimate.part0)) / rate.memory, estimate.part20, estimate.part28, estimate.part31,"
+                " estimate.part32) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part20 + estimate.part28 + estimate.part31 + estimate.part32))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
-                ("estimate.part0", "min(M * N + M * N, M * 2 * N) * bytes_of(T)"),
+                ("estimate.part0", "float(min(M * N + M * N, M * 2 * N) * bytes_of(T))"),
                 ("estimate.part1", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
                 ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -83,97 +85,183 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "estimate.part4 * max(32.0 / (max(estimate.part3 if folded2.x == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "estimate.part4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), estimate.part2 *"
+                        " (estimate.part3 if estimate.part2 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part6",
                     (
-                        "estimate.part4 * max(32.0 / (max(estimate.part3 if folded2.dx == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "estimate.part4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3 if folded2.dx == 1 else 1.0), estimate.part2 *"
+                        " (estimate.part3 if estimate.part2 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
+                        " else 1.0) * float(bytes_of(T))))"
                     ),
                 ),
-                ("estimate.part7", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part8",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part7 + estimate.part7 + estimate.part7) +"
-                        " 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part7", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
+                ("estimate.part8", "estimate.part7 if estimate.part7 < 16 else 1"),
                 (
                     "estimate.part9",
-                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part10",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " max(32.0 / (max(estimate.part3 if folded2.dy == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part5 + estimate.part5 +"
-                        " estimate.part6 + estimate.part6) + fitted.nest_spill_bytes *"
-                        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) * 1.0)"
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part11", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
+                ("estimate.part10", "max(min(estimate.part9, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part11", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10)))"),
+                (
+                    "estimate.part12",
+                    (
+                        "estimate.part11 * cdiv(tile.m, min(tile.m,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n)))"
+                    ),
+                ),
                 (
                     "estimate.part13",
                     (
-                        "min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
+                        "min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part14", "estimate.part12 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)"),
+                ("estimate.part14", "estimate.part8 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)"),
                 (
                     "estimate.part15",
                     (
-                        "min(min(estimate.part12 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m)"
+                        "max(estimate.part13, min(min(estimate.part14, gcd(16, N), 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part16", "estimate.part12 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N)"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(estimate.part13, min(min(estimate.part14, 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, tile.n))"
+                    ),
+                ),
                 (
                     "estimate.part17",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part7 *"
-                        " (17 + (21 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (34 if act != 'silu' and act != 'gelu' else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
-                        " cdiv(estimate.part7, max(estimate.part13,"
-                        " min(min(estimate.part14, gcd(16, N), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))"
-                        " + cdiv(estimate.part7, max(estimate.part13,"
-                        " min(min(estimate.part14, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
-                        " cdiv(estimate.part7, max(estimate.part15,"
-                        " min(min(estimate.part16, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n))) +"
-                        " cdiv(estimate.part7, max(estimate.part15,"
-                        " min(min(estimate.part16, gcd(16, N), 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, tile.n)))) + fitted.nest_shuffle * 0.0))"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part12)) + 1.0"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part18",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.dy == 1 else 1.0),"
+                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part5 + estimate.part5"
+                        " + estimate.part6 + estimate.part6) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part20", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock"),
+                ("estimate.part21", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
+                (
+                    "estimate.part23",
+                    (
+                        "min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part24", "estimate.part8 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N)"),
+                (
+                    "estimate.part25",
+                    (
+                        "max(estimate.part23, min(min(estimate.part24, 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "max(estimate.part23, min(min(estimate.part24, gcd(16, N), 16 // bytes_of(T))"
+                        " if stride1.dx == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 + estimate.part12 *"
+                        " (17 + (21 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (34 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part9)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part10 else estimate.part22)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, estimate.part21) == estimate.part10 else estimate.part22)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, estimate.part21) == estimate.part10 else estimate.part22)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part21) == estimate.part10 else estimate.part22))) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part31",
+                    (
+                        "(estimate.part29 * (estimate.part30 * fitted.nest_memory_latency + 0.0 *"
+                        " fitted.nest_shuffle_latency + estimate.part27 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                        " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part32", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -187,7 +275,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -210,6 +298,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n, N)",
                         "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.n, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "act",

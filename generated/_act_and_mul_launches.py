@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul",
-    digest="b7fc38ce36fe",
+    digest="115b5770b81d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,13 +26,21 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="5e6645409313",
+            digest="602755d71406",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.x > 1"
+                            " or 4 * N < 3 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
@@ -44,40 +52,30 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(min(M * N + M * N, M * 2 * N) * bytes_of(T) + M * N *"
-                " bytes_of(T)) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part8 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part12 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part0, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part12 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(M * N + M * N, M * 2 * N) * bytes_of(T)) +"
+                " (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part16, estimate.part21,"
+                " estimate.part24, estimate.part25) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part16 + estimate.part21 + estimate.part24 + estimate.part25))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
                 ("estimate.part0", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("estimate.part1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -85,72 +83,144 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part4",
                     (
-                        "estimate.part3 * max(32.0 / (max(estimate.part2 if folded2.x == 1"
-                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "estimate.part3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0), estimate.part1 *"
+                        " (estimate.part2 if estimate.part1 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
-                ("estimate.part5", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part5", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
                 (
                     "estimate.part6",
-                    "16.0 + (fitted.nest_registers * float(estimate.part5 + estimate.part5) + 0.0) + 1.0",
-                ),
-                (
-                    "estimate.part7",
-                    "min(min(estimate.part6, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part8",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if folded2.y == 1"
-                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part6 - estimate.part7) * float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part9", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
-                (
-                    "estimate.part10",
-                    (
-                        "min(min(estimate.part9 if gcd(16, stride1.x, M) < 16"
+                        "min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part11", "estimate.part9 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)"),
+                ("estimate.part7", "estimate.part5 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(estimate.part6, min(min(estimate.part7, 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part9", "max(min(estimate.part8, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part10", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9)))"),
+                (
+                    "estimate.part11",
+                    (
+                        "estimate.part10 * cdiv(tile.m, min(tile.m,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n)))"
+                    ),
+                ),
                 (
                     "estimate.part12",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part5 *"
-                        " (7 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
-                        " (27 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, max(estimate.part10,"
-                        " min(min(estimate.part11, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
-                        " cdiv(estimate.part5, max(estimate.part10,"
-                        " min(min(estimate.part11, gcd(16, N), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))"
-                        " + cdiv(estimate.part5, max(min(min(estimate.part9 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        "max(estimate.part6, min(min(estimate.part7, gcd(16, N), 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part13",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + 0.0 + fitted.nest_registers * float(estimate.part11)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
+                        " estimate.part1 * (estimate.part2 if estimate.part1 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part16", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part15 / rate.clock"),
+                ("estimate.part17", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part18", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10 + estimate.part11 *"
+                        " (7 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
+                        " (27 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part8)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part12)) +"
+                        " (0.0 if min(estimate.part12, estimate.part17) == estimate.part9 else estimate.part18)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, estimate.part17) == estimate.part9 else estimate.part18))) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part24",
+                    (
+                        "(estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 *"
+                        " fitted.nest_shuffle_latency + estimate.part20 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15) +"
+                        " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part25", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -164,7 +234,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -184,6 +254,7 @@ DESCRIPTION = runtime.Description(
                         "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
                         "divides(tile.n, N)",
                         "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.n, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "act",

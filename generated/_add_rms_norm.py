@@ -36,8 +36,8 @@ def add_rms_norm_split_partials(
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
-    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -46,29 +46,37 @@ def add_rms_norm_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        residual_ptrs_2 = (
-            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
-        )
+        m_unfold_2 = kl.unfold(m, residual_stride_0)
+        residual_ptrs_2 = residual_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * residual_stride_1
         kl.prefetch(residual_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN) + (PEEL - 1)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    m_unfold_2 = kl.unfold(m, residual_stride_0)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let z = T(x[m, n] + residual[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
-        residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + n_start * x_stride_1) + n_lanes * x_stride_1
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        residual_ptrs = (
+            residual_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + n_start * residual_stride_1)
+            + n_lanes * residual_stride_1
+        )
+        residual = kl.load_row(residual_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
         z = (x + residual).to(T).to(tl.float32)
-        total_acc += tl.where(n_mask, z * z, 0.0)
+        total_acc = tl.where(n_mask, total_acc + z * z, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
@@ -81,9 +89,9 @@ def add_rms_norm_split(
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0, partial_sum_stride_0,
     partial_sum_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes residual, x."""
     pid = tl.program_id(0).to(INT)
@@ -92,31 +100,39 @@ def add_rms_norm_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        residual_ptrs = (
-            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
-        )
+        m_unfold_2 = kl.unfold(m, residual_stride_0)
+        residual_ptrs = residual_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * residual_stride_1
         kl.prefetch(residual_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
-    residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * x_stride_1) + n_lanes * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    m_unfold_2 = kl.unfold(m, residual_stride_0)
+    residual_ptrs = (
+        residual_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + pid_n * BLOCK_N * residual_stride_1)
+        + n_lanes * residual_stride_1
+    )
+    residual = kl.load_row(residual_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
 
     # let z = T(x[m, n] + residual[m, n])
     z = (x + residual).to(T).to(tl.float32)
@@ -126,12 +142,12 @@ def add_rms_norm_split(
     tl.debug_barrier()
 
     # residual[m, n] = z
-    tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(residual_ptrs, z.to(T), m_mask, n_tile, EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
     total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
     x_out = ((z * tl.rsqrt(total_plus_eps)).to(T).to(tl.float32) * w).to(T)
-    tl.store(x_ptrs, x_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(x_ptrs, x_out, m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -140,35 +156,40 @@ def add_rms_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes residual, x."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        residual_ptrs = (
-            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
-        )
+        m_unfold_2 = kl.unfold(m, residual_stride_0)
+        residual_ptrs = residual_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * residual_stride_1
         kl.prefetch(residual_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
-    residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    m_unfold_2 = kl.unfold(m, residual_stride_0)
+    residual_ptrs = residual_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN) + n * residual_stride_1
+    residual = kl.load_row(residual_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
 
     # let z = T(x[m, n] + residual[m, n])
     z = (x + residual).to(T).to(tl.float32)
@@ -178,12 +199,12 @@ def add_rms_norm_row(
     tl.debug_barrier()
 
     # residual[m, n] = z
-    tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(residual_ptrs, z.to(T), m_mask, n_tile, EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
     total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
     x_out = ((z * tl.rsqrt(total_plus_eps)).to(T).to(tl.float32) * w).to(T)
-    tl.store(x_ptrs, x_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(x_ptrs, x_out, m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -193,48 +214,59 @@ def add_rms_norm_looped(
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
-    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    BLOCK_N: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    T: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes residual, x."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        residual_ptrs_2 = (
-            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
-        )
+        m_unfold = kl.unfold(m, residual_stride_0)
+        residual_ptrs_2 = residual_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * residual_stride_1
         kl.prefetch(residual_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    m_multiple_of = kl.multiple_of(m_unfold, ROW_ALIGN)
+    x_offset = n_lanes * x_stride_1
+    m_unfold = kl.unfold(m, residual_stride_0)
+    m_multiple_of_2 = kl.multiple_of(m_unfold, ROW_ALIGN)
+    residual_offset = n_lanes * residual_stride_1
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let z = T(x[m, n] + residual[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-        residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
-        residual = tl.load(residual_ptrs, m_mask & n_mask).to(tl.float32)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, "").to(tl.float32)
+        residual_ptrs = residual_ptr + (m_multiple_of_2 + n_start * residual_stride_1) + residual_offset
+        residual = kl.load_row(residual_ptrs, m_mask, n_tile, "").to(tl.float32)
         z = (x + residual).to(T).to(tl.float32)
-        total_acc += tl.where(n_mask, z * z, 0.0)
+        total_acc = tl.where(n_mask, total_acc + z * z, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let z = T(x[m, n] + residual[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
-        residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        residual_ptrs = residual_ptr + (m_multiple_of_2 + n_start * residual_stride_1) + residual_offset
+        residual = kl.load_row(residual_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
         # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
 
         # let z = T(x[m, n] + residual[m, n])
         z = (x + residual).to(T).to(tl.float32)
@@ -243,11 +275,11 @@ def add_rms_norm_looped(
         tl.debug_barrier()
 
         # residual[m, n] = z
-        tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        kl.store_row(residual_ptrs, z.to(T), m_mask, n_tile, EVICT_STORES)
 
         # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
         x_out = ((z * tl.rsqrt(total_plus_eps)).to(T).to(tl.float32) * w).to(T)
-        tl.store(x_ptrs, x_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+        kl.store_row(x_ptrs, x_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="eced882b3e61")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="1b74fef4aa86")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
-    digest="eced882b3e61",
+    digest="1b74fef4aa86",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,239 +24,428 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="5fd2c7715ab0",
-            preferred=(
-                "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
-            ),
+            digest="eb9446d260e5",
+            preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 2730 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 + estimate.part1) +"
-                " max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
-                " float(cdiv(estimate.part2, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part2, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part19), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part3 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 * estimate.part20 + estimate.part12 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part2) * fitted.nest_dispatch / rate.clock)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 + estimate.part1) +"
-                " max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
-                " float(N * bytes_of(W)) + float(estimate.part1) + float(estimate.part1)) / rate.memory,"
-                " float(cdiv(estimate.part21, gpu.sms)) * estimate.part24 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part21, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part21, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part23, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part19), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part25)))) + estimate.part26 * estimate.part20 + estimate.part24 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part21) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + estimate.part1 + estimate.part1 +"
+                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0),"
+                " 0.0))) / rate.memory, estimate.part25, estimate.part31, estimate.part36, estimate.part37) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part25 + estimate.part31 + estimate.part36 +"
+                " estimate.part37)) + (estimate.part0 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part38 + estimate.part39 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+                " float(N * bytes_of(W)) + (0.0 + estimate.part38 + estimate.part38)) / rate.memory, estimate.part52,"
+                " estimate.part58, estimate.part61, estimate.part62) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part52 + estimate.part58 + estimate.part61 + estimate.part62))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
                 ("stride1.partial_sum", "1 if M > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "M * N * bytes_of(T)"),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part3", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "float(split.n * M * 4)"),
+                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
                 (
-                    "estimate.part7",
+                    "estimate.part4",
                     (
-                        "estimate.part6 * max(32.0 / (max(estimate.part5 if folded2.x == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
+                ("estimate.part5", "cdiv(cdiv(N + (estimate.part4 - 1), tile.n), split.n)"),
+                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
-                        "estimate.part6 * max(32.0 / (max(estimate.part5 if folded2.residual == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.residual)"
-                        " else 1.0) if stride1.residual == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "max(max(1.0, estimate.part7 if folded2.x == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T))"
                     ),
                 ),
-                ("estimate.part9", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part10",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part9 + estimate.part9) + float(estimate.part9))"
+                        "max(max(1.0, estimate.part7 if folded2.residual == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(folded2.residual) else 1.0)"
+                        " if stride1.residual == 1 else 1.0) * float(bytes_of(T))"
                     ),
                 ),
-                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part11",
+                    (
+                        "0.0 + estimate.part8 * (1.0 + fitted.nest_load_run / estimate.part9) * 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part10) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part12",
                     (
-                        "0.0 + estimate.part3 * (0.0 + estimate.part7 + estimate.part8) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
-                        " max(32.0 / ((estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part10 -"
-                        " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                        "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16"
+                        " and estimate.part4 <= 1 else 1"
                     ),
                 ),
-                (
-                    "estimate.part13",
-                    "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
-                ),
+                ("estimate.part13", "min(estimate.part4, 16 // bytes_of(T))"),
                 (
                     "estimate.part14",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        " min(min(estimate.part12 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part13)"
                     ),
                 ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(estimate.part9, max(min(min(estimate.part13 if gcd(16, stride1.residual, M) < 16"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part13 if gcd(16, folded2.residual, N) < 16"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, tile.n)))"
-                    ),
-                ),
+                ("estimate.part15", "max(min(estimate.part14, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part16",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n)))",
+                ),
+                (
+                    "estimate.part17",
+                    "float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers",
+                ),
+                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part15))"),
+                ("estimate.part19", "float(cdiv(tile.n, estimate.part18) * estimate.part16)"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(min(estimate.part12 if gcd(16, stride1.residual, M) < 16"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, folded2.residual, N) < 16"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, tile.n), estimate.part13)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    "float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers",
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16)) +"
+                        " (0.0 + estimate.part17 * estimate.part19 + estimate.part21 * estimate.part19 +"
+                        " estimate.part19 + fitted.nest_registers * estimate.part19)"
+                    ),
+                ),
+                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part24",
+                    (
+                        "(0.0 + float(estimate.part5) * estimate.part11 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part25", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "fitted.nest_peeled * estimate.part19 if estimate.part4 > 1 else 0.0"),
+                ("estimate.part27", "min(estimate.part20, cdiv(tile.n * tile.m, config.warps * gpu.warp_size))"),
+                ("estimate.part28", "config.stages if estimate.part15 > 1 else 1"),
+                (
+                    "estimate.part29",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part30",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part14, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part18) * estimate.part16 * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part16,"
+                        " estimate.part14)) + estimate.part26) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part16,"
+                        " estimate.part20)) + estimate.part26 +"
+                        " (0.0 if estimate.part27 == estimate.part15"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)))) +"
+                        " (0.0 + float(estimate.part16) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part15)))) +"
+                        " (fitted.nest_across_warps if estimate.part18 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part15)) else 0.0))) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part31",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (float(estimate.part9 * 6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part14) + estimate.part15) + fitted.nest_shuffle * 0.0)"
-                        " + 1.0 * (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part16)) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part17, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part17)))))"
-                    ),
-                ),
-                ("estimate.part19", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part20", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part21", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part22", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part9 + estimate.part22 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0) + 1.0"
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part32",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part7 + estimate.part8 + 1.0 * float(max(split.n, 1)) *"
-                        " estimate.part5 * 4.0 * max(32.0 /"
-                        " (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part5 * (float(max(split.n, 1))"
-                        " if estimate.part5 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part4 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part4 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part8 + estimate.part7) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part11)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part28 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part33", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part34",
+                    (
+                        "0.0 + float(estimate.part5) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part33)"
+                    ),
+                ),
+                ("estimate.part35", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part36",
+                    (
+                        "(estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part30 * estimate.part35 + estimate.part24) +"
+                        " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part37", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part38",
+                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
+                ),
+                ("estimate.part39", "float(min(M * split.n, split.n * M) * 4)"),
+                ("estimate.part40", "tiles(M, tile.m) * tiles(N + (estimate.part4 - 1), tile.n)"),
+                ("estimate.part41", "1.0 * float(max(split.n, 1)) * estimate.part7 * 4.0"),
+                ("estimate.part42", "1.0 * estimate.part6 * float(bytes_of(W))"),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(estimate.part14, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part44", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part43)))"),
+                (
+                    "estimate.part45",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.n)))",
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part29)"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part47",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part43))",
+                ),
+                ("estimate.part48", "cdiv(next_power_of_2(split.n), estimate.part47) * estimate.part45"),
+                (
+                    "estimate.part49",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part14,"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "min(min(estimate.part12 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part50",
+                    (
+                        "16.0 + (0.0 + estimate.part17 * float(estimate.part44 * estimate.part45) + estimate.part21 *"
+                        " float(estimate.part44 * estimate.part45) +"
+                        " (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * float(estimate.part48) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part44 * estimate.part45, estimate.part48, estimate.part44))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "(0.0 + 1.0 * (estimate.part11 + estimate.part41 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
+                        " (float(max(split.n, 1)) if estimate.part7 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part42 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part8 * (1.0 + fitted.nest_store_run / estimate.part10) + estimate.part8 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part9)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50 - min(min(estimate.part50, 255.0), estimate.part23)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52", "float(cdiv(estimate.part40, gpu.sms)) * estimate.part51 / rate.clock"),
+                (
+                    "estimate.part53",
+                    "fitted.nest_peeled * float(estimate.part44 * estimate.part45) if estimate.part4 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part14)) +"
+                        " estimate.part53"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part20)) +"
+                        " estimate.part53 + (0.0 if estimate.part27 == estimate.part43"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44 * estimate.part45))"
+                    ),
+                ),
+                ("estimate.part56", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part43))"),
+                (
+                    "estimate.part57",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part9 * 7 + estimate.part22 * 2) +"
-                        " fitted.nest_access * float(cdiv(estimate.part9, estimate.part14) + estimate.part15 +"
-                        " cdiv(estimate.part22, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part16)) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part13 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) + estimate.part15 +"
-                        " cdiv(estimate.part9, estimate.part14)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part25, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part25)))))"
+                        " (fitted.nest_issue * float(estimate.part45 * 17 + estimate.part44 + estimate.part44 *"
+                        " estimate.part45 * 7 + estimate.part48 * 3) +"
+                        " (0.0 + estimate.part54 + estimate.part55 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part46)) +"
+                        " (0.0 if min(estimate.part46, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part48))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part44, estimate.part49)) +"
+                        " (0.0 if min(estimate.part49, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part43"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) +"
+                        " estimate.part55 + estimate.part54) +"
+                        " (0.0 + float(estimate.part45) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56)) +"
+                        " (fitted.nest_across_warps if estimate.part47 > estimate.part56 else 0.0))) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part58",
                     (
-                        "(32768 if max(bytes_of(T) + bytes_of(T), bytes_of(T), bytes_of(W), 2) <= 2 else 16384)"
-                        " if gpu.capability and max(bytes_of(T) + bytes_of(T), bytes_of(T), bytes_of(W), 2) <= 4"
-                        " and divides(16, N) and N > 24576 and N * (bytes_of(T) + bytes_of(T)) <= 524288 else 0"
+                        "float(cdiv(estimate.part40, gpu.sms) * config.warps * gpu.warp_size) * estimate.part57 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
+                (
+                    "estimate.part59",
+                    (
+                        "max(float(cdiv(estimate.part40, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part50, 255.0), estimate.part23),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part8 + estimate.part8 + estimate.part41 + estimate.part42),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part60", "0.0 + 1.0 * (1.0 / estimate.part33)"),
+                (
+                    "estimate.part61",
+                    (
+                        "(estimate.part59 * (estimate.part60 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part47)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part57 * estimate.part35 + estimate.part51) +"
+                        " max(estimate.part59 * estimate.part60 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part62", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.238"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -270,7 +459,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
@@ -293,40 +482,107 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
+                            " 1 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
-                        "tiles(N, tile.n) == split.n",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
+                            " 1), tile.n) == split.n"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
+                            " 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
                     "add_rms_norm_split",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
+                        " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                        " and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "residual", "w", "partial_sum"),
                     scalars=("eps",),
                     values=(
-                        "tiles(N, tile.n)",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
+                            " 1), tile.n)"
+                        ),
                         "N",
                         "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "tile.n",
                         (
                             "gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
+                            " 1 else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "config.overlap",
                         "cdiv(tile.n, 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
+                            " 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -336,55 +592,61 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="bedf7fd81936",
-            preferred="next_power_of_2(N) <= 16384",
+            digest="2c89ca7eb9c9",
+            preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
+                            " gpu.tile // 2 // next_power_of_2(N)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'stream' if 0.0 + float(M * N * bytes_of(T)) + float(M * N * bytes_of(T)) <= rate.l2_bytes"
+                        " else 'default'"
+                    ),
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(estimate.part0 + estimate.part0 + N * bytes_of(W) +"
-                " estimate.part0 + estimate.part0) / rate.memory, estimate.part1 * estimate.part11 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part1 / max(min(min(rate.registers //"
-                " (estimate.part10 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
+                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part19 /"
+                " rate.clock, estimate.part25, estimate.part28, estimate.part29) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part1 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28 +"
+                " estimate.part29))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
-                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part0", "float(M * N * bytes_of(T))"),
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "1.0 * float(max(N, 1))"),
                 ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -392,101 +654,204 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "estimate.part4 * max(32.0 / (max(estimate.part3 if folded2.x == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x)"
-                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+                        " (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T))"
                     ),
                 ),
                 (
                     "estimate.part6",
                     (
-                        "estimate.part4 * max(32.0 / (max(estimate.part3 if folded2.residual == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part3"
-                        " if float(max(N, 1)) >= float(folded2.residual) else 1.0) if stride1.residual == 1 else 1.0)"
-                        " * float(bytes_of(T))), 1.0)"
+                        "max(max(1.0, estimate.part3 if folded2.residual == 1 else 1.0), float(max(N, 1)) *"
+                        " (estimate.part3 if float(max(N, 1)) >= float(folded2.residual) else 1.0)"
+                        " if stride1.residual == 1 else 1.0) * float(bytes_of(T))"
                     ),
                 ),
-                ("estimate.part7", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part8", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part9",
+                    "estimate.part7",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part7 + estimate.part7 + estimate.part8) +"
-                        " 0.0) + 1.0"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                        " and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
+                (
+                    "estimate.part8",
+                    (
+                        "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16"
+                        " and estimate.part7 <= 1 else 1"
+                    ),
+                ),
+                ("estimate.part9", "min(estimate.part7, 16 // bytes_of(T))"),
                 (
                     "estimate.part10",
-                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)), estimate.part9)"
+                    ),
                 ),
                 (
                     "estimate.part11",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part5 + estimate.part6 + estimate.part2 * float(bytes_of(W)) *"
-                        " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part6 + estimate.part5) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
+                    "max(min(estimate.part10, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                (
-                    "estimate.part12",
-                    "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
-                ),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
                 (
                     "estimate.part13",
                     (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
+                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part7 - 1 == 0"
+                        " else next_power_of_2(N), estimate.part12)"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.residual, M) < 16"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, folded2.residual, N) < 16"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, next_power_of_2(N))))"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(N))))"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part13,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                        "max(min(min(estimate.part8 if gcd(16, stride1.residual, M) < 16"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.residual, N) < 16"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, next_power_of_2(N)), estimate.part9)"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part8 + estimate.part7 *"
-                        " 9) + fitted.nest_access * float(cdiv(estimate.part7, estimate.part13) + estimate.part14 +"
-                        " cdiv(estimate.part8, min(min(estimate.part12 if gcd(16, N) < 16"
-                        " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N))) +"
-                        " estimate.part14 + cdiv(estimate.part7, estimate.part13)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part15)))))"
+                        "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13 * estimate.part14) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part13 * estimate.part14, estimate.part13))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part5) * 1.0 +"
+                        " estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 + estimate.part2 *"
+                        " float(bytes_of(W)) * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part4 * (1.0 + fitted.nest_store_run / estimate.part6) + estimate.part4 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part5)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part7 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) +"
+                        " estimate.part20"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part15)) +"
+                        " estimate.part20 + (0.0 if min(estimate.part15,"
+                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13 * estimate.part14))"
+                    ),
+                ),
+                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
+                (
+                    "estimate.part24",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14 * 17 + estimate.part13 + estimate.part13 *"
+                        " estimate.part14 * 10) + (0.0 + estimate.part21 + estimate.part22 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
+                        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13))) + estimate.part22 + estimate.part21) +"
+                        " (0.0 + float(estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part23 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part2 * float(bytes_of(W))),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part28",
+                    (
+                        "(estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part19) + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part29", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -498,7 +863,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -513,14 +878,61 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "next_power_of_2(N)",
                         (
                             "gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
+                            " 1 else 1"
                         ),
-                        "divides(next_power_of_2(N), N)",
+                        (
+                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
+                            " 1 == 0 else next_power_of_2(N), N)"
+                        ),
+                        (
+                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
+                            " 1 == 0 else next_power_of_2(N)"
+                        ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
+                            " 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -530,197 +942,316 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="f22cac9e82fc",
-            preferred="True",
+            digest="f870ac91b198",
+            preferred="N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "launch.l2_tile if launch.l2_tile else fit(N, 2 * gpu.tile)",
+                    "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    (
-                        "32 if launch.elements == launch.l2_tile"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4),
-                    "1 if launch.elements == launch.l2_tile else 3 if launch.elements <= 4096 else 1",
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 4096 else 1"
+                    ),
                 ),
                 runtime.Knob(
                     "cache",
                     ("default", "stream", "bypass"),
-                    "'bypass' if launch.elements == launch.l2_tile else 'default'",
+                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part6 + estimate.part6 + float(N * bytes_of(W)) +"
-                " estimate.part0 + estimate.part0) / rate.memory, estimate.part5 * estimate.part12 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 *"
-                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part18 + estimate.part18 + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part16)))) + estimate.part17 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part12 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part21 + estimate.part21 + float(N * bytes_of(W)) +"
+                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part20 * estimate.part26 /"
+                " rate.clock, estimate.part32, estimate.part35, estimate.part36) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part20 * estimate.part26 / rate.clock + estimate.part32 + estimate.part35 +"
+                " estimate.part36))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part1",
+                    (
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
                 (
                     "estimate.part2",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part1 + estimate.part1) + float(estimate.part1),"
-                        " fitted.nest_registers * float(estimate.part1 + estimate.part1 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0)"
+                        "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16"
+                        " and estimate.part1 <= 1 else 1"
                     ),
                 ),
-                (
-                    "estimate.part3",
-                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
                 (
                     "estimate.part4",
                     (
-                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part3)"
                     ),
                 ),
-                ("estimate.part5", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part5", "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))"),
                 (
-                    "estimate.part6",
+                    "estimate.part7",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
+                ),
+                ("estimate.part8", "float(cdiv(tile.n, estimate.part6) * estimate.part7)"),
+                (
+                    "estimate.part9",
                     (
-                        "estimate.part0 + estimate.part0 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)"
+                        "max(min(min(estimate.part2 if gcd(16, stride1.residual, M) < 16"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.residual, N) < 16"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, tile.n), estimate.part3)"
                     ),
                 ),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
                 (
                     "estimate.part10",
                     (
-                        "estimate.part9 * max(32.0 / (max(estimate.part8 if folded2.x == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part8 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part8"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "estimate.part9 * max(32.0 / (max(estimate.part8 if folded2.residual == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.residual)"
-                        " else 1.0) if stride1.residual == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "min(min(estimate.part2 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part10 + estimate.part11) +"
-                        " float(cdiv(N, tile.n)) * (0.0 + estimate.part10 + estimate.part11 + 1.0 * estimate.part7 *"
-                        " float(bytes_of(W)) * max(32.0 /"
-                        " ((estimate.part7 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) + estimate.part11 +"
-                        " estimate.part10) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(N, tile.n), 1)))"
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(estimate.part10 + estimate.part8 + fitted.nest_registers * estimate.part8,"
+                        " estimate.part10 + (float(bytes_of(W)) / 4.0 if estimate.part11 > 1"
+                        " else fitted.nest_scalar_registers) * float(cdiv(tile.n, estimate.part6)) + 0.0 +"
+                        " fitted.nest_registers * float(max(cdiv(tile.n, estimate.part6) * estimate.part7,"
+                        " cdiv(tile.n, estimate.part6))))"
                     ),
                 ),
                 (
                     "estimate.part13",
-                    "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
+                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
+                ("estimate.part14", "config.stages if estimate.part5 > 1 else 1"),
+                ("estimate.part15", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part16", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part17", "1.0 * estimate.part15 * estimate.part16 * float(bytes_of(T))"),
+                ("estimate.part18", "1.0 * estimate.part15 * float(bytes_of(W))"),
                 (
-                    "estimate.part14",
+                    "estimate.part19",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        "max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part14 - 1) * (0.0 + estimate.part17 + estimate.part17),"
+                        " float(estimate.part14 - 1) * (0.0 + estimate.part17 + estimate.part17 + estimate.part18)),"
+                        " 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part20", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                (
+                    "estimate.part21",
+                    (
+                        "estimate.part0 + 1.0 * estimate.part0 *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part0 * min(estimate.part19 / estimate.part20, 1.0), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part22", "cdiv(N + (estimate.part1 - 1), tile.n)"),
+                (
+                    "estimate.part23",
+                    (
+                        "max(max(1.0, estimate.part16 if folded2.x == 1 else 1.0), estimate.part15 *"
+                        " (estimate.part16 if estimate.part15 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part24",
                     (
-                        "cdiv(estimate.part1, max(min(min(estimate.part13 if gcd(16, stride1.residual, M) < 16"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part13 if gcd(16, folded2.residual, N) < 16"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, tile.n)))"
+                        "max(max(1.0, estimate.part16 if folded2.residual == 1 else 1.0), estimate.part15 *"
+                        " (estimate.part16 if estimate.part15 >= float(folded2.residual) else 1.0)"
+                        " if stride1.residual == 1 else 1.0) * float(bytes_of(T))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part25",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part14, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "0.0 + estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part23) * 1.0 +"
+                        " estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part24) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part26",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part1 * 6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part14) + estimate.part15) + fitted.nest_shuffle * 0.0)"
-                        " + float(cdiv(N, tile.n)) * (float(cdiv(tile.n, config.warps * gpu.warp_size) +"
-                        " estimate.part1 * 7) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part14) + estimate.part15 +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part13 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) + estimate.part15 +"
-                        " cdiv(estimate.part1, estimate.part14)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17) + fitted.nest_access * 0.0 +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part16, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part16)))))"
+                        "(0.0 + float(estimate.part22) * estimate.part25 + float(estimate.part22) *"
+                        " (estimate.part25 + estimate.part18 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part15 if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W)))) * (fitted.nest_l1_hit"
+                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part17 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part24) + estimate.part17 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part23)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part22, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part27", "cdiv(tile.n, estimate.part6) * estimate.part7 * 7"),
+                ("estimate.part28", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
+                (
+                    "estimate.part29",
+                    (
+                        "fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
+                        " estimate.part4)) + estimate.part28"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part30",
                     (
-                        "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                        " fitted.nest_shuffle_latency * 0.0)"
+                        "fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
+                        " estimate.part9)) + estimate.part28 +"
+                        " (0.0 if min(estimate.part9, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
+                        " estimate.part5 else fitted.nest_conversion + fitted.nest_converted * estimate.part8)"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part31",
                     (
-                        "(32768 if max(bytes_of(T) + bytes_of(T), bytes_of(T), bytes_of(W), 2) <= 2 else 16384)"
-                        " if gpu.capability and max(bytes_of(T) + bytes_of(T), bytes_of(T), bytes_of(W), 2) <= 4"
-                        " and divides(16, N) and N > 24576 and N * (bytes_of(T) + bytes_of(T)) <= 524288 else 0"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part22) *"
+                        " (fitted.nest_issue * float(estimate.part27) + (0.0 + estimate.part29 + estimate.part30) +"
+                        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part14 > 1 else 0.0)))"
+                        " + float(estimate.part22) * (fitted.nest_issue *"
+                        " float(cdiv(tile.n, estimate.part6) + estimate.part27) +"
+                        " (0.0 + estimate.part29 + estimate.part30 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6), estimate.part11)) +"
+                        " (0.0 if min(estimate.part11, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6))))"
+                        " + estimate.part30 + estimate.part29) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part14 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part7 * 17) + 0.0 +"
+                        " (0.0 + float(estimate.part7) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
+                        " (fitted.nest_across_warps if estimate.part6 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0))) + 0.0))"
                     ),
                 ),
+                (
+                    "estimate.part32",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "float(estimate.part22) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part14 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "0.0 + estimate.part33 + estimate.part33 + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "(max(estimate.part20 / estimate.part19, 1.0) *"
+                        " (estimate.part34 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part26) + max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part34 - 1.0,"
+                        " 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part36", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -733,7 +1264,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -751,12 +1282,36 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
+                            " 1 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
+                            " 1 else 1)"
+                        ),
                         "dtype(T)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",

@@ -59,7 +59,7 @@ def attention_stream_align(
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2, q_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, D, G, R, I,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -75,11 +75,13 @@ def attention_stream_align(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = (
-            q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN) + i3_sector * q_stride_3
-        )
-        kl.prefetch(q_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = (
+                q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN)
+                + i3_sector * q_stride_3
+            )
+            kl.prefetch(q_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     q_aligned_offset = i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1
     q_aligned_ptrs = (
@@ -97,7 +99,7 @@ def attention_stream_align_2(
     k_aligned_stride_0, k_aligned_stride_1, k_aligned_stride_2, k_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, D, G, J,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes k_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -113,11 +115,13 @@ def attention_stream_align_2(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        k_ptrs = (
-            k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN) + i3_sector * k_stride_3
-        )
-        kl.prefetch(k_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = (
+                k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN)
+                + i3_sector * k_stride_3
+            )
+            kl.prefetch(k_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     k_aligned_offset = i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1
     k_aligned_ptrs = (
@@ -135,7 +139,7 @@ def attention_stream_align_3(
     v_aligned_stride_0, v_aligned_stride_1, v_aligned_stride_2, v_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, E, G, J,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes v_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -151,11 +155,13 @@ def attention_stream_align_3(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(E, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        v_ptrs = (
-            v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN) + i3_sector * v_stride_3
-        )
-        kl.prefetch(v_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(E, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            v_ptrs = (
+                v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN)
+                + i3_sector * v_stride_3
+            )
+            kl.prefetch(v_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_aligned_offset = i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1
     v_aligned_ptrs = (
@@ -1453,7 +1459,7 @@ def attention_looped(
                 k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d * k_stride_3
             )
             k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
-            total_acc += tl.where(d_mask, q * k, 0.0)
+            total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
         total = tl.sum(total_acc, 4, keep_dims=True)
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
@@ -1498,7 +1504,7 @@ def attention_looped(
                     + d * k_stride_3
                 )
                 k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
-                total_acc += tl.where(d_mask, q * k, 0.0)
+                total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
             total = tl.sum(total_acc, 4, keep_dims=True)
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
@@ -1526,4 +1532,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="0e704a47c84e")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="81e6b31cb25f")

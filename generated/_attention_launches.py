@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="0e704a47c84e",
+    digest="81e6b31cb25f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="590449703bfb",
+            digest="9260a850f2ed",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -180,10 +180,10 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
+                " 2.0 / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
                 " else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
@@ -201,37 +201,17 @@ DESCRIPTION = runtime.Description(
                 " estimate.part32)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part47)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part49 + estimate.part49 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part48 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part50 if abs(estimate.part50) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part52, gpu.sms)) *"
-                " estimate.part63 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part52, gpu.sms) * estimate.part47 * gpu.warp_size) * estimate.part88 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part52, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part62 * float(estimate.part47 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part47 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part46, estimate.part85))) +"
-                " log2(float(min(estimate.part46, estimate.part85))) + log2(float(estimate.part87)))) +"
-                " estimate.part88 * max(float(estimate.part47) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part63 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part52) *"
-                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part89)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part49 + estimate.part49 +"
-                " (estimate.part90 if abs(estimate.part90) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * 4 if with_lse else 0))) / rate.memory,"
-                " float(cdiv(estimate.part91, gpu.sms)) * estimate.part99 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part91, gpu.sms) * estimate.part89 * gpu.warp_size) * estimate.part109 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part91, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part98 * float(estimate.part89 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part89 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part107)) + log2(float(estimate.part107)))) + estimate.part109 *"
-                " max(float(estimate.part89) / 4.0, fitted.nest_instruction_latency) + estimate.part99 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part91) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 and with_lse else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part50 + estimate.part50 + estimate.part51 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part51, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part91, estimate.part100,"
+                " estimate.part103, estimate.part104) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part91 + estimate.part100 + estimate.part103 + estimate.part104) if split.j > 1"
+                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part105)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part50 + estimate.part50 +"
+                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part122,"
+                " estimate.part130, estimate.part132, estimate.part133) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part122 + estimate.part130 + estimate.part132 + estimate.part133) if split.j > 1"
+                " and with_lse else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -456,7 +436,7 @@ DESCRIPTION = runtime.Description(
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part1", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part1", "float(B) * float(G * R) * float(I) * float(D)"),
                 ("estimate.part2", "B * G * R * I"),
                 (
                     "estimate.part3",
@@ -659,289 +639,413 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part46", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part47", "fit(8, estimate.part46 * fit(E, config.merge) // 1024)"),
                 ("estimate.part48", "split.j * B * G * R * I"),
+                ("estimate.part49", "float(min(estimate.part2 * split.j, estimate.part48) * 4)"),
                 (
-                    "estimate.part49",
+                    "estimate.part50",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part48) * 4) - fitted.nest_l2_share *"
-                        " rate.l2_bytes, 0.0)"
+                        "estimate.part49 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part49, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part50", "estimate.part1 * float(E) * 2.0"),
-                ("estimate.part51", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part52", "estimate.part51 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part53", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part54", "float(max(G * R, 1))"),
+                ("estimate.part51", "float(min(estimate.part2 * E * split.j, estimate.part48 * E) * 4)"),
+                ("estimate.part52", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part53", "estimate.part52 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part54", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part55", "float(max(G * R, 1))"),
                 (
-                    "estimate.part55",
-                    "1.0 * estimate.part53 * (estimate.part54 / estimate.part54) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part56",
+                    "1.0 * estimate.part54 * (estimate.part55 / estimate.part55) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part56", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
-                ("estimate.part57", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
-                ("estimate.part58", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part59", "1.0 * estimate.part58 * estimate.part53 * (estimate.part54 / estimate.part54)"),
-                ("estimate.part60", "cdiv(fit(E, config.merge) * estimate.part46, estimate.part47 * gpu.warp_size)"),
+                ("estimate.part57", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
+                ("estimate.part58", "fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part59", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
+                ("estimate.part60", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part61", "1.0 * estimate.part60 * estimate.part54 * (estimate.part55 / estimate.part55)"),
+                ("estimate.part62", "estimate.part61 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part63", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
-                    "estimate.part61",
+                    "estimate.part64",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part46, estimate.part47 * gpu.warp_size)"
-                        " + cdiv(estimate.part46, estimate.part47 * gpu.warp_size) + estimate.part60) + 0.0) + 1.0"
+                        "min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part46)"
                     ),
                 ),
-                (
-                    "estimate.part62",
-                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part47 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part55 *"
-                        " max(32.0 / (max(max(estimate.part56, estimate.part54 / estimate.part54"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part54 / estimate.part54 if estimate.part53 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part55 *"
-                        " max(32.0 / (max(max(estimate.part57, estimate.part54 / estimate.part54"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part54 / estimate.part54 if estimate.part53 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part59 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part54 / estimate.part54 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part53 * (estimate.part54 / estimate.part54"
-                        " if estimate.part53 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part58 * (estimate.part53"
-                        " if estimate.part58 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part59 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part54 / estimate.part54 if stride3.o == 1"
-                        " else 1.0, estimate.part53 * (estimate.part54 / estimate.part54"
-                        " if estimate.part53 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part58 * (estimate.part53 if estimate.part58 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - estimate.part62) * float(estimate.part47 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part64", "cdiv(fit(E, config.merge), estimate.part47 * gpu.warp_size)"),
-                ("estimate.part65", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part65", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
                     "estimate.part66",
                     (
                         "min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part46)"
-                    ),
-                ),
-                ("estimate.part67", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                (
-                    "estimate.part68",
-                    (
-                        "min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part69", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part67", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                (
+                    "estimate.part68",
+                    "min(1 if estimate.part67 < 16 else estimate.part67, 16, 4) if stride1.partial_max == 1 else 1",
+                ),
+                ("estimate.part69", "max(estimate.part64, estimate.part66, min(estimate.part68, 1))"),
                 (
                     "estimate.part70",
-                    "min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part71", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                (
-                    "estimate.part72",
-                    (
-                        "min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part46)"
-                    ),
-                ),
-                ("estimate.part73", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part74",
-                    (
-                        "min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part75", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part76",
-                    "min(1 if estimate.part75 < 16 else estimate.part75, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part77",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part78",
+                    "estimate.part71",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part79",
+                    "estimate.part72",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part80",
+                    "estimate.part73",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part81",
+                    "estimate.part74",
                     (
-                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
                         " if stride5.partial_acc == 1 else 1, estimate.part46),"
-                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
+                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part82", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part84", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part85",
+                    "estimate.part75",
                     (
-                        "estimate.part47 * gpu.warp_size *"
-                        " max(min(estimate.part81, cdiv(estimate.part46 * fit(E, config.merge), estimate.part47 *"
-                        " gpu.warp_size)), 1)"
+                        "max(min(estimate.part74, estimate.part46 * fit(E, config.merge) //"
+                        " (estimate.part47 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part76", "cdiv(estimate.part47 * gpu.warp_size * estimate.part75, fit(E, config.merge))"),
+                ("estimate.part77", "cdiv(1, min(1, estimate.part76)) * cdiv(1, min(1, estimate.part76))"),
+                ("estimate.part78", "estimate.part77 * cdiv(estimate.part46, min(estimate.part46, estimate.part76))"),
+                ("estimate.part79", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                (
+                    "estimate.part80",
+                    (
+                        "min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part46)"
+                    ),
+                ),
+                ("estimate.part81", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part82",
+                    (
+                        "min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part83", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                (
+                    "estimate.part84",
+                    "min(1 if estimate.part83 < 16 else estimate.part83, 16, 4) if stride1.partial_sum == 1 else 1",
+                ),
+                ("estimate.part85", "max(estimate.part80, estimate.part82, min(estimate.part84, 1))"),
                 (
                     "estimate.part86",
                     (
-                        "float(cdiv(min(estimate.part46, estimate.part85), estimate.part47 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part46, estimate.part85)))"
+                        "cdiv(fit(E, config.merge), min(estimate.part47 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part75))) * cdiv(1, min(1, estimate.part76)) *"
+                        " cdiv(1, min(1, estimate.part76))"
                     ),
                 ),
-                ("estimate.part87", "min(estimate.part46, cdiv(estimate.part85, fit(E, config.merge)))"),
+                ("estimate.part87", "estimate.part86 * cdiv(estimate.part46, min(estimate.part46, estimate.part76))"),
                 (
                     "estimate.part88",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part47 * gpu.warp_size) * 2 + estimate.part64 * 9 +"
-                        " cdiv(estimate.part46, estimate.part47 * gpu.warp_size) * 14 + estimate.part60 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part46, estimate.part47 * gpu.warp_size),"
-                        " max(estimate.part66, estimate.part68, min(estimate.part70, 1))) +"
-                        " cdiv(cdiv(estimate.part46, estimate.part47 * gpu.warp_size),"
-                        " max(estimate.part72, estimate.part74, min(estimate.part76, 1))) +"
-                        " cdiv(estimate.part60, estimate.part81) +"
-                        " cdiv(estimate.part64, max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8)"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8)"
-                        " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part86 + estimate.part86 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part87, estimate.part47 * gpu.warp_size)) *"
-                        " log2(float(estimate.part87)))))"
+                        "16.0 + (0.0 + (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part78) + (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part78) + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part87) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part78, estimate.part87, estimate.part86))) + 1.0"
                     ),
                 ),
-                ("estimate.part89", "fit(8, estimate.part46 * fit(I, config.merge) // 1024)"),
-                ("estimate.part90", "estimate.part1 * 4.0 if with_lse else 0.0"),
-                ("estimate.part91", "estimate.part51 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part92", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part93", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part94", "1.0 * estimate.part92 * (estimate.part54 / estimate.part54) * estimate.part93"),
-                ("estimate.part95", "estimate.part94 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part96", "cdiv(fit(I, config.merge) * estimate.part46, estimate.part89 * gpu.warp_size)"),
+                (
+                    "estimate.part89",
+                    "min(min(estimate.part88, 255.0), rate.registers / float(estimate.part47 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part56 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part57, estimate.part55 / estimate.part55"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part54 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part54 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part58 + estimate.part56"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part59, estimate.part55 / estimate.part55 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part54 * (estimate.part55 / estimate.part55"
+                        " if estimate.part54 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * estimate.part58 + estimate.part62 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride5.partial_acc == 1 else 1.0), estimate.part55 / estimate.part55"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part54 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part54 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part60 *"
+                        " (estimate.part54 if estimate.part60 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 + estimate.part61 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part55 / estimate.part55"
+                        " if stride3.o == 1 else 1.0), estimate.part54 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part54 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part60 *"
+                        " (estimate.part54 if estimate.part60 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part88 - estimate.part89) * float(estimate.part47 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part91", "float(cdiv(estimate.part53, gpu.sms)) * estimate.part90 / rate.clock"),
+                ("estimate.part92", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part78)"),
+                ("estimate.part93", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part94", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part95", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part96",
+                    (
+                        "max(min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part95 < 16 else estimate.part95, 16, 8)"
+                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
                 (
                     "estimate.part97",
-                    "16.0 + (fitted.nest_registers * float(estimate.part96 + estimate.part96) + 0.0) + 1.0",
+                    "min(estimate.part46, cdiv(gpu.warp_size * estimate.part75, fit(E, config.merge)))",
                 ),
                 (
                     "estimate.part98",
-                    "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part89 * gpu.warp_size))",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part97)) +"
+                        " (fitted.nest_across_warps if min(estimate.part46, estimate.part76) > estimate.part97"
+                        " else 0.0)"
+                    ),
                 ),
                 (
                     "estimate.part99",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part95 *"
-                        " max(32.0 / (max(max(max(estimate.part56, estimate.part93 *"
-                        " (float(max(split.j, 1)) if estimate.part93 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part54 / estimate.part54 *"
-                        " (estimate.part93 if estimate.part54 / estimate.part54 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part92 *"
-                        " (estimate.part54 / estimate.part54 if estimate.part92 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part95 *"
-                        " max(32.0 / (max(max(max(estimate.part57, estimate.part93 *"
-                        " (float(max(split.j, 1)) if estimate.part93 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part54 / estimate.part54 *"
-                        " (estimate.part93 if estimate.part54 / estimate.part54 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part92 *"
-                        " (estimate.part54 / estimate.part54 if estimate.part92 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part94 * 4.0 * max(32.0 /"
-                        " (max(max(estimate.part93 if stride3.lse == 1"
-                        " else 1.0, estimate.part54 / estimate.part54 *"
-                        " (estimate.part93 if estimate.part54 / estimate.part54 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part92 *"
-                        " (estimate.part54 / estimate.part54 if estimate.part92 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes"
-                        " * ((estimate.part97 - estimate.part98) * float(estimate.part89 * gpu.warp_size) * 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part86 * 9 + estimate.part77 * 2 + estimate.part78 * 16"
+                        " + estimate.part87 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part78, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(estimate.part46, estimate.part47 * gpu.warp_size)) == 0"
+                        " else estimate.part92)) + (fitted.nest_access * float(cdiv(estimate.part78, estimate.part85))"
+                        " + (0.0 if min(estimate.part85, cdiv(estimate.part46, estimate.part47 * gpu.warp_size)) == 0"
+                        " else estimate.part92)) + fitted.nest_access * float(cdiv(estimate.part87, estimate.part74))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part96)) +"
+                        " (0.0 if min(estimate.part96, cdiv(fit(E, config.merge), estimate.part47 * gpu.warp_size)) =="
+                        " estimate.part75 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part86)))) + (0.0 + float(estimate.part77) * estimate.part98 +"
+                        " float(estimate.part77) * estimate.part98 + float(estimate.part86) * estimate.part98) + 0.0))"
                     ),
                 ),
-                ("estimate.part100", "cdiv(fit(I, config.merge), estimate.part89 * gpu.warp_size)"),
-                ("estimate.part101", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part102",
+                    "estimate.part100",
                     (
-                        "max(estimate.part66, min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part68,"
-                        " min(estimate.part70, fit(I, config.merge)))"
+                        "float(cdiv(estimate.part53, gpu.sms) * estimate.part47 * gpu.warp_size) * estimate.part99 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part103", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part104", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part105", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part106", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
                 (
-                    "estimate.part107",
+                    "estimate.part101",
                     (
-                        "min(estimate.part46, cdiv(estimate.part89 * gpu.warp_size *"
-                        " max(min(estimate.part102, cdiv(estimate.part46 * fit(I, config.merge), estimate.part89 *"
-                        " gpu.warp_size)), 1), fit(I, config.merge)))"
+                        "max(float(cdiv(estimate.part53, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part89, rate.threads) /"
+                        " float(estimate.part47 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part56 + estimate.part56 + estimate.part62), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
                     ),
                 ),
+                ("estimate.part102", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part108",
+                    "estimate.part103",
                     (
-                        "float(cdiv(fit(I, config.merge) * estimate.part107, estimate.part89 * gpu.warp_size)) *"
-                        " log2(float(estimate.part107))"
+                        "(estimate.part101 * (estimate.part102 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part46, estimate.part76))) +"
+                        " log2(float(min(estimate.part46, estimate.part76))) +"
+                        " log2(float(min(estimate.part46, estimate.part76))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part99 * max(float(estimate.part47) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part90) + max(estimate.part101 * estimate.part102 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part104", "float(estimate.part53) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part105", "fit(8, estimate.part46 * fit(I, config.merge) // 1024)"),
+                ("estimate.part106", "estimate.part52 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part107", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part108", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part109", "1.0 * estimate.part107 * (estimate.part55 / estimate.part55) * estimate.part108"),
+                ("estimate.part110", "estimate.part109 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part111", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
+                (
+                    "estimate.part112",
+                    (
+                        "max(estimate.part64, min(min(1 if estimate.part111 < 16 else estimate.part111, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part66,"
+                        " min(estimate.part68, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part109",
+                    "estimate.part113",
+                    (
+                        "max(min(estimate.part112, estimate.part46 * fit(I, config.merge) //"
+                        " (estimate.part105 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part114", "cdiv(estimate.part105 * gpu.warp_size * estimate.part113, fit(I, config.merge))"),
+                (
+                    "estimate.part115",
+                    (
+                        "cdiv(fit(I, config.merge), min(estimate.part105 * gpu.warp_size,"
+                        " cdiv(fit(I, config.merge), estimate.part113))) * cdiv(1, min(1, estimate.part114)) *"
+                        " cdiv(1, min(1, estimate.part114))"
+                    ),
+                ),
+                (
+                    "estimate.part116",
+                    "estimate.part115 * cdiv(estimate.part46, min(estimate.part46, estimate.part114))",
+                ),
+                ("estimate.part117", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                (
+                    "estimate.part118",
+                    (
+                        "max(estimate.part80, min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part82,"
+                        " min(estimate.part84, fit(I, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part119",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part112 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part116) + (1.0 if estimate.part118 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part116) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part116, estimate.part115))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part120",
+                    "min(min(estimate.part119, 255.0), rate.registers / float(estimate.part105 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part121",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part110 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part57, estimate.part108 *"
+                        " (float(max(split.j, 1)) if estimate.part108 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part55 / estimate.part55 *"
+                        " (estimate.part108 if estimate.part55 / estimate.part55 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part107 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part107 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 + estimate.part110 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part59, estimate.part108 *"
+                        " (float(max(split.j, 1)) if estimate.part108 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part55 / estimate.part55 *"
+                        " (estimate.part108 if estimate.part55 / estimate.part55 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part107 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part107 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 +"
+                        " (estimate.part109 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part108 if stride3.lse == 1 else 1.0), estimate.part55 /"
+                        " estimate.part55 * (estimate.part108"
+                        " if estimate.part55 / estimate.part55 >= float(stride3.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part107 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part107 >= float(stride2.lse) else 1.0)"
+                        " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part119 - estimate.part120) * float(estimate.part105 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part122", "float(cdiv(estimate.part106, gpu.sms)) * estimate.part121 / rate.clock"),
+                ("estimate.part123", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part124", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part125", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                (
+                    "estimate.part126",
+                    (
+                        "max(min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4) if stride3.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part124 < 16 else estimate.part124, 16, 4)"
+                        " if stride2.lse == 1 else 1, 1),"
+                        " min(min(1 if estimate.part125 < 16 else estimate.part125, 16, 4) if stride1.lse == 1"
+                        " else 1, fit(I, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part127",
+                    "min(estimate.part46, cdiv(gpu.warp_size * estimate.part113, fit(I, config.merge)))",
+                ),
+                (
+                    "estimate.part128",
+                    (
+                        "float(estimate.part115) * (fitted.nest_shuffle * log2(float(estimate.part127)) +"
+                        " (fitted.nest_across_warps if min(estimate.part46, estimate.part114) > estimate.part127"
+                        " else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part129",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part100 * (1 + (21 if with_lse else 0)) + estimate.part96 *"
-                        " (4 + (10 if with_lse else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part96, estimate.part102) +"
-                        " cdiv(estimate.part96, max(estimate.part72,"
-                        " min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part74,"
-                        " min(estimate.part76, fit(I, config.merge)))) +"
-                        " (cdiv(estimate.part100, max(min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
-                        " if stride3.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
-                        " if stride1.lse == 1 else 1, fit(I, config.merge)))) if with_lse else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part108 + estimate.part108)))"
+                        " (fitted.nest_issue * float(estimate.part115 * ((21 if with_lse else 0) + 1) +"
+                        " estimate.part116 * (5 + (11 if with_lse else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part116, estimate.part112)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part116, estimate.part118)) +"
+                        " (0.0 if min(estimate.part118, cdiv(fit(I, config.merge) * estimate.part46, estimate.part105"
+                        " * gpu.warp_size)) == estimate.part113"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part116))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part126)) +"
+                        " (0.0 if min(estimate.part126, cdiv(fit(I, config.merge), estimate.part105 * gpu.warp_size))"
+                        " == estimate.part113 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part115)) if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part128 + estimate.part128) + 0.0))"
                     ),
                 ),
+                (
+                    "estimate.part130",
+                    (
+                        "float(cdiv(estimate.part106, gpu.sms) * estimate.part105 * gpu.warp_size) * estimate.part129"
+                        " / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part131",
+                    (
+                        "max(float(cdiv(estimate.part106, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part120, rate.threads) /"
+                        " float(estimate.part105 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part110 + estimate.part110), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part132",
+                    (
+                        "(estimate.part131 * (estimate.part102 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part46, estimate.part114))) +"
+                        " log2(float(min(estimate.part46, estimate.part114))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part129 * max(float(estimate.part105) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part121) + max(estimate.part131 * estimate.part102 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part133", "float(estimate.part106) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -958,11 +1062,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I"),
             ),
@@ -1115,6 +1234,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1157,6 +1277,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -1199,6 +1320,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -1380,7 +1502,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="1bae2cc5e19b",
+            digest="b600ec68a918",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -2137,6 +2259,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -2179,6 +2302,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -2221,6 +2345,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -2297,7 +2422,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="77ef74094c53",
+            digest="21527dc9c8b1",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2305,16 +2430,28 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(D, min(2 * gpu.tile, 256))",
+                        "fit(D, min(2 * gpu.tile, 16))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, min(2 * gpu.tile, 256))",
+                        "fit(E, min(2 * gpu.tile, 16))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
+                    alternatives=(
+                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                        "fit(J, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.i",
@@ -2322,6 +2459,16 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R //"
                         " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                            " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(I, 4 * min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R //"
+                            " (2 * gpu.sms)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -2331,6 +2478,17 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R"
                         " * B * cdiv(I, tile.i) // (2 * gpu.sms)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
+                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B *"
+                            " cdiv(I, tile.i) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G"
+                            " * R * B * cdiv(I, tile.i) // (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.b",
@@ -2339,308 +2497,442 @@ DESCRIPTION = runtime.Description(
                         "fit(B, min(2 * gpu.tile // max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j *"
                         " tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(B, min(2 * gpu.tile // max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i *"
+                            " tile.j * tile.e), gpu.tile // 2 //"
+                            " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e), B *"
+                            " cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(B, 4 * min(2 * gpu.tile //"
+                            " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e), B *"
+                            " cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) *"
+                        " max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"
+                        " > 16384 * gpu.sms or max(cdiv(J, tile.j), cdiv(E, tile.e)) > 2)"
+                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) *"
+                        " max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"
+                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part3 + estimate.part3 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part3 * estimate.part14), 0.0)) +"
-                " (estimate.part17 + estimate.part17 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part17 * estimate.part14), 0.0)) +"
-                " (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18"
-                " else float(min(B * G * R * E * J, B * G * J * E) * 2)) + float(G * R * 4 if given.slope else 0) +"
-                " (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E * 2)) +"
-                " (estimate.part20 if abs(estimate.part20) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * 4 if with_lse else 0))) / rate.memory,"
-                " float(cdiv(estimate.part13, gpu.sms)) * estimate.part31 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part13, gpu.sms) * config.warps * gpu.warp_size) * estimate.part64 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part13, gpu.sms)) / estimate.part12, 1.0) *"
-                " (0.0 + float(estimate.part21) * (estimate.part65 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(J, tile.j)) * (estimate.part66 + estimate.part67) + estimate.part29 *"
-                " (estimate.part65 + fitted.nest_shuffle_latency * 0.0) + float(estimate.part28) *"
-                " (estimate.part65 + estimate.part67) + float(cdiv(E, tile.e)) *"
-                " (estimate.part66 + fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part57)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part62)) + log2(float(estimate.part62)))) + estimate.part64 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part13) * fitted.nest_dispatch / rate.clock))"
+                " (estimate.part1 + 1.0 * estimate.part1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1 * estimate.part48, 1.0), 0.0)) +"
+                " (estimate.part49 + 1.0 * estimate.part49 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part49 * estimate.part48, 1.0), 0.0))"
+                " + estimate.part50 + (estimate.part51 if given.slope else 0.0) +"
+                " (0.0 + float(estimate.part0 * E * 2) + (float(estimate.part0 * 4) if with_lse else 0.0))) /"
+                " rate.memory, estimate.part57, estimate.part74, estimate.part79, estimate.part80) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part57 + estimate.part74 + estimate.part79 +"
+                " estimate.part80))"
             ),
             terms=(
                 (
                     "launch.elements",
                     "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)",
                 ),
-                ("estimate.part0", "float(B) * float(G * R)"),
-                ("estimate.part1", "estimate.part0 * float(I) * float(D) * 2.0"),
-                ("estimate.part2", "B * G * R * I"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "float(estimate.part0 * D * 2)"),
                 (
-                    "estimate.part3",
-                    "estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D * 2)",
-                ),
-                ("estimate.part4", "cdiv(tile.d * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part5", "cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part6", "cdiv(tile.d * tile.j * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part7", "tile.j * tile.i * tile.h * tile.b"),
-                ("estimate.part8", "cdiv(tile.e * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part9", "cdiv(tile.e * tile.j * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part10",
+                    "estimate.part2",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.h, config.warps * gpu.warp_size)"
-                        " if given.slope else 0) + 0.0) +"
-                        " max(max(max(fitted.nest_registers * float(estimate.part4 + estimate.part5) +"
-                        " float(estimate.part6), fitted.nest_registers * 0.0 +"
-                        " float(cdiv(estimate.part7, config.warps * gpu.warp_size) +"
-                        " cdiv(estimate.part7, config.warps * gpu.warp_size))), fitted.nest_registers *"
-                        " float(estimate.part8) + float(estimate.part9)), fitted.nest_registers * 0.0 + 0.0)"
+                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
+                        " else 1, tile.h)"
                     ),
                 ),
+                ("estimate.part3", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
                 (
-                    "estimate.part11",
-                    "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(rate.registers // (estimate.part11 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part13", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                ("estimate.part14", "min(estimate.part12 / float(cdiv(estimate.part13, gpu.sms)), 1.0)"),
-                ("estimate.part15", "float(B * G) * float(J)"),
-                ("estimate.part16", "min(estimate.part0 * float(J) * float(D), estimate.part15 * float(D)) * 2.0"),
-                (
-                    "estimate.part17",
-                    (
-                        "estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18"
-                        " else float(min(B * G * R * J * D, B * G * J * D) * 2)"
-                    ),
-                ),
-                ("estimate.part18", "min(estimate.part0 * float(E) * float(J), estimate.part15 * float(E)) * 2.0"),
-                ("estimate.part19", "estimate.part0 * float(I) * float(E) * 2.0"),
-                ("estimate.part20", "estimate.part0 * float(I) * 4.0 if with_lse else 0.0"),
-                ("estimate.part21", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part22", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part23", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part24", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part25", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part26", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                (
-                    "estimate.part27",
-                    (
-                        "0.0 + 1.0 * estimate.part22 * estimate.part23 * estimate.part24 * estimate.part25 * 2.0 *"
-                        " max(32.0 / (max(max(max(estimate.part25 if stride4.q == 1"
-                        " else 1.0, estimate.part24 * (estimate.part25 if estimate.part24 >= float(stride4.q)"
-                        " else 1.0) if stride3.q == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), estimate.part22 * (estimate.part23 if estimate.part22 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0), 1.0) + 1.0 * estimate.part22 * estimate.part26"
-                        " * estimate.part24 * estimate.part25 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part25 if stride4.k == 1 else 1.0, estimate.part26"
-                        " if stride2.k == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part26 if estimate.part22 >= float(stride2.k) else 1.0) if stride1.k == 1"
-                        " else 1.0) * 2.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "cdiv(E, tile.e) * cdiv(J, tile.j)"),
-                ("estimate.part29", "float(estimate.part28 * cdiv(D, tile.d))"),
-                ("estimate.part30", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(estimate.part21) * estimate.part27 + 0.0 + estimate.part29 * estimate.part27 +"
-                        " float(estimate.part28) * (0.0 + 1.0 * estimate.part30 * estimate.part26 * estimate.part24 *"
-                        " estimate.part25 * 2.0 * max(32.0 /"
-                        " (max(max(estimate.part25 if stride4.v == 1 else 1.0, estimate.part26 if stride2.v == 1"
-                        " else 1.0), estimate.part30 * (estimate.part26 if estimate.part30 >= float(stride2.v)"
-                        " else 1.0) if stride1.v == 1 else 1.0) * 2.0), 1.0)) + float(cdiv(E, tile.e)) *"
-                        " (0.0 + 1.0 * estimate.part30 * estimate.part23 * estimate.part24 * estimate.part25 * 2.0 *"
-                        " max(32.0 / (max(max(max(estimate.part25 if stride4.o == 1"
-                        " else 1.0, estimate.part24 * (estimate.part25 if estimate.part24 >= float(stride4.o)"
-                        " else 1.0) if stride3.o == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part30 * (estimate.part23 if estimate.part30 >= float(stride2.o)"
-                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0), 1.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part24 * 4.0 *"
-                        " max(32.0 / ((estimate.part24 if stride1.slope == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.slope else 0.0) + (1.0 * estimate.part23 * estimate.part24 * estimate.part25 * 4.0"
-                        " * max(32.0 / (max(max(estimate.part25 if stride3.lse == 1"
-                        " else 1.0, estimate.part24 * (estimate.part25 if estimate.part24 >= float(stride3.lse)"
-                        " else 1.0) if stride2.lse == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
-                        " else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part10 - estimate.part11) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part21, cdiv(J, tile.j), estimate.part28 * cdiv(D, tile.d),"
-                        " estimate.part28, cdiv(E, tile.e), 1)))"
-                    ),
-                ),
-                ("estimate.part32", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
-                (
-                    "estimate.part33",
+                    "estimate.part4",
                     (
                         "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
                         " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part34", "estimate.part33 if estimate.part33 < 16 else 1"),
-                ("estimate.part35", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                ("estimate.part36", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part37", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                ("estimate.part5", "estimate.part4 if estimate.part4 < 16 else 1"),
+                ("estimate.part6", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                ("estimate.part7", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part8", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
                 (
-                    "estimate.part38",
+                    "estimate.part9",
                     (
-                        "max(min(min(estimate.part34 if estimate.part32 < 16 else estimate.part32, 16, 8)"
+                        "max(min(min(estimate.part5 if estimate.part3 < 16 else estimate.part3, 16, 8)"
                         " if stride4.q == 1 else 1, tile.b),"
-                        " min(min(estimate.part34 if estimate.part35 < 16 else estimate.part35, 16, 8)"
+                        " min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 8)"
                         " if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part34 if estimate.part36 < 16 else estimate.part36, 16, 8)"
+                        " min(min(estimate.part5 if estimate.part7 < 16 else estimate.part7, 16, 8)"
                         " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part34 if estimate.part37 < 16 else estimate.part37, 16, 8)"
+                        " min(min(estimate.part5 if estimate.part8 < 16 else estimate.part8, 16, 8)"
                         " if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part39", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
-                ("estimate.part40", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part41", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                ("estimate.part10", "tile.b * tile.h * tile.i * tile.j"),
                 (
-                    "estimate.part42",
+                    "estimate.part11",
                     (
-                        "float(estimate.part6 * 2 + estimate.part4 + estimate.part5) + fitted.nest_access *"
-                        " float(cdiv(estimate.part4, estimate.part38) +"
-                        " cdiv(estimate.part5, max(min(min(estimate.part34 if estimate.part39 < 16"
-                        " else estimate.part39, 16, 8) if stride4.k == 1 else 1, tile.b),"
-                        " min(min(estimate.part34 if estimate.part40 < 16 else estimate.part40, 16, 8)"
-                        " if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part34 if estimate.part41 < 16 else estimate.part41, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0"
+                        "max(min(estimate.part9, max(estimate.part10 * tile.d, estimate.part10 * tile.e) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part43", "cdiv(tile.j * tile.i, config.warps * gpu.warp_size) * 11"),
-                ("estimate.part44", "cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part45", "tile.b * tile.h * tile.i * tile.j"),
+                (
+                    "estimate.part12",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.i * tile.j"
+                        " * tile.d)))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.j * tile.d)))",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.h * tile.i"
+                        " * tile.j * tile.d)))"
+                    ),
+                ),
+                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part11))"),
+                (
+                    "estimate.part16",
+                    "cdiv(tile.d, estimate.part15) * estimate.part13 * estimate.part12 * estimate.part14",
+                ),
+                ("estimate.part17", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
+                ("estimate.part18", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part19", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(min(estimate.part5 if estimate.part17 < 16 else estimate.part17, 16, 8)"
+                        " if stride4.k == 1 else 1, tile.b),"
+                        " min(min(estimate.part5 if estimate.part18 < 16 else estimate.part18, 16, 8)"
+                        " if stride2.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part5 if estimate.part19 < 16 else estimate.part19, 16, 8)"
+                        " if stride1.k == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part21", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d))"),
+                ("estimate.part22", "cdiv(tile.d, estimate.part15) * cdiv(tile.j, estimate.part21)"),
+                ("estimate.part23", "float(estimate.part22 * estimate.part12 * estimate.part14)"),
+                ("estimate.part24", "estimate.part22 * estimate.part13 * estimate.part12 * estimate.part14"),
+                ("estimate.part25", "cdiv(tile.j, estimate.part21) * estimate.part13 * estimate.part12"),
+                ("estimate.part26", "gcd(16, stride3.v, stride2.v, stride1.v, B)"),
+                ("estimate.part27", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part28", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(estimate.part5 if estimate.part26 < 16 else estimate.part26, 16, 8)"
+                        " if stride4.v == 1 else 1, tile.b),"
+                        " min(min(estimate.part5 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+                        " if stride2.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part5 if estimate.part28 < 16 else estimate.part28, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part30", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11)))"),
+                (
+                    "estimate.part31",
+                    "estimate.part30 * cdiv(tile.j, estimate.part21) * estimate.part12 * estimate.part14",
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "estimate.part30 * cdiv(tile.j, estimate.part21) * estimate.part13 * estimate.part12 *"
+                        " estimate.part14"
+                    ),
+                ),
+                ("estimate.part33", "estimate.part30 * estimate.part13 * estimate.part12 * estimate.part14"),
+                (
+                    "estimate.part34",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) if given.slope else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part13 * estimate.part12 * estimate.part14))) +"
+                        " max(max(max(0.0 + (0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16) + (0.5 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part23 + float(estimate.part24) + fitted.nest_registers *"
+                        " float(max(estimate.part16, estimate.part22 * estimate.part12 * estimate.part14)),"
+                        " float(estimate.part25 * estimate.part14 + estimate.part25 * estimate.part14) +"
+                        " fitted.nest_registers * 1.0), 0.0 +"
+                        " (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part31) +"
+                        " float(estimate.part32) + fitted.nest_registers * float(estimate.part31)), 0.0 +"
+                        " fitted.nest_registers * float(estimate.part33))"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part36", "config.stages if estimate.part11 > 1 else 1"),
+                ("estimate.part37", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part38", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
+                ("estimate.part39", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part40", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                (
+                    "estimate.part41",
+                    "1.0 * estimate.part37 * estimate.part38 * estimate.part39 * estimate.part40 * 2.0",
+                ),
+                ("estimate.part42", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
+                (
+                    "estimate.part43",
+                    "1.0 * estimate.part37 * estimate.part42 * estimate.part39 * estimate.part40 * 2.0",
+                ),
+                ("estimate.part44", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                (
+                    "estimate.part45",
+                    "1.0 * estimate.part44 * estimate.part42 * estimate.part39 * estimate.part40 * 2.0",
+                ),
                 (
                     "estimate.part46",
                     (
-                        "max(min(estimate.part38, cdiv(max(estimate.part45 * tile.d, estimate.part45 * tile.e),"
-                        " config.warps * gpu.warp_size)), 1)"
+                        "max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part36 - 1) * (0.0 + estimate.part41 + estimate.part43),"
+                        " 0.0), 0.0 * (0.0 + estimate.part45)), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part39 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part47", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part46))"),
+                ("estimate.part47", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
+                ("estimate.part48", "min(estimate.part46 / float(cdiv(estimate.part47, gpu.sms)), 1.0)"),
+                ("estimate.part49", "float(min(B * G * R * J * D, B * G * J * D) * 2)"),
+                ("estimate.part50", "float(min(B * G * R * E * J, B * G * J * E) * 2)"),
+                ("estimate.part51", "float(G * R * 4)"),
+                ("estimate.part52", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
                 (
-                    "estimate.part48",
+                    "estimate.part53",
                     (
-                        "fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part7 * estimate.part47, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part47)))"
+                        "0.0 + estimate.part41 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, estimate.part40 if stride4.q == 1 else 1.0), estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 >= float(stride4.q) else 1.0) if stride3.q == 1"
+                        " else 1.0), estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride3.q)"
+                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part37 *"
+                        " (estimate.part38 if estimate.part37 >= float(stride2.q) else 1.0) if stride1.q == 1"
+                        " else 1.0) * 2.0)) * 1.0 + estimate.part43 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part40 if stride4.k == 1 else 1.0),"
+                        " estimate.part42 if stride2.k == 1 else 1.0), estimate.part37 *"
+                        " (estimate.part42 if estimate.part37 >= float(stride2.k) else 1.0) if stride1.k == 1"
+                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
-                ("estimate.part49", "gcd(16, stride3.v, stride2.v, stride1.v, B)"),
-                ("estimate.part50", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part51", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                ("estimate.part52", "tile.e * tile.i * tile.h * tile.b"),
-                ("estimate.part53", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part54", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part55", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part56", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                ("estimate.part57", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part46, tile.e))"),
-                ("estimate.part58", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part59", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part60", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part61", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
-                ("estimate.part62", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part46))"),
+                ("estimate.part54", "cdiv(E, tile.e) * cdiv(J, tile.j)"),
+                ("estimate.part55", "float(estimate.part54 * cdiv(D, tile.d))"),
                 (
-                    "estimate.part63",
+                    "estimate.part56",
                     (
-                        "float(cdiv(tile.i * tile.h * tile.b * estimate.part62, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part62))"
+                        "(0.0 + float(estimate.part52) * estimate.part53 + 0.0 + estimate.part55 * estimate.part53 +"
+                        " float(estimate.part54) * (0.0 + estimate.part45 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part40 if stride4.v == 1 else 1.0),"
+                        " estimate.part42 if stride2.v == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part42 if estimate.part44 >= float(stride2.v) else 1.0) if stride1.v == 1"
+                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0)) + float(cdiv(E, tile.e)) *"
+                        " (0.0 + 1.0 * estimate.part44 * estimate.part38 * estimate.part39 * estimate.part40 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part40 if stride4.o == 1"
+                        " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride4.o)"
+                        " else 1.0) if stride3.o == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 if estimate.part38 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part44 * (estimate.part38 if estimate.part44 >= float(stride2.o)"
+                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part39 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 if stride1.slope == 1 else 1.0) *"
+                        " 4.0)) if given.slope else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part51 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (1.0 * estimate.part38 * estimate.part39 * estimate.part40 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part40 if stride3.lse == 1"
+                        " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride3.lse)"
+                        " else 1.0) if stride2.lse == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 if estimate.part38 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
+                        " else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part52, cdiv(J, tile.j), estimate.part54 * cdiv(D, tile.d),"
+                        " estimate.part54, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part57", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part56 / rate.clock"),
                 (
-                    "estimate.part64",
+                    "estimate.part58",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part21) * estimate.part42 +"
-                        " float(cdiv(J, tile.j)) * (float(estimate.part43 +"
-                        " cdiv(estimate.part7, config.warps * gpu.warp_size) *"
-                        " (15 + (1 if given.slope else 0) + (29 if given.cap else 0) + (1 if with_lse else 0)) +"
-                        " estimate.part44) + fitted.nest_access * 0.0 + estimate.part48) + estimate.part29 *"
-                        " estimate.part42 + float(estimate.part28) *"
-                        " (float(estimate.part43 + cdiv(estimate.part7, config.warps * gpu.warp_size) *"
-                        " (3 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part44 +"
-                        " estimate.part8 + estimate.part9 * 12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part8, max(min(min(estimate.part34 if estimate.part49 < 16"
-                        " else estimate.part49, 16, 8) if stride4.v == 1 else 1, tile.b),"
-                        " min(min(estimate.part34 if estimate.part50 < 16 else estimate.part50, 16, 8)"
-                        " if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part34 if estimate.part51 < 16 else estimate.part51, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.e)))) + estimate.part48) + float(cdiv(E, tile.e)) *"
-                        " (float(cdiv(estimate.part52, config.warps * gpu.warp_size) * 9) + fitted.nest_access *"
-                        " float(cdiv(cdiv(estimate.part52, config.warps * gpu.warp_size),"
-                        " max(min(min(estimate.part34 if estimate.part53 < 16 else estimate.part53, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part34 if estimate.part54 < 16 else estimate.part54, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part34 if estimate.part55 < 16 else estimate.part55, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part34 if estimate.part56 < 16 else estimate.part56, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(estimate.part52 * estimate.part57, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part57)))) + 1.0 *"
-                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) * 21 +"
-                        " cdiv(tile.i, config.warps * gpu.warp_size) * 4 + cdiv(1, config.warps * gpu.warp_size) * 2 +"
-                        " estimate.part58 * ((22 if with_lse else 0) + 1)) + fitted.nest_access *"
-                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
-                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
-                        " else 1, tile.h)) if given.slope else 0) +"
-                        " (cdiv(estimate.part58, max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride3.lse == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride2.lse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.i))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part63 + estimate.part63)))"
+                        "fitted.nest_issue * float(estimate.part24 * 3 + estimate.part16 + estimate.part22 *"
+                        " estimate.part12 * estimate.part14) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part9)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part12 * estimate.part14,"
+                        " estimate.part20)) + (0.0 if min(estimate.part20,"
+                        " cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))"
                     ),
                 ),
+                ("estimate.part59", "cdiv(tile.j, estimate.part21) * estimate.part13 * 11"),
+                (
+                    "estimate.part60",
+                    (
+                        "0.0 + float(estimate.part25 * estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part11)))) +"
+                        " (fitted.nest_across_warps if estimate.part15 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part11)) else 0.0))"
+                    ),
+                ),
+                ("estimate.part61", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
+                ("estimate.part62", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part63", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part64", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part65",
                     (
-                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                        "max(min(min(estimate.part5 if estimate.part61 < 16 else estimate.part61, 16, 8)"
+                        " if stride4.o == 1 else 1, tile.b),"
+                        " min(min(estimate.part5 if estimate.part62 < 16 else estimate.part62, 16, 8)"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part5 if estimate.part63 < 16 else estimate.part63, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part5 if estimate.part64 < 16 else estimate.part64, 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part66", "min(tile.j, cdiv(gpu.warp_size * estimate.part11, tile.d))"),
+                (
+                    "estimate.part67",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part66)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part66 else 0.0)"
+                    ),
+                ),
+                ("estimate.part68", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part69", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part70", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                (
+                    "estimate.part71",
+                    (
+                        "max(min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride3.lse == 1"
+                        " else 1, tile.b), min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride2.lse == 1 else 1, tile.h),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride1.lse == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                ("estimate.part72", "float(estimate.part13 * estimate.part12 * estimate.part14)"),
+                (
+                    "estimate.part73",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part52) * estimate.part58 +"
+                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
+                        " float(estimate.part59 + estimate.part25 * estimate.part14 *"
+                        " (11 + (1 if given.slope else 0) + (29 if given.cap else 0) + (2 if with_lse else 0)) +"
+                        " estimate.part25) + 0.0 + estimate.part60 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part55"
+                        " * estimate.part58 + float(estimate.part54) *"
+                        " (fitted.nest_issue * float(estimate.part59 + estimate.part25 * estimate.part14 *"
+                        " (3 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part25 +"
+                        " estimate.part31 + estimate.part32 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.e * tile.j * tile.h * tile.b, config.warps *"
+                        " gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31)))) +"
+                        " estimate.part60 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+                        " (fitted.nest_issue * float(estimate.part33 * 9) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part65)) +"
+                        " (0.0 if min(estimate.part65, cdiv(tile.e * tile.i * tile.h * tile.b, config.warps *"
+                        " gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)))) +"
+                        " (0.0 + float(estimate.part33) * estimate.part67) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * 21 + estimate.part13 * 4 + 2 + estimate.part13"
+                        " * estimate.part12 * estimate.part14 * ((22 if with_lse else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part2)) +"
+                        " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))"
+                        " if given.slope else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part13 * estimate.part12 * estimate.part14, estimate.part71)) +"
+                        " (0.0 if min(estimate.part71, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size))"
+                        " == 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part72) if with_lse"
+                        " else 0.0)) + (0.0 + estimate.part72 * estimate.part67 + estimate.part72 * estimate.part67) +"
+                        " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part74",
                     (
-                        "0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 0.0 * fitted.nest_memory_latency"
+                        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part73 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part67", "fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part47)))"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                ("estimate.part75", "max(float(cdiv(estimate.part47, gpu.sms)) / estimate.part46, 1.0)"),
+                ("estimate.part76", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))"),
+                ("estimate.part77", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part78",
+                    (
+                        "0.0 + float(estimate.part52) * estimate.part76 + float(cdiv(J, tile.j)) *"
+                        " (0.0 / estimate.part77) + estimate.part55 * estimate.part76 + float(estimate.part54) *"
+                        " (1.0 / estimate.part77) + float(cdiv(E, tile.e)) * (0.0 / estimate.part77) + 1.0 *"
+                        " (1.0 / estimate.part77)"
+                    ),
+                ),
+                (
+                    "estimate.part79",
+                    (
+                        "(estimate.part75 * (estimate.part78 * fitted.nest_memory_latency +"
+                        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part15))) + 0.0 +"
+                        " float(estimate.part54) * (0.0 + log2(float(estimate.part15))) + float(cdiv(E, tile.e)) *"
+                        " (0.0 + log2(float(estimate.part21))) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part21)) + log2(float(estimate.part21)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part73 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
+                        " max(estimate.part75 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part80", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I + E"),
             ),
@@ -2661,7 +2953,7 @@ DESCRIPTION = runtime.Description(
                     " next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(

@@ -40,7 +40,7 @@ def batched_product_product_align(
     a_aligned_stride_0, a_aligned_stride_1, a_aligned_stride_2,
     i2_tiles, i1_tiles, K, B, M,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes a_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -54,9 +54,10 @@ def batched_product_product_align(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(K, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        a_ptrs = a_ptr + kl.multiple_of(kl.unfold(i0, a_stride_0) + i1 * a_stride_1, ALIGN) + i2_sector * a_stride_2
-        kl.prefetch(a_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(K, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            a_ptrs = a_ptr + kl.multiple_of(kl.unfold(i0, a_stride_0) + i1 * a_stride_1, ALIGN) + i2_sector * a_stride_2
+            kl.prefetch(a_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(K, ALIGN)))
     kl.pdl_wait(OVERLAP)
     a_aligned_ptrs = (
         a_aligned_ptr + kl.multiple_of(i0 * a_aligned_stride_0 + i1 * a_aligned_stride_1, ALIGN)
@@ -74,7 +75,7 @@ def batched_product_product_align_2(
     b_aligned_stride_0, b_aligned_stride_1, b_aligned_stride_2,
     i2_tiles, i1_tiles, K, N, B,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes b_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -88,9 +89,10 @@ def batched_product_product_align_2(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(N, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        b_ptrs = b_ptr + kl.multiple_of(kl.unfold(i0, b_stride_0) + i1 * b_stride_1, ALIGN) + i2_sector * b_stride_2
-        kl.prefetch(b_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(N, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            b_ptrs = b_ptr + kl.multiple_of(kl.unfold(i0, b_stride_0) + i1 * b_stride_1, ALIGN) + i2_sector * b_stride_2
+            kl.prefetch(b_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     b_aligned_ptrs = (
         b_aligned_ptr + kl.multiple_of(i0 * b_aligned_stride_0 + i1 * b_aligned_stride_1, ALIGN)
@@ -362,15 +364,15 @@ def batched_product_looped(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
-        k_ahead_mask = (k_ahead < kl.multiple_of(K, ALIGN)) | EVEN_K
+        k_2 = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask_2 = (k_2 < kl.multiple_of(K, ALIGN)) | EVEN_K
         k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
         a_ptrs_2 = a_ptr + kl.multiple_of(kl.unfold(i, a_stride_0) + m * a_stride_1, ALIGN) + k_sector * a_stride_2
         kl.prefetch(a_ptrs_2, i_mask & m_mask & (k_sector < kl.multiple_of(K, ALIGN)))
         i_unfold = kl.unfold(i, b_stride_0)
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :, None] * 16
-        b_ptrs_2 = b_ptr + kl.multiple_of(i_unfold + k_ahead * b_stride_1, ALIGN) + n_sector * b_stride_2
-        kl.prefetch(b_ptrs_2, i_mask & (n_sector < kl.multiple_of(N, ALIGN)) & k_ahead_mask)
+        b_ptrs_2 = b_ptr + kl.multiple_of(i_unfold + k_2 * b_stride_1, ALIGN) + n_sector * b_stride_2
+        kl.prefetch(b_ptrs_2, i_mask & (n_sector < kl.multiple_of(N, ALIGN)) & k_mask_2)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_I, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     i_unfold = kl.unfold(i, b_stride_0)
@@ -383,7 +385,7 @@ def batched_product_looped(
         a = tl.load(a_ptrs, i_mask & m_mask & k_mask).to(tl.float32)
         b_ptrs = b_ptr + kl.multiple_of(i_unfold + k * b_stride_1, ALIGN) + n * b_stride_2
         b = tl.load(b_ptrs, i_mask & n_mask & k_mask).to(tl.float32)
-        total_acc += tl.where(k_mask, a * b, 0.0)
+        total_acc = tl.where(k_mask, total_acc + a * b, total_acc)
     total = tl.sum(total_acc, 3, keep_dims=True)
 
     # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
@@ -391,4 +393,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="763691abed66")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="5ec4ecf27a61")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="763691abed66",
+    digest="5ec4ecf27a61",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="e7ff36eb562c",
+            digest="bbfa5680d09b",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -248,8 +248,9 @@ DESCRIPTION = runtime.Description(
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " float(B * M * K * bytes_of(T) + min(B * N * K, B * K * N) * bytes_of(T) + B * M * N * bytes_of(T)) /"
-                " rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " (0.0 + 1.0 * float(B * M * K * bytes_of(T)) + 1.0 * float(min(B * N * K, B * K * N) * bytes_of(T)) +"
+                " 1.0 * float(B * M * N * bytes_of(T))) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
@@ -676,6 +677,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.a == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.a == 1 else 64), 16)",
                     ),
                 ),
@@ -713,6 +715,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(N, 2048 if stride1.b == 1 else 64), N)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(N, 2048 if stride1.b == 1 else 64), 16)",
                     ),
                 ),
@@ -836,7 +839,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="1168cc92144d",
+            digest="8c8f0e3e9d1e",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
                 " and (1 if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
@@ -1009,8 +1012,9 @@ DESCRIPTION = runtime.Description(
                 " or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0 and stride1.y % 16 == 0)"
                 " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                 " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * float(B * M * K * bytes_of(T) + min(B * N * K, B * K * N) * bytes_of(T) + B * M"
-                " * N * bytes_of(T)) / rate.memory))"
+                " fitted.gemm_memory * (0.0 + 1.0 * float(B * M * K * bytes_of(T)) + 1.0 *"
+                " float(min(B * N * K, B * K * N) * bytes_of(T)) + 1.0 * float(B * M * N * bytes_of(T))) /"
+                " rate.memory))"
             ),
             terms=(
                 ("aligned.a_aligned", "True"),
@@ -1224,6 +1228,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.a == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.a == 1 else 64), 16)",
                     ),
                 ),
@@ -1261,6 +1266,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(N, 2048 if stride1.b == 1 else 64), N)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(N, 2048 if stride1.b == 1 else 64), 16)",
                     ),
                 ),
@@ -1369,7 +1375,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d081e653183c",
+            digest="70847cfd3dc8",
             applies="K <= 9 and (N <= 9 or M <= 9)",
             preferred="True",
             knobs=(
@@ -1385,11 +1391,22 @@ DESCRIPTION = runtime.Description(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k))",
+                    alternatives=(
+                        "fit(N, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k), 256))",
+                        "fit(N, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k), 64))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * B * cdiv(N, tile.n) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k), M * B *"
+                            " cdiv(N, tile.n) // (2 * gpu.sms)))"
+                        ),
+                        "fit(M, 4 * min(2 * gpu.tile // (tile.n * tile.k), M * B * cdiv(N, tile.n) // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.i",
@@ -1398,144 +1415,246 @@ DESCRIPTION = runtime.Description(
                         "fit(B, min(2 * gpu.tile // (tile.m * tile.n * tile.k), B * cdiv(M, tile.m) * cdiv(N, tile.n)"
                         " // (2 * gpu.sms)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(B, min(2 * gpu.tile // (tile.m * tile.n * tile.k), gpu.tile // 2 //"
+                            " (tile.m * tile.n * tile.k), B * cdiv(M, tile.m) * cdiv(N, tile.n) // (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(B, tile.i) * cdiv(M, tile.m) * cdiv(N, tile.n) * tile.i * tile.m * tile.n *"
+                        " tile.k > 16384 * gpu.sms or cdiv(K, tile.k) > 2)"
+                        " and cdiv(B, tile.i) * cdiv(M, tile.m) * cdiv(N, tile.n) * tile.i * tile.m * tile.n * tile.k"
+                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(B * M * K * bytes_of(T) + min(B * N * K, B * K * N) *"
-                " bytes_of(T) + B * M * N * bytes_of(T)) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) *"
-                " estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part15 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part0, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(cdiv(K, tile.k)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part14)))) + estimate.part15 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
+                " (0.0 + float(B * M * N * bytes_of(T)))) / rate.memory, estimate.part25, estimate.part29,"
+                " estimate.part32, estimate.part33) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part25 + estimate.part29 + estimate.part32 + estimate.part33))"
             ),
             terms=(
                 ("launch.elements", "tile.i * tile.m * tile.n * tile.k"),
-                ("estimate.part0", "tiles(B, tile.i) * tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.i))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "cdiv(tile.k * tile.m * tile.i, config.warps * gpu.warp_size)"),
-                ("estimate.part6", "cdiv(tile.k * tile.n * tile.i, config.warps * gpu.warp_size)"),
-                ("estimate.part7", "cdiv(tile.k * tile.n * tile.m * tile.i, config.warps * gpu.warp_size)"),
+                ("estimate.part0", "float(B * M * K * bytes_of(T))"),
+                ("estimate.part1", "float(min(B * N * K, B * K * N) * bytes_of(T))"),
+                ("estimate.part2", "tiles(B, tile.i) * tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part3", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part5", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.i))"),
+                ("estimate.part6", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
+                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part8", "1.0 * estimate.part3 * estimate.part7 * estimate.part5 * float(bytes_of(T))"),
+                ("estimate.part9", "gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y)"),
+                ("estimate.part10", "estimate.part9 if estimate.part9 < 16 else 1"),
                 (
-                    "estimate.part8",
+                    "estimate.part11",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part5 + estimate.part6) + float(estimate.part7))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "0.0 + float(cdiv(K, tile.k)) * (0.0 + 1.0 * estimate.part1 * estimate.part2 * estimate.part3"
-                        " * float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part3 if folded3.a == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded3.a) else 1.0)"
-                        " if stride2.a == 1 else 1.0), estimate.part1 *"
-                        " (estimate.part2 if estimate.part1 >= float(stride2.a) else 1.0) if stride1.a == 1 else 1.0)"
-                        " * float(bytes_of(T))), 1.0) + 1.0 * estimate.part1 * estimate.part4 * estimate.part3 *"
-                        " float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part3 if folded3.b == 1"
-                        " else 1.0, estimate.part1 * (estimate.part3 if estimate.part1 >= float(folded3.b) else 1.0)"
-                        " if stride2.b == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part1 if estimate.part4 >= float(stride2.b) else 1.0) if stride1.b == 1 else 1.0)"
-                        " * float(bytes_of(T))), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part4 * estimate.part2 * estimate.part3 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part3 if folded3.y == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded3.y) else 1.0)"
-                        " if stride2.y == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part2 if estimate.part4 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
-                        " * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.k), 1)))"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y)"),
-                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.a, stride1.a, B) < 16"
+                        "max(min(min(estimate.part10 if gcd(16, stride2.a, stride1.a, B) < 16"
                         " else gcd(16, stride2.a, stride1.a, B), 16, 16 // bytes_of(T)) if folded3.a == 1"
-                        " else 1, tile.i), min(min(estimate.part12 if gcd(16, folded3.a, stride1.a, M) < 16"
+                        " else 1, tile.i), min(min(estimate.part10 if gcd(16, folded3.a, stride1.a, M) < 16"
                         " else gcd(16, folded3.a, stride1.a, M), 16, 16 // bytes_of(T)) if stride2.a == 1"
-                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, folded3.a, stride2.a, K) < 16"
+                        " else 1, tile.m), min(min(estimate.part10 if gcd(16, folded3.a, stride2.a, K) < 16"
                         " else gcd(16, folded3.a, stride2.a, K), 16, 16 // bytes_of(T)) if stride1.a == 1"
                         " else 1, tile.k))"
                     ),
                 ),
                 (
+                    "estimate.part12",
+                    "max(min(estimate.part11, tile.i * tile.m * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.k)))",
+                ),
+                (
                     "estimate.part14",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.k, max(min(estimate.part13,"
-                        " cdiv(tile.i * tile.m * tile.n * tile.k, config.warps * gpu.warp_size)), 1)))"
-                    ),
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.n * tile.k)))",
                 ),
                 (
                     "estimate.part15",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
-                        " (float(estimate.part7 * 2 + estimate.part5 + estimate.part6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part13) +"
-                        " cdiv(estimate.part6, max(min(min(estimate.part12"
-                        " if gcd(16, stride2.b, stride1.b, B) < 16"
-                        " else gcd(16, stride2.b, stride1.b, B), 16, 16 // bytes_of(T)) if folded3.b == 1"
-                        " else 1, tile.i), min(min(estimate.part12 if gcd(16, folded3.b, stride1.b, K) < 16"
-                        " else gcd(16, folded3.b, stride1.b, K), 16, 16 // bytes_of(T)) if stride2.b == 1"
-                        " else 1, tile.k), min(min(estimate.part12 if gcd(16, folded3.b, stride2.b, N) < 16"
-                        " else gcd(16, folded3.b, stride2.b, N), 16, 16 // bytes_of(T)) if stride1.b == 1"
-                        " else 1, tile.n)))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n * tile.m * tile.i, config.warps *"
-                        " gpu.warp_size), max(min(min(estimate.part12 if gcd(16, stride2.y, stride1.y, B) < 16"
-                        " else gcd(16, stride2.y, stride1.y, B), 16, 16 // bytes_of(T)) if folded3.y == 1"
-                        " else 1, tile.i), min(min(estimate.part12 if gcd(16, folded3.y, stride1.y, M) < 16"
-                        " else gcd(16, folded3.y, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1"
-                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, folded3.y, stride2.y, N) < 16"
-                        " else gcd(16, folded3.y, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, tile.n)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * tile.m * tile.i * estimate.part14, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part14)))))"
+                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.m * tile.n"
+                        " * tile.k)))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("estimate.part16", "float(estimate.part13 * estimate.part14 * estimate.part15)"),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part12))"),
+                ("estimate.part18", "cdiv(tile.k, estimate.part17) * estimate.part14 * estimate.part15"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(estimate.part10 if gcd(16, stride2.b, stride1.b, B) < 16"
+                        " else gcd(16, stride2.b, stride1.b, B), 16, 16 // bytes_of(T)) if folded3.b == 1"
+                        " else 1, tile.i), min(min(estimate.part10 if gcd(16, folded3.b, stride1.b, K) < 16"
+                        " else gcd(16, folded3.b, stride1.b, K), 16, 16 // bytes_of(T)) if stride2.b == 1"
+                        " else 1, tile.k), min(min(estimate.part10 if gcd(16, folded3.b, stride2.b, N) < 16"
+                        " else gcd(16, folded3.b, stride2.b, N), 16, 16 // bytes_of(T)) if stride1.b == 1"
+                        " else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part20", "cdiv(tile.k, estimate.part17) * estimate.part13 * estimate.part15"),
+                (
+                    "estimate.part21",
+                    "cdiv(tile.k, estimate.part17) * estimate.part13 * estimate.part14 * estimate.part15",
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part16) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20) + float(estimate.part21) +"
+                        " fitted.nest_registers * float(max(estimate.part18, estimate.part20)))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "(0.0 + float(cdiv(K, tile.k)) * (0.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if folded3.a == 1 else 1.0),"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded3.a) else 1.0)"
+                        " if stride2.a == 1 else 1.0), estimate.part3 *"
+                        " (estimate.part4 if estimate.part3 >= float(stride2.a) else 1.0) if stride1.a == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+                        " if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if folded3.b == 1 else 1.0),"
+                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(folded3.b) else 1.0)"
+                        " if stride2.b == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part3 if estimate.part7 >= float(stride2.b) else 1.0) if stride1.b == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5 if folded3.y == 1 else 1.0),"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded3.y) else 1.0)"
+                        " if stride2.y == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part4 if estimate.part7 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
+                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.k), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part25", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part12 > 1 else 1"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(estimate.part10 if gcd(16, stride2.y, stride1.y, B) < 16"
+                        " else gcd(16, stride2.y, stride1.y, B), 16, 16 // bytes_of(T)) if folded3.y == 1"
+                        " else 1, tile.i), min(min(estimate.part10 if gcd(16, folded3.y, stride1.y, M) < 16"
+                        " else gcd(16, folded3.y, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1"
+                        " else 1, tile.m), min(min(estimate.part10 if gcd(16, folded3.y, stride2.y, N) < 16"
+                        " else gcd(16, folded3.y, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
+                        " (fitted.nest_issue * float(estimate.part21 * 3 + estimate.part18 + estimate.part20) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part11)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.k * tile.n * tile.i, config.warps * gpu.warp_size))"
+                        " == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14 * estimate.part15,"
+                        " estimate.part27)) + (0.0 if min(estimate.part27,"
+                        " cdiv(tile.n * tile.m * tile.i, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16))) +"
+                        " (0.0 + estimate.part16 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part12)))) +"
+                        " (fitted.nest_across_warps if estimate.part17 >"
+                        " min(gpu.warp_size, cdiv(tile.k, estimate.part12)) else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "0.0 + float(cdiv(K, tile.k)) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "(estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part24) + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part33", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + M"),
                 ("invariance.columns", "N"),
             ),
@@ -1554,7 +1673,7 @@ DESCRIPTION = runtime.Description(
                     " launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(

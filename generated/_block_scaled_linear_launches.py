@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="566dd10a9ae6",
+    digest="b74d3dc6a394",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="1dd7f3f1d898",
+            digest="c0caca54f43d",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -216,8 +216,10 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.g, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " float(M * (K / 128) * 4 + min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4 +"
-                " min(M * (K / 128) * 128, M * K) + min(N * (K / 128) * 128, N * K) + M * N * 2) / rate.memory)) +"
+                " (0.0 + 1.0 * float(M * (K / 128) * 4) + 1.0 *"
+                " float(min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4) + 1.0 *"
+                " float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(N * (K / 128) * 128, N * K)) + 1.0 *"
+                " float(M * N * 2)) / rate.memory)) +"
                 " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
                 " if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
@@ -579,6 +581,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -606,6 +609,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
@@ -838,7 +842,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="82738bc2f87b",
+            digest="018eabfc091d",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
@@ -962,8 +966,10 @@ DESCRIPTION = runtime.Description(
                 " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0"
                 " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                 " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * float(M * (K / 128) * 4 + min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4 +"
-                " min(M * (K / 128) * 128, M * K) + min(N * (K / 128) * 128, N * K) + M * N * 2) / rate.memory))"
+                " fitted.gemm_memory * (0.0 + 1.0 * float(M * (K / 128) * 4) + 1.0 *"
+                " float(min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4) + 1.0 *"
+                " float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(N * (K / 128) * 128, N * K)) + 1.0 *"
+                " float(M * N * 2)) / rate.memory))"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -1124,6 +1130,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -1151,6 +1158,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),

@@ -40,8 +40,8 @@ def cross_entropy_split_partials(
     partial_sum_stride_1,
     v_part_tiles, V, M, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_V: tl.constexpr,
-    V_SECTORS: tl.constexpr, ONE_V_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
-    EVICT: tl.constexpr,
+    V_SECTORS: tl.constexpr, ONE_V_TILE: tl.constexpr, PEEL: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -50,22 +50,29 @@ def cross_entropy_split_partials(
     m_mask = m < M
     v_part = pid % v_part_tiles
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, logits_stride_0)
         v_sector = v_part * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs_2 = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v_sector * logits_stride_1
         kl.prefetch(logits_ptrs_2, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_first = v_part * BLOCK_V
-    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN)
+    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN) + (PEEL - 1)
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
+    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    m_unfold = kl.unfold(m, logits_stride_0)
+    v_shift = m_unfold % PEEL
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
         # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
-        logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+        logits_ptrs = (
+            logits_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + v_start * logits_stride_1) + v_lanes * logits_stride_1
+        )
+        logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
     row_max, row_sum = kl.finish_exponentials(maxima, totals)
@@ -90,14 +97,18 @@ def cross_entropy_split_merge(
     m_mask = (m < M) | EVEN_M
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[:, None]
     v_parts_mask = v_parts < split_v
-    if OVERLAP == "prefetch":
-        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-        kl.prefetch(label_ptrs, m_mask)
     kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
-    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-    label = tl.load(label_ptrs, m_mask, other=0)
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    is_outside = m_mask & (label != ignore)
+    if ~kl.any(is_outside):
+        # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
+        loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
+        tl.store(loss_ptrs, tl.cast(0.0, tl.float32), m_mask)
+        return
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, v_parts_mask & m_mask)
     partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + m * partial_sum_stride_1
@@ -110,9 +121,9 @@ def cross_entropy_split_merge(
     loss = kl.finite_or_zero(row_max)
     partial_sum_term = tl.where(v_parts_mask, tl.exp(partial_max - loss) * partial_sum, 0.0)
     total = tl.sum(partial_sum_term, 0, keep_dims=True)
-    loss = tl.where(label != ignore, loss - logits + tl.log(total), 0.0)
-    tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask)
-    in_range = ~(m_mask & (label != ignore) & ((label >= V) | (label < 0)))
+    loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
+    tl.store(loss_ptrs, tl.where(label != ignore, loss - logits + tl.log(total), 0.0), m_mask)
+    in_range = ~(is_outside & ((label >= V) | (label < 0)))
     tl.device_assert(
         in_range, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
     )
@@ -125,40 +136,44 @@ def cross_entropy_row(
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     V, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    OVERLAP: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    USED_V: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-    if OVERLAP == "prefetch":
-        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-        kl.prefetch(label_ptrs, m_mask)
-        m_unfold = kl.unfold(m, logits_stride_0)
-        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v_sector * logits_stride_1
-        kl.prefetch(logits_ptrs, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V) & (v < USED_V)
+    m_unfold = kl.unfold(m, logits_stride_0)
+    v_shift = m_unfold % PEEL
+    v_mask, v_tile = kl.peel(mask, 0, v, v_shift, kl.multiple_of(V, ALIGN), PEEL)
     kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
-    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-    label = tl.load(label_ptrs, m_mask, other=0)
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    is_outside = m_mask & (label != ignore)
+    if ~kl.any(is_outside):
+        # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
+        loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
+        tl.store(loss_ptrs, tl.cast(0.0, tl.float32), m_mask, eviction_policy=EVICT_STORES)
+        return
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    m_unfold = kl.unfold(m, logits_stride_0)
-    logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + v * logits_stride_1
+    logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
     logits_label_ptrs = logits_ptr + m_unfold + label * logits_stride_1
     logits_label_mask = m_mask & (label >= 0) & (label < kl.multiple_of(V, ALIGN))
     logits_label = tl.load(logits_label_ptrs, logits_label_mask).to(tl.float32)
     row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
     loss = kl.finite_or_zero(row_max)
     total = tl.sum(tl.where(v_mask, tl.exp(logits - loss), 0.0), 1, keep_dims=True)
+    loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
     loss = tl.where(label != ignore, loss - logits_label + tl.log(total), 0.0)
-    tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask, eviction_policy=EVICT_STORES)
-    in_range = ~(m_mask & (label != ignore) & ((label >= kl.multiple_of(V, ALIGN)) | (label < 0)))
+    tl.store(loss_ptrs, loss, m_mask, eviction_policy=EVICT_STORES)
+    in_range = ~(is_outside & ((label >= kl.multiple_of(V, ALIGN)) | (label < 0)))
     tl.device_assert(
         in_range, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
     )
@@ -170,26 +185,26 @@ def cross_entropy_looped(
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     V, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, V_SECTORS: tl.constexpr,
-    MAXIMA: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr, ALIGN: tl.constexpr,
+    MAXIMA: tl.constexpr, BLOCK_V: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each program loops along its rows. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
-    if OVERLAP == "prefetch":
-        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-        kl.prefetch(label_ptrs, m_mask)
-        m_unfold = kl.unfold(m, logits_stride_0)
-        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs_2 = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v_sector * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
-    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-    label = tl.load(label_ptrs, m_mask, other=0)
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    is_outside = m_mask & (label != ignore)
+    if ~kl.any(is_outside):
+        # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
+        loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
+        tl.store(loss_ptrs, tl.cast(0.0, tl.float32), m_mask, eviction_policy=EVICT_STORES)
+        return
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     m_unfold = kl.unfold(m, logits_stride_0)
@@ -198,23 +213,28 @@ def cross_entropy_looped(
     logits_label = tl.load(logits_label_ptrs, logits_label_mask).to(tl.float32)
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
-    for v_start in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
+    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    v_shift = m_unfold % PEEL
+    for v_start in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
         # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-        logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v * logits_stride_1
-        logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+        logits_ptrs = (
+            logits_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + v_start * logits_stride_1) + v_lanes * logits_stride_1
+        )
+        logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
     row_max, row_sum = kl.finish_exponentials(maxima, totals)
     loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
     loss = kl.finite_or_zero(row_max) - logits_label + tl.log(row_sum)
     tl.store(loss_ptrs, tl.where(label != ignore, loss, 0.0), m_mask, eviction_policy=EVICT_STORES)
-    in_range = ~(m_mask & (label != ignore) & ((label >= kl.multiple_of(V, ALIGN)) | (label < 0)))
+    in_range = ~(is_outside & ((label >= kl.multiple_of(V, ALIGN)) | (label < 0)))
     tl.device_assert(
         in_range, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="2a87c551f4e1")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="e0566b96a9ac")

@@ -42,8 +42,8 @@ def cross_entropy_backward_split_partials(
     partial_sum_stride_1,
     v_part_tiles, V, M, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_V: tl.constexpr,
-    V_SECTORS: tl.constexpr, ONE_V_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
-    EVICT: tl.constexpr,
+    V_SECTORS: tl.constexpr, ONE_V_TILE: tl.constexpr, PEEL: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -52,22 +52,29 @@ def cross_entropy_backward_split_partials(
     m_mask = m < M
     v_part = pid % v_part_tiles
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, logits_stride_0)
         v_sector = v_part * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs_2 = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v_sector * logits_stride_1
         kl.prefetch(logits_ptrs_2, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_first = v_part * BLOCK_V
-    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN)
+    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN) + (PEEL - 1)
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
+    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    m_unfold = kl.unfold(m, logits_stride_0)
+    v_shift = m_unfold % PEEL
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
-        logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+        logits_ptrs = (
+            logits_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + v_start * logits_stride_1) + v_lanes * logits_stride_1
+        )
+        logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
     row_max, row_sum = kl.finish_exponentials(maxima, totals)
@@ -84,9 +91,9 @@ def cross_entropy_backward_split(
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     v_tiles, V, M, split_v,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_V_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dlogits."""
     pid = tl.program_id(0).to(INT)
@@ -95,28 +102,42 @@ def cross_entropy_backward_split(
     m_mask = m < M
     pid_v = pid % v_tiles
     v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+    m_unfold = kl.unfold(m, logits_stride_0)
+    v_shift = m_unfold % PEEL
+    v_2 = v - v_shift if PEEL > 1 else v
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[None, :]
     v_parts_mask = v_parts < split_v
-    if OVERLAP == "prefetch":
-        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-        kl.prefetch(label_ptrs, m_mask)
-        dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
-        kl.prefetch(dloss_ptrs, m_mask)
-        v_sector = pid_v * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
-        kl.prefetch(logits_ptrs, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-    label = tl.load(label_ptrs, m_mask, other=0)
-    dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
-    dloss = tl.load(dloss_ptrs, m_mask)
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & (label != ignore)):
+        v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        _, v_tile = kl.peel(v_test, pid_v * BLOCK_V, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+
+        # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
+        m_unfold_2 = kl.unfold(m, dlogits_stride_0)
+        dlogits_offset = pid_v * BLOCK_V * dlogits_stride_1
+        dlogits_offset_2 = v_lanes * dlogits_stride_1
+        dlogits_ptrs = dlogits_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + dlogits_offset) + dlogits_offset_2
+        kl.store_row(dlogits_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask, v_tile, EVICT_STORES)
+        return
+
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
+    dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
+    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    logits_ptrs = (
+        logits_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN_2) + pid_v * BLOCK_V * logits_stride_1)
+        + v_lanes * logits_stride_1
+    )
+    v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+    _, v_tile = kl.peel(v_test, pid_v * BLOCK_V, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-    logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & v_parts_mask)
     partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + m * partial_sum_stride_1
@@ -128,12 +149,15 @@ def cross_entropy_backward_split(
     p = tl.exp2((logits - row_max_finite_or_zero) * 1.4426950408889634 - tl.log2(total))
 
     # let own = dloss[m] if v == label[m] else 0
-    own = tl.where(v == label, dloss, 0.0)
+    own = tl.where(v_2 == label, dloss, 0.0)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
+    m_unfold_2 = kl.unfold(m, dlogits_stride_0)
+    dlogits_offset = pid_v * BLOCK_V * dlogits_stride_1
+    dlogits_offset_2 = v_lanes * dlogits_stride_1
+    dlogits_ptrs = dlogits_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN_2) + dlogits_offset) + dlogits_offset_2
     dlogits_out = tl.where(label != ignore, dloss * p - own, 0.0).to(T)
-    tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(dlogits_ptrs, dlogits_out, m_mask, v_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -142,46 +166,54 @@ def cross_entropy_backward_row(
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     V, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    OVERLAP: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_V: tl.constexpr, USED_V: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-    if OVERLAP == "prefetch":
-        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-        kl.prefetch(label_ptrs, m_mask)
-        dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
-        kl.prefetch(dloss_ptrs, m_mask)
-        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
-        kl.prefetch(logits_ptrs, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
+    m_unfold = kl.unfold(m, logits_stride_0)
+    v_shift = m_unfold % PEEL
+    v_2 = v - v_shift if PEEL > 1 else v
+    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V) & (v < USED_V)
+    v_mask, v_tile = kl.peel(mask, 0, v, v_shift, kl.multiple_of(V, ALIGN), PEEL)
     kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
-    label = tl.load(label_ptrs, m_mask, other=0)
-    dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
-    dloss = tl.load(dloss_ptrs, m_mask)
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & (label != ignore)):
+        # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
+        m_unfold_2 = kl.unfold(m, dlogits_stride_0)
+        dlogits_offset = v * dlogits_stride_1
+        dlogits_ptrs = dlogits_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN) + dlogits_offset
+        kl.store_row(dlogits_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask, v_tile, EVICT_STORES)
+        return
+
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
+    dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-    logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ROW_ALIGN_2) + v * logits_stride_1
+    logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
     row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
     logits_minus_row_max = logits - kl.finite_or_zero(row_max)
     total = tl.sum(tl.where(v_mask, tl.exp(logits_minus_row_max), 0.0), 1, keep_dims=True)
     p = tl.exp2(logits_minus_row_max * 1.4426950408889634 - tl.log2(total))
 
     # let own = dloss[m] if v == label[m] else 0
-    own = tl.where(v == label, dloss, 0.0)
+    own = tl.where(v_2 == label, dloss, 0.0)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
+    m_unfold_2 = kl.unfold(m, dlogits_stride_0)
+    dlogits_offset = v * dlogits_stride_1
+    dlogits_ptrs = dlogits_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN_2) + dlogits_offset
     dlogits_out = tl.where(label != ignore, dloss * p - own, 0.0).to(T)
-    tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(dlogits_ptrs, dlogits_out, m_mask, v_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -190,51 +222,80 @@ def cross_entropy_backward_looped(
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     V, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, V_SECTORS: tl.constexpr,
-    MAXIMA: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, PEEL: tl.constexpr,
+    BLOCK_V: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, MAXIMA: tl.constexpr, ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
-    if OVERLAP == "prefetch":
-        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs_2 = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
+
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
+    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & (label != ignore)):
+        v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+        m_unfold = kl.unfold(m, logits_stride_0)
+        v_shift = m_unfold % PEEL
+        m_unfold = kl.unfold(m, dlogits_stride_0)
+        dlogits_offset = v_lanes * dlogits_stride_1
+        for v_start in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
+            v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+            v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+            _, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+
+            # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
+            dlogits_ptrs = (
+                dlogits_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + v_start * dlogits_stride_1) + dlogits_offset
+            )
+            kl.store_row(dlogits_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask, v_tile, EVICT_STORES)
+        return
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
-    for v_start in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
+    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    m_unfold = kl.unfold(m, logits_stride_0)
+    v_shift = m_unfold % PEEL
+    m_multiple_of = kl.multiple_of(m_unfold, ROW_ALIGN_2)
+    logits_offset = v_lanes * logits_stride_1
+    for v_start in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
-        logits = tl.load(logits_ptrs, m_mask & v_mask).to(tl.float32)
+        logits_ptrs = logits_ptr + (m_multiple_of + v_start * logits_stride_1) + logits_offset
+        logits = kl.load_row(logits_ptrs, m_mask, v_tile, "").to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
     row_max, row_sum = kl.finish_exponentials(maxima, totals)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
-    for v_start in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
+    m_unfold = kl.unfold(m, dlogits_stride_0)
+    dlogits_offset = v_lanes * dlogits_stride_1
+    for v_start in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_2 = v - v_shift if PEEL > 1 else v
+        logits_ptrs = logits_ptr + (m_multiple_of + v_start * logits_stride_1) + logits_offset
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        _, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
-        logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+        logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
         p = tl.exp2((logits - kl.finite_or_zero(row_max)) * 1.4426950408889634 - tl.log2(row_sum))
 
         # let own = dloss[m] if v == label[m] else 0
-        own = tl.where(v == label, dloss, 0.0)
+        own = tl.where(v_2 == label, dloss, 0.0)
 
         # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-        dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
+        dlogits_ptrs = (
+            dlogits_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN_2) + v_start * dlogits_stride_1) + dlogits_offset
+        )
         dlogits_out = tl.where(label != ignore, dloss * p - own, 0.0).to(T)
-        tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
+        kl.store_row(dlogits_ptrs, dlogits_out, m_mask, v_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="4b1368d2a127")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="7a502703a443")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="4b1368d2a127",
+    digest="7a502703a443",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,63 +25,79 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="a59cb7ade959",
-            preferred=(
-                "M < 4 * gpu.sms and V > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
-            ),
+            digest="dad18c74281e",
+            preferred="M < 4 * gpu.sms and V > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(V, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(V, tile.v), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) > 1 else 3 if launch.elements <= 2730 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.v * tile.m * tile.v > 16384 * gpu.sms"
+                        " or cdiv(cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
+                        " and cdiv(M, tile.m) * split.v * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1) + estimate.part2 + estimate.part2) / rate.memory,"
-                " float(cdiv(estimate.part3, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) + estimate.part21 *"
-                " estimate.part23 + estimate.part12 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
-                " fitted.nest_dispatch / rate.clock)) +"
+                " (0.0 + estimate.part1 + (0.0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part24,"
+                " estimate.part31, estimate.part36, estimate.part37) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part24 + estimate.part31 + estimate.part36 + estimate.part37)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(M * 8 + M * 4 + estimate.part1) + estimate.part24 + estimate.part24 + float(estimate.part1))"
-                " / rate.memory, float(cdiv(estimate.part25, gpu.sms)) * estimate.part29 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part25, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part25, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part28, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part33)) + log2(float(estimate.part33)))) + estimate.part35 *"
-                " estimate.part23 + estimate.part29 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part25) *"
-                " fitted.nest_dispatch / rate.clock))"
+                " (0.0 + float(M * 8) + float(M * 4) + estimate.part1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0) + estimate.part39 +"
+                " estimate.part39 + (0.0 + estimate.part1)) / rate.memory, estimate.part59, estimate.part68,"
+                " estimate.part71, estimate.part72) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part59 + estimate.part68 + estimate.part71 + estimate.part72))"
             ),
             terms=(
                 ("stride2.partial_max", "M if split.v > 1 else 0"),
@@ -90,45 +106,34 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_sum", "1 if M > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.v, tile.m * next_power_of_2(split.v))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "M * V * bytes_of(T)"),
-                ("estimate.part2", "max(float(split.v * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(split.v, 1)"),
-                ("estimate.part4", "float(cdiv(cdiv(V, tile.v), split.v))"),
-                ("estimate.part5", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                ("estimate.part1", "float(M * V * bytes_of(T))"),
+                ("estimate.part2", "float(split.v * M * 4)"),
                 (
-                    "estimate.part8",
-                    (
-                        "estimate.part7 * max(32.0 / (max(estimate.part6 if folded2.logits == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.logits)"
-                        " else 1.0) if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
+                    "estimate.part3",
+                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
                 ),
-                ("estimate.part9", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part10",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part9) + float(estimate.part9 + estimate.part9))"
-                    ),
-                ),
-                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.v, 1)"),
+                ("estimate.part5", "gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"),
+                ("estimate.part6", "stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"),
+                ("estimate.part7", "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1"),
+                ("estimate.part8", "cdiv(cdiv(V + (estimate.part7 - 1), tile.v), split.v)"),
+                ("estimate.part9", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
                 (
                     "estimate.part12",
                     (
-                        "0.0 + estimate.part4 * (0.0 + estimate.part8) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
-                        " max(32.0 / ((estimate.part6 if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part6 * 4.0 * max(32.0 /"
-                        " ((estimate.part6 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part10 -"
-                        " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(V, tile.v), split.v), 1)))"
+                        "estimate.part11 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if folded2.logits == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 ("estimate.part13", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part14", "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"),
+                (
+                    "estimate.part14",
+                    "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 and estimate.part7 <= 1 else 1",
+                ),
                 ("estimate.part15", "gcd(16, folded2.logits, V) < 16"),
                 (
                     "estimate.part16",
@@ -137,171 +142,332 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
                         " else 1, tile.m), min(min(estimate.part14 if estimate.part15"
                         " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v))"
+                        " else 1, tile.v), min(estimate.part7, 16 // bytes_of(T)))"
                     ),
                 ),
+                ("estimate.part17", "max(min(estimate.part16, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.v)))",
+                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part17))"),
+                ("estimate.part20", "float(cdiv(tile.v, estimate.part19) * estimate.part18)"),
+                (
+                    "estimate.part21",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part20 + float(cdiv(tile.v, estimate.part19) * estimate.part18 +"
+                        " cdiv(tile.v, estimate.part19) * estimate.part18) + fitted.nest_registers * estimate.part20)"
+                    ),
+                ),
+                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part23",
+                    (
+                        "(0.0 + float(estimate.part8) * (0.0 + estimate.part12) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_max == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part8, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part24", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock"),
+                ("estimate.part25", "config.stages if estimate.part17 > 1 else 1"),
+                (
+                    "estimate.part26",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, M) < 16"
                         " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, tile.m)"
                     ),
                 ),
+                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
                 (
-                    "estimate.part18",
+                    "estimate.part28",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part19",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part16, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
-                        " 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "float(cdiv(tile.m * estimate.part19, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part19))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(estimate.part9 * 14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part16)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " estimate.part17) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part18)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part20 + estimate.part20)))"
-                    ),
-                ),
-                ("estimate.part22", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part24",
-                    "max(float(min(M * split.v, split.v * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
-                ),
-                ("estimate.part25", "tiles(M, tile.m) * tiles(V, tile.v)"),
-                ("estimate.part26", "1.0 * float(max(split.v, 1)) * estimate.part6 * 4.0"),
-                ("estimate.part27", "cdiv(next_power_of_2(split.v) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part9 + estimate.part27 +"
-                        " estimate.part27) + 0.0) + 1.0"
-                    ),
-                ),
-                (
                     "estimate.part29",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part6 * 8.0 *"
-                        " max(32.0 / ((estimate.part6 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
-                        " estimate.part6 * 4.0 * max(32.0 / ((estimate.part6 if folded1.dloss == 1 else 1.0) * 4.0),"
-                        " 1.0) + estimate.part8 + estimate.part26 *"
-                        " max(32.0 / (max(float(max(split.v, 1)) if stride2.partial_max == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.v, 1))"
-                        " if estimate.part6 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part26 *"
-                        " max(32.0 / (max(float(max(split.v, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.v, 1))"
-                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if folded2.dlogits == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.dlogits)"
-                        " else 1.0) if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part28 -"
-                        " min(min(estimate.part28, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)"
+                        "float(estimate.part18) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part17)))) +"
+                        " (fitted.nest_across_warps if estimate.part19 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part17)) else 0.0))"
                     ),
                 ),
-                ("estimate.part30", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                (
+                    "estimate.part30",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part19) * estimate.part18 * 11) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part19) * estimate.part18,"
+                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)))"
+                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part27)) + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28))"
+                        " + (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part27))) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part31",
                     (
-                        "gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "max(min(min(estimate.part31 if estimate.part13"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part31 if estimate.part15"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v))"
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part11), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part33",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.v), max(min(estimate.part32,"
-                        " cdiv(max(tile.m * tile.v, tile.m * next_power_of_2(split.v)), config.warps *"
-                        " gpu.warp_size)), 1)))"
-                    ),
-                ),
+                ("estimate.part33", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part34",
                     (
-                        "float(cdiv(tile.m * estimate.part33, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part33))"
+                        "0.0 + float(estimate.part8) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part33)"
+                    ),
+                ),
+                ("estimate.part35", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part36",
+                    (
+                        "(estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part30 * estimate.part35 + estimate.part23) +"
+                        " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part37", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38", "float(min(M * split.v, split.v * M) * 4)"),
+                (
+                    "estimate.part39",
+                    (
+                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
+                        " 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part40",
+                    (
+                        "16 // bytes_of(T) if estimate.part5 and estimate.part6 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
+                ("estimate.part41", "tiles(M, tile.m) * tiles(V + (estimate.part40 - 1), tile.v)"),
+                ("estimate.part42", "1.0 * float(max(split.v, 1)) * estimate.part10 * 4.0"),
+                ("estimate.part43", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part44", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part45", "min(min(estimate.part44, 2) if folded1.label == 1 else 1, tile.m)"),
+                (
+                    "estimate.part46",
+                    (
+                        "gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 and estimate.part40 <= 1 else 1"
+                    ),
+                ),
+                ("estimate.part47", "min(estimate.part40, 16 // bytes_of(T))"),
+                (
+                    "estimate.part48",
+                    (
+                        "max(min(min(estimate.part46 if estimate.part13"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part46 if estimate.part15"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v), estimate.part47)"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "max(min(estimate.part48, max(tile.m * tile.v, tile.m * next_power_of_2(split.v)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part49, tile.v)))",
+                ),
+                ("estimate.part51", "min(min(estimate.part44, 4) if folded1.dloss == 1 else 1, tile.m)"),
+                (
+                    "estimate.part52",
+                    "cdiv(tile.v, min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part49))) * estimate.part50",
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
+                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
+                        " else 1, next_power_of_2(split.v)), estimate.part26)"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part49))",
+                ),
+                ("estimate.part55", "cdiv(next_power_of_2(split.v), estimate.part54) * estimate.part50"),
+                (
+                    "estimate.part56",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.v)), estimate.part28)"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part50) + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part50) + (float(bytes_of(T)) / 4.0 if estimate.part48 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part52) +"
+                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
+                        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part50, estimate.part52, estimate.part55)))"
+                        " + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part10 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) + 1.0"
+                        " * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part10 if folded1.dloss == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part12 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part10 *"
+                        " (float(max(split.v, 1)) if estimate.part10 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
+                        " (float(max(split.v, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 + estimate.part11 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if folded2.dlogits == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10"
+                        " if estimate.part9 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part57 - min(min(estimate.part57, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part59", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part58 / rate.clock"),
+                ("estimate.part60", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50)"),
+                ("estimate.part61", "fitted.nest_peeled * float(estimate.part52) if estimate.part40 > 1 else 0.0"),
+                ("estimate.part62", "cdiv(next_power_of_2(split.v) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part63", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)"),
+                (
+                    "estimate.part64",
+                    (
+                        "max(min(min(estimate.part46 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part46 if gcd(16, folded2.dlogits, V) < 16"
+                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.v), estimate.part47)"
+                    ),
+                ),
+                ("estimate.part65", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part49))"),
+                (
+                    "estimate.part66",
+                    (
+                        "float(estimate.part50) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+                        " (fitted.nest_across_warps if estimate.part54 > estimate.part65 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part67",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 24 + estimate.part9 * 17 +"
-                        " estimate.part27 * 14) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part30, 2) if folded1.label == 1 else 1, tile.m)) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part30, 4) if folded1.dloss == 1 else 1, tile.m)) +"
-                        " cdiv(estimate.part9, estimate.part32) +"
-                        " cdiv(estimate.part27, max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.v)), estimate.part17)) +"
-                        " cdiv(estimate.part27, max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), estimate.part18)) +"
-                        " cdiv(estimate.part9, max(min(min(estimate.part31 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part31 if gcd(16, folded2.dlogits, V) < 16"
-                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.v)))) + fitted.nest_shuffle * (0.0 + estimate.part34 + estimate.part34)))"
+                        " (fitted.nest_issue * float(estimate.part50 * 24 + estimate.part52 * 17 + estimate.part55 *"
+                        " 16) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part50, estimate.part45)) +"
+                        " (0.0 if min(estimate.part45, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part60)) + (fitted.nest_access * float(cdiv(estimate.part50, estimate.part51))"
+                        " + (0.0 if min(estimate.part51, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part60)) + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part48))"
+                        " + estimate.part61) + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
+                        " (0.0 if min(estimate.part53, estimate.part62) == 0 else estimate.part63)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, estimate.part62) == 0 else estimate.part63)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part64)) + estimate.part61 +"
+                        " (0.0 if min(estimate.part64, cdiv(tile.v * tile.m, config.warps * gpu.warp_size)) =="
+                        " estimate.part49 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part52)))) + (0.0 + estimate.part66 + estimate.part66) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part68",
                     (
-                        "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 2) <= 4 and divides(16, V) and V > 24576"
-                        " and V * bytes_of(T) <= 524288 else 0"
+                        "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
+                (
+                    "estimate.part69",
+                    (
+                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part57, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part10 * 8.0 + 1.0 * estimate.part10 * 4.0 + estimate.part11"
+                        " + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part33)"),
+                (
+                    "estimate.part71",
+                    (
+                        "(estimate.part69 * (estimate.part70 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part67 * estimate.part35 + estimate.part58) +"
+                        " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part72", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.238"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -315,7 +481,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements",
                 "split.v <= next_power_of_2(cdiv(V, tile.v))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
@@ -337,197 +503,353 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1",
+                        (
+                            "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) <= 1 else 1"
+                        ),
                         "tile.v",
                         "cdiv(tile.v, 16)",
-                        "tiles(V, tile.v) == split.v",
+                        (
+                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1), tile.v) == split.v"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                        ),
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
-                            " and divides(16, V) else 1"
+                            " and (divides(8, V) or (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 > 0)"
+                            " else 1"
                         ),
                         "config.stages",
                         "divides(tile.v, V)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1, gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) <= 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
                     "cross_entropy_backward_split",
-                    programs="tiles(M, tile.m) * tiles(V, tile.v)",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(V + ((16 // bytes_of(T)"
+                        " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                        " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                        " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1) -"
+                        " 1), tile.v)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dloss", "logits", "label", "dlogits", "partial_max", "partial_sum"),
                     scalars=("ignore",),
                     values=(
-                        "tiles(V, tile.v)",
+                        (
+                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1), tile.v)"
+                        ),
                         "V",
                         "M",
                         "split.v",
                         "dtype(call.int)",
                         "tile.m",
-                        "tile.v",
                         (
-                            "gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
                         ),
-                        "divides(tile.v, V)",
+                        "tile.v",
                         "next_power_of_2(split.v)",
                         "config.overlap",
-                        "cdiv(tile.v, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
+                        (
+                            "gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) <= 1 else 1"
+                        ),
+                        "divides(tile.v, V)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1, gcd(16, V, folded2.dlogits)"
+                            " if gcd(16, V, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) <= 1 else 1)"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1, gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) <= 1 else 1)"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="row",
-            digest="7bac24e2f2fb",
-            preferred="next_power_of_2(V) <= 16384",
+            digest="9ba4c2809be5",
+            preferred="next_power_of_2(V) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V),"
+                            " gpu.tile // 2 // next_power_of_2(V)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * V * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(V) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(V) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(M * 8 + M * 4 + estimate.part0 + estimate.part0) / rate.memory,"
-                " estimate.part1 * estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part1 / max(min(min(rate.registers //"
-                " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part11)) + log2(float(estimate.part11)))) + estimate.part13 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(M * 4) + estimate.part0 +"
+                " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part17 / rate.clock,"
+                " estimate.part24, estimate.part27, estimate.part28) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27 +"
+                " estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * tile.m * next_power_of_2(V) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(V) <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
-                ("estimate.part0", "M * V * bytes_of(T)"),
+                ("estimate.part0", "float(M * V * bytes_of(T))"),
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part3", "1.0 * float(max(V, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "cdiv(next_power_of_2(V) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part5",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part4) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part4", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part5", "min(min(estimate.part4, 2) if folded1.label == 1 else 1, tile.m)"),
                 (
                     "estimate.part6",
-                    "min(min(estimate.part5, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                        " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
+                    ),
                 ),
                 (
                     "estimate.part7",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part2 * 8.0 *"
-                        " max(32.0 / ((estimate.part2 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
-                        " estimate.part2 * 4.0 * max(32.0 / ((estimate.part2 if folded1.dloss == 1 else 1.0) * 4.0),"
-                        " 1.0) + estimate.part3 * max(32.0 /"
-                        " (max(estimate.part2 if folded2.logits == 1"
-                        " else 1.0, float(max(V, 1)) * (estimate.part2"
-                        " if float(max(V, 1)) >= float(folded2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
-                        " float(bytes_of(T))), 1.0) + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if folded2.dlogits == 1"
-                        " else 1.0, float(max(V, 1)) * (estimate.part2"
-                        " if float(max(V, 1)) >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) * 1.0)"
+                        "gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 and estimate.part6 <= 1 else 1"
                     ),
                 ),
-                ("estimate.part8", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
                 (
                     "estimate.part9",
                     (
-                        "gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                        "max(min(min(estimate.part7 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, next_power_of_2(V)), estimate.part8)"
                     ),
                 ),
                 (
                     "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(V)))"
-                    ),
+                    "max(min(estimate.part9, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part11",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(V), max(min(estimate.part10,"
-                        " cdiv(tile.m * next_power_of_2(V), config.warps * gpu.warp_size)), 1)))"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        " next_power_of_2(V))))"
                     ),
                 ),
+                ("estimate.part12", "min(min(estimate.part4, 4) if folded1.dloss == 1 else 1, tile.m)"),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
                 (
-                    "estimate.part12",
+                    "estimate.part14",
                     (
-                        "float(cdiv(tile.m * estimate.part11, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part11))"
+                        "cdiv(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
+                        " if next_power_of_2(V) >= 1024 and divides(64, V) and estimate.part6 - 1 == 0"
+                        " else next_power_of_2(V), estimate.part13) * estimate.part11"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part15",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11, estimate.part14))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part2 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 + 1.0 * estimate.part2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.dloss == 1 else 1.0) *"
+                        " 4.0)) * 1.0 + estimate.part3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part2 if folded2.logits == 1 else 1.0), float(max(V, 1)) *"
+                        " (estimate.part2 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dlogits == 1"
+                        " else 1.0), float(max(V, 1)) * (estimate.part2"
+                        " if float(max(V, 1)) >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part18", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
+                ("estimate.part19", "fitted.nest_peeled * float(estimate.part14) if estimate.part6 > 1 else 0.0"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.dlogits, V) < 16"
+                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, next_power_of_2(V)), estimate.part8)"
+                    ),
+                ),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
+                (
+                    "estimate.part22",
+                    (
+                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 24 + estimate.part4 * 27) +"
-                        " fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part8, 2) if folded1.label == 1 else 1, tile.m)) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part8, 4) if folded1.dloss == 1 else 1, tile.m)) +"
-                        " cdiv(estimate.part4, estimate.part10) +"
-                        " cdiv(estimate.part4, max(min(min(estimate.part9 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.dlogits, V) < 16"
-                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, next_power_of_2(V))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part12 + estimate.part12)))"
+                        " (fitted.nest_issue * float(estimate.part11 * 24 + estimate.part14 * 29) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part5)) +"
+                        " (0.0 if min(estimate.part5, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part18)) + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part12))"
+                        " + (0.0 if min(estimate.part12, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part18)) + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9))"
+                        " + estimate.part19) + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part20)) +"
+                        " estimate.part19 + (0.0 if min(estimate.part20,"
+                        " cdiv(next_power_of_2(V) * tile.m, config.warps * gpu.warp_size)) == estimate.part10"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)))) +"
+                        " (0.0 + estimate.part22 + estimate.part22) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part24",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part2 * 8.0 + 1.0 * estimate.part2 * 4.0 + estimate.part3),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part27",
+                    (
+                        "(estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part23 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
+                        " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -539,7 +861,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -554,210 +876,374 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m",
+                        (
+                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
+                        ),
                         "next_power_of_2(V)",
                         (
                             "gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) <= 1 else 1"
                         ),
-                        "divides(next_power_of_2(V), V)",
+                        (
+                            "divides(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
+                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) - 1 == 0 else next_power_of_2(V), V)"
+                        ),
+                        (
+                            "cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
+                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) - 1 == 0 else next_power_of_2(V)"
+                        ),
                         "config.overlap",
-                        "cdiv(next_power_of_2(V), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1, gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) <= 1 else 1)"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1, gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) <= 1 else 1)"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
-            digest="23e50b23d220",
-            preferred="True",
+            digest="78707bd98873",
+            preferred="V > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "launch.l2_tile if launch.l2_tile else fit(V, 2 * gpu.tile)",
+                    "fit(V, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                        "fit(V, 16384 if V > 8192 else 2 * gpu.tile)",
+                        "fit(V, 32768 if V > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    (
-                        "32 if launch.elements == launch.l2_tile"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4),
-                    "1 if launch.elements == launch.l2_tile else 3 if launch.elements <= 8192 else 1",
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                        " (16 // bytes_of(T)) else 1) > 1 else 3 if launch.elements <= 8192 else 1"
+                    ),
                 ),
                 runtime.Knob(
                     "cache",
                     ("default", "stream", "bypass"),
-                    "'bypass' if launch.elements == launch.l2_tile else 'default'",
+                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.v > 16384 * gpu.sms"
+                        " or cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                        " (16 // bytes_of(T)) else 1) - 1), tile.v) > 2)"
+                        " and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + estimate.part0 *"
+                " (estimate.part0 + 1.0 * estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) + float(M * 8) + float(M * 4) +"
-                " estimate.part0) / rate.memory, estimate.part5 * estimate.part10 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part16"
-                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part17 + estimate.part17 + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)))) + estimate.part16 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " max(estimate.part0 * min(estimate.part19 / estimate.part20, 1.0), 1.0), 0.0)) + float(M * 8) +"
+                " float(M * 4) + (0.0 + estimate.part0)) / rate.memory, estimate.part20 * estimate.part23 /"
+                " rate.clock, estimate.part31, estimate.part34, estimate.part35) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part20 * estimate.part23 / rate.clock + estimate.part31 + estimate.part34 +"
+                " estimate.part35))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
                 ("estimate.part0", "float(M * V * bytes_of(T))"),
-                ("estimate.part1", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part2",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.m, config.warps * gpu.warp_size)) + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1 + estimate.part1),"
-                        " fitted.nest_registers * float(estimate.part1) + 0.0)"
-                    ),
-                ),
+                ("estimate.part1", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part2", "min(min(estimate.part1, 2) if folded1.label == 1 else 1, tile.m)"),
                 (
                     "estimate.part3",
-                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                        " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                        " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
+                    ),
                 ),
                 (
                     "estimate.part4",
                     (
-                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part5", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part6", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
-                (
-                    "estimate.part9",
-                    (
-                        "0.0 + estimate.part8 * max(32.0 /"
-                        " (max(estimate.part7 if folded2.logits == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.logits)"
-                        " else 1.0) if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "0.0 + float(cdiv(V, tile.v)) * estimate.part9 + float(cdiv(V, tile.v)) *"
-                        " (estimate.part9 + estimate.part8 *"
-                        " max(32.0 / (max(estimate.part7 if folded2.dlogits == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.dlogits)"
-                        " else 1.0) if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * 8.0 *"
-                        " max(32.0 / ((estimate.part7 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
-                        " estimate.part7 * 4.0 * max(32.0 / ((estimate.part7 if folded1.dloss == 1 else 1.0) * 4.0),"
-                        " 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(V, tile.v), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
                         "gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 and estimate.part3 <= 1 else 1"
                     ),
                 ),
+                ("estimate.part5", "min(estimate.part3, 16 // bytes_of(T))"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(min(min(estimate.part4 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v), estimate.part5)"
+                    ),
+                ),
+                ("estimate.part7", "max(min(estimate.part6, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part8",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.v)))",
+                ),
+                ("estimate.part9", "min(min(estimate.part1, 4) if folded1.dloss == 1 else 1, tile.m)"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part7))"),
+                ("estimate.part11", "float(cdiv(tile.v, estimate.part10) * estimate.part8)"),
                 (
                     "estimate.part12",
                     (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part11 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v))"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part11"
                     ),
                 ),
-                ("estimate.part13", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                (
+                    "estimate.part13",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8) + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8) + 0.0 + fitted.nest_registers * float(estimate.part8)) +"
+                        " max(estimate.part12 + float(cdiv(tile.v, estimate.part10) * estimate.part8 +"
+                        " cdiv(tile.v, estimate.part10) * estimate.part8) + fitted.nest_registers * estimate.part11,"
+                        " estimate.part12 + 0.0 + fitted.nest_registers * estimate.part11)"
+                    ),
+                ),
                 (
                     "estimate.part14",
+                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part15", "config.stages if estimate.part7 > 1 else 1"),
+                ("estimate.part16", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part17", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part18", "1.0 * estimate.part16 * estimate.part17 * float(bytes_of(T))"),
+                (
+                    "estimate.part19",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part12, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part15 - 1) * (0.0 + estimate.part18), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part17 * 8.0 + 1.0 * estimate.part17 * 4.0)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part20", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part21", "cdiv(V + (estimate.part3 - 1), tile.v)"),
+                (
+                    "estimate.part22",
+                    (
+                        "0.0 + estimate.part18 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part17 if folded2.logits == 1 else 1.0), estimate.part16 *"
+                        " (estimate.part17 if estimate.part16 >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part23",
                     (
-                        "float(cdiv(tile.m * estimate.part14, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part14))"
+                        "(0.0 + float(estimate.part21) * estimate.part22 + float(estimate.part21) *"
+                        " (estimate.part22 + estimate.part18 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17 if folded2.dlogits == 1"
+                        " else 1.0), estimate.part16 * (estimate.part17"
+                        " if estimate.part16 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + 1.0 * (0.0 + 1.0 * estimate.part17 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part17 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 + 1.0 * estimate.part17 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part17 if folded1.dloss == 1 else 1.0) *"
+                        " 4.0)) * 1.0) + fitted.nest_spill_bytes *"
+                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part21, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part24", "fitted.nest_peeled * estimate.part11 if estimate.part3 > 1 else 0.0"),
+                (
+                    "estimate.part25",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8,"
+                        " estimate.part6)) + estimate.part24)"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part26",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part15 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part27",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
-                        " (float(estimate.part1 * 14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(V, tile.v)) * (float(estimate.part1 * 17) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part12) +"
-                        " cdiv(estimate.part1, max(min(min(estimate.part11 if gcd(16, stride1.dlogits, M) < 16"
+                        "max(min(min(estimate.part4 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part11 if gcd(16, folded2.dlogits, V) < 16"
+                        " else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.dlogits, V) < 16"
                         " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.v)))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 24) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part13, 2) if folded1.label == 1 else 1, tile.m)) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part13, 4) if folded1.dloss == 1 else 1, tile.m))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part15 + estimate.part15)))"
+                        " else 1, tile.v), estimate.part5)"
+                    ),
+                ),
+                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
+                (
+                    "estimate.part29",
+                    (
+                        "float(estimate.part8) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part10 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part7)) else 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part30",
                     (
-                        "float(cdiv(V, tile.v)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                        " fitted.nest_shuffle_latency * 0.0)"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part21) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part10) * estimate.part8 * 11) +"
+                        " estimate.part25 + 0.0 + estimate.part26) + float(estimate.part21) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part10) * estimate.part8 * 17) +"
+                        " (estimate.part25 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8, estimate.part27)) +"
+                        " estimate.part24 + (0.0 if min(estimate.part27,"
+                        " cdiv(tile.v * tile.m, config.warps * gpu.warp_size)) == estimate.part7"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11))) + 0.0 +"
+                        " estimate.part26) + 1.0 * (fitted.nest_issue * float(estimate.part8 * 24) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
+                        " (0.0 if min(estimate.part2, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28)) + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
+                        " (0.0 if min(estimate.part9, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28))) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part31",
                     (
-                        "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 2) <= 4 and divides(16, V) and V > 24576"
-                        " and V * bytes_of(T) <= 524288 else 0"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
+                (
+                    "estimate.part32",
+                    (
+                        "float(estimate.part21) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part15 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "0.0 + estimate.part32 + estimate.part32 + 1.0 *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "(max(estimate.part20 / estimate.part19, 1.0) *"
+                        " (estimate.part33 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) + log2(float(estimate.part10)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part30 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
+                        " max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part33 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part35", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -770,7 +1256,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -788,19 +1274,60 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) <= 1 else 1"
                         ),
-                        "cdiv(tile.v, 16)",
                         (
-                            "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
-                            " and divides(16, V) else 1"
+                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
                         ),
                         "tile.v",
                         "config.stages",
                         "divides(tile.v, V)",
-                        "'' if config.cache == 'default' else 'evict_first'",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1, gcd(16, V, folded2.dlogits)"
+                            " if gcd(16, V, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) <= 1 else 1)"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                        (
+                            "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
+                            " and (divides(8, V) or (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) - 1 > 0) else 1"
+                        ),
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1, gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) <= 1 else 1)"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
             ),

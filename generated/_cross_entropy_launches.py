@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="2a87c551f4e1",
+    digest="e0566b96a9ac",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,68 +32,82 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="3931359052c8",
-            preferred="M < 4 * gpu.sms and V > 16384",
+            digest="6ceb767b5954",
+            preferred="M < 4 * gpu.sms and V > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(V, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(V, tile.v), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) > 1 else 3 if launch.elements <= 8192 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.pdl else 'none'",
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.v * tile.m * tile.v > 16384 * gpu.sms"
+                        " or cdiv(cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
+                        " and cdiv(M, tile.m) * split.v * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(M * V * bytes_of(T)) + estimate.part0 + estimate.part0) /"
-                " rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part8 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part1, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part2 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)))) + estimate.part16 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part18)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(M * 8) + estimate.part19 + float(min(M, M * V) * bytes_of(T)) +"
-                " estimate.part19 + float(M * 4)) / rate.memory, estimate.part20 * estimate.part26 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, estimate.part17), gpu.sms) * estimate.part18 * gpu.warp_size) * estimate.part31"
-                " * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part20 / max(min(min(rate.registers //"
-                " (estimate.part25 * float(estimate.part18 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part18 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part29)))) + estimate.part31 *"
-                " max(float(estimate.part18) / 4.0, fitted.nest_instruction_latency) + estimate.part26 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, estimate.part17)) * fitted.nest_dispatch /"
-                " rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * V * bytes_of(T)) +"
+                " (0.0 + estimate.part1 + estimate.part1)) / rate.memory, estimate.part18, estimate.part25,"
+                " estimate.part29, estimate.part30) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part18 + estimate.part25 + estimate.part29 + estimate.part30)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part34 + estimate.part35 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0) + estimate.part34 +"
+                " (0.0 + float(M * 4))) / rate.memory, estimate.part36 * estimate.part51 / rate.clock,"
+                " estimate.part57, estimate.part60, estimate.part61) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part36 * estimate.part51 / rate.clock + estimate.part57 + estimate.part60 +"
+                " estimate.part61))"
             ),
             terms=(
                 ("stride2.partial_max", "M if split.v > 1 else 0"),
@@ -101,194 +115,341 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum", "M if split.v > 1 else 0"),
                 ("stride1.partial_sum", "1 if M > 1 else 0"),
                 ("launch.elements", "tile.m * tile.v"),
-                ("estimate.part0", "max(float(split.v * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part1", "tiles(M, tile.m) * tiles(split.v, 1)"),
-                ("estimate.part2", "float(cdiv(cdiv(V, tile.v), split.v))"),
-                ("estimate.part3", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part0", "float(split.v * M * 4)"),
                 (
-                    "estimate.part6",
+                    "estimate.part1",
+                    "estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0, 1.0), 0.0)",
+                ),
+                ("estimate.part2", "tiles(M, tile.m) * tiles(split.v, 1)"),
+                (
+                    "estimate.part3",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part5) + float(estimate.part5 + estimate.part5))"
+                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                        " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
                     ),
                 ),
+                ("estimate.part4", "cdiv(cdiv(V + (estimate.part3 - 1), tile.v), split.v)"),
+                ("estimate.part5", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                ("estimate.part8", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part7",
-                    "min(min(estimate.part6, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part9",
+                    "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 and estimate.part3 <= 1 else 1",
                 ),
                 (
-                    "estimate.part8",
+                    "estimate.part10",
                     (
-                        "0.0 + estimate.part2 * (0.0 + 1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(estimate.part4 if folded2.logits == 1"
-                        " else 1.0, estimate.part3 * (estimate.part4 if estimate.part3 >= float(folded2.logits)"
-                        " else 1.0) if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part4 * 4.0 *"
-                        " max(32.0 / ((estimate.part4 if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part4 * 4.0 * max(32.0 /"
-                        " ((estimate.part4 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part6 - estimate.part7) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(V, tile.v), split.v), 1)))"
-                    ),
-                ),
-                ("estimate.part9", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part10", "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part9"
+                        "max(min(min(estimate.part9 if estimate.part8"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part10 if gcd(16, folded2.logits, V) < 16"
+                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
                         " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v))"
+                        " else 1, tile.v), min(estimate.part3, 16 // bytes_of(T)))"
                     ),
                 ),
+                ("estimate.part11", "max(min(estimate.part10, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part12",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.v)))",
+                ),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part11))"),
+                ("estimate.part14", "float(cdiv(tile.v, estimate.part13) * estimate.part12)"),
+                (
+                    "estimate.part15",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part14 + float(cdiv(tile.v, estimate.part13) * estimate.part12 +"
+                        " cdiv(tile.v, estimate.part13) * estimate.part12) + fitted.nest_registers * estimate.part14)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if folded2.logits == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.partial_max == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part18", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part17 / rate.clock"),
+                ("estimate.part19", "config.stages if estimate.part11 > 1 else 1"),
+                (
+                    "estimate.part20",
                     (
                         "min(1 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
+                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
                 (
-                    "estimate.part13",
+                    "estimate.part22",
                     (
                         "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part14",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part11, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
-                        " 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "float(cdiv(tile.m * estimate.part14, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part2 *"
-                        " (float(estimate.part5 * 14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part11)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(estimate.part12, tile.m)) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(estimate.part13, tile.m))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part15 + estimate.part15)))"
-                    ),
-                ),
-                ("estimate.part17", "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part18", "fit(8, next_power_of_2(split.v) * estimate.part17 // 512)"),
-                (
-                    "estimate.part19",
-                    "max(float(min(M * split.v, split.v * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
-                ),
-                ("estimate.part20", "float(cdiv(tiles(M, estimate.part17), gpu.sms))"),
-                ("estimate.part21", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part17))"),
-                ("estimate.part22", "1.0 * estimate.part21 * float(max(split.v, 1)) * 4.0"),
-                (
                     "estimate.part23",
-                    "cdiv(estimate.part17 * next_power_of_2(split.v), estimate.part18 * gpu.warp_size)",
+                    (
+                        "float(estimate.part12) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part11)))) +"
+                        " (fitted.nest_across_warps if estimate.part13 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part11)) else 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part17, estimate.part18 * gpu.warp_size)"
-                        " + estimate.part23 + cdiv(estimate.part17, estimate.part18 * gpu.warp_size) +"
-                        " estimate.part23) + 0.0) + 1.0"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part13) * estimate.part12 * 11) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part13) * estimate.part12,"
+                        " estimate.part10)) + (fitted.nest_peeled * estimate.part14 if estimate.part3 > 1 else 0.0)))"
+                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part19 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, min(estimate.part20, tile.m))) +"
+                        " (0.0 if min(estimate.part20, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part21)) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part12, min(estimate.part22, tile.m))) +"
+                        " (0.0 if min(estimate.part22, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part21))) + (0.0 + estimate.part23 + estimate.part23) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part25",
-                    "min(min(estimate.part24, 255.0), rate.registers / float(estimate.part18 * gpu.warp_size))",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
+                        " rate.lanes / rate.clock"
+                    ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part21 * 8.0 *"
-                        " max(32.0 / ((estimate.part21 if folded1.label == 1 else 1.0) * 8.0), 1.0) + estimate.part22"
-                        " * max(32.0 / (max(float(max(split.v, 1)) if stride2.partial_max == 1"
-                        " else 1.0, estimate.part21 * (float(max(split.v, 1))"
-                        " if estimate.part21 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part21 * float(bytes_of(T)) *"
-                        " max(32.0 / ((estimate.part21 if folded2.logits == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
-                        " estimate.part22 * max(32.0 / (max(float(max(split.v, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part21 * (float(max(split.v, 1))"
-                        " if estimate.part21 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part21 * 4.0 *"
-                        " max(32.0 / ((estimate.part21 if folded1.loss == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part24 - estimate.part25) *"
-                        " float(estimate.part18 * gpu.warp_size) * 1.0)"
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part19 - 1) * (0.0 + estimate.part7), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part27", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part28",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part12, estimate.part17))"
+                        "0.0 + float(estimate.part4) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part27)"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part18 * gpu.warp_size *"
-                        " max(min(estimate.part28, cdiv(next_power_of_2(split.v) * estimate.part17, estimate.part18 *"
-                        " gpu.warp_size)), 1), estimate.part17))"
+                        "(estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part24 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
+                        " max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
                     ),
                 ),
+                ("estimate.part30", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part31", "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part32", "fit(8, next_power_of_2(split.v) * estimate.part31 // 512)"),
+                ("estimate.part33", "float(min(M * split.v, split.v * M) * 4)"),
                 (
-                    "estimate.part30",
+                    "estimate.part34",
                     (
-                        "float(cdiv(estimate.part17 * estimate.part29, estimate.part18 * gpu.warp_size)) *"
-                        " log2(float(estimate.part29))"
+                        "estimate.part33 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part35", "float(min(M, M * V) * bytes_of(T))"),
+                ("estimate.part36", "float(cdiv(tiles(M, estimate.part31), gpu.sms))"),
+                ("estimate.part37", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part31))"),
+                ("estimate.part38", "1.0 * estimate.part37 * float(max(split.v, 1)) * 4.0"),
+                ("estimate.part39", "1.0 * estimate.part37 * float(bytes_of(T))"),
+                ("estimate.part40", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part41", "min(min(estimate.part40, 2) if folded1.label == 1 else 1, estimate.part31)"),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
+                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part20, estimate.part31))"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part43",
+                    (
+                        "max(min(estimate.part42, next_power_of_2(split.v) * estimate.part31 //"
+                        " (estimate.part32 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size,"
+                        " cdiv(estimate.part31, estimate.part43)))"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "min(next_power_of_2(split.v), cdiv(estimate.part32 * gpu.warp_size * estimate.part43,"
+                        " estimate.part31))"
+                    ),
+                ),
+                ("estimate.part46", "estimate.part44 * cdiv(next_power_of_2(split.v), estimate.part45)"),
+                (
+                    "estimate.part47",
+                    (
+                        "min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if folded2.logits == 1 else 1, estimate.part31)"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part22, estimate.part31))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44) + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46) + (float(bytes_of(T)) / 4.0 if estimate.part47 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part44) +"
+                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * float(estimate.part46) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part44, estimate.part46))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    "min(min(estimate.part49, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part37 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part37 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 + estimate.part38 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part37 *"
+                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 + estimate.part39 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part37 if folded2.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 + estimate.part38 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part37 *"
+                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 + 1.0 * estimate.part37 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if folded1.loss == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49 - estimate.part50) * float(estimate.part32 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)"),
+                ("estimate.part53", "min(min(estimate.part40, 4) if folded1.loss == 1 else 1, estimate.part31)"),
+                (
+                    "estimate.part54",
+                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part43, estimate.part31))",
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part54)) +"
+                        " (fitted.nest_across_warps if estimate.part45 > estimate.part54 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part56",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(estimate.part17, estimate.part18 * gpu.warp_size) * 27 + estimate.part23 * 14) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part17, estimate.part18 * gpu.warp_size),"
-                        " min(min(estimate.part27, 2) if folded1.label == 1 else 1, estimate.part17)) +"
-                        " cdiv(estimate.part23, estimate.part28) +"
-                        " cdiv(cdiv(estimate.part17, estimate.part18 * gpu.warp_size),"
-                        " min(min(1 if estimate.part9 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if folded2.logits == 1 else 1, estimate.part17)) +"
-                        " cdiv(estimate.part23, max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part13, estimate.part17))) +"
-                        " cdiv(cdiv(estimate.part17, estimate.part18 * gpu.warp_size),"
-                        " min(min(estimate.part27, 4) if folded1.loss == 1 else 1, estimate.part17))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part30 + estimate.part30)))"
+                        " (fitted.nest_issue * float(estimate.part44 * 27 + estimate.part46 * 16) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) +"
+                        " (0.0 if min(estimate.part41, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
+                        " estimate.part43 else estimate.part52)) + fitted.nest_access *"
+                        " float(cdiv(estimate.part46, estimate.part42)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part47)) +"
+                        " (0.0 if min(estimate.part47, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) == 0"
+                        " else estimate.part52)) + (fitted.nest_access * float(cdiv(estimate.part46, estimate.part48))"
+                        " + (0.0 if min(estimate.part48, cdiv(estimate.part31 * next_power_of_2(split.v),"
+                        " estimate.part32 * gpu.warp_size)) == estimate.part43"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part53)) +"
+                        " (0.0 if min(estimate.part53, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
+                        " estimate.part43 else estimate.part52))) + (0.0 + estimate.part55 + estimate.part55) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part57",
+                    (
+                        "float(cdiv(tiles(M, estimate.part31), gpu.sms) * estimate.part32 * gpu.warp_size) *"
+                        " estimate.part56 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "max(estimate.part36 / max(min(min(min(rate.registers / estimate.part50, rate.threads) /"
+                        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part37 * 8.0 + estimate.part38 + estimate.part39 +"
+                        " estimate.part38), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part59", "0.0 + 1.0 * (2.0 / estimate.part27)"),
+                (
+                    "estimate.part60",
+                    (
+                        "(estimate.part58 * (estimate.part59 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) + log2(float(estimate.part45)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part56 *"
+                        " max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part51) +"
+                        " max(estimate.part58 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part61", "float(tiles(M, estimate.part31)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -302,7 +463,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements",
                 "split.v <= next_power_of_2(cdiv(V, tile.v))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
@@ -324,16 +485,41 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1",
+                        (
+                            "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) <= 1 else 1"
+                        ),
                         "tile.v",
                         "cdiv(tile.v, 16)",
-                        "tiles(V, tile.v) == split.v",
+                        (
+                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1), tile.v) == split.v"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                        ),
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
-                            " and divides(16, V) else 1"
+                            " and (divides(8, V) or (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 > 0)"
+                            " else 1"
                         ),
                         "config.stages",
                         "divides(tile.v, V)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1, gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) <= 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -366,141 +552,223 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="518a955a3958",
-            preferred="next_power_of_2(V) <= 16384",
+            digest="a81bb7827406",
+            preferred="next_power_of_2(V) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V),"
+                            " gpu.tile // 2 // next_power_of_2(V)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * 4) <= rate.l2_bytes else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(V) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(V) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(M * 8 + min(M * V + M, M * V) * bytes_of(T) + M * 4) /"
-                " rate.memory, estimate.part0 * estimate.part6 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part0 / max(min(min(rate.registers //"
-                " (estimate.part5 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part11)) + log2(float(estimate.part11)))) + estimate.part13 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part6 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(min(M * V + M, M * V) * bytes_of(T)) +"
+                " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part18 / rate.clock, estimate.part24,"
+                " estimate.part27, estimate.part28) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part0 * estimate.part18 / rate.clock + estimate.part24 + estimate.part27 +"
+                " estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * tile.m * next_power_of_2(V) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(V) <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
                 ("estimate.part0", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part1", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part2", "estimate.part1 if folded2.logits == 1 else 1.0"),
-                ("estimate.part3", "cdiv(next_power_of_2(V) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part2", "1.0 * float(max(V, 1)) * estimate.part1 * float(bytes_of(T))"),
+                ("estimate.part3", "max(1.0, estimate.part1 if folded2.logits == 1 else 1.0)"),
+                ("estimate.part4", "1.0 * estimate.part1 * float(bytes_of(T))"),
+                ("estimate.part5", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part6", "min(min(estimate.part5, 2) if folded1.label == 1 else 1, tile.m)"),
+                ("estimate.part7", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part4",
+                    "estimate.part8",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
-                        " estimate.part3 + cdiv(tile.m, config.warps * gpu.warp_size)) + 0.0) + 1.0"
+                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                        " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
                     ),
                 ),
                 (
-                    "estimate.part5",
-                    "min(min(estimate.part4, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part9",
+                    "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 and estimate.part8 <= 1 else 1",
                 ),
-                (
-                    "estimate.part6",
-                    (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
-                        " max(32.0 / ((estimate.part1 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
-                        " float(max(V, 1)) * estimate.part1 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(estimate.part2, float(max(V, 1)) *"
-                        " (estimate.part1 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0) + 1.0 * estimate.part1 *"
-                        " float(bytes_of(T)) * max(32.0 / (estimate.part2 * float(bytes_of(T))), 1.0) + 1.0 *"
-                        " estimate.part1 * 4.0 * max(32.0 / ((estimate.part1 if folded1.loss == 1 else 1.0) * 4.0),"
-                        " 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part4 - estimate.part5) * float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part7", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part8", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part9", "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"),
                 (
                     "estimate.part10",
                     (
-                        "max(min(min(estimate.part9 if estimate.part8"
+                        "max(min(min(estimate.part9 if estimate.part7"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
                         " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
                         " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(V)))"
+                        " else 1, next_power_of_2(V)), min(estimate.part8, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
                     "estimate.part11",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(V), max(min(estimate.part10,"
-                        " cdiv(tile.m * next_power_of_2(V), config.warps * gpu.warp_size)), 1)))"
-                    ),
+                    "max(min(estimate.part10, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part12",
                     (
-                        "float(cdiv(tile.m * estimate.part11, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part11))"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(V))))"
+                    ),
+                ),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part11))"),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
+                        " if next_power_of_2(V) >= 1024 and divides(64, V) and estimate.part8 - 1 == 0"
+                        " else next_power_of_2(V), estimate.part13) * estimate.part12"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part15",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 27 + estimate.part3 * 12) +"
-                        " fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part7, 2) if folded1.label == 1 else 1, tile.m)) +"
-                        " cdiv(estimate.part3, estimate.part10) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if folded2.logits == 1 else 1, tile.m)) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part7, 4) if folded1.loss == 1 else 1, tile.m))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part12 + estimate.part12)))"
+                        "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if folded2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part16",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part14))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 + estimate.part2 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part3, float(max(V, 1)) *"
+                        " (estimate.part1 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part4 *"
+                        " (1.0 + fitted.nest_load_run / (estimate.part3 * float(bytes_of(T)))) * 1.0 + 1.0 *"
+                        " estimate.part1 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part1 if folded1.loss == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
+                ("estimate.part20", "min(min(estimate.part5, 4) if folded1.loss == 1 else 1, tile.m)"),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part11))"),
+                (
+                    "estimate.part22",
+                    (
+                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * 27 + estimate.part14 * 14) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part6)) +"
+                        " (0.0 if min(estimate.part6, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part10))"
+                        " + (fitted.nest_peeled * float(estimate.part14) if estimate.part8 > 1 else 0.0)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part20))"
+                        " + (0.0 if min(estimate.part20, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19))) + (0.0 + estimate.part22 + estimate.part22) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part2 + estimate.part4), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part27",
+                    (
+                        "(estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part23 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
+                        " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -512,7 +780,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -528,12 +796,47 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "next_power_of_2(V)",
-                        "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1",
-                        "divides(next_power_of_2(V), V)",
+                        (
+                            "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) <= 1"
+                            " else 1"
+                        ),
+                        (
+                            "divides(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
+                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 == 0"
+                            " else next_power_of_2(V), V)"
+                        ),
+                        (
+                            "cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
+                            " if next_power_of_2(V) >= 1024 and divides(64, V)"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 == 0"
+                            " else next_power_of_2(V)"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                        ),
                         "config.overlap",
-                        "cdiv(next_power_of_2(V), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+                            " else 1, gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) <= 1"
+                            " else 1)"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                     options=(
                         ("debug", "True"),
@@ -544,141 +847,240 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="e29b88ce5b3d",
-            preferred="True",
+            digest="5c5029cd8b8c",
+            preferred="V > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(V, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) > 1 else 3 if launch.elements <= 8192 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.v > 16384 * gpu.sms"
+                        " or cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1) - 1), tile.v) > 2)"
+                        " and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(min(M * V + M, M * V) * bytes_of(T) + M * 8 + M * 4) /"
-                " rate.memory, estimate.part0 * estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part0 / max(min(min(rate.registers //"
-                " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(cdiv(V, tile.v)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part12)) + log2(float(estimate.part12)))) + estimate.part14 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(M * V + M, M * V) * bytes_of(T)) + float(M * 8) +"
+                " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part20 / rate.clock, estimate.part26,"
+                " estimate.part29, estimate.part30) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part0 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29 +"
+                " estimate.part30))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
                 ("estimate.part0", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part1", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "estimate.part2 if folded2.logits == 1 else 1.0"),
-                ("estimate.part4", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part5",
+                    "estimate.part1",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.m, config.warps * gpu.warp_size)) + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part4) + float(estimate.part4 + estimate.part4))"
+                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                        " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
                     ),
                 ),
+                ("estimate.part2", "cdiv(V + (estimate.part1 - 1), tile.v)"),
+                ("estimate.part3", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part5", "1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
+                ("estimate.part6", "max(1.0, estimate.part4 if folded2.logits == 1 else 1.0)"),
+                ("estimate.part7", "1.0 * estimate.part4 * float(bytes_of(T))"),
+                ("estimate.part8", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part9", "min(min(estimate.part8, 2) if folded1.label == 1 else 1, tile.m)"),
+                ("estimate.part10", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part6",
-                    "min(min(estimate.part5, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part11",
+                    "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 and estimate.part1 <= 1 else 1",
                 ),
-                (
-                    "estimate.part7",
-                    (
-                        "0.0 + float(cdiv(V, tile.v)) * (0.0 + 1.0 * estimate.part1 * estimate.part2 *"
-                        " float(bytes_of(T)) * max(32.0 /"
-                        " (max(estimate.part3, estimate.part1 *"
-                        " (estimate.part2 if estimate.part1 >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part2 * 8.0 *"
-                        " max(32.0 / ((estimate.part2 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
-                        " estimate.part2 * float(bytes_of(T)) * max(32.0 / (estimate.part3 * float(bytes_of(T))), 1.0)"
-                        " + 1.0 * estimate.part2 * 4.0 * max(32.0 /"
-                        " ((estimate.part2 if folded1.loss == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(V, tile.v), 1)))"
-                    ),
-                ),
-                ("estimate.part8", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part9", "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part8"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v))"
-                    ),
-                ),
-                ("estimate.part11", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
                 (
                     "estimate.part12",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part10, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "max(min(min(estimate.part11 if estimate.part10"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part11 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v), min(estimate.part1, 16 // bytes_of(T)))"
                     ),
                 ),
-                (
-                    "estimate.part13",
-                    (
-                        "float(cdiv(tile.m * estimate.part12, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part12))"
-                    ),
-                ),
+                ("estimate.part13", "max(min(estimate.part12, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part14",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.v)))",
+                ),
+                (
+                    "estimate.part15",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
-                        " (float(estimate.part4 * 14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part4, estimate.part10)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 27) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part11, 2) if folded1.label == 1 else 1, tile.m)) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if folded2.logits == 1 else 1, tile.m)) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part11, 4) if folded1.loss == 1 else 1, tile.m))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part13 + estimate.part13)))"
+                        "min(min(1 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if folded2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part13))"),
+                ("estimate.part17", "float(cdiv(tile.v, estimate.part16) * estimate.part14)"),
+                (
+                    "estimate.part18",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part14)) + (0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part17 + float(cdiv(tile.v, estimate.part16) * estimate.part14 +"
+                        " cdiv(tile.v, estimate.part16) * estimate.part14) + fitted.nest_registers * estimate.part17)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(0.0 + float(estimate.part2) * (0.0 + estimate.part5 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part6, estimate.part3 *"
+                        " (estimate.part4 if estimate.part3 >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part4 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 + estimate.part7 * (1.0 + fitted.nest_load_run /"
+                        " (estimate.part6 * float(bytes_of(T)))) * 1.0 + 1.0 * estimate.part4 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if folded1.loss == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part2, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part21", "config.stages if estimate.part13 > 1 else 1"),
+                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
+                ("estimate.part23", "min(min(estimate.part8, 4) if folded1.loss == 1 else 1, tile.m)"),
+                (
+                    "estimate.part24",
+                    (
+                        "float(estimate.part14) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part13)))) +"
+                        " (fitted.nest_across_warps if estimate.part16 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part13)) else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part16) * estimate.part14 * 11) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part16) * estimate.part14,"
+                        " estimate.part12)) + (fitted.nest_peeled * estimate.part17 if estimate.part1 > 1 else 0.0)))"
+                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part21 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14 * 27) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
+                        " (0.0 if min(estimate.part9, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part22)) + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15))"
+                        " + (0.0 if min(estimate.part15, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part22)) + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part23))"
+                        " + (0.0 if min(estimate.part23, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part22))) + (0.0 + estimate.part24 + estimate.part24) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part21 - 1) * (0.0 + estimate.part5), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part4 * 8.0 + estimate.part7)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "0.0 + float(estimate.part2) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))) + 1.0 *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "(estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) + log2(float(estimate.part16)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part25 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
+                        " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part30", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -691,7 +1093,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -707,17 +1109,37 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1",
-                        "cdiv(tile.v, 16)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        (
+                            "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) <= 1 else 1"
+                        ),
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
-                            " and divides(16, V) else 1"
+                            " and (divides(8, V) or (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 > 0)"
+                            " else 1"
                         ),
                         "tile.v",
+                        (
+                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                        ),
                         "config.stages",
                         "divides(tile.v, V)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1, gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) <= 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),

@@ -48,7 +48,7 @@ def document_attention_stream_align(
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2, q_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, N, D, G, R,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -64,11 +64,13 @@ def document_attention_stream_align(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = (
-            q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN) + i3_sector * q_stride_3
-        )
-        kl.prefetch(q_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = (
+                q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN)
+                + i3_sector * q_stride_3
+            )
+            kl.prefetch(q_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     q_aligned_offset = i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1
     q_aligned_ptrs = (
@@ -86,7 +88,7 @@ def document_attention_stream_align_2(
     k_aligned_stride_0, k_aligned_stride_1, k_aligned_stride_2, k_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, N, D, G,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes k_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -102,11 +104,13 @@ def document_attention_stream_align_2(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        k_ptrs = (
-            k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN) + i3_sector * k_stride_3
-        )
-        kl.prefetch(k_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = (
+                k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN)
+                + i3_sector * k_stride_3
+            )
+            kl.prefetch(k_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     k_aligned_offset = i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1
     k_aligned_ptrs = (
@@ -124,7 +128,7 @@ def document_attention_stream_align_3(
     v_aligned_stride_0, v_aligned_stride_1, v_aligned_stride_2, v_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, N, E, G,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes v_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -140,11 +144,13 @@ def document_attention_stream_align_3(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(E, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        v_ptrs = (
-            v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN) + i3_sector * v_stride_3
-        )
-        kl.prefetch(v_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(E, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            v_ptrs = (
+                v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN)
+                + i3_sector * v_stride_3
+            )
+            kl.prefetch(v_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_aligned_offset = i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1
     v_aligned_ptrs = (
@@ -1141,18 +1147,17 @@ def document_attention_looped(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     if OVERLAP == "prefetch":
-        j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_ahead_mask = j_ahead < N
+        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask_2 = j_2 < N
         document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
         kl.prefetch(document_ptrs, i_mask)
-        document_j_ptrs_2 = document_ptr + b * document_stride_0 + j_ahead * document_stride_1
-        kl.prefetch(document_j_ptrs_2, j_ahead_mask)
+        kl.prefetch(document_ptr + b * document_stride_0 + j_2 * document_stride_1, j_mask_2)
         e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
         v_ptrs_2 = (
-            v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2, ALIGN)
+            v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2, ALIGN)
             + e_sector * v_stride_3
         )
-        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
@@ -1184,7 +1189,7 @@ def document_attention_looped(
                 k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d * k_stride_3
             )
             k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
-            total_acc += tl.where(d_mask, q * k, 0.0)
+            total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
         total = tl.sum(total_acc, 3, keep_dims=True)
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
@@ -1203,4 +1208,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="fedd9608bcec")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="fbcbc7697e58")

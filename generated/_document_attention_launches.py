@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="fedd9608bcec",
+    digest="fbcbc7697e58",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="84550cb5ffff",
+            digest="d5011061f9f0",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -173,10 +173,10 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
+                " 2.0 / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
                 " else float(B * G * N * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
@@ -194,22 +194,12 @@ DESCRIPTION = runtime.Description(
                 " estimate.part24)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 + estimate.part41 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part40 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part42 if abs(estimate.part42) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part43, gpu.sms)) *"
-                " estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part43, gpu.sms) * estimate.part39 * gpu.warp_size) * estimate.part71 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part43, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part39 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part39 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part38, estimate.part68))) +"
-                " log2(float(min(estimate.part38, estimate.part68))) + log2(float(estimate.part70)))) +"
-                " estimate.part71 * max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part43) *"
-                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part74, estimate.part83,"
+                " estimate.part86, estimate.part87) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part74 + estimate.part83 + estimate.part86 + estimate.part87) if split.j > 1"
+                " else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * N if split.j > 1 else 0"),
@@ -433,7 +423,7 @@ DESCRIPTION = runtime.Description(
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part1", "float(B) * float(G * R) * float(N)"),
+                ("estimate.part1", "float(B) * float(G * R) * float(N) * float(D)"),
                 ("estimate.part2", "B * G * R * N"),
                 (
                     "estimate.part3",
@@ -603,168 +593,237 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part39", "fit(8, estimate.part38 * fit(E, config.merge) // 1024)"),
                 ("estimate.part40", "split.j * B * G * R * N"),
+                ("estimate.part41", "float(min(estimate.part2 * split.j, estimate.part40) * 4)"),
                 (
-                    "estimate.part41",
+                    "estimate.part42",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part40) * 4) - fitted.nest_l2_share *"
-                        " rate.l2_bytes, 0.0)"
+                        "estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part42", "estimate.part1 * float(E) * 2.0"),
-                ("estimate.part43", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part45", "float(max(G * R, 1))"),
+                ("estimate.part43", "float(min(estimate.part2 * E * split.j, estimate.part40 * E) * 4)"),
+                ("estimate.part44", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part45", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part46", "float(max(G * R, 1))"),
                 (
-                    "estimate.part46",
-                    "1.0 * estimate.part44 * (estimate.part45 / estimate.part45) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part47",
+                    "1.0 * estimate.part45 * (estimate.part46 / estimate.part46) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part48", "1.0 * estimate.part47 * estimate.part44 * (estimate.part45 / estimate.part45)"),
-                ("estimate.part49", "cdiv(fit(E, config.merge) * estimate.part38, estimate.part39 * gpu.warp_size)"),
+                ("estimate.part48", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part50", "1.0 * estimate.part49 * estimate.part45 * (estimate.part46 / estimate.part46)"),
+                ("estimate.part51", "estimate.part50 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part52", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part53", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
                 (
-                    "estimate.part50",
+                    "estimate.part55",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part38, estimate.part39 * gpu.warp_size)"
-                        " + cdiv(estimate.part38, estimate.part39 * gpu.warp_size) + estimate.part49) + 0.0) + 1.0"
+                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part51",
-                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part39 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part46 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part44 * (estimate.part45 / estimate.part45"
-                        " if estimate.part44 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part46 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part44 * (estimate.part45 / estimate.part45"
-                        " if estimate.part44 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part48 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part44 * (estimate.part45 / estimate.part45"
-                        " if estimate.part44 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part47 * (estimate.part44"
-                        " if estimate.part47 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part48 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part45 / estimate.part45 if stride3.o == 1"
-                        " else 1.0, estimate.part44 * (estimate.part45 / estimate.part45"
-                        " if estimate.part44 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part47 * (estimate.part44 if estimate.part47 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - estimate.part51) * float(estimate.part39 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "cdiv(fit(E, config.merge), estimate.part39 * gpu.warp_size)"),
-                ("estimate.part54", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
-                ("estimate.part57", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part58", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part59", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
-                (
-                    "estimate.part60",
+                    "estimate.part56",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part57",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part58",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part59",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part60",
                     (
-                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
                         " if stride5.partial_acc == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part65", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part66", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part67", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part61",
+                    (
+                        "max(min(estimate.part60, estimate.part38 * fit(E, config.merge) //"
+                        " (estimate.part39 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part62", "cdiv(estimate.part39 * gpu.warp_size * estimate.part61, fit(E, config.merge))"),
+                ("estimate.part63", "cdiv(1, min(1, estimate.part62)) * cdiv(1, min(1, estimate.part62))"),
+                ("estimate.part64", "estimate.part63 * cdiv(estimate.part38, min(estimate.part38, estimate.part62))"),
+                ("estimate.part65", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part66", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part67", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
                 (
                     "estimate.part68",
                     (
-                        "estimate.part39 * gpu.warp_size *"
-                        " max(min(estimate.part64, cdiv(estimate.part38 * fit(E, config.merge), estimate.part39 *"
-                        " gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part69",
                     (
-                        "float(cdiv(min(estimate.part38, estimate.part68), estimate.part39 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part38, estimate.part68)))"
+                        "cdiv(fit(E, config.merge), min(estimate.part39 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part61))) * cdiv(1, min(1, estimate.part62)) *"
+                        " cdiv(1, min(1, estimate.part62))"
                     ),
                 ),
-                ("estimate.part70", "min(estimate.part38, cdiv(estimate.part68, fit(E, config.merge)))"),
+                ("estimate.part70", "estimate.part69 * cdiv(estimate.part38, min(estimate.part38, estimate.part62))"),
                 (
                     "estimate.part71",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part39 * gpu.warp_size) * 2 + estimate.part53 * 9 +"
-                        " cdiv(estimate.part38, estimate.part39 * gpu.warp_size) * 14 + estimate.part49 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part38, estimate.part39 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part38, estimate.part39 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part49, estimate.part64) +"
-                        " cdiv(estimate.part53, max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 8)"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 8)"
-                        " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part69 + estimate.part69 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part70, estimate.part39 * gpu.warp_size)) *"
-                        " log2(float(estimate.part70)))))"
+                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part64) + (1.0 if estimate.part68 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part64) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part70) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part64, estimate.part70, estimate.part69))) + 1.0"
                     ),
                 ),
+                (
+                    "estimate.part72",
+                    "min(min(estimate.part71, 255.0), rate.registers / float(estimate.part39 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_max == 1 else 1.0), estimate.part46 / estimate.part46"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part48 + estimate.part47"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
+                        " estimate.part46 / estimate.part46 if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part48 + estimate.part51"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
+                        " estimate.part46 / estimate.part46 if stride3.partial_acc == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part45 if estimate.part49 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 + estimate.part50 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part46 / estimate.part46"
+                        " if stride3.o == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part45 if estimate.part49 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part71 - estimate.part72) * float(estimate.part39 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part74", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part73 / rate.clock"),
+                ("estimate.part75", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)"),
+                ("estimate.part76", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part77", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part78", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part79",
+                    (
+                        "max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 8)"
+                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part80",
+                    "min(estimate.part38, cdiv(gpu.warp_size * estimate.part61, fit(E, config.merge)))",
+                ),
+                (
+                    "estimate.part81",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part80)) +"
+                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part62) > estimate.part80"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part82",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part69 * 9 + estimate.part63 * 2 + estimate.part64 * 16"
+                        " + estimate.part70 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, cdiv(estimate.part38, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part75)) + (fitted.nest_access * float(cdiv(estimate.part64, estimate.part68))"
+                        " + (0.0 if min(estimate.part68, cdiv(estimate.part38, estimate.part39 * gpu.warp_size)) == 0"
+                        " else estimate.part75)) + fitted.nest_access * float(cdiv(estimate.part70, estimate.part60))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part69, estimate.part79)) +"
+                        " (0.0 if min(estimate.part79, cdiv(fit(E, config.merge), estimate.part39 * gpu.warp_size)) =="
+                        " estimate.part61 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part69)))) + (0.0 + float(estimate.part63) * estimate.part81 +"
+                        " float(estimate.part63) * estimate.part81 + float(estimate.part69) * estimate.part81) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part39 * gpu.warp_size) * estimate.part82 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part72, rate.threads) /"
+                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part47 + estimate.part47 + estimate.part51), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part85", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part86",
+                    (
+                        "(estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part38, estimate.part62))) +"
+                        " log2(float(min(estimate.part38, estimate.part62))) +"
+                        " log2(float(min(estimate.part38, estimate.part62))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part82 * max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part73) + max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part87", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -782,11 +841,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + G + R + N"),
             ),
             legal=(
@@ -938,6 +1012,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -980,6 +1055,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -1022,6 +1098,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -1160,7 +1237,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="e9fed99bb8de",
+            digest="d9d5803162db",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1845,6 +1922,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1887,6 +1965,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -1929,6 +2008,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -2002,7 +2082,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="446828c057c9",
+            digest="15c7d5e4896c",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2010,16 +2090,28 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(D, min(2 * gpu.tile, 256))",
+                        "fit(D, min(2 * gpu.tile, 16))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, min(2 * gpu.tile, 256))",
+                        "fit(E, min(2 * gpu.tile, 64))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile // max(tile.d, tile.e))",
+                    alternatives=(
+                        "fit(N, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                        "fit(N, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.i",
@@ -2027,6 +2119,16 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(N, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), N * B * G * R *"
                         " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                            " max(tile.j * tile.d, tile.j * tile.e), N * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(N, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), N * B * G * R *"
+                            " cdiv(E, tile.e) // (2 * gpu.sms)) // 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -2036,211 +2138,334 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R"
                         " * B * cdiv(N, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
+                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B *"
+                            " cdiv(N, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(G * R, 4 * min(2 * gpu.tile //"
+                            " max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B * cdiv(N, tile.i) *"
+                            " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (B * cdiv(G * R, tile.h) * cdiv(N, tile.i) * cdiv(E, tile.e) *"
+                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) > 16384 * gpu.sms"
+                        " or cdiv(N, tile.j) > 2) and B * cdiv(G * R, tile.h) * cdiv(N, tile.i) * cdiv(E, tile.e) *"
+                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part4 if abs(estimate.part4) >= 4.611686018427388e+18"
-                " else float(estimate.part5 * D * 2 + min(estimate.part5 * D, B * G * N * D) * 2 + estimate.part3 +"
-                " min(B * G * R * E * N, B * G * N * E) * 2 + estimate.part5 * E * 2)) / rate.memory,"
-                " float(cdiv(estimate.part6, gpu.sms)) * estimate.part21 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part6, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part20 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part7) * (estimate.part42 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(N, tile.j)) * (estimate.part42 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part34)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part39)) + log2(float(estimate.part40)))) + estimate.part41 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part6) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 +"
+                " float(min(B * N + B * N, B * N) * 4) + estimate.part3 + (0.0 + float(estimate.part0 * E * 2))) /"
+                " rate.memory, estimate.part42, estimate.part52, estimate.part56, estimate.part57) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part42 + estimate.part52 + estimate.part56 +"
+                " estimate.part57))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
-                ("estimate.part0", "float(B) * float(G * R)"),
-                ("estimate.part1", "estimate.part0 * float(N) * float(D)"),
-                ("estimate.part2", "float(B * G) * float(N)"),
-                ("estimate.part3", "min(B * N + B * N, B * N) * 4"),
+                ("estimate.part0", "B * G * R * N"),
+                ("estimate.part1", "float(estimate.part0 * D * 2)"),
+                ("estimate.part2", "float(min(estimate.part0 * D, B * G * N * D) * 2)"),
+                ("estimate.part3", "float(min(B * G * R * E * N, B * G * N * E) * 2)"),
+                ("estimate.part4", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(N, tile.i) * tiles(E, tile.e)"),
+                ("estimate.part5", "cdiv(N, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))"),
+                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
+                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"),
+                ("estimate.part11", "1.0 * estimate.part6 * estimate.part10 * estimate.part8 * 2.0"),
+                ("estimate.part12", "fitted.nest_l1_hit if float(B * N * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part13", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part14", "1.0 * estimate.part13 * estimate.part10 * estimate.part8 * 2.0"),
                 (
-                    "estimate.part4",
-                    (
-                        "estimate.part1 * 2.0 + min(estimate.part1, estimate.part2 * float(D)) * 2.0 +"
-                        " float(estimate.part3) + min(estimate.part0 * float(E) * float(N), estimate.part2 * float(E))"
-                        " * 2.0 + estimate.part0 * float(N) * float(E) * 2.0"
-                    ),
-                ),
-                ("estimate.part5", "B * G * R * N"),
-                ("estimate.part6", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(N, tile.i) * tiles(E, tile.e)"),
-                ("estimate.part7", "cdiv(N, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part8", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))"),
-                ("estimate.part10", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"),
-                ("estimate.part12", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part13", "cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part14", "cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part15", "cdiv(tile.d * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part16", "cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part17", "cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part18", "cdiv(tile.e * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.i, config.warps * gpu.warp_size)) + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part13 + estimate.part14) +"
-                        " float(estimate.part15), fitted.nest_registers *"
-                        " float(cdiv(tile.j, config.warps * gpu.warp_size) + estimate.part16) +"
-                        " float(estimate.part17 + estimate.part18))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "0.0 + float(estimate.part7) * (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part10"
-                        " * 2.0 * max(32.0 / (max(max(estimate.part10 if stride3.q == 1"
-                        " else 1.0, estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 2.0), 1.0) + 1.0 * estimate.part8 * estimate.part11 * estimate.part10 * 2.0 *"
-                        " max(32.0 / (max(estimate.part11 if stride2.k == 1"
-                        " else 1.0, estimate.part8 * (estimate.part11 if estimate.part8 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * 2.0), 1.0)) + float(cdiv(N, tile.j)) *"
-                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
-                        " max(32.0 / ((estimate.part11 if stride1.document == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part12 * estimate.part11 * estimate.part10 * 2.0 *"
-                        " max(32.0 / (max(estimate.part11 if stride2.v == 1"
-                        " else 1.0, estimate.part12 * (estimate.part11 if estimate.part12 >= float(stride2.v)"
-                        " else 1.0) if stride1.v == 1 else 1.0) * 2.0), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " max(32.0 / ((estimate.part9 if stride1.document == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part12 * estimate.part9 * estimate.part10 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part10 if stride3.o == 1"
-                        " else 1.0, estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part9 if estimate.part12 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part7, cdiv(N, tile.j), 1)))"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                (
-                    "estimate.part23",
-                    (
-                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
-                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                    ),
-                ),
-                ("estimate.part24", "estimate.part23 if estimate.part23 < 16 else 1"),
-                ("estimate.part25", "gcd(16, stride4.q, stride3.q, stride1.q, N)"),
-                ("estimate.part26", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part24 if estimate.part22 < 16 else estimate.part22, 16, 8)"
-                        " if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part24 if estimate.part25 < 16 else estimate.part25, 16, 8)"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part24 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part28", "gcd(16, stride4.k, stride3.k, stride1.k, N)"),
-                ("estimate.part29", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part30",
+                    "estimate.part15",
                     (
                         "min(1 if gcd(16, stride2.document, N) < 16 else gcd(16, stride2.document, N), 16, 4)"
                         " if stride1.document == 1 else 1"
                     ),
                 ),
-                ("estimate.part31", "gcd(16, stride4.v, stride3.v, stride1.v, N)"),
-                ("estimate.part32", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                ("estimate.part16", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
                 (
-                    "estimate.part33",
+                    "estimate.part17",
                     (
-                        "max(min(estimate.part27, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j"
-                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
+                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part34", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part33))"),
-                ("estimate.part35", "cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part36", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part37", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part38", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                ("estimate.part39", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part33))"),
-                ("estimate.part40", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part33, tile.e))"),
+                ("estimate.part18", "estimate.part17 if estimate.part17 < 16 else 1"),
+                ("estimate.part19", "gcd(16, stride4.q, stride3.q, stride1.q, N)"),
+                ("estimate.part20", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(estimate.part18 if estimate.part16 < 16 else estimate.part16, 16, 8)"
+                        " if stride3.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part18 if estimate.part19 < 16 else estimate.part19, 16, 8)"
+                        " if stride2.q == 1 else 1, tile.i),"
+                        " min(min(estimate.part18 if estimate.part20 < 16 else estimate.part20, 16, 8)"
+                        " if stride1.q == 1 else 1, tile.d))"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max(min(estimate.part21, max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j *"
+                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.j * tile.d)))",
+                ),
+                ("estimate.part24", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part22)))"),
+                (
+                    "estimate.part25",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.j"
+                        " * tile.d)))"
+                    ),
+                ),
+                ("estimate.part26", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part22))"),
+                ("estimate.part27", "cdiv(tile.d, estimate.part26) * estimate.part23 * estimate.part25"),
+                ("estimate.part28", "gcd(16, stride4.k, stride3.k, stride1.k, N)"),
+                ("estimate.part29", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part30",
+                    (
+                        "max(min(min(estimate.part18 if estimate.part28 < 16 else estimate.part28, 16, 8)"
+                        " if stride2.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part18 if estimate.part29 < 16 else estimate.part29, 16, 8)"
+                        " if stride1.k == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part31", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.d))"),
+                ("estimate.part32", "cdiv(tile.d, estimate.part26) * cdiv(tile.j, estimate.part31)"),
+                ("estimate.part33", "gcd(16, stride4.v, stride3.v, stride1.v, N)"),
+                ("estimate.part34", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part35",
+                    (
+                        "max(min(min(estimate.part18 if estimate.part33 < 16 else estimate.part33, 16, 8)"
+                        " if stride2.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part18 if estimate.part34 < 16 else estimate.part34, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part36", "estimate.part24 * cdiv(tile.j, estimate.part31) * estimate.part25"),
+                ("estimate.part37", "cdiv(tile.j, estimate.part31) * estimate.part23 * estimate.part25"),
+                (
+                    "estimate.part38",
+                    "estimate.part24 * cdiv(tile.j, estimate.part31) * estimate.part23 * estimate.part25",
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "16.0 + (0.0 + (1.0 if min(estimate.part15, tile.i) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part23, estimate.part24 * estimate.part23 * estimate.part25))) +"
+                        " max(0.0 + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27) + (0.5 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part32 * estimate.part25) +"
+                        " float(estimate.part32 * estimate.part23 * estimate.part25) + fitted.nest_registers *"
+                        " float(max(estimate.part27, estimate.part32 * estimate.part25)), 0.0 +"
+                        " (1.0 if min(estimate.part15, tile.j) > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.j, estimate.part31)) +"
+                        " (0.5 if estimate.part35 > 1 else fitted.nest_scalar_registers) * float(estimate.part36) +"
+                        " float(estimate.part37 + estimate.part38) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.j, estimate.part31), estimate.part36)))"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    "min(min(estimate.part39, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
                 (
                     "estimate.part41",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (float(estimate.part15 * 2 + estimate.part13 + estimate.part14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part27) +"
-                        " cdiv(estimate.part14, max(min(min(estimate.part24 if estimate.part28 < 16"
-                        " else estimate.part28, 16, 8) if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part24 if estimate.part29 < 16 else estimate.part29, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.j)) *"
-                        " (float(cdiv(tile.j, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.j * tile.i, config.warps * gpu.warp_size) * 4 + estimate.part17 * 13 +"
-                        " estimate.part16 + estimate.part18 * 12) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.j, config.warps * gpu.warp_size), min(estimate.part30, tile.j)) +"
-                        " cdiv(estimate.part16, max(min(min(estimate.part24 if estimate.part31 < 16"
-                        " else estimate.part31, 16, 8) if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part24 if estimate.part32 < 16 else estimate.part32, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part34, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part34)))) + 1.0 *"
-                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) * 20 +"
-                        " cdiv(tile.i, config.warps * gpu.warp_size) + estimate.part35 * 9 +"
-                        " cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.i, config.warps * gpu.warp_size), min(estimate.part30, tile.i)) +"
-                        " cdiv(estimate.part35, max(min(min(estimate.part24 if estimate.part36 < 16"
-                        " else estimate.part36, 16, 8) if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part24 if estimate.part37 < 16 else estimate.part37, 16, 8)"
+                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.q == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part11 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if stride2.k == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part10 if estimate.part6 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
+                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " float(cdiv(N, tile.j)) * (0.0 + 1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.document == 1 else 1.0) *"
+                        " 4.0)) * estimate.part12 + estimate.part14 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.v == 1 else 1.0),"
+                        " estimate.part13 * (estimate.part10 if estimate.part13 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.document == 1 else 1.0) *"
+                        " 4.0)) * estimate.part12 + 1.0 * estimate.part13 * estimate.part7 * estimate.part8 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.o == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part7 if estimate.part13 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+                        " * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part39 - estimate.part40) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part5, cdiv(N, tile.j), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part42", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part41 / rate.clock"),
+                ("estimate.part43", "config.stages if estimate.part22 > 1 else 1"),
+                ("estimate.part44", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part45", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part46", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part47",
+                    (
+                        "max(min(min(estimate.part18 if estimate.part44 < 16 else estimate.part44, 16, 8)"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part18 if estimate.part45 < 16 else estimate.part45, 16, 8)"
                         " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part24 if estimate.part38 < 16 else estimate.part38, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.i * tile.h * estimate.part39, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part39)) + float(cdiv(tile.e * tile.i * tile.h * estimate.part40,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part40)))))"
+                        " min(min(estimate.part18 if estimate.part46 < 16 else estimate.part46, 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part48", "float(estimate.part24 * estimate.part23 * estimate.part25)"),
+                ("estimate.part49", "min(tile.j, cdiv(gpu.warp_size * estimate.part22, tile.d))"),
+                (
+                    "estimate.part50",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part49)) +"
+                        " (fitted.nest_across_warps if estimate.part31 > estimate.part49 else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part51",
                     (
-                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (fitted.nest_issue * float(estimate.part32 * estimate.part23 * estimate.part25 * 3 +"
+                        " estimate.part27 + estimate.part32 * estimate.part25) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part27, estimate.part21)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part32 * estimate.part25, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part32 * estimate.part25)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part43 > 1 else 0.0))) +"
+                        " float(cdiv(N, tile.j)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.j, estimate.part31) + cdiv(tile.j, estimate.part31) * estimate.part23 * 4 +"
+                        " estimate.part37 * 9 + estimate.part36 + estimate.part38 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part31),"
+                        " min(estimate.part15, tile.j))) +"
+                        " (0.0 if min(estimate.part15, tile.j, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part31))))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part36, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part36)))) + (0.0 + float(estimate.part37) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part22)))) +"
+                        " (fitted.nest_across_warps if estimate.part26 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part22)) else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part25 * 20 + estimate.part23 + estimate.part24 *"
+                        " estimate.part23 * estimate.part25 * 9 + estimate.part23 * estimate.part25) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, min(estimate.part15, tile.i))) +"
+                        " (0.0 if min(estimate.part15, tile.i, cdiv(tile.i, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part23 * estimate.part25,"
+                        " estimate.part47)) + (0.0 if min(estimate.part47,"
+                        " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part22"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part48))) +"
+                        " (0.0 + float(estimate.part23 * estimate.part25) * estimate.part50 + estimate.part48 *"
+                        " estimate.part50) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                (
+                    "estimate.part52",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part40, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part43 - 1) * (0.0 + estimate.part9 + estimate.part11), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part10 * 4.0 + estimate.part14)), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part54", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                (
+                    "estimate.part55",
+                    (
+                        "0.0 + float(estimate.part5) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part43 - 1)))) + float(cdiv(N, tile.j))"
+                        " * estimate.part54 + 1.0 * estimate.part54"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "(estimate.part53 * (estimate.part55 * fitted.nest_memory_latency +"
+                        " (0.0 + float(cdiv(N, tile.j)) * (0.0 + log2(float(estimate.part26))) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part31)) + log2(float(estimate.part31)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part51 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part41) +"
+                        " max(estimate.part53 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part57", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + G + R + N"),
                 ("invariance.columns", "E"),
             ),
@@ -2260,7 +2485,7 @@ DESCRIPTION = runtime.Description(
                     " next_power_of_2(G * R)) <= launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(

@@ -40,7 +40,7 @@ def expert_linear_product_align(
     x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
     i1_tiles, K, M,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
-    OVERLAP: tl.constexpr, I1_SECTORS: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -51,9 +51,10 @@ def expert_linear_product_align(
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
     i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
-        i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1_sector * x_stride_1
-        kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1_sector * x_stride_1
+            kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
     kl.pdl_wait(OVERLAP)
     x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
     x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1 * x_stride_1
@@ -67,7 +68,7 @@ def expert_linear_product_align_2(
     w_aligned_stride_0, w_aligned_stride_1, w_aligned_stride_2,
     i2_tiles, i1_tiles, N, K, E,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes w_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -81,9 +82,10 @@ def expert_linear_product_align_2(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(K, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2_sector * w_stride_2
-        kl.prefetch(w_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(K, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2_sector * w_stride_2
+            kl.prefetch(w_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(K, ALIGN)))
     kl.pdl_wait(OVERLAP)
     w_aligned_ptrs = (
         w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0 + i1 * w_aligned_stride_1, ALIGN)
@@ -268,8 +270,8 @@ def expert_linear_looped(
     starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     p_part_tiles, n_tiles, N, K, checkers, checks_end, points, P, points_2, E, M, split_p,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_N: tl.constexpr, BLOCK_P: tl.constexpr, STAGES: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     checker = tl.program_id(0).to(INT)
@@ -304,6 +306,23 @@ def expert_linear_looped(
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     p_part = pid % p_part_tiles
     kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(e < E):
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        starts_next_index = e + 1
+        starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
+        starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
+        p_hi = tl.where(e < E, starts_next, P)
+        p_first = starts + p_part * BLOCK_P
+        for p_start in tl.range(p_first, p_hi, split_p * BLOCK_P, num_stages=STAGES):
+            p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
+            p_mask = p < p_hi
+
+            # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
+            y_ptrs = y_ptr + kl.multiple_of(p * y_stride_0, ALIGN_2) + n * y_stride_1
+            tl.store(y_ptrs, tl.cast(0.0, tl.float32).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
+        return
     starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
     starts_next_index = e + 1
     starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
@@ -326,10 +345,10 @@ def expert_linear_looped(
             w = tl.load(w_ptrs, n_mask & k_mask & (e < E), eviction_policy=EVICT).to(tl.float32)
             x_ptrs = x_ptr + kl.multiple_of(token * x_stride_0, ALIGN) + k * x_stride_1
             x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
-            total_acc += tl.where(k_mask, x * w, 0.0)
+            total_acc = tl.where(k_mask, total_acc + x * w, total_acc)
         total = tl.sum(total_acc, 2, keep_dims=True)
         y_ptrs = y_ptr + kl.multiple_of(p * y_stride_0, ALIGN) + n * y_stride_1
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="b00e0f1f77de")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="3eaeb4ab488e")

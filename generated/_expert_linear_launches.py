@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="b00e0f1f77de",
+    digest="3eaeb4ab488e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="ac2fb65725a4",
+            digest="e086d496cfa8",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -238,9 +238,8 @@ DESCRIPTION = runtime.Description(
                 " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (float(min(P * K, M * K) * 2) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18"
-                " else float(min(N * (E + 1) * K, E * N * K) * 2)) + float(min(N * P, P * N) * 2)) / rate.memory)) +"
+                " (0.0 + 1.0 * float(min(P * K, M * K) * 2) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
+                " float(min(N * (E + 1) * K, E * N * K) * 2) + 1.0 * float(min(N * P, P * N) * 2)) / rate.memory)) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
@@ -487,7 +486,6 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part0", "float(E * N) * float(K)"),
-                ("estimate.part1", "min(float(N * (E + 1)) * float(K), estimate.part0) * 2.0"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
@@ -596,6 +594,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -633,6 +632,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
@@ -734,7 +734,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3e2521dc999d",
+            digest="4d397372b29e",
             applies="E + 1 > 16384",
             preferred="True",
             knobs=(
@@ -747,157 +747,255 @@ DESCRIPTION = runtime.Description(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile // tile.k)",
+                    alternatives=(
+                        (
+                            "fit(N, min(2 * gpu.tile // tile.k, 64) if stride1.x > 1 or stride1.w > 1"
+                            " or 4 * N < 3 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                            " else 2 * gpu.tile // tile.k)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, 2 * gpu.tile // (tile.n * tile.k))",
+                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // (tile.n * tile.k))",
+                    alternatives=(
+                        (
+                            "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 //"
+                            " (tile.n * tile.k)))"
+                        ),
+                        "fit(cdiv(P, max(E, 1)), 4 * (2 * gpu.tile // (tile.n * tile.k)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(P, tile.p), 4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1))",
+                    alternatives=(
+                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if ((E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) > 2)"
+                        " and (E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18"
-                " else float(estimate.part0 + min(N * (E + 1) * K, E * N * K) * 2 + P * 4 + estimate.part1)) /"
-                " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part15 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part14 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part5 * ((3.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 3.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + float(estimate.part4) *"
-                " ((2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                " if config.stages > 1 else 2.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part20)))) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part21 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + float(P * 4) +"
+                " (0.0 + float(min(N * P, P * N) * 2))) / rate.memory, estimate.part25, estimate.part29,"
+                " estimate.part33, estimate.part34) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part25 + estimate.part29 + estimate.part33 + estimate.part34))"
             ),
             terms=(
                 ("launch.elements", "tile.p * tile.n * tile.k"),
-                ("estimate.part0", "min(P * K, M * K) * 2"),
-                ("estimate.part1", "min(N * P, P * N) * 2"),
-                (
-                    "estimate.part2",
-                    (
-                        "float(estimate.part0) + min(float(N * (E + 1)) * float(K), float(E * N) * float(K)) * 2.0 +"
-                        " float(P * 4) + float(estimate.part1)"
-                    ),
-                ),
-                ("estimate.part3", "tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)"),
-                ("estimate.part4", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                ("estimate.part5", "float(estimate.part4 * cdiv(K, tile.k))"),
-                ("estimate.part6", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part7", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part8", "float(estimate.part7) / float(cdiv(estimate.part7, tile.p))"),
+                ("estimate.part0", "float(min(P * K, M * K) * 2)"),
+                ("estimate.part1", "float(min(N * (E + 1) * K, E * N * K) * 2)"),
+                ("estimate.part2", "tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)"),
+                ("estimate.part3", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
+                ("estimate.part4", "float(estimate.part3 * cdiv(K, tile.k))"),
+                ("estimate.part5", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part6", "max(cdiv(P, max(E, 1)), 1)"),
+                ("estimate.part7", "float(estimate.part6) / float(cdiv(estimate.part6, tile.p))"),
+                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * 2.0"),
                 ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "cdiv(tile.k * tile.p, config.warps * gpu.warp_size)"),
-                ("estimate.part11", "cdiv(tile.k * tile.n, config.warps * gpu.warp_size)"),
-                ("estimate.part12", "cdiv(tile.k * tile.n * tile.p, config.warps * gpu.warp_size)"),
+                ("estimate.part10", "1.0 * estimate.part5 * estimate.part9 * 2.0"),
+                ("estimate.part11", "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.y)"),
+                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
                 (
                     "estimate.part13",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part10 + estimate.part11) +"
-                        " float(estimate.part12), fitted.nest_registers *"
-                        " float(cdiv(tile.p, config.warps * gpu.warp_size)) + 0.0)"
+                        "min(min(estimate.part12 if gcd(16, stride2.x, K) < 16 else gcd(16, stride2.x, K), 16, 8)"
+                        " if stride1.x == 1 else 1, tile.k)"
                     ),
                 ),
                 (
                     "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "max(min(estimate.part13, tile.p * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part14))"),
+                (
+                    "estimate.part16",
+                    "cdiv(tile.p, min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.n * tile.k)))",
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part17",
                     (
-                        "0.0 + estimate.part5 * (0.0 + 1.0 * estimate.part6 * estimate.part8 * 2.0 *"
-                        " max(32.0 / ((estimate.part6 if stride1.x == 1 else 1.0) * 2.0), 1.0) + 1.0 * estimate.part6"
-                        " * estimate.part9 * 2.0 * max(32.0 /"
-                        " (max(estimate.part9 if stride2.w == 1"
-                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.w) else 1.0)"
-                        " if stride1.w == 1 else 1.0) * 2.0), 1.0)) + float(estimate.part4) *"
-                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
-                        " max(32.0 / ((estimate.part8 if stride1.token == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part9 * estimate.part8 * 2.0 *"
-                        " max(32.0 / (max(estimate.part8 if stride2.y == 1"
-                        " else 1.0, estimate.part9 * (estimate.part8 if estimate.part9 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * 2.0), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4 * cdiv(K, tile.k), estimate.part4, 1)))"
+                        "max(min(min(estimate.part12 if gcd(16, stride3.w, stride1.w, N) < 16"
+                        " else gcd(16, stride3.w, stride1.w, N), 16, 8) if stride2.w == 1 else 1, tile.n),"
+                        " min(min(estimate.part12 if gcd(16, stride3.w, stride2.w, K) < 16"
+                        " else gcd(16, stride3.w, stride2.w, K), 16, 8) if stride1.w == 1 else 1, tile.k))"
                     ),
                 ),
-                ("estimate.part16", "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.y)"),
-                ("estimate.part17", "estimate.part16 if estimate.part16 < 16 else 1"),
                 (
                     "estimate.part18",
-                    (
-                        "min(min(estimate.part17 if gcd(16, stride2.x, K) < 16 else gcd(16, stride2.x, K), 16, 8)"
-                        " if stride1.x == 1 else 1, tile.k)"
-                    ),
+                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.k)))",
                 ),
-                ("estimate.part19", "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)"),
+                ("estimate.part19", "float(cdiv(tile.k, estimate.part15) * estimate.part18)"),
+                ("estimate.part20", "cdiv(tile.k, estimate.part15) * estimate.part18 * estimate.part16"),
+                ("estimate.part21", "min(4 if stride1.token == 1 else 1, tile.p)"),
                 (
-                    "estimate.part20",
+                    "estimate.part22",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.k, max(min(estimate.part18,"
-                        " cdiv(tile.p * tile.n * tile.k, config.warps * gpu.warp_size)), 1)))"
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(0.0 + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.k, estimate.part15) * estimate.part16) +"
+                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+                        " float(estimate.part20) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.k, estimate.part15) * estimate.part16, cdiv(tile.k, estimate.part15) *"
+                        " estimate.part18)), 0.0 + (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part16, estimate.part18 * estimate.part16)))"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part24",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (float(estimate.part12 * 2 + estimate.part10 + estimate.part11) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part18) +"
-                        " cdiv(estimate.part11, max(min(min(estimate.part17"
-                        " if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N), 16, 8)"
-                        " if stride2.w == 1 else 1, tile.n),"
-                        " min(min(estimate.part17 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 8) if stride1.w == 1 else 1, tile.k)))) +"
-                        " fitted.nest_shuffle * 0.0) + float(estimate.part4) *"
-                        " (float(cdiv(tile.p, config.warps * gpu.warp_size) + estimate.part19) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, config.warps * gpu.warp_size),"
-                        " min(4 if stride1.token == 1 else 1, tile.p)) +"
-                        " cdiv(estimate.part19, max(min(min(estimate.part17 if gcd(16, stride1.y) < 16"
-                        " else gcd(16, stride1.y), 16, 8) if stride2.y == 1 else 1, tile.p),"
-                        " min(min(estimate.part17 if gcd(16, stride2.y, N) < 16 else gcd(16, stride2.y, N), 16, 8)"
-                        " if stride1.y == 1 else 1, tile.n)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * tile.p * estimate.part20, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part20)))) + 1.0 *"
-                        " (float(cdiv(1, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
-                        " fitted.nest_shuffle * 0.0))"
+                        "(0.0 + estimate.part4 * (0.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.x == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part9 if estimate.part5 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
+                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " float(estimate.part3) * (0.0 + 1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.token == 1 else 1.0) *"
+                        " 4.0)) * (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) + 1.0"
+                        " * estimate.part9 * estimate.part7 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.y == 1 else 1.0),"
+                        " estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 2.0))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part3 * cdiv(K, tile.k), estimate.part3, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("estimate.part25", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part14 > 1 else 1"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(estimate.part12 if gcd(16, stride1.y) < 16 else gcd(16, stride1.y), 16, 8)"
+                        " if stride2.y == 1 else 1, tile.p),"
+                        " min(min(estimate.part12 if gcd(16, stride2.y, N) < 16 else gcd(16, stride2.y, N), 16, 8)"
+                        " if stride1.y == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (fitted.nest_issue * float(estimate.part20 * 3 + cdiv(tile.k, estimate.part15) *"
+                        " estimate.part16 + cdiv(tile.k, estimate.part15) * estimate.part18) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.k, estimate.part15) * estimate.part16,"
+                        " estimate.part13)) + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.k, estimate.part15) * estimate.part18, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, cdiv(tile.k * tile.n, config.warps * gpu.warp_size)) =="
+                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted * estimate.part19))) +"
+                        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0)))"
+                        " + float(estimate.part3) * (fitted.nest_issue *"
+                        " float(estimate.part16 + estimate.part18 * estimate.part16) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part16, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.n * tile.p, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part18 * estimate.part16)))) +"
+                        " (0.0 + float(estimate.part18 * estimate.part16) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part14)))) +"
+                        " (fitted.nest_across_warps if estimate.part15 >"
+                        " min(gpu.warp_size, cdiv(tile.k, estimate.part14)) else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part26 - 1) * (0.0 + estimate.part8 + estimate.part10), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
+                        " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
+                    ),
+                ),
+                ("estimate.part31", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part32",
+                    (
+                        "0.0 + estimate.part4 * (3.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + float(estimate.part3) *"
+                        " (2.0 / estimate.part31) + 1.0 * (0.0 / estimate.part31)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "(estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
+                        " (0.0 + float(estimate.part3) * (0.0 + log2(float(estimate.part15))) + 0.0) *"
+                        " fitted.nest_shuffle_latency + estimate.part28 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
+                        " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part34", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.columns", "N"),
             ),
@@ -913,7 +1011,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(P)) <= launch.elements",
                 "split.p <= next_power_of_2(cdiv(P, tile.p))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -953,12 +1051,13 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n, N)",
                         "tile.p",
-                        "tile.k",
                         "config.stages",
-                        "divides(tile.k, K)",
-                        "'' if config.cache == 'default' else 'evict_first'",
+                        "gcd(16, N, stride2.y) if gcd(16, N, stride2.y) < 16 else 1",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                        "tile.k",
+                        "divides(tile.k, K)",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                     options=(
                         ("debug", "True"),

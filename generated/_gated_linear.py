@@ -39,7 +39,7 @@ def gated_linear_product_align(
     x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
     i1_tiles, K, M,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
-    OVERLAP: tl.constexpr, I1_SECTORS: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -50,9 +50,10 @@ def gated_linear_product_align(
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
     i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
-        i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1_sector * x_stride_1
-        kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1_sector * x_stride_1
+            kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
     kl.pdl_wait(OVERLAP)
     x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
     x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1 * x_stride_1
@@ -65,7 +66,7 @@ def gated_linear_product_align_2(
     w_stride_0, w_stride_1, w_aligned_stride_0, w_aligned_stride_1,
     i1_tiles, N, K,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
-    OVERLAP: tl.constexpr, I1_SECTORS: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes w_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -76,9 +77,10 @@ def gated_linear_product_align_2(
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
     i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
-        i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
-        w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1_sector * w_stride_1
-        kl.prefetch(w_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1_sector * w_stride_1
+            kl.prefetch(w_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
     kl.pdl_wait(OVERLAP)
     w_aligned_ptrs = w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0, ALIGN) + i1 * w_aligned_stride_1
     w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1 * w_stride_1
@@ -204,4 +206,4 @@ def gated_linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="da16accdba36")
+KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="384c0429fabc")

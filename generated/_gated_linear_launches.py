@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear",
-    digest="da16accdba36",
+    digest="384c0429fabc",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="6c3ed5efa82d",
+            digest="e328b06ae8c2",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -256,7 +256,8 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " float(M * K * 2 + min(N * K + N * K, 2 * N * K) * 2 + M * N * 2) / rate.memory)) +"
+                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(min(N * K + N * K, 2 * N * K) * 2) + 1.0 *"
+                " float(M * N * 2)) / rate.memory)) +"
                 " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
                 " if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
@@ -625,6 +626,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -653,6 +655,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),

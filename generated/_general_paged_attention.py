@@ -99,7 +99,7 @@ def general_paged_attention_stream_align(
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
     i2_tiles, i1_tiles, G, R, D, N,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -113,9 +113,10 @@ def general_paged_attention_stream_align(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
-        kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
+            kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     q_aligned_ptrs = (
         q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
@@ -1585,11 +1586,11 @@ def general_paged_attention_looped(
     HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
     HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, BLOCK_H: tl.constexpr,
-    ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr,
-    HAS_V_SCALES: tl.constexpr, HAS_BIAS: tl.constexpr, drafts: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, HAS_CAP: tl.constexpr, alibi: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    EVICT: tl.constexpr, HAS_V_SCALES: tl.constexpr, HAS_BIAS: tl.constexpr, drafts: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, HAS_CAP: tl.constexpr, alibi: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
     checker = tl.program_id(0).to(INT)
@@ -1798,6 +1799,34 @@ def general_paged_attention_looped(
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
 
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        cu_q_next_index = b + 1
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_first = cu_q + t_part * BLOCK_T
+        for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+            for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+                t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+                t_mask = t < t_hi
+
+                # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+                o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN_2) + e * o_stride_2
+                tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), h_mask & t_mask & e_mask, eviction_policy=EVICT_STORES)
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+            t_mask = t < t_hi
+            if HAS_LSE:
+                # lse[h, t] = total
+                lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
+                tl.store(lse_ptrs, tl.cast(0.0, tl.float32), h_mask & t_mask, eviction_policy=EVICT_STORES)
+        return
+
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     cu_q_next_index = b + 1
@@ -1920,7 +1949,7 @@ def general_paged_attention_looped(
                     )
                     kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                     kc = kl.widen(tl.load(kc_ptrs, kc_mask), INT)
-                    qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
+                    qk_acc = tl.where(d_mask, qk_acc + q * kl.narrow(kc, T).to(tl.float32), qk_acc)
                 qk = tl.sum(qk_acc, 3, keep_dims=True)
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
@@ -2030,7 +2059,7 @@ def general_paged_attention_looped(
                 )
                 kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                 kc = kl.widen(tl.load(kc_ptrs, kc_mask, eviction_policy=EVICT), INT)
-                qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
+                qk_acc = tl.where(d_mask, qk_acc + q * kl.narrow(kc, T).to(tl.float32), qk_acc)
             qk = tl.sum(qk_acc, 3, keep_dims=True)
 
             # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
@@ -2070,4 +2099,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="9e4a9d151caa")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="55dfd7c26def")

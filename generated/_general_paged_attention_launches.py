@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="9e4a9d151caa",
+    digest="55dfd7c26def",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="53912cefa581",
+            digest="9a8db328ffe2",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -191,36 +191,17 @@ DESCRIPTION = runtime.Description(
                 " estimate.part61)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part80)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part83 +"
-                " max(float(min(estimate.part84 * split.j, estimate.part81 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " float(min(estimate.part84, N * G * R * E) * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part85, gpu.sms)) * estimate.part97 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part85, gpu.sms) * estimate.part80 * gpu.warp_size) * estimate.part114 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part85, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part96 * float(estimate.part80 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part80 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part79, estimate.part111))) +"
-                " log2(float(min(estimate.part79, estimate.part111))) + log2(float(estimate.part113)))) +"
-                " estimate.part114 * max(float(estimate.part80) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part97 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part85) *"
-                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part115)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part83 +"
-                " (estimate.part116 if abs(estimate.part116) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part117, gpu.sms))"
-                " * estimate.part124 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part117, gpu.sms) * estimate.part115 * gpu.warp_size) * estimate.part131 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part117, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part123 * float(estimate.part115 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part115 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part129)) + log2(float(estimate.part129)))) + estimate.part131 *"
-                " max(float(estimate.part115) / 4.0, fitted.nest_instruction_latency) + estimate.part124 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part117) * fitted.nest_dispatch / rate.clock)"
+                " overlapped(fitted.nest_dram * (estimate.part85 + estimate.part87 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part87, 1.0), 0.0) +"
+                " (estimate.part88 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(estimate.part86, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part124,"
+                " estimate.part131, estimate.part134, estimate.part135) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part124 + estimate.part131 + estimate.part134 + estimate.part135)"
+                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part136))"
+                " / rate.clock + overlapped(fitted.nest_dram *"
+                " (estimate.part85 + (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory,"
+                " estimate.part151, estimate.part158, estimate.part160, estimate.part161) + fitted.nest_not_overlapped"
+                " * (0.0 + estimate.part151 + estimate.part158 + estimate.part160 + estimate.part161)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -696,128 +677,75 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part79", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part80", "fit(8, estimate.part79 * fit(E, config.merge) // 1024)"),
-                ("estimate.part81", "split.j * G * R * N"),
+                ("estimate.part81", "float(min(1, B + 1) * 4)"),
+                ("estimate.part82", "split.j * G * R * N"),
+                ("estimate.part83", "float(min(G * R * N * split.j, estimate.part82) * 4)"),
                 (
-                    "estimate.part82",
+                    "estimate.part84",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part81) * 4) - fitted.nest_l2_share *"
-                        " rate.l2_bytes, 0.0)"
+                        "estimate.part83 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part83, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part83", "float(min(1, B + 1) * 4) + estimate.part82 + estimate.part82"),
-                ("estimate.part84", "G * R * E * N"),
-                ("estimate.part85", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part86", "float(max(G * R, 1))"),
-                ("estimate.part87", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part85", "0.0 + estimate.part81 + estimate.part84 + estimate.part84"),
+                ("estimate.part86", "G * R * E * N"),
+                ("estimate.part87", "float(min(estimate.part86 * split.j, estimate.part82 * E) * 4)"),
+                ("estimate.part88", "float(G * R * 4)"),
+                ("estimate.part89", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part90", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 (
-                    "estimate.part88",
-                    "1.0 * (estimate.part86 / estimate.part86) * estimate.part87 * float(max(split.j, 1)) * 4.0",
-                ),
-                (
-                    "estimate.part89",
+                    "estimate.part91",
                     (
-                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part86 / estimate.part86 *"
-                        " (float(max(split.j, 1)) if estimate.part86 / estimate.part86 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
+                        "0.0 + estimate.part90 * (fitted.nest_l1_hit"
+                        " if estimate.part81 <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
+                ("estimate.part92", "float(max(G * R, 1))"),
+                ("estimate.part93", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part90",
-                    (
-                        "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part86 / estimate.part86 *"
-                        " (float(max(split.j, 1)) if estimate.part86 / estimate.part86 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0)"
-                    ),
+                    "estimate.part94",
+                    "1.0 * (estimate.part92 / estimate.part92) * estimate.part93 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part91", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part92", "1.0 * estimate.part91 * (estimate.part86 / estimate.part86) * estimate.part87"),
-                ("estimate.part93", "cdiv(fit(E, config.merge) * estimate.part79, estimate.part80 * gpu.warp_size)"),
-                ("estimate.part94", "cdiv(1, estimate.part80 * gpu.warp_size) if given.v_scale else 0"),
                 (
                     "estimate.part95",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part80 * gpu.warp_size) +"
-                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size) +"
-                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size) + estimate.part93 +"
-                        " (cdiv(1, estimate.part80 * gpu.warp_size) if given.sink else 0) + estimate.part94) + 0.0) +"
-                        " 1.0"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part92 /"
+                        " estimate.part92 * (float(max(split.j, 1))"
+                        " if estimate.part92 / estimate.part92 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part96",
-                    "min(min(estimate.part95, 255.0), rate.registers / float(estimate.part80 * gpu.warp_size))",
-                ),
+                ("estimate.part96", "fitted.nest_l1_hit if estimate.part83 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part97",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part88 *"
-                        " max(32.0 / (max(estimate.part89, estimate.part87 *"
-                        " (estimate.part86 / estimate.part86 if estimate.part87 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part88 *"
-                        " max(32.0 / (max(estimate.part90, estimate.part87 *"
-                        " (estimate.part86 / estimate.part86 if estimate.part87 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part92 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part86 / estimate.part86 *"
-                        " (float(max(split.j, 1)) if estimate.part86 / estimate.part86 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part87 *"
-                        " (estimate.part86 / estimate.part86 if estimate.part87 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part91 *"
-                        " (estimate.part87 if estimate.part91 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part86 / estimate.part86) * 4.0 *"
-                        " max(32.0 / ((estimate.part86 / estimate.part86 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part92 *"
-                        " float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part87 if stride3.o == 1"
-                        " else 1.0, estimate.part86 / estimate.part86 *"
-                        " (estimate.part87 if estimate.part86 / estimate.part86 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part91 *"
-                        " (estimate.part86 / estimate.part86 if estimate.part91 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part95 - estimate.part96) * float(estimate.part80 * gpu.warp_size) * 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part92 /"
+                        " estimate.part92 * (float(max(split.j, 1))"
+                        " if estimate.part92 / estimate.part92 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part98", "cdiv(fit(E, config.merge), estimate.part80 * gpu.warp_size)"),
-                ("estimate.part99", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part98", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part99", "1.0 * estimate.part98 * (estimate.part92 / estimate.part92) * estimate.part93"),
+                ("estimate.part100", "estimate.part99 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part101", "1.0 * (estimate.part92 / estimate.part92) * 4.0"),
+                ("estimate.part102", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part100",
+                    "estimate.part103",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
                         " if stride3.partial_max == 1 else 1, estimate.part79),"
-                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
-                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
-                        " if stride1.partial_max == 1 else 1"
-                    ),
-                ),
-                ("estimate.part102", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part103",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part79),"
                         " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1))"
+                        " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part104",
                     (
-                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
+                        "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
+                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
+                        " if stride1.partial_max == 1 else 1"
                     ),
                 ),
                 ("estimate.part105", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
@@ -837,133 +765,335 @@ DESCRIPTION = runtime.Description(
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part110", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part111",
+                    "estimate.part110",
                     (
-                        "estimate.part80 * gpu.warp_size *"
-                        " max(min(estimate.part109, cdiv(estimate.part79 * fit(E, config.merge), estimate.part80 *"
-                        " gpu.warp_size)), 1)"
+                        "max(min(estimate.part109, estimate.part79 * fit(E, config.merge) //"
+                        " (estimate.part80 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part111", "cdiv(estimate.part80 * gpu.warp_size * estimate.part110, fit(E, config.merge))"),
+                ("estimate.part112", "cdiv(1, min(1, estimate.part111)) * cdiv(1, min(1, estimate.part111))"),
+                (
+                    "estimate.part113",
+                    "estimate.part112 * cdiv(estimate.part79, min(estimate.part79, estimate.part111))",
+                ),
+                ("estimate.part114", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part115",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part79),"
+                        " min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part112",
+                    "estimate.part116",
                     (
-                        "float(cdiv(min(estimate.part79, estimate.part111), estimate.part80 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part79, estimate.part111)))"
+                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
+                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part113", "min(estimate.part79, cdiv(estimate.part111, fit(E, config.merge)))"),
                 (
-                    "estimate.part114",
+                    "estimate.part117",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part80 * gpu.warp_size) *"
-                        " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part98 * 11 +"
-                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size) * 14 + estimate.part93 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part80 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part79, estimate.part80 * gpu.warp_size),"
-                        " max(estimate.part100, min(estimate.part101, 1))) +"
-                        " cdiv(cdiv(estimate.part79, estimate.part80 * gpu.warp_size),"
-                        " max(estimate.part103, min(estimate.part104, 1))) + cdiv(estimate.part93, estimate.part109) +"
-                        " (cdiv(cdiv(1, estimate.part80 * gpu.warp_size),"
-                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, 1)) if given.sink else 0) + estimate.part94 +"
-                        " cdiv(estimate.part98, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
-                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part112 + estimate.part112 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part113, estimate.part80 * gpu.warp_size)) *"
-                        " log2(float(estimate.part113)))))"
+                        "cdiv(fit(E, config.merge), min(estimate.part80 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part110))) * cdiv(1, min(1, estimate.part111)) *"
+                        " cdiv(1, min(1, estimate.part111))"
                     ),
                 ),
-                ("estimate.part115", "fit(8, estimate.part79 * fit(N, config.merge) // 1024)"),
-                ("estimate.part116", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part117", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part118", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part119", "1.0 * estimate.part118 * (estimate.part86 / estimate.part86)"),
-                ("estimate.part120", "estimate.part119 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part121", "cdiv(fit(N, config.merge) * estimate.part79, estimate.part115 * gpu.warp_size)"),
+                (
+                    "estimate.part118",
+                    "estimate.part117 * cdiv(estimate.part79, min(estimate.part79, estimate.part111))",
+                ),
+                (
+                    "estimate.part119",
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
+                ),
+                ("estimate.part120", "float(cdiv(1, min(1, estimate.part111)))"),
+                (
+                    "estimate.part121",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if max(estimate.part103, min(estimate.part104, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part113) +"
+                        " (1.0 if max(estimate.part115, min(estimate.part116, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part113) +"
+                        " (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) * float(estimate.part118) +"
+                        " ((1.0 if estimate.part119 > 1 else fitted.nest_scalar_registers) * estimate.part120"
+                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part113, estimate.part118,"
+                        " cdiv(1, min(1, estimate.part111)), estimate.part117))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part122",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part115 * gpu.warp_size) +"
-                        " estimate.part121 + estimate.part121) + 0.0) + 1.0"
-                    ),
+                    "min(min(estimate.part121, 255.0), rate.registers / float(estimate.part80 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part123",
-                    "min(min(estimate.part122, 255.0), rate.registers / float(estimate.part115 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part124",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part120 *"
-                        " max(32.0 / (max(estimate.part89, estimate.part118 *"
-                        " (estimate.part86 / estimate.part86 if estimate.part118 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part120 *"
-                        " max(32.0 / (max(estimate.part90, estimate.part118 *"
-                        " (estimate.part86 / estimate.part86 if estimate.part118 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part119 * 4.0 * max(32.0 /"
-                        " (max(estimate.part86 / estimate.part86 if stride2.lse == 1"
-                        " else 1.0, estimate.part118 * (estimate.part86 / estimate.part86"
-                        " if estimate.part118 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
-                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part122 - estimate.part123) * float(estimate.part115 * gpu.warp_size) * 1.0)"
+                        "(0.0 + 1.0 * (estimate.part91 + estimate.part94 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part93 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part96 + estimate.part94"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part97, estimate.part93 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part96 + estimate.part100"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
+                        " estimate.part92 / estimate.part92 *"
+                        " (float(max(split.j, 1)) if estimate.part92 / estimate.part92 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part93 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part98 *"
+                        " (estimate.part93 if estimate.part98 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 +"
+                        " (estimate.part101 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part92 / estimate.part92 if stride1.sink == 1 else 1.0) * 4.0))"
+                        " if given.sink else 0.0) * (fitted.nest_l1_hit"
+                        " if estimate.part88 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (estimate.part90 if given.v_scale else 0.0) *"
+                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part99"
+                        " * float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part93 if stride3.o == 1 else 1.0), estimate.part92 /"
+                        " estimate.part92 * (estimate.part93"
+                        " if estimate.part92 / estimate.part92 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part98 * (estimate.part92 / estimate.part92"
+                        " if estimate.part98 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part121 - estimate.part122) * float(estimate.part80 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part125", "cdiv(fit(N, config.merge), estimate.part115 * gpu.warp_size)"),
-                ("estimate.part126", "max(estimate.part100, min(estimate.part101, fit(N, config.merge)))"),
-                ("estimate.part127", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part128", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part124", "float(cdiv(estimate.part89, gpu.sms)) * estimate.part123 / rate.clock"),
+                ("estimate.part125", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part113)"),
+                ("estimate.part126", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part127",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part126 < 16 else estimate.part126, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part128",
+                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part110, fit(E, config.merge)))",
+                ),
                 (
                     "estimate.part129",
                     (
-                        "min(estimate.part79, cdiv(estimate.part115 * gpu.warp_size *"
-                        " max(min(estimate.part126, cdiv(estimate.part79 * fit(N, config.merge), estimate.part115 *"
-                        " gpu.warp_size)), 1), fit(N, config.merge)))"
+                        "fitted.nest_shuffle * log2(float(estimate.part128)) +"
+                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part111) > estimate.part128"
+                        " else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part130",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part129, estimate.part115 * gpu.warp_size)) *"
-                        " log2(float(estimate.part129))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part111)) * 2 + 2 + estimate.part117 * 11"
+                        " + estimate.part112 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
+                        " estimate.part113 * 16 + estimate.part118 * 4) +"
+                        " (0.0 + fitted.nest_access * 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part113,"
+                        " max(estimate.part103, min(estimate.part104, 1)))) +"
+                        " (0.0 if min(max(estimate.part103, min(estimate.part104, 1)),"
+                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size)) == 0 else estimate.part125)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part113,"
+                        " max(estimate.part115, min(estimate.part116, 1)))) +"
+                        " (0.0 if min(max(estimate.part115, min(estimate.part116, 1)),"
+                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size)) == 0 else estimate.part125)) +"
+                        " fitted.nest_access * float(cdiv(estimate.part118, estimate.part109)) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part111)), estimate.part119)) +"
+                        " (0.0 if min(estimate.part119, cdiv(1, estimate.part80 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part120) if given.sink"
+                        " else 0.0) + (fitted.nest_access * 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part117, estimate.part127)) +"
+                        " (0.0 if min(estimate.part127, cdiv(fit(E, config.merge), estimate.part80 * gpu.warp_size))"
+                        " == estimate.part110 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part117)))) + (0.0 + float(estimate.part112) * estimate.part129 +"
+                        " float(estimate.part112) * estimate.part129 + float(estimate.part117) * estimate.part129) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part131",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part115 * gpu.warp_size) + estimate.part125 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part121 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part115 * gpu.warp_size) +"
-                        " cdiv(estimate.part121, estimate.part126) +"
-                        " cdiv(estimate.part121, max(estimate.part103, min(estimate.part104, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part125, max(min(min(1 if estimate.part127 < 16 else estimate.part127, 16, 4)"
-                        " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part128 < 16 else estimate.part128, 16, 4) if stride1.lse == 1"
-                        " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part130 + estimate.part130)))"
+                        "float(cdiv(estimate.part89, gpu.sms) * estimate.part80 * gpu.warp_size) * estimate.part130 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
+                (
+                    "estimate.part132",
+                    (
+                        "max(float(cdiv(estimate.part89, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part122, rate.threads) /"
+                        " float(estimate.part80 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part94 + estimate.part94 + estimate.part100 +"
+                        " (estimate.part101 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part133", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part134",
+                    (
+                        "(estimate.part132 * (estimate.part133 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part111))) +"
+                        " log2(float(min(estimate.part79, estimate.part111))) +"
+                        " log2(float(min(estimate.part79, estimate.part111))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part130 * max(float(estimate.part80) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part123) + max(estimate.part132 * estimate.part133 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part135", "float(estimate.part89) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part136", "fit(8, estimate.part79 * fit(N, config.merge) // 1024)"),
+                ("estimate.part137", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part138", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part139", "1.0 * estimate.part138 * (estimate.part92 / estimate.part92)"),
+                ("estimate.part140", "estimate.part139 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part141", "max(estimate.part103, min(estimate.part104, fit(N, config.merge)))"),
+                (
+                    "estimate.part142",
+                    (
+                        "max(min(estimate.part141, estimate.part79 * fit(N, config.merge) //"
+                        " (estimate.part136 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part143",
+                    (
+                        "cdiv(fit(N, config.merge), min(estimate.part136 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part142)))"
+                    ),
+                ),
+                ("estimate.part144", "cdiv(estimate.part136 * gpu.warp_size * estimate.part142, fit(N, config.merge))"),
+                ("estimate.part145", "estimate.part143 * cdiv(1, min(1, estimate.part144))"),
+                (
+                    "estimate.part146",
+                    "estimate.part145 * cdiv(estimate.part79, min(estimate.part79, estimate.part144))",
+                ),
+                ("estimate.part147", "max(estimate.part115, min(estimate.part116, fit(N, config.merge)))"),
+                (
+                    "estimate.part148",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part141 > 1 else fitted.nest_scalar_registers) * float(estimate.part146) +"
+                        " (1.0 if estimate.part147 > 1 else fitted.nest_scalar_registers) * float(estimate.part146) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part146, estimate.part145))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part149",
+                    "min(min(estimate.part148, 255.0), rate.registers / float(estimate.part136 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part150",
+                    (
+                        "(0.0 + 1.0 * (estimate.part91 + estimate.part140 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part138 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part138 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 + estimate.part140 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part97, estimate.part138 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part138 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 +"
+                        " (estimate.part139 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part92 / estimate.part92 if stride2.lse == 1 else 1.0),"
+                        " estimate.part138 * (estimate.part92 / estimate.part92"
+                        " if estimate.part138 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part148 - estimate.part149) * float(estimate.part136 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part151", "float(cdiv(estimate.part137, gpu.sms)) * estimate.part150 / rate.clock"),
+                ("estimate.part152", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part153", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part154",
+                    (
+                        "max(min(min(1 if estimate.part152 < 16 else estimate.part152, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part153 < 16 else estimate.part153, 16, 4)"
+                        " if stride1.lse == 1 else 1, fit(N, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part155",
+                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part142, fit(N, config.merge)))",
+                ),
+                (
+                    "estimate.part156",
+                    (
+                        "float(estimate.part145) * (fitted.nest_shuffle * log2(float(estimate.part155)) +"
+                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part144) > estimate.part155"
+                        " else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part157",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part143 + 1 + estimate.part145 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part146 * (5 + (11 if with_lse else 0))) +"
+                        " (0.0 + fitted.nest_access * 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part146, estimate.part141)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part146, estimate.part147)) +"
+                        " (0.0 if min(estimate.part147, cdiv(fit(N, config.merge) * estimate.part79, estimate.part136"
+                        " * gpu.warp_size)) == estimate.part142"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part146))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part145, estimate.part154)) +"
+                        " (0.0 if min(estimate.part154, cdiv(fit(N, config.merge), estimate.part136 * gpu.warp_size))"
+                        " == estimate.part142 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part145)) if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part156 + estimate.part156) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part158",
+                    (
+                        "float(cdiv(estimate.part137, gpu.sms) * estimate.part136 * gpu.warp_size) * estimate.part157"
+                        " / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part159",
+                    (
+                        "max(float(cdiv(estimate.part137, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part149, rate.threads) /"
+                        " float(estimate.part136 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part140 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part160",
+                    (
+                        "(estimate.part159 * (estimate.part133 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part144))) +"
+                        " log2(float(min(estimate.part79, estimate.part144))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part157 * max(float(estimate.part136) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part150) + max(estimate.part159 * estimate.part133 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part161", "float(estimate.part137) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -982,11 +1112,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.stream_bias_latency", "338.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "G + R + P + S + B + W"),
                 ("invariance.columns", "N"),
             ),
@@ -1089,6 +1234,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1309,7 +1455,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="0e33e116c71b",
+            digest="eac3545b7f23",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1327,11 +1473,21 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile // tile.j)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile // tile.j)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j))",
+                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j))",
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j),"
+                            " gpu.tile // 2 // max(tile.j * tile.d, tile.e * tile.j)))"
+                        ),
+                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j) // 16)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.h",
@@ -1340,397 +1496,620 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, min(2 * gpu.tile // max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j), G * R"
                         " * (B + 1) // (2 * gpu.sms)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(G * R, min(2 * gpu.tile // max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j),"
+                            " gpu.tile // 2 // max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j), G * R *"
+                            " (B + 1) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(G * R, 4 * min(2 * gpu.tile //"
+                            " max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j), G * R * (B + 1) //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t *"
+                        " max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j) > 16384 * gpu.sms"
+                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)) > 2)"
+                        " and cdiv(G * R, tile.h) * (B + 1) * split.t *"
+                        " max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part0 * estimate.part21), 0.0)) +"
-                " (estimate.part23 + estimate.part23 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part23 * estimate.part21), 0.0)) +"
-                " (estimate.part26 + estimate.part26 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part26 * estimate.part21), 0.0)"
-                " if given.k_scales else 0.0) + (estimate.part27 + estimate.part27 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part27 * estimate.part21), 0.0)) +"
-                " (estimate.part28 + estimate.part28 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part28 * estimate.part21), 0.0)"
-                " if given.bias else 0.0) + float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C)) +"
-                " float(estimate.part25 if given.v_scales else 0) +"
-                " (estimate.part29 + estimate.part29 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part29 * estimate.part21), 0.0)"
-                " if given.span else 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " float(estimate.part30 if given.first else 0) + float(estimate.part30 if given.is_causal else 0) +"
-                " float(estimate.part30) + float(min(B + 1 + B + 1, B + 1) * 4) +"
-                " float(estimate.part30 if given.prefix else 0) + (4.0 if given.k_scale else 0.0) +"
-                " float(min(estimate.part22, B * G * R) * 4 if given.slope else 0) +"
-                " float(min(G * R * E * N, N * G * R * E) * bytes_of(T)) +"
-                " (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part20, gpu.sms))"
-                " * estimate.part48 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part20, gpu.sms) * config.warps * gpu.warp_size) * estimate.part79 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part20, gpu.sms)) / estimate.part19, 1.0) *"
-                " (0.0 + estimate.part34 * (estimate.part80 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(estimate.part33) * estimate.part81 + estimate.part44 *"
-                " (estimate.part82 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part73)) + log2(float(estimate.part75)) + log2(float(estimate.part73))))"
-                " + float(cdiv(E, tile.e)) * ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 0.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + float(estimate.part46) *"
-                " (estimate.part80 + fitted.nest_shuffle_latency * 0.0) + estimate.part47 * estimate.part81 +"
-                " float(estimate.part32) * (estimate.part82 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part73)) + log2(float(estimate.part73)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part79 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part48 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part20) * fitted.nest_dispatch / rate.clock))"
+                " (estimate.part0 + 1.0 * estimate.part0 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0 * estimate.part52, 1.0), 0.0)) +"
+                " (estimate.part54 + 1.0 * estimate.part54 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54 * estimate.part52, 1.0), 0.0))"
+                " + (estimate.part55 + 1.0 * estimate.part55 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55 * estimate.part52, 1.0), 0.0)"
+                " if given.k_scales else 0.0) + (estimate.part56 + 1.0 * estimate.part56 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part56 * estimate.part52, 1.0), 0.0))"
+                " + (estimate.part57 + 1.0 * estimate.part57 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part57 * estimate.part52, 1.0), 0.0)"
+                " if given.bias else 0.0) + estimate.part58 + (estimate.part55 if given.v_scales else 0.0) +"
+                " (estimate.part59 + 1.0 * estimate.part59 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part59 * estimate.part52, 1.0), 0.0)"
+                " if given.span else 0.0) + (estimate.part60 if given.sink else 0.0) +"
+                " (float(4) if given.v_scale else 0.0) + (estimate.part61 if given.first else 0.0) +"
+                " (estimate.part61 if given.is_causal else 0.0) + estimate.part61 +"
+                " float(min(B + 1 + B + 1, B + 1) * 4) + (estimate.part61 if given.prefix else 0.0) +"
+                " (float(4) if given.k_scale else 0.0) + (estimate.part62 if given.slope else 0.0) +"
+                " (0.0 + float(min(G * R * E * N, N * G * R * E) * bytes_of(T)) +"
+                " (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part79, estimate.part104,"
+                " estimate.part110, estimate.part111) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part79 + estimate.part104 + estimate.part110 + estimate.part111))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j)"),
                 ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * bytes_of(T))"),
-                ("estimate.part1", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
-                ("estimate.part2", "cdiv(1, config.warps * gpu.warp_size) if given.first else 0"),
-                ("estimate.part3", "cdiv(1, config.warps * gpu.warp_size) if given.is_causal else 0"),
-                ("estimate.part4", "cdiv(1, config.warps * gpu.warp_size) if given.prefix else 0"),
-                ("estimate.part5", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
-                ("estimate.part6", "cdiv(tile.d * tile.t * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part7", "cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part8", "cdiv(tile.d * tile.j * tile.t * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part9", "cdiv(tile.j * tile.h, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part10",
-                    "(estimate.part9 if given.k_scales else 0) + cdiv(tile.j, config.warps * gpu.warp_size)",
-                ),
-                ("estimate.part11", "cdiv(tile.j * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part12", "estimate.part10 + (estimate.part11 if given.bias else 0)"),
-                ("estimate.part13", "cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part14", "cdiv(tile.j * tile.t * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part15", "cdiv(tile.j * tile.e * tile.t * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part16", "cdiv(tile.t, config.warps * gpu.warp_size) if given.span else 0"),
-                (
-                    "estimate.part17",
-                    (
-                        "16.0 + (fitted.nest_registers * float((cdiv(tile.h, config.warps * gpu.warp_size)"
-                        " if given.sink else 0) + estimate.part1 + estimate.part2 + estimate.part3 +"
-                        " cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size) +"
-                        " estimate.part4 + estimate.part5 +"
-                        " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0) +"
-                        " cdiv(1, config.warps * gpu.warp_size)) + 0.0) +"
-                        " max(max(max(max(fitted.nest_registers * float(estimate.part6 + estimate.part7) +"
-                        " float(estimate.part8), fitted.nest_registers *"
-                        " float(estimate.part12 + estimate.part13 + (estimate.part9 if given.v_scales else 0)) +"
-                        " float(estimate.part14 + estimate.part15 + estimate.part14)), fitted.nest_registers *"
-                        " float(estimate.part16 + estimate.part16) + 0.0), fitted.nest_registers * 0.0 + 0.0),"
-                        " fitted.nest_registers * float(estimate.part12) + float(estimate.part14 + estimate.part14))"
-                    ),
+                    "estimate.part1",
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
                 ),
                 (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(rate.registers // (estimate.part18 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part20", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part21", "min(estimate.part19 / float(cdiv(estimate.part20, gpu.sms)), 1.0)"),
-                ("estimate.part22", "G * R * (B + 1)"),
-                ("estimate.part23", "float(min(estimate.part22 * 128 * D, P * S * G * D) * bytes_of(C))"),
-                ("estimate.part24", "min(float(G * R) * float(B + 1) * 128.0, float(P * S) * float(G)) * 4.0"),
-                ("estimate.part25", "min(estimate.part22 * 128, P * S * G) * 4"),
-                (
-                    "estimate.part26",
-                    "estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18 else float(estimate.part25)",
-                ),
-                ("estimate.part27", "float(min((B + 1) * 128, B * W) * 4)"),
-                ("estimate.part28", "float(min((B + 1) * N * 128, drafts * drafts) * 4)"),
-                ("estimate.part29", "float(min(N + N, N * 2) * 4)"),
-                ("estimate.part30", "min(B + 1, B) * 4"),
-                ("estimate.part31", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part32", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part33", "cdiv(E, tile.e) * estimate.part32 * cdiv(128, tile.j)"),
-                ("estimate.part34", "float(estimate.part33 * cdiv(D, tile.d))"),
-                ("estimate.part35", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part36", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part37", "float(estimate.part36) / float(cdiv(estimate.part36, tile.t))"),
-                ("estimate.part38", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part39", "128.0 / float(cdiv(128, tile.j))"),
-                (
-                    "estimate.part40",
-                    (
-                        "0.0 + 1.0 * estimate.part35 * estimate.part37 * estimate.part38 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part37 if stride3.q == 1"
-                        " else 1.0, estimate.part38 * (estimate.part37 if estimate.part38 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part35 *"
-                        " (estimate.part38 if estimate.part35 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * float(bytes_of(T))), 1.0) + 1.0 * estimate.part35 * estimate.part39 *"
-                        " estimate.part38 * float(bytes_of(C)) *"
-                        " max(32.0 / ((estimate.part35 if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * estimate.part39 * estimate.part38 * 4.0 * 8.0"),
-                (
-                    "estimate.part42",
-                    (
-                        "0.0 + (estimate.part41 if given.k_scales else 0.0) + 1.0 * estimate.part39 * 4.0 * 8.0 +"
-                        " (1.0 * estimate.part39 * estimate.part37 * 4.0 *"
-                        " max(32.0 / (max(estimate.part37 if stride2.bias == 1"
-                        " else 1.0, estimate.part39 * (estimate.part37 if estimate.part39 >= float(stride2.bias)"
-                        " else 1.0) if stride1.bias == 1 else 1.0) * 4.0), 1.0) if given.bias else 0.0)"
-                    ),
-                ),
-                ("estimate.part43", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part44", "float(cdiv(E, tile.e) * estimate.part32)"),
-                (
-                    "estimate.part45",
-                    (
-                        "1.0 * estimate.part37 * 4.0 * max(32.0 /"
-                        " ((estimate.part37 if stride2.span == 1 else 1.0) * 4.0), 1.0) if given.span else 0.0"
-                    ),
-                ),
-                ("estimate.part46", "estimate.part32 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part47", "float(estimate.part32 * cdiv(128, tile.j))"),
-                (
-                    "estimate.part48",
-                    (
-                        "0.0 + estimate.part34 * estimate.part40 + float(estimate.part33) *"
-                        " (estimate.part42 + 1.0 * estimate.part39 * estimate.part43 * estimate.part38 *"
-                        " float(bytes_of(C)) * max(32.0 /"
-                        " ((estimate.part43 if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0) +"
-                        " (estimate.part41 if given.v_scales else 0.0)) + estimate.part44 *"
-                        " (0.0 + estimate.part45 + estimate.part45 + 1.0 * estimate.part43 * estimate.part37 *"
-                        " estimate.part38 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part37 if stride3.o == 1"
-                        " else 1.0, estimate.part38 * (estimate.part37 if estimate.part38 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part38 if estimate.part43 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + float(estimate.part46) * estimate.part40 +"
-                        " estimate.part47 * estimate.part42 + float(estimate.part32) *"
-                        " (0.0 + estimate.part45 + estimate.part45 +"
-                        " (1.0 * estimate.part37 * estimate.part38 * 4.0 *"
-                        " max(32.0 / (max(estimate.part38 if stride2.lse == 1"
-                        " else 1.0, estimate.part37 * (estimate.part38 if estimate.part37 >= float(stride2.lse)"
-                        " else 1.0) if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part38 * 4.0 *"
-                        " max(32.0 / ((estimate.part38 if stride1.sink == 1 else 1.0) * 4.0), 1.0) if given.sink"
-                        " else 0.0) + (32.0 if given.v_scale else 0.0) + (32.0 if given.first else 0.0) +"
-                        " (32.0 if given.is_causal else 0.0) + 32.0 + 32.0 + (32.0 if given.prefix else 0.0) +"
-                        " (32.0 if given.k_scale else 0.0) +"
-                        " (1.0 * estimate.part38 * 4.0 * max(32.0 /"
-                        " ((estimate.part38 if stride1.slope == 1 else 1.0) * 4.0), 1.0) if given.slope else 0.0) +"
-                        " 32.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part33 * cdiv(D, tile.d), estimate.part33, cdiv(E, tile.e) *"
-                        " estimate.part32, cdiv(E, tile.e), estimate.part46, estimate.part32 * cdiv(128, tile.j),"
-                        " estimate.part32, 1)))"
-                    ),
-                ),
-                ("estimate.part49", "0 < E or with_lse or 0 < E and given.sink"),
-                (
-                    "estimate.part50",
+                    "estimate.part2",
                     (
                         "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
                         " if given.bias else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part51", "estimate.part50 if estimate.part50 < 16 else 1"),
-                ("estimate.part52", "gcd(16, stride3.q, stride1.q, G * R)"),
+                ("estimate.part3", "estimate.part2 if estimate.part2 < 16 else 1"),
+                ("estimate.part4", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
-                    "estimate.part53",
+                    "estimate.part5",
                     (
-                        "max(min(min(estimate.part51 if gcd(16, stride2.q, stride1.q) < 16"
+                        "max(min(min(estimate.part3 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t), min(min(estimate.part51 if estimate.part52 < 16"
-                        " else estimate.part52, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part51 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else 1, tile.t), min(min(estimate.part3 if estimate.part4 < 16"
+                        " else estimate.part4, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part3 if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
                         " else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part54", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
                 (
-                    "estimate.part55",
+                    "estimate.part6",
                     (
-                        "float(estimate.part8 * (2 if estimate.part49 else 0) + estimate.part6 + estimate.part7 *"
-                        " (2 if estimate.part49 else 0)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part6, estimate.part53) +"
-                        " cdiv(estimate.part7, min(min(estimate.part51 if estimate.part54 < 16"
-                        " else estimate.part54, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, tile.d))) +"
-                        " fitted.nest_shuffle * 0.0"
+                        "max(min(estimate.part5, max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e *"
+                        " tile.j) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part56", "estimate.part49 and given.slope and alibi != 'abs'"),
-                ("estimate.part57", "1 if estimate.part49 and given.k_scales else 0"),
                 (
-                    "estimate.part58",
+                    "estimate.part7",
                     (
-                        "cdiv(tile.j, config.warps * gpu.warp_size) * (9 + (41 if estimate.part49 else 0)) +"
-                        " estimate.part11 * (19 + (3 if estimate.part49 else 0) +"
-                        " (1 if estimate.part49 and given.chunk else 0) +"
-                        " (1 if estimate.part49 and given.slope else 0) + (1 if estimate.part56 else 0) +"
-                        " (8 if estimate.part56 and alibi != 'signed' else 0)) + estimate.part14 *"
-                        " ((5 if estimate.part49 else 0) + (1 if estimate.part49 and given.bias else 0) +"
-                        " (2 if estimate.part49 and given.slope else 0) + (29 if estimate.part49 and given.cap else 0)"
-                        " + estimate.part57 + 13)"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.t * tile.j"
+                        " * tile.d)))"
                     ),
                 ),
-                ("estimate.part59", "1 if estimate.part49 and given.v_scales else 0"),
-                ("estimate.part60", "gcd(16, stride1.bias if given.bias else 0)"),
-                ("estimate.part61", "gcd(16, stride2.bias if given.bias else 0)"),
+                ("estimate.part8", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
                 (
-                    "estimate.part62",
+                    "estimate.part9",
                     (
-                        "estimate.part10 + (cdiv(estimate.part11,"
-                        " max(min(min(estimate.part51 if estimate.part60 < 16 else estimate.part60, gcd(16, -1), 4)"
+                        "min(min(1 if estimate.part8 < 16 else estimate.part8, 16, 4) if stride1.slope == 1"
+                        " else 1, tile.h)"
+                    ),
+                ),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part6))"),
+                (
+                    "estimate.part11",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.j * tile.d)))",
+                ),
+                ("estimate.part12", "cdiv(tile.d, estimate.part10) * estimate.part11 * estimate.part7"),
+                ("estimate.part13", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                (
+                    "estimate.part14",
+                    (
+                        "min(min(estimate.part3 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.d)"
+                    ),
+                ),
+                ("estimate.part15", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.d))"),
+                ("estimate.part16", "cdiv(tile.d, estimate.part10) * cdiv(tile.j, estimate.part15)"),
+                ("estimate.part17", "float(cdiv(tile.j, estimate.part15) * estimate.part7)"),
+                ("estimate.part18", "gcd(16, stride1.bias if given.bias else 0)"),
+                ("estimate.part19", "gcd(16, stride2.bias if given.bias else 0)"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(min(estimate.part3 if estimate.part18 < 16 else estimate.part18, gcd(16, -1), 4)"
                         " if stride2.bias == 1 else 1, tile.t),"
-                        " min(min(estimate.part51 if estimate.part61 < 16 else estimate.part61, gcd(16, -1, 1), 4)"
-                        " if stride1.bias == 1 else 1, tile.j))) if given.bias else 0)"
+                        " min(min(estimate.part3 if estimate.part19 < 16 else estimate.part19, gcd(16, -1, 1), 4)"
+                        " if stride1.bias == 1 else 1, tile.j))"
                     ),
                 ),
-                ("estimate.part63", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                ("estimate.part21", "float(cdiv(tile.j, estimate.part15) * estimate.part11)"),
                 (
-                    "estimate.part64",
+                    "estimate.part22",
                     (
-                        "max(min(estimate.part53, cdiv(max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e"
-                        " * tile.j), config.warps * gpu.warp_size)), 1)"
+                        "0.0 + (fitted.nest_scalar_registers * estimate.part17 if given.k_scales else 0.0) +"
+                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part15)) +"
+                        " ((1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part21"
+                        " if given.bias else 0.0)"
                     ),
                 ),
-                ("estimate.part65", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part64))"),
+                ("estimate.part23", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part24",
+                    (
+                        "min(min(estimate.part3 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.e)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.j)))",
+                ),
+                ("estimate.part26", "cdiv(tile.j, estimate.part15) * estimate.part25 * estimate.part7"),
+                ("estimate.part27", "cdiv(tile.j, estimate.part15) * estimate.part11 * estimate.part7"),
+                (
+                    "estimate.part28",
+                    "cdiv(tile.j, estimate.part15) * estimate.part25 * estimate.part11 * estimate.part7",
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(cdiv(tile.j, estimate.part15) * estimate.part7, cdiv(tile.j, estimate.part15),"
+                        " cdiv(tile.j, estimate.part15) * estimate.part11)"
+                    ),
+                ),
+                ("estimate.part30", "min(4 if stride2.span == 1 else 1, tile.t)"),
+                ("estimate.part31", "gcd(16, stride1.span if given.span else 0)"),
+                (
+                    "estimate.part32",
+                    (
+                        "min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride2.span == 1"
+                        " else 1, tile.t)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "0.0 + ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) if given.span else 0.0) +"
+                        " ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part11)"
+                        " if given.span else 0.0) + 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part7) if given.sink else 0.0) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.first else 0.0) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.is_causal else 0.0) +"
+                        " fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.prefix else 0.0) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+                        " ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part7)"
+                        " if given.slope else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part7, 1))) +"
+                        " max(max(max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12) +"
+                        " (float(bytes_of(C)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16 * estimate.part7) +"
+                        " float(estimate.part16 * estimate.part11 * estimate.part7) + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part16 * estimate.part7)), estimate.part22 +"
+                        " (float(bytes_of(C)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26) + (fitted.nest_scalar_registers * estimate.part17"
+                        " if given.v_scales else 0.0) + float(estimate.part27 + estimate.part28 + estimate.part27) +"
+                        " fitted.nest_registers * float(max(estimate.part29, estimate.part26))), estimate.part33 +"
+                        " fitted.nest_registers * float(max(estimate.part11, estimate.part25 * estimate.part11 *"
+                        " estimate.part7))), 0.0 + fitted.nest_registers * 1.0), estimate.part22 +"
+                        " float(estimate.part27 + estimate.part27) + fitted.nest_registers * float(estimate.part29)),"
+                        " estimate.part33 + fitted.nest_registers *"
+                        " float(max(estimate.part11, estimate.part11 * estimate.part7)))"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part36", "config.stages if estimate.part6 > 1 else 1"),
+                ("estimate.part37", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part38", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part39", "float(estimate.part38) / float(cdiv(estimate.part38, tile.t))"),
+                ("estimate.part40", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part41", "1.0 * estimate.part37 * estimate.part39 * estimate.part40 * float(bytes_of(T))"),
+                ("estimate.part42", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part43", "1.0 * estimate.part37 * estimate.part42 * estimate.part40 * float(bytes_of(C))"),
+                ("estimate.part44", "1.0 * estimate.part42 * estimate.part40 * 4.0"),
+                ("estimate.part45", "1.0 * estimate.part42 * estimate.part39 * 4.0"),
+                (
+                    "estimate.part46",
+                    (
+                        "0.0 + (estimate.part44 if given.k_scales else 0.0) + 1.0 * estimate.part42 * 4.0 +"
+                        " (estimate.part45 if given.bias else 0.0)"
+                    ),
+                ),
+                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part48", "1.0 * estimate.part42 * estimate.part47 * estimate.part40 * float(bytes_of(C))"),
+                ("estimate.part49", "1.0 * estimate.part39 * 4.0 if given.span else 0.0"),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(max(float(estimate.part36 - 1) *"
+                        " (0.0 + estimate.part41 + estimate.part43), 0.0 *"
+                        " (estimate.part46 + estimate.part48 + (estimate.part44 if given.v_scales else 0.0))), 0.0 *"
+                        " (0.0 + estimate.part49 + estimate.part49)), 0.0), 0.0 * estimate.part46), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part40 * 4.0 if given.sink else 0.0) +"
+                        " (4.0 if given.v_scale else 0.0) + (4.0 if given.first else 0.0) +"
+                        " (4.0 if given.is_causal else 0.0) + 4.0 + 4.0 + (4.0 if given.prefix else 0.0) +"
+                        " (4.0 if given.k_scale else 0.0) + (1.0 * estimate.part40 * 4.0 if given.slope else 0.0) +"
+                        " 4.0)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part51", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
+                ("estimate.part52", "min(estimate.part50 / float(cdiv(estimate.part51, gpu.sms)), 1.0)"),
+                ("estimate.part53", "G * R * (B + 1)"),
+                ("estimate.part54", "float(min(estimate.part53 * 128 * D, P * S * G * D) * bytes_of(C))"),
+                ("estimate.part55", "float(min(estimate.part53 * 128, P * S * G) * 4)"),
+                ("estimate.part56", "float(min((B + 1) * 128, B * W) * 4)"),
+                ("estimate.part57", "float(min((B + 1) * N * 128, drafts * drafts) * 4)"),
+                ("estimate.part58", "float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C))"),
+                ("estimate.part59", "float(min(N + N, N * 2) * 4)"),
+                ("estimate.part60", "float(G * R * 4)"),
+                ("estimate.part61", "float(min(B + 1, B) * 4)"),
+                ("estimate.part62", "float(min(estimate.part53, B * G * R) * 4)"),
+                ("estimate.part63", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part64", "cdiv(E, tile.e) * estimate.part63 * cdiv(128, tile.j)"),
+                ("estimate.part65", "float(estimate.part64 * cdiv(D, tile.d))"),
                 (
                     "estimate.part66",
                     (
-                        "fitted.nest_shuffle * (0.0 + float(cdiv(tile.j * tile.t * tile.h * estimate.part65,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part65)))"
+                        "0.0 + estimate.part41 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part39 if stride3.q == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part39 if estimate.part40 >= float(stride3.q) else 1.0) if stride2.q == 1"
+                        " else 1.0), estimate.part37 * (estimate.part40 if estimate.part37 >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part43 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part37 if stride1.kc == 1 else 1.0) *"
+                        " float(bytes_of(C)))) * (fitted.nest_l1_hit"
+                        " if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
                 (
                     "estimate.part67",
+                    "estimate.part44 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40 / 4.0) * 4.0))",
+                ),
+                ("estimate.part68", "fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part69",
                     (
-                        "cdiv(tile.t, config.warps * gpu.warp_size) *"
-                        " (11 + (23 if estimate.part49 and given.chunk else 0))"
+                        "0.0 + (estimate.part67 if given.k_scales else 0.0) * estimate.part68 + 1.0 * estimate.part42"
+                        " * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (estimate.part45 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part39 if stride2.bias == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part39 if estimate.part42 >= float(stride2.bias) else 1.0)"
+                        " if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
-                ("estimate.part68", "cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part69", "cdiv(tile.t * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part70", "gcd(16, stride1.span if given.span else 0)"),
+                ("estimate.part70", "float(cdiv(E, tile.e) * estimate.part63)"),
                 (
                     "estimate.part71",
                     (
-                        "(cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(4 if stride2.span == 1 else 1, tile.t))"
-                        " if given.span else 0) + (cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.span == 1"
-                        " else 1, tile.t)) if given.span else 0)"
-                    ),
-                ),
-                ("estimate.part72", "gcd(16, stride3.o, stride1.o, G * R)"),
-                ("estimate.part73", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part64))"),
-                (
-                    "estimate.part74",
-                    (
-                        "float(cdiv(tile.t * tile.h * estimate.part73, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part73))"
-                    ),
-                ),
-                ("estimate.part75", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part64, tile.e))"),
-                ("estimate.part76", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part77", "gcd(16, stride2.lse if with_lse else 0)"),
-                ("estimate.part78", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part79",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part34 * estimate.part55 + float(estimate.part33) *"
-                        " (float(estimate.part58 + estimate.part9 * (estimate.part57 + estimate.part59) +"
-                        " estimate.part13 * ((4 if estimate.part49 else 0) + estimate.part59) + estimate.part15 * 12)"
-                        " + fitted.nest_access * float(estimate.part62 +"
-                        " cdiv(estimate.part13, min(min(estimate.part51 if estimate.part63 < 16"
-                        " else estimate.part63, 16, 16 // bytes_of(C)) if stride1.vc == 1 else 1, tile.e)) +"
-                        " (estimate.part9 if given.v_scales else 0)) + estimate.part66) + estimate.part44 *"
-                        " (float(estimate.part67 + estimate.part68 * 11 + estimate.part69 *"
-                        " (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) + fitted.nest_access *"
-                        " float(estimate.part71 + cdiv(estimate.part68,"
-                        " max(min(min(estimate.part51 if gcd(16, stride2.o, stride1.o) < 16"
-                        " else gcd(16, stride2.o, stride1.o), 16, 16 // bytes_of(T)) if stride3.o == 1"
-                        " else 1, tile.t), min(min(estimate.part51 if estimate.part72 < 16"
-                        " else estimate.part72, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part51 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
-                        " else 1, tile.e)))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part74 + float(cdiv(tile.e * tile.t * tile.h * estimate.part75, config.warps"
-                        " * gpu.warp_size)) * log2(float(estimate.part75)) + estimate.part74)) +"
-                        " float(cdiv(E, tile.e)) * (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle * 0.0) +"
-                        " float(estimate.part46) * estimate.part55 + estimate.part47 *"
-                        " (float(estimate.part58 + estimate.part9 * estimate.part57) + fitted.nest_access *"
-                        " float(estimate.part62) + estimate.part66) + float(estimate.part32) *"
-                        " (float(estimate.part67 + estimate.part69 * ((2 if with_lse else 0) + 21)) +"
-                        " fitted.nest_access * float(estimate.part71 +"
-                        " (cdiv(estimate.part69, max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride2.lse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4) if stride1.lse == 1"
-                        " else 1, tile.t))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part74 + estimate.part74)) + 1.0 *"
-                        " (float(cdiv(1, config.warps * gpu.warp_size) * 17 +"
-                        " cdiv(tile.h, config.warps * gpu.warp_size) * (2 + (20 if estimate.part49 else 0))) +"
-                        " fitted.nest_access * float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
-                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, tile.h)) if given.sink else 0) + estimate.part1 + estimate.part2 + estimate.part3 +"
-                        " cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size) +"
-                        " estimate.part4 + estimate.part5 +"
-                        " (cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
-                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride1.slope == 1"
-                        " else 1, tile.h)) if given.slope else 0) + cdiv(1, config.warps * gpu.warp_size)) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        "1.0 * estimate.part39 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part39 if stride2.span == 1 else 1.0) * 4.0)) if given.span else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part80",
+                    "estimate.part72",
                     (
-                        "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
+                        "0.0 + estimate.part71 * (fitted.nest_l1_hit"
+                        " if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part71 *"
+                        " fitted.nest_l1_hit"
                     ),
                 ),
+                ("estimate.part73", "estimate.part63 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part74", "float(estimate.part63 * cdiv(128, tile.j))"),
+                ("estimate.part75", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part76", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part77", "fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part78",
+                    (
+                        "(0.0 + estimate.part65 * estimate.part66 + float(estimate.part64) *"
+                        " (estimate.part69 + estimate.part48 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part47 if stride1.vc == 1 else 1.0) *"
+                        " float(bytes_of(C)))) * (fitted.nest_l1_hit"
+                        " if estimate.part58 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (estimate.part67 if given.v_scales else 0.0) * estimate.part68) + estimate.part70 *"
+                        " (estimate.part72 + 1.0 * estimate.part47 * estimate.part39 * estimate.part40 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part39 if stride3.o == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part39 if estimate.part40 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part47 * (estimate.part40 if estimate.part47 >= float(stride2.o)"
+                        " else 1.0) if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + float(estimate.part73)"
+                        " * estimate.part66 + estimate.part74 * estimate.part69 + float(estimate.part63) *"
+                        " (estimate.part72 + (1.0 * estimate.part39 * estimate.part40 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part40 if stride2.lse == 1 else 1.0),"
+                        " estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride2.lse) else 1.0)"
+                        " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part40 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40 if stride1.sink == 1 else 1.0) *"
+                        " 4.0)) if given.sink else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (estimate.part75 if given.v_scale else 0.0) * estimate.part76 +"
+                        " (estimate.part75 if given.first else 0.0) * estimate.part77 +"
+                        " (estimate.part75 if given.is_causal else 0.0) * estimate.part77 + estimate.part75 *"
+                        " estimate.part77 + estimate.part75 * fitted.nest_l1_hit +"
+                        " (estimate.part75 if given.prefix else 0.0) * estimate.part77 +"
+                        " (estimate.part75 if given.k_scale else 0.0) * estimate.part76 +"
+                        " (1.0 * estimate.part40 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part40 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part75 * (fitted.nest_l1_hit"
+                        " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part64 * cdiv(D, tile.d), estimate.part64, cdiv(E, tile.e) *"
+                        " estimate.part63, cdiv(E, tile.e), estimate.part73, estimate.part63 * cdiv(128, tile.j),"
+                        " estimate.part63, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part79", "float(cdiv(estimate.part51, gpu.sms)) * estimate.part78 / rate.clock"),
+                ("estimate.part80", "0 < E or with_lse or 0 < E and given.sink"),
                 (
                     "estimate.part81",
-                    "estimate.part80 + fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part65)))",
-                ),
-                (
-                    "estimate.part82",
                     (
-                        "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
+                        "fitted.nest_issue * float(estimate.part16 * estimate.part11 * estimate.part7 *"
+                        " (3 if estimate.part80 else 0) + estimate.part12 + estimate.part16 * estimate.part7 *"
+                        " (2 if estimate.part80 else 0)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part5)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part7, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part16 * estimate.part7)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_prologue", "30.0"),
+                ("estimate.part82", "estimate.part80 and given.slope and alibi != 'abs'"),
+                ("estimate.part83", "1 if estimate.part80 and given.k_scales else 0"),
+                (
+                    "estimate.part84",
+                    (
+                        "cdiv(tile.j, estimate.part15) * (9 + (41 if estimate.part80 else 0)) +"
+                        " cdiv(tile.j, estimate.part15) * estimate.part11 *"
+                        " (19 + (3 if estimate.part80 else 0) + (1 if estimate.part80 and given.chunk else 0) +"
+                        " (1 if estimate.part80 and given.slope else 0) + (1 if estimate.part82 else 0) +"
+                        " (8 if estimate.part82 and alibi != 'signed' else 0)) + estimate.part27 *"
+                        " ((5 if estimate.part80 else 0) + (1 if estimate.part80 and given.bias else 0) +"
+                        " (2 if estimate.part80 and given.slope else 0) + (29 if estimate.part80 and given.cap else 0)"
+                        " + estimate.part83 + 10)"
+                    ),
+                ),
+                ("estimate.part85", "1 if estimate.part80 and given.v_scales else 0"),
+                (
+                    "estimate.part86",
+                    (
+                        "fitted.nest_access * estimate.part17 +"
+                        " (0.0 if min(1, cdiv(tile.j * tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "0.0 + (estimate.part86 if given.k_scales else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part15)) +"
+                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part15))))"
+                        " + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part15) * estimate.part11,"
+                        " estimate.part20)) + (0.0 if min(estimate.part20,"
+                        " cdiv(tile.j * tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21) if given.bias"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "0.0 + float(estimate.part27) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part6)))) +"
+                        " (fitted.nest_across_warps if estimate.part10 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part6)) else 0.0))"
+                    ),
+                ),
+                ("estimate.part89", "estimate.part11 * (11 + (23 if estimate.part80 and given.chunk else 0))"),
+                ("estimate.part90", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
+                (
+                    "estimate.part91",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part90) if given.span else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part90) if given.span else 0.0)"
+                    ),
+                ),
+                ("estimate.part92", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part93",
+                    (
+                        "max(min(min(estimate.part3 if gcd(16, stride2.o, stride1.o) < 16"
+                        " else gcd(16, stride2.o, stride1.o), 16, 16 // bytes_of(T)) if stride3.o == 1"
+                        " else 1, tile.t), min(min(estimate.part3 if estimate.part92 < 16"
+                        " else estimate.part92, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part3 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part94", "float(estimate.part25 * estimate.part11 * estimate.part7)"),
+                ("estimate.part95", "min(tile.j, cdiv(gpu.warp_size * estimate.part6, tile.d))"),
+                (
+                    "estimate.part96",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part95)) +"
+                        " (fitted.nest_across_warps if estimate.part15 > estimate.part95 else 0.0)"
+                    ),
+                ),
+                ("estimate.part97", "float(estimate.part11 * estimate.part7) * estimate.part96"),
+                ("estimate.part98", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part99", "gcd(16, stride2.lse if with_lse else 0)"),
+                (
+                    "estimate.part100",
+                    (
+                        "max(min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4) if stride2.lse == 1"
+                        " else 1, tile.h), min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4)"
+                        " if stride1.lse == 1 else 1, tile.t))"
+                    ),
+                ),
+                ("estimate.part101", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part7)"),
+                (
+                    "estimate.part102",
+                    (
+                        "fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part103",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part65 * estimate.part81 + float(estimate.part64) *"
+                        " (fitted.nest_issue * float(estimate.part84 + cdiv(tile.j, estimate.part15) * estimate.part7"
+                        " * (estimate.part83 + estimate.part85) + estimate.part26 *"
+                        " ((4 if estimate.part80 else 0) + estimate.part85) + estimate.part28 * 8) +"
+                        " (estimate.part87 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part26))) + (estimate.part86 if given.v_scales else 0.0)) + estimate.part88 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part70 *"
+                        " (fitted.nest_issue * float(estimate.part89 + estimate.part25 * estimate.part11 *"
+                        " estimate.part7 * 11 + estimate.part11 * estimate.part7 *"
+                        " (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) +"
+                        " (estimate.part91 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part25 * estimate.part11 * estimate.part7, estimate.part93)) +"
+                        " (0.0 if min(estimate.part93, cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted * estimate.part94))) +"
+                        " (0.0 + estimate.part97 + estimate.part94 * estimate.part96 + estimate.part97) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part73) * estimate.part81 + estimate.part74 *"
+                        " (fitted.nest_issue * float(estimate.part84 + cdiv(tile.j, estimate.part15) * estimate.part7"
+                        " * estimate.part83) + estimate.part87 + estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part63) * (fitted.nest_issue *"
+                        " float(estimate.part89 + estimate.part11 * estimate.part7 * ((2 if with_lse else 0) + 21)) +"
+                        " (estimate.part91 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part11 * estimate.part7, estimate.part100)) +"
+                        " (0.0 if min(estimate.part100, cdiv(tile.t * tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11 * estimate.part7)) if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part97 + estimate.part97) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(17 + estimate.part7 * (2 + (20 if estimate.part80 else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part1)) +"
+                        " (0.0 if min(estimate.part1, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part101) if given.sink else 0.0) +"
+                        " (fitted.nest_access * 1.0 if given.v_scale else 0.0) +"
+                        " (estimate.part102 if given.first else 0.0) + (estimate.part102 if given.is_causal else 0.0)"
+                        " + estimate.part102 + estimate.part102 + (estimate.part102 if given.prefix else 0.0) +"
+                        " (fitted.nest_access * 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part7, estimate.part9)) +"
+                        " (0.0 if min(estimate.part9, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part101) if given.slope else 0.0) + estimate.part102) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part104",
+                    (
+                        "float(cdiv(estimate.part51, gpu.sms) * config.warps * gpu.warp_size) * estimate.part103 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part105",
+                    (
+                        "max(float(cdiv(estimate.part51, gpu.sms)) / estimate.part50,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                ("estimate.part106", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))"),
+                ("estimate.part107", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part108",
+                    (
+                        "0.0 + estimate.part65 * estimate.part106 + float(estimate.part64) * (3.0 / estimate.part107)"
+                        " + estimate.part70 * (2.0 / estimate.part107) + float(cdiv(E, tile.e)) *"
+                        " (0.0 / estimate.part107) + float(estimate.part73) * estimate.part106 + estimate.part74 *"
+                        " (3.0 / estimate.part107) + float(estimate.part63) * (2.0 / estimate.part107) + 1.0 *"
+                        " (1.0 / estimate.part107)"
+                    ),
+                ),
+                ("estimate.part109", "0.0 + log2(float(estimate.part15)) + log2(float(estimate.part15))"),
+                (
+                    "estimate.part110",
+                    (
+                        "(estimate.part105 * (estimate.part108 * fitted.nest_memory_latency +"
+                        " (0.0 + float(estimate.part64) * (0.0 + log2(float(estimate.part10))) + estimate.part70 *"
+                        " (estimate.part109 + log2(float(estimate.part15))) + 0.0 + 0.0 + estimate.part74 *"
+                        " (0.0 + log2(float(estimate.part10))) + float(estimate.part63) * estimate.part109 + 0.0) *"
+                        " fitted.nest_shuffle_latency + estimate.part103 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
+                        " max(estimate.part105 * estimate.part108 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part111", "float(estimate.part51) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "G + R + P + S + B + W"),
                 ("invariance.columns", "N + E"),
             ),
@@ -1751,7 +2130,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -1831,6 +2210,11 @@ DESCRIPTION = runtime.Description(
                         "tile.e",
                         "divides(tile.e, E)",
                         "tile.t",
+                        "config.stages",
+                        "gcd(16, E, stride3.o, stride2.o) if gcd(16, E, stride3.o, stride2.o) < 16 else 1",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "with_lse",
                         "given.v_scale",
                         "tile.j",
                         "given.k_scale",
@@ -1840,13 +2224,9 @@ DESCRIPTION = runtime.Description(
                         "given.bias",
                         "drafts",
                         "tile.d",
-                        "config.stages",
                         "divides(tile.d, D)",
-                        "dtype(T)",
                         "given.cap",
                         "alibi",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "with_lse",
                     ),
                     options=(
                         ("debug", "True"),

@@ -64,7 +64,7 @@ def general_varlen_attention_stream_align(
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
     i2_tiles, i1_tiles, G, R, D, N,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -78,9 +78,10 @@ def general_varlen_attention_stream_align(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
-        kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
+            kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     q_aligned_ptrs = (
         q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
@@ -98,7 +99,7 @@ def general_varlen_attention_stream_align_2(
     k_aligned_stride_0, k_aligned_stride_1, k_aligned_stride_2,
     i2_tiles, i1_tiles, G, D, L,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes k_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -112,9 +113,10 @@ def general_varlen_attention_stream_align_2(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2_sector * k_stride_2
-        kl.prefetch(k_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2_sector * k_stride_2
+            kl.prefetch(k_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     k_aligned_ptrs = (
         k_aligned_ptr + kl.multiple_of(i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1, ALIGN)
@@ -132,7 +134,7 @@ def general_varlen_attention_stream_align_3(
     v_aligned_stride_0, v_aligned_stride_1, v_aligned_stride_2,
     i2_tiles, i1_tiles, G, E, L,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes v_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -146,9 +148,10 @@ def general_varlen_attention_stream_align_3(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(E, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2_sector * v_stride_2
-        kl.prefetch(v_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(E, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2_sector * v_stride_2
+            kl.prefetch(v_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_aligned_ptrs = (
         v_aligned_ptr + kl.multiple_of(i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1, ALIGN)
@@ -1543,9 +1546,9 @@ def general_varlen_attention_looped(
     t_part_tiles, h_tiles, G, E, D, checkers, checks_end, points, N, L, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
     ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
-    BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_D: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    HAS_CAP: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    STAGES: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
     checker = tl.program_id(0).to(INT)
@@ -1583,6 +1586,35 @@ def general_varlen_attention_looped(
     h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        cu_q_next_index = b + 1
+
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_first = cu_q + t_part * BLOCK_T
+        for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+            for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+                t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+                t_mask = t < t_hi
+
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN_2) + e * o_stride_2
+                tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_LSE:
+                # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
+                lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
+                tl.store(lse_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask, eviction_policy=EVICT_STORES)
+        return
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     cu_q_next_index = b + 1
 
@@ -1633,7 +1665,7 @@ def general_varlen_attention_looped(
                     q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
                     k_ptrs = k_ptr + kl.multiple_of(j * k_stride_0 + k_offset, ALIGN) + d * k_stride_2
                     k = tl.load(k_ptrs, j_mask & h_mask & d_mask).to(tl.float32)
-                    total_acc += tl.where(d_mask, q * k, 0.0)
+                    total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
                 total = tl.sum(total_acc, 3, keep_dims=True)
 
                 # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
@@ -1678,7 +1710,7 @@ def general_varlen_attention_looped(
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
                 k_ptrs = k_ptr + kl.multiple_of(j * k_stride_0 + k_offset, ALIGN) + d * k_stride_2
                 k = tl.load(k_ptrs, j_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-                total_acc += tl.where(d_mask, q * k, 0.0)
+                total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
             total = tl.sum(total_acc, 3, keep_dims=True)
 
             # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
@@ -1700,4 +1732,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="45ffe99200af")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="660735bebbc8")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="45ffe99200af",
+    digest="660735bebbc8",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="227f8e627e94",
+            digest="665f2960334f",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -166,10 +166,10 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
                 " rate.memory if config.operands == 'aligned' and estimate.part2 else 0.0) +"
                 " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
@@ -187,37 +187,17 @@ DESCRIPTION = runtime.Description(
                 " estimate.part36)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part54 +"
-                " max(float(min(estimate.part55 * split.j, estimate.part52 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part56 if abs(estimate.part56) >= 4.611686018427388e+18"
-                " else float(min(estimate.part55, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part57, gpu.sms)) * estimate.part68 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part57, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part85 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part57, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part67 * float(estimate.part51 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part51 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part50, estimate.part82))) +"
-                " log2(float(min(estimate.part50, estimate.part82))) + log2(float(estimate.part84)))) +"
-                " estimate.part85 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part68 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part57) *"
-                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part86)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part54 +"
-                " (estimate.part87 if abs(estimate.part87) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part88, gpu.sms))"
-                " * estimate.part95 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part88, gpu.sms) * estimate.part86 * gpu.warp_size) * estimate.part102 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part88, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part94 * float(estimate.part86 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part86 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part100)) + log2(float(estimate.part100)))) + estimate.part102 *"
-                " max(float(estimate.part86) / 4.0, fitted.nest_instruction_latency) + estimate.part95 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part88) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 and with_lse else 0.0)"
+                " overlapped(fitted.nest_dram * (estimate.part56 + estimate.part58 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part58, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part57, N * G * R * E) * 2))) / rate.memory, estimate.part90,"
+                " estimate.part97, estimate.part100, estimate.part101) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part90 + estimate.part97 + estimate.part100 + estimate.part101) if split.j > 1"
+                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part102)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part56 +"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part117,"
+                " estimate.part124, estimate.part126, estimate.part127) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part117 + estimate.part124 + estimate.part126 + estimate.part127) if split.j > 1"
+                " and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -411,7 +391,7 @@ DESCRIPTION = runtime.Description(
                         " and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part1", "float(N) * float(G * R)"),
+                ("estimate.part1", "float(N) * float(G * R) * float(D)"),
                 (
                     "estimate.part2",
                     (
@@ -626,86 +606,55 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part50", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part51", "fit(8, estimate.part50 * fit(E, config.merge) // 1024)"),
-                ("estimate.part52", "split.j * G * R * N"),
+                ("estimate.part52", "float(min(1, B + 1) * 4)"),
+                ("estimate.part53", "split.j * G * R * N"),
+                ("estimate.part54", "float(min(G * R * N * split.j, estimate.part53) * 4)"),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part52) * 4) - fitted.nest_l2_share *"
-                        " rate.l2_bytes, 0.0)"
+                        "estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part54", "float(min(1, B + 1) * 4) + estimate.part53 + estimate.part53"),
-                ("estimate.part55", "G * R * E * N"),
-                ("estimate.part56", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
-                ("estimate.part57", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part58", "float(max(G * R, 1))"),
-                ("estimate.part59", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part56", "0.0 + estimate.part52 + estimate.part55 + estimate.part55"),
+                ("estimate.part57", "G * R * E * N"),
+                ("estimate.part58", "float(min(estimate.part57 * split.j, estimate.part53 * E) * 4)"),
+                ("estimate.part59", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
                 (
                     "estimate.part60",
-                    "1.0 * (estimate.part58 / estimate.part58) * estimate.part59 * float(max(split.j, 1)) * 4.0",
-                ),
-                (
-                    "estimate.part61",
                     (
-                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part58 / estimate.part58 *"
-                        " (float(max(split.j, 1)) if estimate.part58 / estimate.part58 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
+                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
+                ("estimate.part61", "float(max(G * R, 1))"),
+                ("estimate.part62", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part62",
+                    "estimate.part63",
+                    "1.0 * (estimate.part61 / estimate.part61) * estimate.part62 * float(max(split.j, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part64",
                     (
-                        "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part58 / estimate.part58 *"
-                        " (float(max(split.j, 1)) if estimate.part58 / estimate.part58 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part61 /"
+                        " estimate.part61 * (float(max(split.j, 1))"
+                        " if estimate.part61 / estimate.part61 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part63", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part64", "1.0 * estimate.part63 * (estimate.part58 / estimate.part58) * estimate.part59"),
-                ("estimate.part65", "cdiv(fit(E, config.merge) * estimate.part50, estimate.part51 * gpu.warp_size)"),
+                ("estimate.part65", "fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part66",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part51 * gpu.warp_size) +"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) +"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) + estimate.part65) + 0.0) + 1.0"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part61 /"
+                        " estimate.part61 * (float(max(split.j, 1))"
+                        " if estimate.part61 / estimate.part61 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part67",
-                    "min(min(estimate.part66, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "0.0 + 1.0 * (32.0 + estimate.part60 *"
-                        " max(32.0 / (max(estimate.part61, estimate.part59 *"
-                        " (estimate.part58 / estimate.part58 if estimate.part59 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part60 *"
-                        " max(32.0 / (max(estimate.part62, estimate.part59 *"
-                        " (estimate.part58 / estimate.part58 if estimate.part59 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part64 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part58 / estimate.part58 *"
-                        " (float(max(split.j, 1)) if estimate.part58 / estimate.part58 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part58 / estimate.part58 if estimate.part59 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part63 *"
-                        " (estimate.part59 if estimate.part63 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part64 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part59 if stride3.o == 1"
-                        " else 1.0, estimate.part58 / estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 / estimate.part58 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part63 *"
-                        " (estimate.part58 / estimate.part58 if estimate.part63 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part66 - estimate.part67) * float(estimate.part51 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part69", "cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)"),
+                ("estimate.part67", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part68", "1.0 * estimate.part67 * (estimate.part61 / estimate.part61) * estimate.part62"),
+                ("estimate.part69", "estimate.part68 * float(max(split.j, 1)) * 4.0"),
                 ("estimate.part70", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
                     "estimate.part71",
@@ -725,166 +674,325 @@ DESCRIPTION = runtime.Description(
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part73", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part73", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part74", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part75", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part76", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part74",
+                    "estimate.part77",
+                    (
+                        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part50),"
+                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part78",
+                    (
+                        "max(min(estimate.part77, estimate.part50 * fit(E, config.merge) //"
+                        " (estimate.part51 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part79", "cdiv(estimate.part51 * gpu.warp_size * estimate.part78, fit(E, config.merge))"),
+                ("estimate.part80", "cdiv(1, min(1, estimate.part79)) * cdiv(1, min(1, estimate.part79))"),
+                ("estimate.part81", "estimate.part80 * cdiv(estimate.part50, min(estimate.part50, estimate.part79))"),
+                ("estimate.part82", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part83",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
                         " if stride3.partial_sum == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part84",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part76", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part77", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part78", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part79", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part81", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part82",
-                    (
-                        "estimate.part51 * gpu.warp_size *"
-                        " max(min(estimate.part80, cdiv(estimate.part50 * fit(E, config.merge), estimate.part51 *"
-                        " gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "float(cdiv(min(estimate.part50, estimate.part82), estimate.part51 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part50, estimate.part82)))"
-                    ),
-                ),
-                ("estimate.part84", "min(estimate.part50, cdiv(estimate.part82, fit(E, config.merge)))"),
                 (
                     "estimate.part85",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part51 * gpu.warp_size) * 4 + estimate.part69 * 10 +"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) * 14 + estimate.part65 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part51 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part50, estimate.part51 * gpu.warp_size),"
-                        " max(estimate.part71, min(estimate.part72, 1))) +"
-                        " cdiv(cdiv(estimate.part50, estimate.part51 * gpu.warp_size),"
-                        " max(estimate.part74, min(estimate.part75, 1))) + cdiv(estimate.part65, estimate.part80) +"
-                        " cdiv(estimate.part69, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part83 + estimate.part83 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part84, estimate.part51 * gpu.warp_size)) *"
-                        " log2(float(estimate.part84)))))"
+                        "cdiv(fit(E, config.merge), min(estimate.part51 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part78))) * cdiv(1, min(1, estimate.part79)) *"
+                        " cdiv(1, min(1, estimate.part79))"
                     ),
                 ),
-                ("estimate.part86", "fit(8, estimate.part50 * fit(N, config.merge) // 1024)"),
-                ("estimate.part87", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part88", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part89", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part90", "1.0 * estimate.part89 * (estimate.part58 / estimate.part58)"),
-                ("estimate.part91", "estimate.part90 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part92", "cdiv(fit(N, config.merge) * estimate.part50, estimate.part86 * gpu.warp_size)"),
+                ("estimate.part86", "estimate.part85 * cdiv(estimate.part50, min(estimate.part50, estimate.part79))"),
+                (
+                    "estimate.part87",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if max(estimate.part71, min(estimate.part72, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part81) + (1.0 if max(estimate.part83, min(estimate.part84, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part81) +"
+                        " (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part81, estimate.part86,"
+                        " estimate.part85))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    "min(min(estimate.part87, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "(0.0 + 1.0 * (estimate.part60 + estimate.part63 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part62 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part65 + estimate.part63"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part66, estimate.part62 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part65 + estimate.part69"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
+                        " estimate.part61 / estimate.part61 *"
+                        " (float(max(split.j, 1)) if estimate.part61 / estimate.part61 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part62 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part67 *"
+                        " (estimate.part62 if estimate.part67 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 + estimate.part68 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part62 if stride3.o == 1"
+                        " else 1.0), estimate.part61 / estimate.part61 *"
+                        " (estimate.part62 if estimate.part61 / estimate.part61 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part67 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part67 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part87 - estimate.part88) * float(estimate.part51 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part90", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part89 / rate.clock"),
+                ("estimate.part91", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part81)"),
+                ("estimate.part92", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
                     "estimate.part93",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part86 * gpu.warp_size) +"
-                        " estimate.part92 + estimate.part92) + 0.0) + 1.0"
+                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
+                        " else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
                     "estimate.part94",
-                    "min(min(estimate.part93, 255.0), rate.registers / float(estimate.part86 * gpu.warp_size))",
+                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part78, fit(E, config.merge)))",
                 ),
                 (
                     "estimate.part95",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part91 *"
-                        " max(32.0 / (max(estimate.part61, estimate.part89 *"
-                        " (estimate.part58 / estimate.part58 if estimate.part89 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part91 *"
-                        " max(32.0 / (max(estimate.part62, estimate.part89 *"
-                        " (estimate.part58 / estimate.part58 if estimate.part89 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part90 * 4.0 * max(32.0 /"
-                        " (max(estimate.part58 / estimate.part58 if stride2.lse == 1"
-                        " else 1.0, estimate.part89 * (estimate.part58 / estimate.part58"
-                        " if estimate.part89 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
-                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part93 - estimate.part94) * float(estimate.part86 * gpu.warp_size) * 1.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part94)) +"
+                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part79) > estimate.part94"
+                        " else 0.0)"
                     ),
                 ),
-                ("estimate.part96", "cdiv(fit(N, config.merge), estimate.part86 * gpu.warp_size)"),
-                ("estimate.part97", "max(estimate.part71, min(estimate.part72, fit(N, config.merge)))"),
-                ("estimate.part98", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part99", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part96",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part79)) + 1 + estimate.part85 * 10 +"
+                        " estimate.part80 * 2 + estimate.part81 * 16 + estimate.part86 * 4) +"
+                        " (0.0 + fitted.nest_access * 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part81,"
+                        " max(estimate.part71, min(estimate.part72, 1)))) +"
+                        " (0.0 if min(max(estimate.part71, min(estimate.part72, 1)),"
+                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0 else estimate.part91)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part81,"
+                        " max(estimate.part83, min(estimate.part84, 1)))) +"
+                        " (0.0 if min(max(estimate.part83, min(estimate.part84, 1)),"
+                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0 else estimate.part91)) +"
+                        " fitted.nest_access * float(cdiv(estimate.part86, estimate.part77)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part93)) +"
+                        " (0.0 if min(estimate.part93, cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)) =="
+                        " estimate.part78 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part85)))) + (0.0 + float(estimate.part80) * estimate.part95 +"
+                        " float(estimate.part80) * estimate.part95 + float(estimate.part85) * estimate.part95) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part97",
+                    (
+                        "float(cdiv(estimate.part59, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part96 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part98",
+                    (
+                        "max(float(cdiv(estimate.part59, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part88, rate.threads) /"
+                        " float(estimate.part51 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part63 + estimate.part63 + estimate.part69), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part99", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
                     "estimate.part100",
                     (
-                        "min(estimate.part50, cdiv(estimate.part86 * gpu.warp_size *"
-                        " max(min(estimate.part97, cdiv(estimate.part50 * fit(N, config.merge), estimate.part86 *"
-                        " gpu.warp_size)), 1), fit(N, config.merge)))"
+                        "(estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part79))) +"
+                        " log2(float(min(estimate.part50, estimate.part79))) +"
+                        " log2(float(min(estimate.part50, estimate.part79))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part96 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part89) + max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
                     ),
                 ),
+                ("estimate.part101", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part102", "fit(8, estimate.part50 * fit(N, config.merge) // 1024)"),
+                ("estimate.part103", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part104", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part105", "1.0 * estimate.part104 * (estimate.part61 / estimate.part61)"),
+                ("estimate.part106", "estimate.part105 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part107", "max(estimate.part71, min(estimate.part72, fit(N, config.merge)))"),
                 (
-                    "estimate.part101",
+                    "estimate.part108",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part100, estimate.part86 * gpu.warp_size)) *"
-                        " log2(float(estimate.part100))"
+                        "max(min(estimate.part107, estimate.part50 * fit(N, config.merge) //"
+                        " (estimate.part102 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part102",
+                    "estimate.part109",
+                    (
+                        "cdiv(fit(N, config.merge), min(estimate.part102 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part108)))"
+                    ),
+                ),
+                ("estimate.part110", "cdiv(estimate.part102 * gpu.warp_size * estimate.part108, fit(N, config.merge))"),
+                ("estimate.part111", "estimate.part109 * cdiv(1, min(1, estimate.part110))"),
+                (
+                    "estimate.part112",
+                    "estimate.part111 * cdiv(estimate.part50, min(estimate.part50, estimate.part110))",
+                ),
+                ("estimate.part113", "max(estimate.part83, min(estimate.part84, fit(N, config.merge)))"),
+                (
+                    "estimate.part114",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
+                        " (1.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part112, estimate.part111))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part115",
+                    "min(min(estimate.part114, 255.0), rate.registers / float(estimate.part102 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part116",
+                    (
+                        "(0.0 + 1.0 * (estimate.part60 + estimate.part106 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part104 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part104 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 + estimate.part106 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part66, estimate.part104 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part104 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 +"
+                        " (estimate.part105 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part61 / estimate.part61 if stride2.lse == 1 else 1.0),"
+                        " estimate.part104 * (estimate.part61 / estimate.part61"
+                        " if estimate.part104 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part114 - estimate.part115) * float(estimate.part102 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part117", "float(cdiv(estimate.part103, gpu.sms)) * estimate.part116 / rate.clock"),
+                ("estimate.part118", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part119", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part120",
+                    (
+                        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4)"
+                        " if stride1.lse == 1 else 1, fit(N, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part121",
+                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part108, fit(N, config.merge)))",
+                ),
+                (
+                    "estimate.part122",
+                    (
+                        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part121)) +"
+                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part110) > estimate.part121"
+                        " else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part123",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part86 * gpu.warp_size) + estimate.part96 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part92 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part86 * gpu.warp_size) +"
-                        " cdiv(estimate.part92, estimate.part97) +"
-                        " cdiv(estimate.part92, max(estimate.part74, min(estimate.part75, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part96, max(min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
-                        " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4) if stride1.lse == 1"
-                        " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part101 + estimate.part101)))"
+                        " (fitted.nest_issue * float(estimate.part109 + 1 + estimate.part111 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part112 * (5 + (11 if with_lse else 0))) +"
+                        " (0.0 + fitted.nest_access * 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part112, estimate.part107)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part112, estimate.part113)) +"
+                        " (0.0 if min(estimate.part113, cdiv(fit(N, config.merge) * estimate.part50, estimate.part102"
+                        " * gpu.warp_size)) == estimate.part108"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part112))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part111, estimate.part120)) +"
+                        " (0.0 if min(estimate.part120, cdiv(fit(N, config.merge), estimate.part102 * gpu.warp_size))"
+                        " == estimate.part108 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part111)) if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part122 + estimate.part122) + 0.0))"
                     ),
                 ),
+                (
+                    "estimate.part124",
+                    (
+                        "float(cdiv(estimate.part103, gpu.sms) * estimate.part102 * gpu.warp_size) * estimate.part123"
+                        " / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part125",
+                    (
+                        "max(float(cdiv(estimate.part103, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part115, rate.threads) /"
+                        " float(estimate.part102 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part106 + estimate.part106), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part126",
+                    (
+                        "(estimate.part125 * (estimate.part99 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part110))) +"
+                        " log2(float(min(estimate.part50, estimate.part110))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part123 * max(float(estimate.part102) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part116) + max(estimate.part125 * estimate.part99 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part127", "float(estimate.part103) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -901,11 +1009,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N"),
             ),
@@ -1039,6 +1162,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1075,6 +1199,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -1111,6 +1236,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -1301,7 +1427,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="8a5ba8d34b86",
+            digest="5eb71d44de09",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1943,6 +2069,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1979,6 +2106,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -2015,6 +2143,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -2131,7 +2260,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3cfe2f89c842",
+            digest="4a9a117be7a9",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2149,308 +2278,438 @@ DESCRIPTION = runtime.Description(
                     "tile.h",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
+                    alternatives=(
+                        (
+                            "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), 64) if stride1.q > 1"
+                            " or stride1.k > 1 or stride1.v > 1"
+                            " or 4 * G * R < 3 * fit(G * R, 2 * gpu.tile // max(tile.d, tile.e)) *"
+                            " cdiv(G * R, fit(G * R, 2 * gpu.tile // max(tile.d, tile.e)))"
+                            " else 2 * gpu.tile // max(tile.d, tile.e))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    alternatives=(
+                        (
+                            "fit(L, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            " max(tile.h * tile.d, tile.h * tile.e)))"
+                        ),
+                        "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))",
+                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))",
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
+                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile // 2 //"
+                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                        ),
+                        (
+                            "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile //"
+                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if ((B + 1) * cdiv(G * R, tile.h) * split.t *"
+                        " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) > 16384 * gpu.sms"
+                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)) > 2)"
+                        " and (B + 1) * cdiv(G * R, tile.h) * split.t *"
+                        " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part3 + estimate.part3 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part3 * estimate.part15), 0.0)) +"
-                " (estimate.part17 + estimate.part17 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part17 * estimate.part15), 0.0)) +"
-                " (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18"
-                " else float(min(G * R * E * L, L * G * E) * 2)) + estimate.part20 + estimate.part20 +"
-                " float(min(G * R * (B + 1), B * G * R) * 4 if given.slope else 0) +"
-                " (estimate.part21 if abs(estimate.part21) >= 4.611686018427388e+18"
-                " else float(min(G * R * E * N, N * G * R * E) * 2)) +"
-                " (estimate.part22 if abs(estimate.part22) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part14, gpu.sms))"
-                " * estimate.part35 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part14, gpu.sms) * config.warps * gpu.warp_size) * estimate.part57 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part14, gpu.sms)) / estimate.part13, 1.0) *"
-                " (0.0 + estimate.part25 * (estimate.part58 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(estimate.part24) * (estimate.part58 + estimate.part59) + estimate.part33 *"
-                " (estimate.part60 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part50)) + log2(float(estimate.part52)))) + float(cdiv(E, tile.e)) *"
-                " (estimate.part60 + fitted.nest_shuffle_latency * 0.0) + float(estimate.part34) *"
-                " (estimate.part58 + fitted.nest_shuffle_latency * 0.0) + estimate.part53 *"
-                " (estimate.part60 + estimate.part59) + float(estimate.part23) *"
-                " (estimate.part60 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part50)) + log2(float(estimate.part50)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part57 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part35 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part14) * fitted.nest_dispatch / rate.clock))"
+                " (estimate.part0 + 1.0 * estimate.part0 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0 * estimate.part34, 1.0), 0.0)) +"
+                " (estimate.part35 + 1.0 * estimate.part35 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35 * estimate.part34, 1.0), 0.0))"
+                " + estimate.part36 + estimate.part37 + estimate.part37 + (estimate.part38 if given.slope else 0.0) +"
+                " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2) + (float(G * R * N * 4) if with_lse else 0.0)))"
+                " / rate.memory, estimate.part47, estimate.part63, estimate.part69, estimate.part70) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part47 + estimate.part63 + estimate.part69 +"
+                " estimate.part70))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
-                ("estimate.part0", "float(G * R) * float(N)"),
-                ("estimate.part1", "float(N) * float(G * R)"),
-                ("estimate.part2", "min(estimate.part0 * float(D), estimate.part1 * float(D)) * 2.0"),
+                ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * 2)"),
+                ("estimate.part1", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
                 (
-                    "estimate.part3",
-                    (
-                        "estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18"
-                        " else float(min(G * R * N * D, N * G * R * D) * 2)"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size)"),
-                ("estimate.part5", "cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part6", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part7", "cdiv(tile.d * tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part8", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part9", "cdiv(tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part10", "cdiv(tile.e * tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part11",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part4 +"
-                        " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0)) + 0.0) +"
-                        " max(max(max(fitted.nest_registers * float(estimate.part5 + estimate.part6) +"
-                        " float(estimate.part7), fitted.nest_registers * float(estimate.part8) +"
-                        " float(estimate.part9 + estimate.part10)), fitted.nest_registers * 0.0 + 0.0),"
-                        " fitted.nest_registers * 0.0 + float(estimate.part9 + estimate.part9))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(rate.registers // (estimate.part12 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part14", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1)"),
-                ("estimate.part15", "min(estimate.part13 / float(cdiv(estimate.part14, gpu.sms)), 1.0)"),
-                ("estimate.part16", "min(float(G * R) * float(L) * float(D), float(L * G) * float(D)) * 2.0"),
-                (
-                    "estimate.part17",
-                    (
-                        "estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18"
-                        " else float(min(G * R * L * D, L * G * D) * 2)"
-                    ),
-                ),
-                ("estimate.part18", "float(G * R) * float(E)"),
-                ("estimate.part19", "min(estimate.part18 * float(L), float(L * G) * float(E)) * 2.0"),
-                ("estimate.part20", "float((B + 1) * 4)"),
-                ("estimate.part21", "min(estimate.part18 * float(N), estimate.part1 * float(E)) * 2.0"),
-                ("estimate.part22", "estimate.part0 * 4.0 if with_lse else 0.0"),
-                ("estimate.part23", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part24", "cdiv(E, tile.e) * estimate.part23 * cdiv(L, tile.j)"),
-                ("estimate.part25", "float(estimate.part24 * cdiv(D, tile.d))"),
-                ("estimate.part26", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part27", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part28", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part29", "float(estimate.part28) / float(cdiv(estimate.part28, tile.t))"),
-                ("estimate.part30", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + 1.0 * estimate.part26 * estimate.part27 * estimate.part29 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part29 if stride3.q == 1"
-                        " else 1.0, estimate.part27 * (estimate.part29 if estimate.part27 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * 2.0), 1.0) + 1.0 * estimate.part26 * estimate.part27 * estimate.part30 * 2.0 *"
-                        " max(32.0 / (max(estimate.part30 if stride3.k == 1 else 1.0, estimate.part26"
-                        " if stride1.k == 1 else 1.0) * 2.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part32", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part33", "float(cdiv(E, tile.e) * estimate.part23)"),
-                ("estimate.part34", "estimate.part23 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + estimate.part25 * estimate.part31 + float(estimate.part24) *"
-                        " (0.0 + 1.0 * estimate.part32 * estimate.part27 * estimate.part30 * 2.0 *"
-                        " max(32.0 / (max(estimate.part30 if stride3.v == 1 else 1.0, estimate.part32"
-                        " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + estimate.part33 *"
-                        " (0.0 + 1.0 * estimate.part32 * estimate.part27 * estimate.part29 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part29 if stride3.o == 1"
-                        " else 1.0, estimate.part27 * (estimate.part29 if estimate.part27 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part32 *"
-                        " (estimate.part27 if estimate.part32 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0), 1.0)) + 0.0 + float(estimate.part34) * estimate.part31 + 0.0 +"
-                        " float(estimate.part23) * (0.0 +"
-                        " (1.0 * estimate.part27 * estimate.part29 * 4.0 *"
-                        " max(32.0 / (max(estimate.part27 if stride2.lse == 1"
-                        " else 1.0, estimate.part29 * (estimate.part27 if estimate.part29 >= float(stride2.lse)"
-                        " else 1.0) if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + 1.0 *"
-                        " (64.0 + (1.0 * estimate.part27 * 4.0 *"
-                        " max(32.0 / ((estimate.part27 if stride1.slope == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.slope else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part24 * cdiv(D, tile.d), estimate.part24, cdiv(E, tile.e) *"
-                        " estimate.part23, cdiv(E, tile.e), estimate.part34, estimate.part23 * cdiv(L, tile.j),"
-                        " estimate.part23, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
+                    "estimate.part2",
                     (
                         "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
                         " if given.slope else 0, stride3.v, stride2.v, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part37", "estimate.part36 if estimate.part36 < 16 else 1"),
-                ("estimate.part38", "gcd(16, stride3.q, stride1.q, G * R)"),
+                ("estimate.part3", "estimate.part2 if estimate.part2 < 16 else 1"),
                 (
-                    "estimate.part39",
+                    "estimate.part4",
                     (
-                        "max(min(min(estimate.part37 if gcd(16, stride2.q, stride1.q) < 16"
+                        "min(min(estimate.part3 if estimate.part1 < 16 else estimate.part1, 16, 4)"
+                        " if stride1.slope == 1 else 1, tile.h)"
+                    ),
+                ),
+                ("estimate.part5", "gcd(16, stride3.q, stride1.q, G * R)"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(min(min(estimate.part3 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
-                        " min(min(estimate.part37 if estimate.part38 < 16 else estimate.part38, 16, 8)"
+                        " min(min(estimate.part3 if estimate.part5 < 16 else estimate.part5, 16, 8)"
                         " if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part37 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " min(min(estimate.part3 if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part7",
                     (
-                        "float(estimate.part7 * 2 + estimate.part5 + estimate.part6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part39) +"
-                        " cdiv(estimate.part6, max(min(min(estimate.part37 if gcd(16, stride2.k, stride1.k) < 16"
+                        "max(min(estimate.part6, max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h *"
+                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d)))",
+                ),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))"),
+                (
+                    "estimate.part10",
+                    (
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.h"
+                        " * tile.d)))"
+                    ),
+                ),
+                ("estimate.part11", "cdiv(tile.d, estimate.part9) * estimate.part8 * estimate.part10"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part3 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part37 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d)))) +"
-                        " fitted.nest_shuffle * 0.0"
+                        " min(min(estimate.part3 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part41", "cdiv(tile.j * tile.t, config.warps * gpu.warp_size) * 11"),
-                ("estimate.part42", "16 + (1 if given.slope else 0) + (29 if given.cap else 0)"),
                 (
-                    "estimate.part43",
-                    (
-                        "max(min(estimate.part39, cdiv(max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h"
-                        " * tile.e), config.warps * gpu.warp_size)), 1)"
-                    ),
+                    "estimate.part13",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.d))",
                 ),
-                ("estimate.part44", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part43))"),
+                ("estimate.part14", "cdiv(tile.d, estimate.part9) * estimate.part8 * cdiv(tile.j, estimate.part13)"),
                 (
-                    "estimate.part45",
+                    "estimate.part15",
                     (
-                        "fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.j * tile.t * estimate.part44,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part44)))"
+                        "max(min(min(estimate.part3 if gcd(16, stride2.v, stride1.v) < 16"
+                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part3 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part46", "cdiv(tile.t, config.warps * gpu.warp_size) * 4"),
-                ("estimate.part47", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part48", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part49", "gcd(16, stride3.o, stride1.o, G * R)"),
-                ("estimate.part50", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.h))"),
+                (
+                    "estimate.part16",
+                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))) * estimate.part8",
+                ),
+                ("estimate.part17", "float(estimate.part16 * cdiv(tile.j, estimate.part13))"),
+                ("estimate.part18", "estimate.part8 * cdiv(tile.j, estimate.part13) * estimate.part10"),
+                ("estimate.part19", "estimate.part16 * cdiv(tile.j, estimate.part13) * estimate.part10"),
+                (
+                    "estimate.part20",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
+                        " if given.slope else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part8))) +"
+                        " max(max(max(max(max(0.0 + (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + float(estimate.part14 * estimate.part10) + fitted.nest_registers *"
+                        " float(max(estimate.part11, estimate.part14)), 0.0 +"
+                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part17 +"
+                        " float(estimate.part18 + estimate.part19) + fitted.nest_registers * estimate.part17), 0.0 +"
+                        " fitted.nest_registers * float(estimate.part16 * estimate.part10)), 0.0 +"
+                        " fitted.nest_registers * 1.0), float(estimate.part18 + estimate.part18) +"
+                        " fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part8 * estimate.part10))"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part22", "config.stages if estimate.part7 > 1 else 1"),
+                ("estimate.part23", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part24", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part25", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part26", "float(estimate.part25) / float(cdiv(estimate.part25, tile.t))"),
+                ("estimate.part27", "1.0 * estimate.part23 * estimate.part24 * estimate.part26 * 2.0"),
+                ("estimate.part28", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
+                ("estimate.part29", "1.0 * estimate.part23 * estimate.part24 * estimate.part28 * 2.0"),
+                ("estimate.part30", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part31", "1.0 * estimate.part30 * estimate.part24 * estimate.part28 * 2.0"),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part22 - 1) * (0.0 + estimate.part27 + estimate.part29), 0.0"
+                        " * (0.0 + estimate.part31)), 0.0), 0.0 *"
+                        " (8.0 + (1.0 * estimate.part24 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part33", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1)"),
+                ("estimate.part34", "min(estimate.part32 / float(cdiv(estimate.part33, gpu.sms)), 1.0)"),
+                ("estimate.part35", "float(min(G * R * L * D, L * G * D) * 2)"),
+                ("estimate.part36", "float(min(G * R * E * L, L * G * E) * 2)"),
+                ("estimate.part37", "float((B + 1) * 4)"),
+                ("estimate.part38", "float(min(G * R * (B + 1), B * G * R) * 4)"),
+                ("estimate.part39", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part40", "cdiv(E, tile.e) * estimate.part39 * cdiv(L, tile.j)"),
+                ("estimate.part41", "float(estimate.part40 * cdiv(D, tile.d))"),
+                (
+                    "estimate.part42",
+                    (
+                        "0.0 + estimate.part27 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part26 if stride3.q == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part26 if estimate.part24 >= float(stride3.q) else 1.0) if stride2.q == 1"
+                        " else 1.0), estimate.part23 * (estimate.part24 if estimate.part23 >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) * 1.0 + estimate.part29 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part28 if stride3.k == 1 else 1.0),"
+                        " estimate.part23 if stride1.k == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0)"
+                    ),
+                ),
+                ("estimate.part43", "float(cdiv(E, tile.e) * estimate.part39)"),
+                ("estimate.part44", "estimate.part39 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part45", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit"),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + estimate.part41 * estimate.part42 + float(estimate.part40) *"
+                        " (0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part28 if stride3.v == 1 else 1.0), estimate.part30"
+                        " if stride1.v == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " estimate.part43 * (0.0 + 1.0 * estimate.part30 * estimate.part24 * estimate.part26 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part26 if stride3.o == 1"
+                        " else 1.0), estimate.part24 * (estimate.part26 if estimate.part24 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part30 *"
+                        " (estimate.part24 if estimate.part30 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0))) + 0.0 + float(estimate.part44) * estimate.part42 + 0.0 +"
+                        " float(estimate.part39) * (0.0 +"
+                        " (1.0 * estimate.part24 * estimate.part26 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part24 if stride2.lse == 1 else 1.0),"
+                        " estimate.part26 * (estimate.part24 if estimate.part26 >= float(stride2.lse) else 1.0)"
+                        " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + 1.0 *"
+                        " (0.0 + estimate.part45 + estimate.part45 +"
+                        " (1.0 * estimate.part24 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part24 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part20 - estimate.part21) *"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part40 * cdiv(D, tile.d), estimate.part40, cdiv(E, tile.e) *"
+                        " estimate.part39, cdiv(E, tile.e), estimate.part44, estimate.part39 * cdiv(L, tile.j),"
+                        " estimate.part39, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part47", "float(cdiv(estimate.part33, gpu.sms)) * estimate.part46 / rate.clock"),
+                (
+                    "estimate.part48",
+                    (
+                        "fitted.nest_issue * float(estimate.part14 * estimate.part10 * 3 + estimate.part11 +"
+                        " estimate.part14) + (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
+                        " (0.0 if min(estimate.part12, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
+                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))"
+                    ),
+                ),
+                ("estimate.part49", "cdiv(tile.j, estimate.part13) * estimate.part10 * 11"),
+                ("estimate.part50", "12 + (1 if given.slope else 0) + (29 if given.cap else 0)"),
                 (
                     "estimate.part51",
                     (
-                        "float(cdiv(tile.h * tile.t * estimate.part50, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part50))"
+                        "0.0 + float(estimate.part18) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part9 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0))"
                     ),
                 ),
+                ("estimate.part52", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part52",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.e * tile.h))",
-                ),
-                ("estimate.part53", "float(estimate.part23 * cdiv(L, tile.j))"),
-                ("estimate.part54", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part55", "gcd(16, stride2.lse if with_lse else 0)"),
-                ("estimate.part56", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part57",
+                    "estimate.part53",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part25 * estimate.part40 + float(estimate.part24) *"
-                        " (float(estimate.part41 + estimate.part9 * estimate.part42 + estimate.part8 + estimate.part10"
-                        " * 12) + fitted.nest_access * float(cdiv(estimate.part8,"
-                        " max(min(min(estimate.part37 if gcd(16, stride2.v, stride1.v) < 16"
-                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part37 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e)))) +"
-                        " estimate.part45) + estimate.part33 *"
-                        " (float(estimate.part46 + estimate.part47 * 10 + estimate.part48) + fitted.nest_access *"
-                        " float(cdiv(estimate.part47, max(min(min(estimate.part37"
-                        " if gcd(16, stride2.o, stride1.o) < 16 else gcd(16, stride2.o, stride1.o), 16, 8)"
-                        " if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part37 if estimate.part49 < 16 else estimate.part49, 16, 8)"
+                        "max(min(min(estimate.part3 if gcd(16, stride2.o, stride1.o) < 16"
+                        " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
+                        " min(min(estimate.part3 if estimate.part52 < 16 else estimate.part52, 16, 8)"
                         " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part37 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e)))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part51 +"
-                        " float(cdiv(tile.e * tile.h * tile.t * estimate.part52, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part52)))) + float(cdiv(E, tile.e)) *"
-                        " (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle * 0.0) + float(estimate.part34) *"
-                        " estimate.part40 + estimate.part53 *"
-                        " (float(estimate.part41 + estimate.part9 * (estimate.part42 + (1 if with_lse else 0))) +"
-                        " fitted.nest_access * 0.0 + estimate.part45) + float(estimate.part23) *"
-                        " (float(estimate.part46 + estimate.part48 * (23 if with_lse else 0)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part48, max(min(min(1 if estimate.part54 < 16"
-                        " else estimate.part54, 16, 4) if stride2.lse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride1.lse == 1"
-                        " else 1, tile.t))) if with_lse else 0) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part51 + estimate.part51)) + 1.0 *"
-                        " (float(cdiv(1, config.warps * gpu.warp_size) * 6 +"
-                        " cdiv(tile.h, config.warps * gpu.warp_size) * 21) + fitted.nest_access *"
-                        " float(estimate.part4 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part37 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.slope == 1 else 1, tile.h)) if given.slope else 0)) + fitted.nest_shuffle * 0.0))"
+                        " min(min(estimate.part3 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
+                ("estimate.part54", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))"),
                 (
-                    "estimate.part58",
+                    "estimate.part55",
                     (
-                        "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
+                        "fitted.nest_shuffle * log2(float(estimate.part54)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part54 else 0.0)"
                     ),
                 ),
-                ("estimate.part59", "fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part44)))"),
+                ("estimate.part56", "float(estimate.part8 * estimate.part10) * estimate.part55"),
+                ("estimate.part57", "float(estimate.part39 * cdiv(L, tile.j))"),
+                ("estimate.part58", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part59", "gcd(16, stride2.lse if with_lse else 0)"),
                 (
                     "estimate.part60",
                     (
-                        "0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 0.0 * fitted.nest_memory_latency"
+                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4) if stride2.lse == 1"
+                        " else 1, tile.h), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride1.lse == 1 else 1, tile.t))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                (
+                    "estimate.part61",
+                    (
+                        "fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part41 * estimate.part48 + float(estimate.part40) *"
+                        " (fitted.nest_issue * float(estimate.part49 + estimate.part18 * estimate.part50 +"
+                        " estimate.part16 * cdiv(tile.j, estimate.part13) + estimate.part19 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.j, estimate.part13),"
+                        " estimate.part15)) + (0.0 if min(estimate.part15,"
+                        " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part7"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17))) + estimate.part51 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part43 *"
+                        " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part16 * estimate.part10 * 10 +"
+                        " estimate.part8 * estimate.part10) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part10, estimate.part53))"
+                        " + (0.0 if min(estimate.part53, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
+                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part16 * estimate.part10)))) +"
+                        " (0.0 + estimate.part56 + float(estimate.part16 * estimate.part10) * estimate.part55) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part44) * estimate.part48 + estimate.part57 *"
+                        " (fitted.nest_issue * float(estimate.part49 + estimate.part18 *"
+                        " (estimate.part50 + (2 if with_lse else 0))) + 0.0 + estimate.part51 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part39) *"
+                        " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part8 * estimate.part10 *"
+                        " (23 if with_lse else 0)) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part8 * estimate.part10, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8 * estimate.part10)) if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part56 + estimate.part56) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(6 + estimate.part8 * 21) +"
+                        " (0.0 + estimate.part61 + estimate.part61 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part8, estimate.part4)) +"
+                        " (0.0 if min(estimate.part4, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8))"
+                        " if given.slope else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "float(cdiv(estimate.part33, gpu.sms) * config.warps * gpu.warp_size) * estimate.part62 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "max(float(cdiv(estimate.part33, gpu.sms)) / estimate.part32,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                ("estimate.part65", "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))"),
+                ("estimate.part66", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part67",
+                    (
+                        "0.0 + estimate.part41 * estimate.part65 + float(estimate.part40) * (2.0 / estimate.part66) +"
+                        " estimate.part43 * (0.0 / estimate.part66) + float(cdiv(E, tile.e)) * (0.0 / estimate.part66)"
+                        " + float(estimate.part44) * estimate.part65 + estimate.part57 * (0.0 / estimate.part66) +"
+                        " float(estimate.part39) * (0.0 / estimate.part66) + 1.0 * (1.0 / estimate.part66)"
+                    ),
+                ),
+                ("estimate.part68", "0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13))"),
+                (
+                    "estimate.part69",
+                    (
+                        "(estimate.part64 * (estimate.part67 * fitted.nest_memory_latency +"
+                        " (0.0 + float(estimate.part40) * (0.0 + log2(float(estimate.part9))) + estimate.part43 *"
+                        " estimate.part68 + 0.0 + 0.0 + estimate.part57 * (0.0 + log2(float(estimate.part9))) +"
+                        " float(estimate.part39) * estimate.part68 + 0.0) * fitted.nest_shuffle_latency +"
+                        " estimate.part62 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part46) + max(estimate.part64 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part70", "float(estimate.part33) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N + E"),
             ),
@@ -2471,7 +2730,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -2516,19 +2775,20 @@ DESCRIPTION = runtime.Description(
                         "tile.e",
                         "divides(tile.e, E)",
                         "tile.t",
+                        "config.stages",
+                        "gcd(16, E, stride3.o, stride2.o) if gcd(16, E, stride3.o, stride2.o) < 16 else 1",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "with_lse",
                         "tile.j",
                         "given.slope",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "tile.d",
-                        "config.stages",
                         "divides(tile.d, D)",
                         "causal",
                         "given.window",
                         "given.ahead",
                         "given.cap",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "with_lse",
                     ),
                     options=(
                         ("debug", "True"),

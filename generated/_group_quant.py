@@ -72,7 +72,7 @@ def group_quant_split_partials(
         v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-        row_max_acc = kl.maximum(row_max_acc, tl.where(i_mask, tl.abs(v), float("-inf")))
+        row_max_acc = tl.where(i_mask, kl.maximum(row_max_acc, tl.abs(v)), row_max_acc)
     row_max = kl.max(row_max_acc, 2, keep_dims=True)
     partial_max_ptrs = (
         partial_max_ptr + i_part * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
@@ -165,8 +165,8 @@ def group_quant_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     g_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    Q: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, I_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y, scale."""
     pid = tl.program_id(0).to(INT)
@@ -177,7 +177,7 @@ def group_quant_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = (i < group) | EVEN_I
+    i_mask = ((i < group) | EVEN_I) & (i < USED_I)
     if OVERLAP == "prefetch":
         i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i_sector) * x_stride_1
@@ -232,7 +232,7 @@ def group_quant_looped(
         v = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
 
         # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-        row_max_acc = kl.maximum(row_max_acc, tl.where(i_mask, tl.abs(v), float("-inf")))
+        row_max_acc = tl.where(i_mask, kl.maximum(row_max_acc, tl.abs(v)), row_max_acc)
     row_max = kl.max(row_max_acc, 2, keep_dims=True)
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
@@ -253,4 +253,4 @@ def group_quant_looped(
     tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="10d2b3ec9a18")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="4840a250b13e")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant",
-    digest="10d2b3ec9a18",
+    digest="4840a250b13e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,84 +32,91 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="ba653b81bb35",
-            preferred=(
-                "M * (N / group) < 4 * gpu.sms and group > 16384"
-                " and (not launch.l2_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))"
-            ),
+            digest="c4df11387119",
+            preferred="M * (N / group) < 4 * gpu.sms and group > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(group, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N / group, min(2 * gpu.tile // tile.i, N / group * M // (2 * gpu.sms)))",
+                    "fit(N / group, 2 * gpu.tile // tile.i)",
+                    alternatives=(
+                        "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g * tile.i), gpu.tile // 2 // (tile.g * tile.i), M *"
+                            " cdiv(N / group, tile.g) // (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(group, tile.i), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1))",
+                    alternatives=(
+                        (
+                            "fit(cdiv(group, tile.i), 4 * (4 * gpu.sms //"
+                            " max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.pdl else 'none'",
+                    (
+                        "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i >"
+                        " 16384 * gpu.sms or cdiv(cdiv(group, tile.i), split.i) > 2)"
+                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i <= 32768"
+                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 * bytes_of(T)) +"
-                " max(float(estimate.part2 * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
-                " float(estimate.part4) * estimate.part16 / fitted.nest_cache_bytes / rate.clock,"
-                " float(estimate.part4 * config.warps * gpu.warp_size) * estimate.part27 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(estimate.part4) /"
-                " max(min(min(rate.registers // (min(min(estimate.part14, 255.0), estimate.part15) *"
-                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part5 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part26)))) + estimate.part27 * estimate.part29 + estimate.part16 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3 * tiles(split.i, 1)) *"
-                " fitted.nest_dispatch / rate.clock)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 * bytes_of(T)) + estimate.part30 + float(estimate.part1)) / rate.memory,"
-                " float(estimate.part31) * estimate.part35 / fitted.nest_cache_bytes / rate.clock,"
-                " float(estimate.part31 * config.warps * gpu.warp_size) * estimate.part40 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(estimate.part31) /"
-                " max(min(min(rate.registers // (min(min(estimate.part34, 255.0), estimate.part15) *"
-                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part39)))) + estimate.part40 * estimate.part29 + estimate.part35 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3 * tiles(group, tile.i)) *"
-                " fitted.nest_dispatch / rate.clock)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part44) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part30 + float(M * (N / group) * 4)) / rate.memory,"
-                " float(cdiv(estimate.part45, gpu.sms)) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part45, gpu.sms) * estimate.part48) * estimate.part56 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(cdiv(estimate.part45, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part48)), rate.threads //"
-                " float(estimate.part48)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part55)))) + estimate.part56 *"
-                " max(estimate.part44 / 4.0, fitted.nest_instruction_latency) + estimate.part52 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part45) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + float(estimate.part1 * bytes_of(T)) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part25, estimate.part32, estimate.part38, estimate.part39) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part25 + estimate.part32 + estimate.part38 +"
+                " estimate.part39)) + (estimate.part0 +"
+                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part1 * bytes_of(T)) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0)"
+                " + estimate.part41 + (0.0 + float(estimate.part1))) / rate.memory, estimate.part57, estimate.part61,"
+                " estimate.part64, estimate.part65) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part57 + estimate.part61 + estimate.part64 + estimate.part65)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part69) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 + (0.0 + float(M * (N / group) * 4))) /"
+                " rate.memory, estimate.part83, estimate.part88, estimate.part90, estimate.part91) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part83 + estimate.part88 + estimate.part90 +"
+                " estimate.part91))"
             ),
             terms=(
                 ("stride3.partial_max", "M * (N / group) if split.i > 1 else 0"),
@@ -131,9 +138,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part11",
                     (
                         "0.0 + estimate.part10 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(estimate.part9 if stride2.x == 1"
-                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.x == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 (
@@ -143,237 +150,414 @@ DESCRIPTION = runtime.Description(
                         " if stride1.partial_max == 1 else 1.0"
                     ),
                 ),
-                ("estimate.part13", "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part13) + float(estimate.part13))"
-                    ),
-                ),
-                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part14", "gcd(16, group, stride2.x) if gcd(16, group, stride2.x) < 16 else 1"),
+                ("estimate.part15", "gcd(16, stride2.x, group) < 16"),
                 (
                     "estimate.part16",
                     (
-                        "0.0 + estimate.part5 * estimate.part11 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
-                        " max(32.0 / (max(estimate.part9 if stride2.partial_max == 1 else 1.0, estimate.part12) *"
-                        " 4.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - min(min(estimate.part14, 255.0), estimate.part15)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(group, tile.i), split.i), 1)))"
-                    ),
-                ),
-                ("estimate.part17", "cdiv(tile.i * tile.g, config.warps * gpu.warp_size)"),
-                ("estimate.part18", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part19", "gcd(16, group, stride2.x) if gcd(16, group, stride2.x) < 16 else 1"),
-                ("estimate.part20", "gcd(16, stride2.x, group) < 16"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part19 if estimate.part18"
+                        "max(min(min(estimate.part14 if estimate.part13"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part19 if estimate.part20"
+                        " min(min(estimate.part14 if estimate.part15"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part22", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part23",
+                    "estimate.part17",
+                    "max(min(estimate.part16, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part18",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.i)))",
+                ),
+                (
+                    "estimate.part19",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.g * tile.i)))",
+                ),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part17))"),
+                ("estimate.part21", "cdiv(tile.i, estimate.part20) * estimate.part18 * estimate.part19"),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18 * estimate.part19)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21) + float(estimate.part21) + fitted.nest_registers *"
+                        " float(estimate.part21))"
+                    ),
+                ),
+                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part24",
+                    (
+                        "(0.0 + estimate.part5 * estimate.part11 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_max == 1"
+                        " else 1.0), estimate.part12) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(group, tile.i), split.i), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part25", "float(estimate.part4) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part17 > 1 else 1"),
+                (
+                    "estimate.part27",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride1.partial_max, M) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, M), 16, 4)"
                         " if stride2.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part24", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
+                ("estimate.part28", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
                 (
-                    "estimate.part25",
-                    "min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.partial_max == 1 else 1",
+                    "estimate.part29",
+                    "min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.partial_max == 1 else 1",
                 ),
+                ("estimate.part30", "max(min(estimate.part27, tile.m), min(estimate.part29, tile.g))"),
                 (
-                    "estimate.part26",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.i, max(min(estimate.part21,"
-                        " cdiv(tile.m * tile.g * tile.i, config.warps * gpu.warp_size)), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
+                    "estimate.part31",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (float(estimate.part13 * 3 + estimate.part17) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part21)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part22, max(min(estimate.part23, tile.m),"
-                        " min(estimate.part25, tile.g)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part26, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part26)))))"
+                        " (fitted.nest_issue * float(estimate.part21 * 4 + cdiv(tile.i, estimate.part20) *"
+                        " estimate.part18) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part21, estimate.part16))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part18) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part30))"
+                        " + (0.0 if min(estimate.part30, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part18 * estimate.part19)))) +"
+                        " (0.0 + float(estimate.part18 * estimate.part19) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part17)))) +"
+                        " (fitted.nest_across_warps if estimate.part20 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part17)) else 0.0))) + 0.0))"
                     ),
                 ),
-                ("estimate.part28", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part29", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part30",
-                    (
-                        "max(float(min(M * (N / group) * split.i, estimate.part2) * 4) - fitted.nest_l2_share *"
-                        " rate.l2_bytes, 0.0)"
-                    ),
+                    "estimate.part32",
+                    "float(estimate.part4 * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes / rate.clock",
                 ),
-                ("estimate.part31", "cdiv(estimate.part3 * tiles(group, tile.i), gpu.sms)"),
-                ("estimate.part32", "float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0"),
-                ("estimate.part33", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
+                ("estimate.part33", "0.0 + estimate.part10 * float(bytes_of(T))"),
                 (
                     "estimate.part34",
-                    "16.0 + (fitted.nest_registers * float(estimate.part13 + estimate.part33) + 0.0) + 1.0",
-                ),
-                (
-                    "estimate.part35",
                     (
-                        "0.0 + 1.0 * (estimate.part11 + 1.0 * estimate.part8 * estimate.part9 * float(max(split.i, 1))"
-                        " * 4.0 * max(32.0 / (max(max(estimate.part32, estimate.part9 *"
-                        " (float(max(split.i, 1)) if estimate.part9 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part12) * 4.0), 1.0) + estimate.part10 * 1.0"
-                        " * max(32.0 / (max(estimate.part9 if stride2.y == 1"
-                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * 1.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - min(min(estimate.part34, 255.0), estimate.part15)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "max(float(estimate.part4) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part22, 255.0), estimate.part23), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part26 - 1) * estimate.part33, 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
+                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part36",
+                    (
+                        "0.0 + estimate.part5 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 * (0.0 / estimate.part35)"
+                    ),
+                ),
+                ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part38",
+                    (
+                        "(estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part31 * estimate.part37 + estimate.part24) +"
+                        " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part39", "float(estimate.part3 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part40", "float(min(M * (N / group) * split.i, estimate.part2) * 4)"),
+                (
+                    "estimate.part41",
+                    (
+                        "estimate.part40 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part42", "cdiv(estimate.part3 * tiles(group, tile.i), gpu.sms)"),
+                ("estimate.part43", "1.0 * estimate.part8 * estimate.part9 * float(max(split.i, 1)) * 4.0"),
+                ("estimate.part44", "max(1.0, float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0)"),
+                (
+                    "estimate.part45",
                     "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
                 ),
                 (
-                    "estimate.part37",
+                    "estimate.part46",
                     (
-                        "max(min(min(estimate.part36 if estimate.part18"
+                        "max(min(min(estimate.part45 if estimate.part13"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part36 if estimate.part20"
+                        " min(min(estimate.part45 if estimate.part15"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part47",
+                    (
+                        "max(min(estimate.part46, max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m *"
+                        " tile.g) // (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.i)))",
+                ),
+                (
+                    "estimate.part49",
+                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part47))) * estimate.part48",
+                ),
+                (
+                    "estimate.part50",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.g * tile.i)))",
+                ),
+                (
+                    "estimate.part51",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.i) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.i), 16, 4)"
                         " if stride3.partial_max == 1 else 1, next_power_of_2(split.i))"
                     ),
                 ),
-                (
-                    "estimate.part39",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.i), max(min(estimate.part37,"
-                        " cdiv(max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g), config.warps"
-                        " * gpu.warp_size)), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part17 + estimate.part13 * 13 +"
-                        " estimate.part22 * 9 + estimate.part33 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part37) +"
-                        " cdiv(estimate.part33, max(estimate.part38, min(estimate.part23, tile.m),"
-                        " min(estimate.part25, tile.g))) +"
-                        " cdiv(estimate.part13, max(min(min(estimate.part36 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16) if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part36 if gcd(16, stride2.y, group) < 16"
-                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i)))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.g * tile.m * estimate.part39, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part39)))))"
-                    ),
-                ),
-                ("estimate.part41", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
-                ("estimate.part42", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part41))"),
-                ("estimate.part43", "next_power_of_2(split.i) * estimate.part42 * estimate.part41"),
-                ("estimate.part44", "float(fit(8, estimate.part43 // 512))"),
-                ("estimate.part45", "tiles(M, estimate.part42) * tiles(N / group, estimate.part41)"),
-                ("estimate.part46", "estimate.part7 / float(cdiv(max(N / group, 1), estimate.part41))"),
-                ("estimate.part47", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part42))"),
-                ("estimate.part48", "fit(8, estimate.part43 // 512) * gpu.warp_size"),
-                (
-                    "estimate.part49",
-                    "cdiv(estimate.part41 * estimate.part42 * next_power_of_2(split.i), estimate.part48)",
-                ),
-                ("estimate.part50", "16.0 + (fitted.nest_registers * float(estimate.part49) + 0.0) + 1.0"),
-                ("estimate.part51", "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part48))"),
-                (
-                    "estimate.part52",
-                    (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part46 * estimate.part47 * float(max(split.i, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(estimate.part32, estimate.part47 *"
-                        " (float(max(split.i, 1)) if estimate.part47 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 if estimate.part46 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part46 * estimate.part47"
-                        " * 4.0 * max(32.0 / (max(estimate.part47 if stride2.scale == 1"
-                        " else 1.0, estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride2.scale)"
-                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - estimate.part51) * float(estimate.part48) * 1.0)"
-                    ),
-                ),
+                ("estimate.part52", "max(estimate.part51, min(estimate.part27, tile.m), min(estimate.part29, tile.g))"),
                 (
                     "estimate.part53",
                     (
-                        "max(estimate.part38, min(estimate.part23, estimate.part42),"
-                        " min(estimate.part25, estimate.part41))"
+                        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part47, tile.m *"
+                        " tile.g))"
                     ),
                 ),
-                ("estimate.part54", "gcd(16, stride2.scale, N / group)"),
+                (
+                    "estimate.part54",
+                    "estimate.part48 * estimate.part50 * cdiv(next_power_of_2(split.i), estimate.part53)",
+                ),
                 (
                     "estimate.part55",
                     (
-                        "min(next_power_of_2(split.i), cdiv(estimate.part48 *"
-                        " max(min(estimate.part53, cdiv(estimate.part43, estimate.part48)), 1), estimate.part41 *"
-                        " estimate.part42))"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part49 * estimate.part50) +"
+                        " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part49 * estimate.part50,"
+                        " estimate.part54))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part56",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(estimate.part41 * estimate.part42, estimate.part48) * 9 + estimate.part49 * 2) +"
-                        " fitted.nest_access * float(cdiv(estimate.part49, estimate.part53) +"
-                        " cdiv(cdiv(estimate.part41 * estimate.part42, estimate.part48),"
-                        " max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
-                        " if stride2.scale == 1 else 1, estimate.part42),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride1.scale == 1"
-                        " else 1, estimate.part41)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(estimate.part41 * estimate.part42 * estimate.part55, estimate.part48)) *"
-                        " log2(float(estimate.part55)))))"
+                        "(0.0 + 1.0 * (estimate.part11 + estimate.part43 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part9 *"
+                        " (float(max(split.i, 1)) if estimate.part9 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part12) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part40 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part10 * 1.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.y == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part9 if estimate.part6 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
+                        " * 1.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part55 - min(min(estimate.part55, 255.0), estimate.part23)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("estimate.part57", "float(estimate.part42) * estimate.part56 / rate.clock"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part58",
                     (
-                        "(32768 if max(bytes_of(T), 1, 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 1, 2) <= 4 and divides(16, group) and group > 24576"
-                        " and group * bytes_of(T) <= 524288 else 0"
+                        "max(min(min(estimate.part45 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+                        " if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part45 if gcd(16, stride2.y, group) < 16"
+                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
                     ),
                 ),
+                (
+                    "estimate.part59",
+                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part47, tile.m * tile.g))",
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 + estimate.part49 *"
+                        " estimate.part50 * 13 + estimate.part48 * estimate.part50 * 9 + estimate.part54 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part46))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part52)) +"
+                        " (0.0 if min(estimate.part52, cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part54))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part49 * estimate.part50, estimate.part58)) +"
+                        " (0.0 if min(estimate.part58, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
+                        " == estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part49 * estimate.part50)))) +"
+                        " (0.0 + float(estimate.part48 * estimate.part50) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part59)) +"
+                        " (fitted.nest_across_warps if estimate.part53 > estimate.part59 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    "float(estimate.part42 * config.warps * gpu.warp_size) * estimate.part60 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "max(float(estimate.part42) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part55, 255.0), estimate.part23), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part33 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part63", "0.0 + 1.0 * (1.0 / estimate.part35)"),
+                (
+                    "estimate.part64",
+                    (
+                        "(estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part60 * estimate.part37 + estimate.part56) +"
+                        " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part65", "float(estimate.part3 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part66", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
+                ("estimate.part67", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part66))"),
+                ("estimate.part68", "next_power_of_2(split.i) * estimate.part67 * estimate.part66"),
+                ("estimate.part69", "float(fit(8, estimate.part68 // 512))"),
+                ("estimate.part70", "tiles(M, estimate.part67) * tiles(N / group, estimate.part66)"),
+                ("estimate.part71", "estimate.part7 / float(cdiv(max(N / group, 1), estimate.part66))"),
+                ("estimate.part72", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part67))"),
+                ("estimate.part73", "1.0 * estimate.part71 * estimate.part72 * float(max(split.i, 1)) * 4.0"),
+                (
+                    "estimate.part74",
+                    (
+                        "max(estimate.part51, min(estimate.part27, estimate.part67),"
+                        " min(estimate.part29, estimate.part66))"
+                    ),
+                ),
+                ("estimate.part75", "fit(8, estimate.part68 // 512) * gpu.warp_size"),
+                ("estimate.part76", "max(min(estimate.part74, estimate.part68 // estimate.part75), 1)"),
+                (
+                    "estimate.part77",
+                    (
+                        "cdiv(estimate.part66, min(estimate.part75, cdiv(estimate.part66, estimate.part76))) *"
+                        " cdiv(estimate.part67, min(estimate.part67,"
+                        " cdiv(estimate.part75 * estimate.part76, estimate.part66)))"
+                    ),
+                ),
+                (
+                    "estimate.part78",
+                    (
+                        "min(next_power_of_2(split.i), cdiv(estimate.part75 * estimate.part76, estimate.part67 *"
+                        " estimate.part66))"
+                    ),
+                ),
+                ("estimate.part79", "estimate.part77 * cdiv(next_power_of_2(split.i), estimate.part78)"),
+                (
+                    "estimate.part80",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part79) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part79, estimate.part77))) + 1.0"
+                    ),
+                ),
+                ("estimate.part81", "min(min(estimate.part80, 255.0), rate.registers / float(estimate.part75))"),
+                (
+                    "estimate.part82",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part73 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part72 *"
+                        " (float(max(split.i, 1)) if estimate.part72 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part71 *"
+                        " (estimate.part72 if estimate.part71 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 + 1.0 * estimate.part71 *"
+                        " estimate.part72 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part72 if stride2.scale == 1 else 1.0), estimate.part71 *"
+                        " (estimate.part72 if estimate.part71 >= float(stride2.scale) else 1.0)"
+                        " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part80 - estimate.part81) * float(estimate.part75) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part83", "float(cdiv(estimate.part70, gpu.sms)) * estimate.part82 / rate.clock"),
+                ("estimate.part84", "gcd(16, stride2.scale, N / group)"),
+                (
+                    "estimate.part85",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+                        " if stride2.scale == 1 else 1, estimate.part67),"
+                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4) if stride1.scale == 1"
+                        " else 1, estimate.part66))"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part76, estimate.part67 *"
+                        " estimate.part66))"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part77 * 9 + estimate.part79 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part79, estimate.part74)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part77, estimate.part85)) +"
+                        " (0.0 if min(estimate.part85, cdiv(estimate.part66 * estimate.part67, estimate.part75)) =="
+                        " estimate.part76 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part77)))) + (0.0 + float(estimate.part77) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part86)) +"
+                        " (fitted.nest_across_warps if estimate.part78 > estimate.part86 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "float(cdiv(estimate.part70, gpu.sms) * estimate.part75) * estimate.part87 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "max(float(cdiv(estimate.part70, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part81, rate.threads) / float(estimate.part75),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part73), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "(estimate.part89 * (estimate.part63 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part78)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part87 * max(estimate.part69 / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part82) + max(estimate.part89 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part91", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.238"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -389,7 +573,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
                 "split.i <= next_power_of_2(cdiv(group, tile.i))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.i", "M", "N / group"), role="scratch"),
@@ -488,8 +672,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="989ca59e781c",
-            preferred="next_power_of_2(group) <= 16384",
+            digest="8d33e4993a6d",
+            preferred="next_power_of_2(group) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.g",
@@ -497,6 +681,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(N / group, min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
                         " next_power_of_2(group))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N / group, min(min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
+                            " next_power_of_2(group), gpu.tile // 2 // next_power_of_2(group)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -506,135 +696,226 @@ DESCRIPTION = runtime.Description(
                         "fit(M, min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
                         " (tile.g * next_power_of_2(group)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
+                            " (tile.g * next_power_of_2(group)), gpu.tile // 2 // (tile.g * next_power_of_2(group))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'stream' if 0.0 + float(min(M * (N / group) * group, M * N)) + float(M * (N / group) * 4) <="
+                        " rate.l2_bytes else 'default'"
+                    ),
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
+                        " next_power_of_2(group) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * next_power_of_2(group) <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(estimate.part0 * bytes_of(T) + estimate.part0 + M * (N / group)"
-                " * 4) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part8 / fitted.nest_cache_bytes"
-                " / rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14"
-                " * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part1, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part13)))) + estimate.part14 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) +"
+                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part15,"
+                " estimate.part21, estimate.part24, estimate.part25) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part15 + estimate.part21 + estimate.part24 + estimate.part25))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * next_power_of_2(group) > 16384"
-                        " * gpu.sms and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
-                        " next_power_of_2(group) <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
                 ("estimate.part0", "min(M * (N / group) * group, M * N)"),
                 ("estimate.part1", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
                 ("estimate.part2", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
                 ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part4", "1.0 * float(max(group, 1)) * estimate.part2 * estimate.part3"),
-                ("estimate.part5", "cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part6", "16.0 + (fitted.nest_registers * float(estimate.part5) + 0.0) + 1.0"),
                 (
-                    "estimate.part7",
-                    "min(min(estimate.part6, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(estimate.part3 if stride2.x == 1"
-                        " else 1.0, float(max(group, 1)) *"
-                        " (estimate.part3 if float(max(group, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T))), 1.0) + estimate.part4 * 1.0 *"
-                        " max(32.0 / (max(estimate.part3 if stride2.y == 1"
-                        " else 1.0, float(max(group, 1)) *"
-                        " (estimate.part3 if float(max(group, 1)) >= float(stride2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * 1.0), 1.0) + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
-                        " max(32.0 / (max(estimate.part3 if stride2.scale == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.scale)"
-                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part6 - estimate.part7) * float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part9", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part10",
+                    "estimate.part5",
                     "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
                 ),
                 (
-                    "estimate.part11",
+                    "estimate.part6",
                     (
-                        "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, stride2.x, group) < 16"
+                        " min(min(estimate.part5 if gcd(16, stride2.x, group) < 16"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, next_power_of_2(group)))"
                     ),
                 ),
-                ("estimate.part12", "gcd(16, stride2.scale, N / group)"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(estimate.part6, tile.m * tile.g * next_power_of_2(group) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part7))"),
+                (
+                    "estimate.part9",
+                    (
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part7,"
+                        " next_power_of_2(group))))"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "cdiv(cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
+                        " if next_power_of_2(group) >= 1024 and divides(64, group)"
+                        " else next_power_of_2(group), estimate.part8) * estimate.part9"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.g *"
+                        " next_power_of_2(group))))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10 * estimate.part11) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part10 * estimate.part11, estimate.part9 *"
+                        " estimate.part11))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part13",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(group), max(min(estimate.part11,"
-                        " cdiv(tile.m * tile.g * next_power_of_2(group), config.warps * gpu.warp_size)), 1)))"
-                    ),
+                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part14",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) +"
-                        " cdiv(next_power_of_2(group) * tile.g, config.warps * gpu.warp_size) + estimate.part5 * 15 +"
-                        " estimate.part9 * 9) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part11) +"
-                        " cdiv(estimate.part5, max(min(min(estimate.part10 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16) if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, stride2.y, group) < 16"
-                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1"
-                        " else 1, next_power_of_2(group)))) +"
-                        " cdiv(estimate.part9, max(min(min(1 if gcd(16, stride1.scale, M) < 16"
-                        " else gcd(16, stride1.scale, M), 16, 4) if stride2.scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part12 < 16 else estimate.part12, 16, 4) if stride1.scale == 1"
-                        " else 1, tile.g)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part13)))))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.x == 1 else 1.0),"
+                        " float(max(group, 1)) * (estimate.part3 if float(max(group, 1)) >= float(stride2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part4 * 1.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.y == 1 else 1.0),"
+                        " float(max(group, 1)) * (estimate.part3 if float(max(group, 1)) >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 1.0)) + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.scale == 1 else 1.0),"
+                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.scale) else 1.0)"
+                        " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("estimate.part15", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part14 / rate.clock"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+                        " if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part5 if gcd(16, stride2.y, group) < 16"
+                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1"
+                        " else 1, next_power_of_2(group)))"
+                    ),
+                ),
+                ("estimate.part17", "gcd(16, stride2.scale, N / group)"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+                        " if stride2.scale == 1 else 1, tile.m),"
+                        " min(min(1 if estimate.part17 < 16 else estimate.part17, 16, 4) if stride1.scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part7))"),
+                (
+                    "estimate.part20",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9 + estimate.part10 + estimate.part10 *"
+                        " estimate.part11 * 16 + estimate.part9 * estimate.part11 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part6)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part7"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part10 * estimate.part11))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part11, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part9 * estimate.part11)))) +"
+                        " (0.0 + float(estimate.part9 * estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+                        " (fitted.nest_across_warps if estimate.part8 > estimate.part19 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part4 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part24",
+                    (
+                        "(estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part14) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part25", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -648,7 +929,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -667,7 +948,15 @@ DESCRIPTION = runtime.Description(
                         "tile.g",
                         "group",
                         "next_power_of_2(group)",
-                        "divides(next_power_of_2(group), group)",
+                        (
+                            "divides(cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
+                            " if next_power_of_2(group) >= 1024 and divides(64, group)"
+                            " else next_power_of_2(group), group)"
+                        ),
+                        (
+                            "cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
+                            " if next_power_of_2(group) >= 1024 and divides(64, group) else next_power_of_2(group)"
+                        ),
                         "config.overlap",
                         "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
                         "cdiv(next_power_of_2(group), 16)",
@@ -680,195 +969,278 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="86b73f7f1d64",
-            preferred="True",
+            digest="ecaa368e7883",
+            preferred="group > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "launch.l2_tile if launch.l2_tile else fit(group, 2 * gpu.tile)",
+                    "fit(group, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
+                        "fit(group, 16384 if group > 8192 else 2 * gpu.tile)",
+                        "fit(group, 32768 if group > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N / group, min(2 * gpu.tile // tile.i, N / group * M // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i, N / group * M //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g * tile.i), gpu.tile // 2 // (tile.g * tile.i), M *"
+                            " cdiv(N / group, tile.g) // (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    (
-                        "32 if launch.elements == launch.l2_tile"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    "1 if launch.elements == launch.l2_tile else 3 if launch.elements <= 8192 else 1",
-                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob(
                     "cache",
                     ("default", "stream", "bypass"),
-                    "'bypass' if launch.elements == launch.l2_tile else 'default'",
+                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i > 16384 *"
+                        " gpu.sms or cdiv(group, tile.i) > 2)"
+                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(estimate.part0 * bytes_of(T)) + float(estimate.part0 * bytes_of(T)) *"
+                " (float(estimate.part0 * bytes_of(T)) + 1.0 * float(estimate.part0 * bytes_of(T)) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (float(estimate.part0 * bytes_of(T)) *"
-                " min(estimate.part4 / float(cdiv(estimate.part5, gpu.sms)), 1.0)), 0.0)) + float(estimate.part0) +"
-                " float(M * (N / group) * 4)) / rate.memory, float(cdiv(estimate.part5, gpu.sms)) * estimate.part11 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part5, gpu.sms)) / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part19 + estimate.part19 + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part5) * fitted.nest_dispatch / rate.clock))"
+                " max(float(estimate.part0 * bytes_of(T)) *"
+                " min(estimate.part16 / float(cdiv(estimate.part17, gpu.sms)), 1.0), 1.0), 0.0)) +"
+                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part20,"
+                " estimate.part27, estimate.part31, estimate.part32) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part20 + estimate.part27 + estimate.part31 + estimate.part32))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
                 ("estimate.part0", "min(M * (N / group) * group, M * N)"),
-                ("estimate.part1", "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part2",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1),"
-                        " fitted.nest_registers * float(estimate.part1) + 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part5", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
-                ("estimate.part6", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
-                ("estimate.part7", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8"),
-                (
-                    "estimate.part10",
-                    (
-                        "0.0 + estimate.part9 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(estimate.part8 if stride2.x == 1"
-                        " else 1.0, estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "0.0 + float(cdiv(group, tile.i)) * estimate.part10 + float(cdiv(group, tile.i)) *"
-                        " (estimate.part10 + estimate.part9 * 1.0 *"
-                        " max(32.0 / (max(estimate.part8 if stride2.y == 1"
-                        " else 1.0, estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * 1.0), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * estimate.part8 * 4.0 *"
-                        " max(32.0 / (max(estimate.part8 if stride2.scale == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.scale)"
-                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(group, tile.i), 1)))"
-                    ),
-                ),
-                ("estimate.part12", "cdiv(tile.i * tile.g, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part13",
+                    "estimate.part1",
                     "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part2",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part1 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.x, group) < 16"
+                        " min(min(estimate.part1 if gcd(16, stride2.x, group) < 16"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part15", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part16", "gcd(16, stride2.scale, N / group)"),
                 (
-                    "estimate.part17",
+                    "estimate.part3",
+                    "max(min(estimate.part2, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part4",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part3, tile.i)))",
+                ),
+                (
+                    "estimate.part5",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part3, tile.g * tile.i)))",
+                ),
+                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part3))"),
+                ("estimate.part7", "cdiv(tile.i, estimate.part6) * estimate.part4 * estimate.part5"),
+                (
+                    "estimate.part8",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.i, max(min(estimate.part14,"
-                        " cdiv(tile.m * tile.g * tile.i, config.warps * gpu.warp_size)), 1)))"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part7)"
                     ),
                 ),
                 (
+                    "estimate.part9",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part4 * estimate.part5)) +"
+                        " max(estimate.part8 + float(estimate.part7) + fitted.nest_registers * float(estimate.part7),"
+                        " estimate.part8 + 0.0 + fitted.nest_registers * float(estimate.part7))"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part11", "config.stages if estimate.part3 > 1 else 1"),
+                ("estimate.part12", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
+                ("estimate.part13", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
+                ("estimate.part14", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part15", "1.0 * estimate.part12 * estimate.part13 * estimate.part14"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part10, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part11 - 1) * (0.0 + estimate.part15 * float(bytes_of(T))), 0.0),"
+                        " 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part17", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
+                (
                     "estimate.part18",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
-                        " (float(estimate.part1 * 3 + estimate.part12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part14)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(group, tile.i)) * (float(estimate.part12 + estimate.part1 * 13) +"
-                        " fitted.nest_access * float(cdiv(estimate.part1, estimate.part14) +"
-                        " cdiv(estimate.part1, max(min(min(estimate.part13 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16) if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.y, group) < 16"
-                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i)))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part15 * 9) +"
-                        " fitted.nest_access * float(cdiv(estimate.part15,"
-                        " max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
-                        " if stride2.scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part16 < 16 else estimate.part16, 16, 4) if stride1.scale == 1"
-                        " else 1, tile.g)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part17)))))"
+                        "0.0 + estimate.part15 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14 if stride2.x == 1 else 1.0),"
+                        " estimate.part12 * (estimate.part14 if estimate.part12 >= float(stride2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "float(cdiv(group, tile.i)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                        " fitted.nest_shuffle_latency * 0.0)"
+                        "(0.0 + float(cdiv(group, tile.i)) * estimate.part18 + float(cdiv(group, tile.i)) *"
+                        " (estimate.part18 + estimate.part15 * 1.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if stride2.y == 1 else 1.0),"
+                        " estimate.part12 * (estimate.part14 if estimate.part12 >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 1.0))) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part13 * estimate.part14 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if stride2.scale == 1"
+                        " else 1.0), estimate.part13 * (estimate.part14"
+                        " if estimate.part13 >= float(stride2.scale) else 1.0) if stride1.scale == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(group, tile.i), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                ("estimate.part20", "float(cdiv(estimate.part17, gpu.sms)) * estimate.part19 / rate.clock"),
+                ("estimate.part21", "0.0 + fitted.nest_access * float(cdiv(estimate.part7, estimate.part2))"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part22",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part11 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part23",
                     (
-                        "(32768 if max(bytes_of(T), 1, 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 1, 2) <= 4 and divides(16, group) and group > 24576"
-                        " and group * bytes_of(T) <= 524288 else 0"
+                        "max(min(min(estimate.part1 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+                        " if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part1 if gcd(16, stride2.y, group) < 16"
+                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
                     ),
                 ),
+                ("estimate.part24", "gcd(16, stride2.scale, N / group)"),
+                (
+                    "estimate.part25",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+                        " if stride2.scale == 1 else 1, tile.m),"
+                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
+                        " (fitted.nest_issue * float(estimate.part7 * 4 + cdiv(tile.i, estimate.part6) *"
+                        " estimate.part4) + estimate.part21 + 0.0 + estimate.part22) + float(cdiv(group, tile.i)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.i, estimate.part6) * estimate.part4 + estimate.part7 *"
+                        " 13) + (estimate.part21 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part23))"
+                        " + (0.0 if min(estimate.part23, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
+                        " == estimate.part3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part7)))) + 0.0 + estimate.part22) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part4 + estimate.part4 * estimate.part5 * 9) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part4 * estimate.part5, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part4 * estimate.part5)))) +"
+                        " (0.0 + float(estimate.part4 * estimate.part5) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part3)))) +"
+                        " (fitted.nest_across_warps if estimate.part6 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part3)) else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "float(cdiv(estimate.part17, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part28", "max(float(cdiv(estimate.part17, gpu.sms)) / estimate.part16, 1.0)"),
+                (
+                    "estimate.part29",
+                    (
+                        "float(cdiv(group, tile.i)) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part11 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "0.0 + estimate.part29 + estimate.part29 + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "(estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part19) + max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part32", "float(estimate.part17) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -883,7 +1255,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(

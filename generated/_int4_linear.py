@@ -43,7 +43,7 @@ def int4_linear_product_align(
     x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
     i1_tiles, K, M,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
-    OVERLAP: tl.constexpr, I1_SECTORS: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -54,9 +54,10 @@ def int4_linear_product_align(
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
     i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
-        i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1_sector * x_stride_1
-        kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1_sector * x_stride_1
+            kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
     kl.pdl_wait(OVERLAP)
     x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
     x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1 * x_stride_1
@@ -188,8 +189,8 @@ def int4_linear_w_staged_tiled(
     w_staged_stride_1,
     n_tiles, k_tiles, N, K,
     OUTER_FIRST: tl.constexpr, INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, HAS_ZERO: tl.constexpr, Z: tl.constexpr,
-    N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    HAS_ZERO: tl.constexpr, Z: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
 ):
     """Each program computes one tile. Writes w_staged."""
     pid = tl.program_id(0).to(INT)
@@ -200,16 +201,17 @@ def int4_linear_w_staged_tiled(
     k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
     if OVERLAP == "prefetch":
-        w_ptrs = w_ptr + n * w_stride_0 + k // 2 * w_stride_1
-        kl.prefetch(w_ptrs, n_mask & k_mask)
-        if HAS_ZERO:
-            k_multiple_of = kl.multiple_of(k // Z * zero_stride_0, ALIGN)
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            w_ptrs = w_ptr + n * w_stride_0 + k // 2 * w_stride_1
+            kl.prefetch(w_ptrs, n_mask & k_mask)
+            if HAS_ZERO:
+                k_multiple_of = kl.multiple_of(k // Z * zero_stride_0, ALIGN)
+                n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
+                zero_ptrs = zero_ptr + k_multiple_of + n_sector * zero_stride_1
+                kl.prefetch(zero_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & k_mask & (Z != 0))
             n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
-            zero_ptrs = zero_ptr + k_multiple_of + n_sector * zero_stride_1
-            kl.prefetch(zero_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & k_mask & (Z != 0))
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
-        scale_ptrs = scale_ptr + kl.multiple_of(k // Z * scale_stride_0, ALIGN) + n_sector * scale_stride_1
-        kl.prefetch(scale_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & k_mask & (Z != 0))
+            scale_ptrs = scale_ptr + kl.multiple_of(k // Z * scale_stride_0, ALIGN) + n_sector * scale_stride_1
+            kl.prefetch(scale_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & k_mask & (Z != 0))
     kl.pdl_wait(OVERLAP)
 
     # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
@@ -472,4 +474,4 @@ def int4_linear_staged_operands_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="bb59cab6b922")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="90df176c3eae")

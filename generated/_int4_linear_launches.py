@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="bb59cab6b922",
+    digest="90df176c3eae",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="d6400f584ae1",
+            digest="bf333aa48149",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -227,9 +227,11 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " float(M * K * 2 + min(N * K, N * (K / 2)) + (estimate.part0 if given.zero else 0) + estimate.part0 *"
-                " 2 + M * N * 2) / rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share *"
-                " estimate.gemm.tile) / rate.clock if config.tail == 'halved' else 0.0) +"
+                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(min(N * K, N * (K / 2))) +"
+                " (1.0 * float(estimate.part0) if given.zero else 0.0) + 1.0 * float(estimate.part0 * 2) + 1.0 *"
+                " float(M * N * 2)) / rate.memory)) +"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
@@ -523,6 +525,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -715,7 +718,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="81250db43cca",
+            digest="5685d7d4ad0d",
             applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
             preferred="True",
             knobs=(
@@ -725,7 +728,12 @@ DESCRIPTION = runtime.Description(
                     "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
                     group="_1",
                 ),
-                runtime.Knob("cache_1", ("default", "stream", "bypass"), "'default'", group="_1"),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(N * K * 2) <= rate.l2_bytes else 'default'",
+                    group="_1",
+                ),
                 runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
                 runtime.Knob(
                     "tile.n_1",
@@ -742,7 +750,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap_1",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds_1 else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -959,28 +971,22 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(N * K, N * (K / 2)) +"
-                " (estimate.part0_1 if given.zero else 0) + estimate.part0_1 * 2) +"
-                " max(float(N * K * 2) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
-                " float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part9_1 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part13_1 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part8_1 * float(config.warps_1 * gpu.warp_size)),"
-                " rate.threads // float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part13_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part9_1 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1_1) *"
-                " fitted.nest_dispatch / rate.clock)) +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
+                " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
+                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part1_1, 1.0), 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
+                " estimate.part27_1, estimate.part28_1) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part19_1 + estimate.part24_1 + estimate.part27_1 + estimate.part28_1)) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory * float(M * K * 2 + N * K * 2 + M * N * 2) /"
-                " rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
-                " rate.clock if config.tail == 'halved' else 0.0) +"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(N * K * 2) + 1.0 * float(M * N * 2)) / rate.memory)) +"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1"
                 " else 0.0))"
@@ -992,91 +998,166 @@ DESCRIPTION = runtime.Description(
                 ("stride1.w_staged", "1 if K > 1 else 0"),
                 ("span.w_staged", "N * cdiv(K, 16) * 16"),
                 ("launch.elements_1", "tile.n_1 * tile.k_1"),
-                (
-                    "launch.crowds_1",
-                    (
-                        "cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost_1",
-                    "4 if launch.crowds_1 and (config.overlap_1 == 'early' or config.overlap_1 == 'prefetch') else 3",
-                ),
                 ("estimate.part0_1", "min(N * K, K / Z * N)"),
-                ("estimate.part1_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
-                ("estimate.part2_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
-                ("estimate.part3_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part4_1", "1.0 * estimate.part2_1 * estimate.part3_1 * 1.0"),
-                ("estimate.part5_1", "1.0 * estimate.part2_1 * estimate.part3_1 * 2.0"),
-                ("estimate.part6_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
+                ("estimate.part1_1", "float(N * K * 2)"),
+                ("estimate.part2_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
+                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
+                ("estimate.part4_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
+                ("estimate.part5_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0"),
+                ("estimate.part6_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0"),
                 (
                     "estimate.part7_1",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part6_1 +"
-                        " (estimate.part6_1 if given.zero else 0) + estimate.part6_1) + 0.0) + 1.0"
+                        "min(min(1 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
+                        " if stride2.w == 1 else 1, tile.n_1)"
                     ),
                 ),
                 (
                     "estimate.part8_1",
-                    "min(min(estimate.part7_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                    "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part9_1",
+                    "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
+                ),
+                (
+                    "estimate.part10_1",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part4_1 *"
-                        " max(32.0 / ((estimate.part3_1 if stride2.w == 1 else 1.0) * 1.0), 1.0) +"
-                        " (estimate.part4_1 * max(32.0 / ((estimate.part3_1 if stride1.zero == 1 else 1.0) * 1.0),"
-                        " 1.0) if given.zero else 0.0) + estimate.part5_1 *"
-                        " max(32.0 / ((estimate.part3_1 if stride1.scale == 1 else 1.0) * 2.0), 1.0) +"
-                        " estimate.part5_1 * max(32.0 / (max(estimate.part3_1 if stride2.w_staged == 1"
-                        " else 1.0, estimate.part2_1 * (estimate.part3_1"
-                        " if estimate.part2_1 >= float(stride2.w_staged) else 1.0) if stride1.w_staged == 1 else 1.0)"
-                        " * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part7_1 - estimate.part8_1) * float(config.warps_1 * gpu.warp_size) * 1.0)"
+                        "estimate.part9_1 * cdiv(tile.n_1,"
+                        " min(tile.n_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))"
                     ),
                 ),
-                ("estimate.part10_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
+                ("estimate.part11_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
                 (
-                    "estimate.part11_1",
+                    "estimate.part12_1",
                     "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
                 ),
-                ("estimate.part12_1", "estimate.part11_1 if estimate.part11_1 < 16 else 1"),
+                ("estimate.part13_1", "estimate.part12_1 if estimate.part12_1 < 16 else 1"),
                 (
-                    "estimate.part13_1",
+                    "estimate.part14_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.k_1, config.warps_1 * gpu.warp_size) * 25 + estimate.part6_1 *"
-                        " (8 + (1 if given.zero else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part6_1, min(min(1 if gcd(16, stride1.w, N) < 16"
-                        " else gcd(16, stride1.w, N), 16) if stride2.w == 1 else 1, tile.n_1)) +"
-                        " (cdiv(estimate.part6_1, min(min(estimate.part12_1 if estimate.part10_1 < 16"
-                        " else estimate.part10_1, 16) if stride1.zero == 1 else 1, tile.n_1)) if given.zero else 0) +"
-                        " cdiv(estimate.part6_1, min(min(estimate.part12_1 if gcd(16, stride2.scale, N) < 16"
-                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)) +"
-                        " cdiv(estimate.part6_1, max(min(min(estimate.part12_1"
-                        " if gcd(16, stride1.w_staged, N) < 16 else gcd(16, stride1.w_staged, N), 16, 8)"
-                        " if stride2.w_staged == 1 else 1, tile.n_1),"
-                        " min(min(estimate.part12_1 if gcd(16, stride2.w_staged, K) < 16"
-                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1)))) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        "min(min(estimate.part13_1 if estimate.part11_1 < 16 else estimate.part11_1, 16)"
+                        " if stride1.zero == 1 else 1, tile.n_1)"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part15_1",
+                    (
+                        "min(min(estimate.part13_1 if gcd(16, stride2.scale, N) < 16"
+                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_1",
+                    (
+                        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10_1) + ((0.25 if estimate.part14_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10_1) if given.zero else 0.0) +"
+                        " (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1)"
+                        " + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part17_1",
+                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0),"
+                        " estimate.part3_1 / 4.0) * 1.0)) * 1.0 +"
+                        " (estimate.part5_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0)) if given.zero else 0.0) *"
+                        " 1.0 + estimate.part6_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 + estimate.part6_1"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part4_1 if stride2.w_staged == 1 else 1.0), estimate.part3_1 *"
+                        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged) else 1.0)"
+                        " if stride1.w_staged == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19_1", "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
+                ("estimate.part20_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
+                ("estimate.part21_1", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1)"),
+                (
+                    "estimate.part22_1",
+                    (
+                        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged, N) < 16"
+                        " else gcd(16, stride1.w_staged, N), 16, 8) if stride2.w_staged == 1 else 1, tile.n_1),"
+                        " min(min(estimate.part13_1 if gcd(16, stride2.w_staged, K) < 16"
+                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1))"
+                    ),
+                ),
+                (
+                    "estimate.part23_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9_1 * 25 + estimate.part10_1 *"
+                        " (8 + (1 if given.zero else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part7_1)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part14_1)) +"
+                        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)"
+                        " if given.zero else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part10_1, estimate.part15_1)) +"
+                        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part22_1)) +"
+                        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1"
+                        " else estimate.part21_1))) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24_1",
+                    (
+                        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25_1",
+                    (
+                        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
+                        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part27_1",
+                    (
+                        "(estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
+                        " fitted.nest_shuffle_latency + estimate.part23_1 *"
+                        " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
+                        " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part28_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -1353,7 +1434,7 @@ DESCRIPTION = runtime.Description(
                 "tile.n_1 <= next_power_of_2(N)",
                 "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
                 "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 64 * config.warps_1 * gpu.warp_size",
+                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
@@ -1397,6 +1478,7 @@ DESCRIPTION = runtime.Description(
                         "tile.k_1",
                         "divides(tile.k_1, K)",
                         "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
                         "given.zero",
                         "Z",
                         "cdiv(tile.n_1, 16)",
@@ -1429,6 +1511,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -1641,7 +1724,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="7a97cf1f06ad",
+            digest="af9a15cb74e7",
             applies=(
                 "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
                 " and gpu.tma and (1 if not (aligned.x"
@@ -1686,7 +1769,12 @@ DESCRIPTION = runtime.Description(
                     "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
                     group="_1",
                 ),
-                runtime.Knob("cache_1", ("default", "stream", "bypass"), "'default'", group="_1"),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(N * K * 2) <= rate.l2_bytes else 'default'",
+                    group="_1",
+                ),
                 runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
                 runtime.Knob(
                     "tile.n_1",
@@ -1703,7 +1791,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap_1",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds_1 else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -1769,19 +1861,12 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(N * K, N * (K / 2)) +"
-                " (estimate.part0_1 if given.zero else 0) + estimate.part0_1 * 2) +"
-                " max(float(N * K * 2) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
-                " float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part9_1 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part13_1 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part8_1 * float(config.warps_1 * gpu.warp_size)),"
-                " rate.threads // float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part13_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part9_1 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1_1) *"
-                " fitted.nest_dispatch / rate.clock)) +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
+                " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
+                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part1_1, 1.0), 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
+                " estimate.part27_1, estimate.part28_1) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part19_1 + estimate.part24_1 + estimate.part27_1 + estimate.part28_1)) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
@@ -1803,7 +1888,8 @@ DESCRIPTION = runtime.Description(
                 " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1 and M % 16 == 0"
                 " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                 " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * float(M * K * 2 + N * K * 2 + M * N * 2) / rate.memory)))"
+                " fitted.gemm_memory * (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(N * K * 2) + 1.0 *"
+                " float(M * N * 2)) / rate.memory)))"
             ),
             terms=(
                 ("aligned.w_staged", "True"),
@@ -1812,91 +1898,166 @@ DESCRIPTION = runtime.Description(
                 ("stride1.w_staged", "1 if K > 1 else 0"),
                 ("span.w_staged", "N * cdiv(K, 16) * 16"),
                 ("launch.elements_1", "tile.n_1 * tile.k_1"),
-                (
-                    "launch.crowds_1",
-                    (
-                        "cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost_1",
-                    "4 if launch.crowds_1 and (config.overlap_1 == 'early' or config.overlap_1 == 'prefetch') else 3",
-                ),
                 ("estimate.part0_1", "min(N * K, K / Z * N)"),
-                ("estimate.part1_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
-                ("estimate.part2_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
-                ("estimate.part3_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part4_1", "1.0 * estimate.part2_1 * estimate.part3_1 * 1.0"),
-                ("estimate.part5_1", "1.0 * estimate.part2_1 * estimate.part3_1 * 2.0"),
-                ("estimate.part6_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
+                ("estimate.part1_1", "float(N * K * 2)"),
+                ("estimate.part2_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
+                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
+                ("estimate.part4_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
+                ("estimate.part5_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0"),
+                ("estimate.part6_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0"),
                 (
                     "estimate.part7_1",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part6_1 +"
-                        " (estimate.part6_1 if given.zero else 0) + estimate.part6_1) + 0.0) + 1.0"
+                        "min(min(1 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
+                        " if stride2.w == 1 else 1, tile.n_1)"
                     ),
                 ),
                 (
                     "estimate.part8_1",
-                    "min(min(estimate.part7_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                    "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part9_1",
+                    "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
+                ),
+                (
+                    "estimate.part10_1",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part4_1 *"
-                        " max(32.0 / ((estimate.part3_1 if stride2.w == 1 else 1.0) * 1.0), 1.0) +"
-                        " (estimate.part4_1 * max(32.0 / ((estimate.part3_1 if stride1.zero == 1 else 1.0) * 1.0),"
-                        " 1.0) if given.zero else 0.0) + estimate.part5_1 *"
-                        " max(32.0 / ((estimate.part3_1 if stride1.scale == 1 else 1.0) * 2.0), 1.0) +"
-                        " estimate.part5_1 * max(32.0 / (max(estimate.part3_1 if stride2.w_staged == 1"
-                        " else 1.0, estimate.part2_1 * (estimate.part3_1"
-                        " if estimate.part2_1 >= float(stride2.w_staged) else 1.0) if stride1.w_staged == 1 else 1.0)"
-                        " * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part7_1 - estimate.part8_1) * float(config.warps_1 * gpu.warp_size) * 1.0)"
+                        "estimate.part9_1 * cdiv(tile.n_1,"
+                        " min(tile.n_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))"
                     ),
                 ),
-                ("estimate.part10_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
+                ("estimate.part11_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
                 (
-                    "estimate.part11_1",
+                    "estimate.part12_1",
                     "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
                 ),
-                ("estimate.part12_1", "estimate.part11_1 if estimate.part11_1 < 16 else 1"),
+                ("estimate.part13_1", "estimate.part12_1 if estimate.part12_1 < 16 else 1"),
                 (
-                    "estimate.part13_1",
+                    "estimate.part14_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.k_1, config.warps_1 * gpu.warp_size) * 25 + estimate.part6_1 *"
-                        " (8 + (1 if given.zero else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part6_1, min(min(1 if gcd(16, stride1.w, N) < 16"
-                        " else gcd(16, stride1.w, N), 16) if stride2.w == 1 else 1, tile.n_1)) +"
-                        " (cdiv(estimate.part6_1, min(min(estimate.part12_1 if estimate.part10_1 < 16"
-                        " else estimate.part10_1, 16) if stride1.zero == 1 else 1, tile.n_1)) if given.zero else 0) +"
-                        " cdiv(estimate.part6_1, min(min(estimate.part12_1 if gcd(16, stride2.scale, N) < 16"
-                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)) +"
-                        " cdiv(estimate.part6_1, max(min(min(estimate.part12_1"
-                        " if gcd(16, stride1.w_staged, N) < 16 else gcd(16, stride1.w_staged, N), 16, 8)"
-                        " if stride2.w_staged == 1 else 1, tile.n_1),"
-                        " min(min(estimate.part12_1 if gcd(16, stride2.w_staged, K) < 16"
-                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1)))) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        "min(min(estimate.part13_1 if estimate.part11_1 < 16 else estimate.part11_1, 16)"
+                        " if stride1.zero == 1 else 1, tile.n_1)"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part15_1",
+                    (
+                        "min(min(estimate.part13_1 if gcd(16, stride2.scale, N) < 16"
+                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_1",
+                    (
+                        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10_1) + ((0.25 if estimate.part14_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10_1) if given.zero else 0.0) +"
+                        " (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1)"
+                        " + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part17_1",
+                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0),"
+                        " estimate.part3_1 / 4.0) * 1.0)) * 1.0 +"
+                        " (estimate.part5_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0)) if given.zero else 0.0) *"
+                        " 1.0 + estimate.part6_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 + estimate.part6_1"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part4_1 if stride2.w_staged == 1 else 1.0), estimate.part3_1 *"
+                        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged) else 1.0)"
+                        " if stride1.w_staged == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19_1", "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
+                ("estimate.part20_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
+                ("estimate.part21_1", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1)"),
+                (
+                    "estimate.part22_1",
+                    (
+                        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged, N) < 16"
+                        " else gcd(16, stride1.w_staged, N), 16, 8) if stride2.w_staged == 1 else 1, tile.n_1),"
+                        " min(min(estimate.part13_1 if gcd(16, stride2.w_staged, K) < 16"
+                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1))"
+                    ),
+                ),
+                (
+                    "estimate.part23_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9_1 * 25 + estimate.part10_1 *"
+                        " (8 + (1 if given.zero else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part7_1)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part14_1)) +"
+                        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)"
+                        " if given.zero else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part10_1, estimate.part15_1)) +"
+                        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part22_1)) +"
+                        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1"
+                        " else estimate.part21_1))) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24_1",
+                    (
+                        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25_1",
+                    (
+                        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
+                        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part27_1",
+                    (
+                        "(estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
+                        " fitted.nest_shuffle_latency + estimate.part23_1 *"
+                        " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
+                        " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part28_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -1981,7 +2142,7 @@ DESCRIPTION = runtime.Description(
                 "tile.n_1 <= next_power_of_2(N)",
                 "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
                 "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 64 * config.warps_1 * gpu.warp_size",
+                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
@@ -2024,6 +2185,7 @@ DESCRIPTION = runtime.Description(
                         "tile.k_1",
                         "divides(tile.k_1, K)",
                         "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
                         "given.zero",
                         "Z",
                         "cdiv(tile.n_1, 16)",
@@ -2056,6 +2218,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),

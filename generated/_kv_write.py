@@ -44,8 +44,9 @@ def kv_write_split_flat(
     slot_stride_0,
     g_d_tiles, D, checkers, points, P, N, G,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_T: tl.constexpr,
-    BLOCK_G_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_G_D: tl.constexpr, G_D_SECTORS: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
+    PEEL: tl.constexpr, BLOCK_G_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_G_D: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    G_D_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, with adjacent dimensions taken as one. Writes kc."""
     checker = tl.program_id(0).to(INT)
@@ -72,15 +73,22 @@ def kv_write_split_flat(
     t_mask = t < N
     pid_g_d = pid % g_d_tiles
     g_d = pid_g_d * BLOCK_G_D + tl.arange(0, BLOCK_G_D).to(INT)[None, :]
-    g_d_mask = (g_d < kl.multiple_of(G * D, ALIGN)) | EVEN_G_D
+    g_d_shift = t * k_stride_0 % PEEL
+    g_d_2 = g_d - g_d_shift if PEEL > 1 else g_d
+    g_d_test = (g_d < kl.multiple_of(G * D, ALIGN)) | EVEN_G_D
+    g_d_lanes = tl.arange(0, BLOCK_G_D).to(INT)[None, :]
+    g_d_mask, g_d_tile = kl.peel(
+        g_d_test, pid_g_d * BLOCK_G_D, g_d_lanes, g_d_shift, kl.multiple_of(G * D, ALIGN), PEEL
+    )
     if OVERLAP == "prefetch":
-        slot_ptrs = slot_ptr + t * slot_stride_0
-        kl.prefetch(slot_ptrs, t_mask)
-        g_d_sector = pid_g_d * BLOCK_G_D + tl.arange(0, G_D_SECTORS).to(INT)[None, :] * 16
-        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0, ALIGN) + g_d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & (g_d_sector < kl.multiple_of(G * D, ALIGN)))
-        if HAS_K_SCALE:
-            kl.prefetch(k_scale_ptr, True)
+        if tl.program_id(0).to(INT) - checkers < FIRST_WAVE:
+            slot_ptrs = slot_ptr + t * slot_stride_0
+            kl.prefetch(slot_ptrs, t_mask)
+            g_d_sector = pid_g_d * BLOCK_G_D + tl.arange(0, G_D_SECTORS).to(INT)[None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0, ALIGN) + g_d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & (g_d_sector < kl.multiple_of(G * D, ALIGN)))
+            if HAS_K_SCALE:
+                kl.prefetch(k_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -88,12 +96,15 @@ def kv_write_split_flat(
     slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0, ALIGN) + g_d * k_stride_2
-    k = tl.load(k_ptrs, t_mask & g_d_mask, eviction_policy=EVICT).to(tl.float32)
+    k_ptrs = (
+        k_ptr + (kl.multiple_of(t * k_stride_0, ROW_ALIGN) + pid_g_d * BLOCK_G_D * k_stride_2) + g_d_lanes * k_stride_2
+    )
+    k = kl.load_row(k_ptrs, t_mask, g_d_tile, EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     kc_index = kl.floor_div(slot, S)
     kc_ptrs = (
-        kc_ptr + kl.multiple_of(kc_index * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1, ALIGN) + g_d * kc_stride_3
+        kc_ptr + kl.multiple_of(kc_index * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1, ALIGN)
+        + g_d_2 * kc_stride_3
     )
     kc_mask = t_mask & g_d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
     tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
@@ -106,9 +117,10 @@ def kv_write_split_flat_2(
     vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     slot_stride_0,
     g_e_tiles, E, N, G, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_G_E: tl.constexpr,
-    OVERLAP: tl.constexpr, G_E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr,
-    C: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, PEEL: tl.constexpr, BLOCK_G_E: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_G_E: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, G_E_SECTORS: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, with adjacent dimensions taken as one. Writes vc."""
     pid = tl.program_id(0).to(INT)
@@ -117,15 +129,22 @@ def kv_write_split_flat_2(
     t_mask = t < N
     pid_g_e = pid % g_e_tiles
     g_e = pid_g_e * BLOCK_G_E + tl.arange(0, BLOCK_G_E).to(INT)[None, :]
-    g_e_mask = (g_e < kl.multiple_of(G * E, ALIGN)) | EVEN_G_E
+    g_e_shift = t * v_stride_0 % PEEL
+    g_e_2 = g_e - g_e_shift if PEEL > 1 else g_e
+    g_e_test = (g_e < kl.multiple_of(G * E, ALIGN)) | EVEN_G_E
+    g_e_lanes = tl.arange(0, BLOCK_G_E).to(INT)[None, :]
+    g_e_mask, g_e_tile = kl.peel(
+        g_e_test, pid_g_e * BLOCK_G_E, g_e_lanes, g_e_shift, kl.multiple_of(G * E, ALIGN), PEEL
+    )
     if OVERLAP == "prefetch":
-        slot_ptrs = slot_ptr + t * slot_stride_0
-        kl.prefetch(slot_ptrs, t_mask)
-        g_e_sector = pid_g_e * BLOCK_G_E + tl.arange(0, G_E_SECTORS).to(INT)[None, :] * 16
-        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0, ALIGN) + g_e_sector * v_stride_2
-        kl.prefetch(v_ptrs, t_mask & (g_e_sector < kl.multiple_of(G * E, ALIGN)))
-        if HAS_V_SCALE:
-            kl.prefetch(v_scale_ptr, True)
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            slot_ptrs = slot_ptr + t * slot_stride_0
+            kl.prefetch(slot_ptrs, t_mask)
+            g_e_sector = pid_g_e * BLOCK_G_E + tl.arange(0, G_E_SECTORS).to(INT)[None, :] * 16
+            v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0, ALIGN) + g_e_sector * v_stride_2
+            kl.prefetch(v_ptrs, t_mask & (g_e_sector < kl.multiple_of(G * E, ALIGN)))
+            if HAS_V_SCALE:
+                kl.prefetch(v_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -133,12 +152,15 @@ def kv_write_split_flat_2(
     slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0, ALIGN) + g_e * v_stride_2
-    v = tl.load(v_ptrs, t_mask & g_e_mask, eviction_policy=EVICT).to(tl.float32)
+    v_ptrs = (
+        v_ptr + (kl.multiple_of(t * v_stride_0, ROW_ALIGN) + pid_g_e * BLOCK_G_E * v_stride_2) + g_e_lanes * v_stride_2
+    )
+    v = kl.load_row(v_ptrs, t_mask, g_e_tile, EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
     vc_index = kl.floor_div(slot, S)
     vc_ptrs = (
-        vc_ptr + kl.multiple_of(vc_index * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1, ALIGN) + g_e * vc_stride_3
+        vc_ptr + kl.multiple_of(vc_index * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1, ALIGN)
+        + g_e_2 * vc_stride_3
     )
     vc_mask = t_mask & g_e_mask & (slot >= 0) & (vc_index < P) & (S != 0)
     tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
@@ -152,8 +174,9 @@ def kv_write_split(
     slot_stride_0,
     d_tiles, g_tiles, D, checkers, points, P, N, G,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_T: tl.constexpr,
-    BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr, D_SECTORS: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_G: tl.constexpr, PEEL: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, D_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes kc."""
     checker = tl.program_id(0).to(INT)
@@ -183,15 +206,21 @@ def kv_write_split(
     g_mask = g < G
     pid_d = pid % d_tiles
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    k_offset = t * k_stride_0 + g * k_stride_1
+    d_shift = k_offset % PEEL
+    d_2 = d - d_shift if PEEL > 1 else d
+    d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    d_lanes = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    d_mask, d_tile = kl.peel(d_test, pid_d * BLOCK_D, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
     if OVERLAP == "prefetch":
-        slot_ptrs = slot_ptr + t * slot_stride_0
-        kl.prefetch(slot_ptrs, t_mask)
-        d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        if HAS_K_SCALE:
-            kl.prefetch(k_scale_ptr, True)
+        if tl.program_id(0).to(INT) - checkers < FIRST_WAVE:
+            slot_ptrs = slot_ptr + t * slot_stride_0
+            kl.prefetch(slot_ptrs, t_mask)
+            d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+            if HAS_K_SCALE:
+                kl.prefetch(k_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -199,12 +228,12 @@ def kv_write_split(
     slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d * k_stride_2
-    k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+    k_ptrs = k_ptr + (kl.multiple_of(k_offset, ROW_ALIGN) + pid_d * BLOCK_D * k_stride_2) + d_lanes * k_stride_2
+    k = kl.load_row(k_ptrs, t_mask & g_mask, d_tile, EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     kc_index = kl.floor_div(slot, S)
     kc_offset = kc_index * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1
-    kc_ptrs = kc_ptr + kl.multiple_of(kc_offset + g * kc_stride_2, ALIGN) + d * kc_stride_3
+    kc_ptrs = kc_ptr + kl.multiple_of(kc_offset + g * kc_stride_2, ALIGN) + d_2 * kc_stride_3
     kc_mask = t_mask & g_mask & d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
     tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
 
@@ -216,9 +245,10 @@ def kv_write_split_2(
     vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     slot_stride_0,
     e_tiles, g_tiles, E, N, G, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, PEEL: tl.constexpr, BLOCK_E: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, E_SECTORS: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes vc."""
     pid = tl.program_id(0).to(INT)
@@ -230,15 +260,21 @@ def kv_write_split_2(
     g_mask = g < G
     pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+    v_offset = t * v_stride_0 + g * v_stride_1
+    e_shift = v_offset % PEEL
+    e_2 = e - e_shift if PEEL > 1 else e
+    e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
+    e_mask, e_tile = kl.peel(e_test, pid_e * BLOCK_E, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
     if OVERLAP == "prefetch":
-        slot_ptrs = slot_ptr + t * slot_stride_0
-        kl.prefetch(slot_ptrs, t_mask)
-        e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e_sector * v_stride_2
-        kl.prefetch(v_ptrs, t_mask & g_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_V_SCALE:
-            kl.prefetch(v_scale_ptr, True)
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            slot_ptrs = slot_ptr + t * slot_stride_0
+            kl.prefetch(slot_ptrs, t_mask)
+            e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            v_ptrs = v_ptr + kl.multiple_of(v_offset, ALIGN) + e_sector * v_stride_2
+            kl.prefetch(v_ptrs, t_mask & g_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+            if HAS_V_SCALE:
+                kl.prefetch(v_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -246,12 +282,12 @@ def kv_write_split_2(
     slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e * v_stride_2
-    v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    v_ptrs = v_ptr + (kl.multiple_of(v_offset, ROW_ALIGN) + pid_e * BLOCK_E * v_stride_2) + e_lanes * v_stride_2
+    v = kl.load_row(v_ptrs, t_mask & g_mask, e_tile, EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
     vc_index = kl.floor_div(slot, S)
     vc_offset = vc_index * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1
-    vc_ptrs = vc_ptr + kl.multiple_of(vc_offset + g * vc_stride_2, ALIGN) + e * vc_stride_3
+    vc_ptrs = vc_ptr + kl.multiple_of(vc_offset + g * vc_stride_2, ALIGN) + e_2 * vc_stride_3
     vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (vc_index < P) & (S != 0)
     tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
 
@@ -266,9 +302,10 @@ def kv_write_row(
     slot_stride_0,
     g_tiles, D, E, N, G, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr,
-    C: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
+    EVEN_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, D_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
@@ -279,22 +316,23 @@ def kv_write_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D) & (d < USED_D)
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
     if OVERLAP == "prefetch":
-        slot_ptrs = slot_ptr + t * slot_stride_0
-        kl.prefetch(slot_ptrs, t_mask)
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        if HAS_K_SCALE:
-            kl.prefetch(k_scale_ptr, True)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e_sector * v_stride_2
-        kl.prefetch(v_ptrs, t_mask & g_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_V_SCALE:
-            kl.prefetch(v_scale_ptr, True)
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            slot_ptrs = slot_ptr + t * slot_stride_0
+            kl.prefetch(slot_ptrs, t_mask)
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+            if HAS_K_SCALE:
+                kl.prefetch(k_scale_ptr, True)
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e_sector * v_stride_2
+            kl.prefetch(v_ptrs, t_mask & g_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+            if HAS_V_SCALE:
+                kl.prefetch(v_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -341,10 +379,11 @@ def kv_write_looped(
     vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     slot_stride_0,
     g_tiles, D, E, N, G, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    D_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_D: tl.constexpr, S: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, EVICT: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_CHECK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    ALIGN: tl.constexpr, D_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_CHECK: tl.constexpr,
 ):
     """Each program loops along its rows. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
@@ -355,14 +394,15 @@ def kv_write_looped(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
     if OVERLAP == "prefetch":
-        slot_ptrs = slot_ptr + t * slot_stride_0
-        kl.prefetch(slot_ptrs, t_mask)
-        kl.prefetch(slot_ptrs, t_mask)
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        if HAS_K_SCALE:
-            kl.prefetch(k_scale_ptr, True)
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            slot_ptrs = slot_ptr + t * slot_stride_0
+            kl.prefetch(slot_ptrs, t_mask)
+            kl.prefetch(slot_ptrs, t_mask)
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+            if HAS_K_SCALE:
+                kl.prefetch(k_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -407,4 +447,4 @@ def kv_write_looped(
         )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="206bb7752bc3")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="0d3a76240747")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kv_write",
-    digest="206bb7752bc3",
+    digest="0d3a76240747",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,17 +25,28 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split_flat",
-            digest="92b52caf42d1",
+            digest="836ca4aef951",
             applies=(
                 "(stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
                 " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
             ),
-            preferred="True",
+            preferred=(
+                "N < 4 * gpu.sms and G * D > 8192 and"
+                " (not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.g_d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64) if stride1.k > 1"
+                            " or 4 * G * D < 3 * fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
+                            " cdiv(G * D, fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
@@ -45,7 +56,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.g_e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))",
+                    "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.t)",
                 ),
                 runtime.Knob(
                     "warps",
@@ -56,172 +67,299 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " float(N * 8 + min(N * G * D, N * G * D) * 2 + (4 if given.k_scale else 0) +"
-                " min(N * G * D, P * S * G * D) * bytes_of(C)) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) *"
-                " estimate.part9 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part1, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part7, 255.0), estimate.part8) *"
-                " float(config.warps * gpu.warp_size)), estimate.part17), 32.0), 1.0), 1.0) *"
-                " (estimate.part18 + estimate.part16 * estimate.part19 + estimate.part9 / fitted.nest_cache_bytes) /"
-                " rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock)) +"
+                " (0.0 + float(N * 8) + float(min(N * G * D, N * G * D) * 2) + (float(4) if given.k_scale else 0.0) +"
+                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part21,"
+                " estimate.part26, estimate.part32, estimate.part33) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part21 + estimate.part26 + estimate.part32 + estimate.part33)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " float(N * 8 + min(N * G * E, N * G * E) * 2 + (4 if given.v_scale else 0) +"
-                " min(N * G * E, P * S * G * E) * bytes_of(C)) / rate.memory, float(cdiv(estimate.part20, gpu.sms)) *"
-                " estimate.part25 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part20, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part20, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part24, 255.0), estimate.part8) *"
-                " float(config.warps * gpu.warp_size)), estimate.part17), 32.0), 1.0), 1.0) *"
-                " (estimate.part18 + estimate.part30 * estimate.part19 + estimate.part25 / fitted.nest_cache_bytes) /"
-                " rate.clock, float(estimate.part20) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * 8), 1.0), 0.0)"
+                " + float(min(N * G * E, N * G * E) * 2) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part47,"
+                " estimate.part51, estimate.part53, estimate.part54) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part47 + estimate.part51 + estimate.part53 + estimate.part54))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g_d, tile.t * tile.g_e)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "tiles(N, tile.t) * tiles(G * D, tile.g_d)"),
-                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
                 (
-                    "estimate.part3",
+                    "estimate.part1",
                     (
-                        "0.0 + 1.0 * estimate.part2 * 8.0 *"
-                        " max(32.0 / ((estimate.part2 if stride1.slot == 1 else 1.0) * 8.0), 1.0)"
+                        "8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0 and stride1.k == 1"
+                        " and aligned.k > 0 and stride3.k >= 0 else 1"
                     ),
                 ),
-                ("estimate.part4", "float(max(G * D, 1)) / float(cdiv(max(G * D, 1), tile.g_d))"),
-                ("estimate.part5", "cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part6", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                ("estimate.part2", "tiles(N, tile.t) * tiles(G * D + (estimate.part1 - 1), tile.g_d)"),
+                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
                 (
-                    "estimate.part7",
+                    "estimate.part4",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
-                        " estimate.part5 + estimate.part6) + 0.0) + 1.0"
+                        "0.0 + 1.0 * estimate.part3 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) *"
+                        " 8.0)) * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
-                ("estimate.part8", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part5", "float(max(G * D, 1)) / float(cdiv(max(G * D, 1), tile.g_d))"),
+                ("estimate.part6", "1.0 * estimate.part5 * estimate.part3 * 2.0"),
+                ("estimate.part7", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part8", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part9",
+                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
+                ),
+                ("estimate.part10", "2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part11", "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"),
+                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 and estimate.part1 <= 1 else 1"),
+                ("estimate.part13", "gcd(16, stride3.k, G * D)"),
+                (
+                    "estimate.part14",
                     (
-                        "0.0 + 1.0 * (estimate.part3 + 1.0 * estimate.part4 * estimate.part2 * 2.0 *"
-                        " max(32.0 / (max(estimate.part2 if stride3.k == 1 else 1.0, estimate.part4"
-                        " if stride1.k == 1 else 1.0) * 2.0), 1.0) + (32.0 if given.k_scale else 0.0) + 1.0 *"
-                        " estimate.part4 * estimate.part2 * float(bytes_of(C)) *"
-                        " max(32.0 / ((estimate.part4 if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part7 -"
-                        " min(min(estimate.part7, 255.0), estimate.part8)) * float(config.warps * gpu.warp_size) * 1.0)"
+                        "max(min(min(estimate.part12 if gcd(16, stride1.k, N) < 16 else gcd(16, stride1.k, N), 16, 8)"
+                        " if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
+                        " if stride1.k == 1 else 1, tile.g_d), min(estimate.part1, 8))"
                     ),
                 ),
                 (
-                    "estimate.part10",
-                    "cdiv(tile.t, config.warps * gpu.warp_size) * 42 + cdiv(1, config.warps * gpu.warp_size)",
+                    "estimate.part15",
+                    "max(min(estimate.part14, tile.t * tile.g_d // (config.warps * gpu.warp_size)), 1)",
                 ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
-                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"),
-                ("estimate.part13", "estimate.part12 if estimate.part12 < 16 else 1"),
-                ("estimate.part14", "gcd(16, stride3.k, G * D)"),
-                ("estimate.part15", "gcd(16, stride4.kc, stride3.kc, G * D)"),
                 (
                     "estimate.part16",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.g_d)))",
+                ),
+                (
+                    "estimate.part17",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part10 + estimate.part5 * (2 + (12 if given.k_scale else 0))) +"
-                        " fitted.nest_access * float(estimate.part11 +"
-                        " cdiv(estimate.part5, max(min(min(estimate.part13 if gcd(16, stride1.k, N) < 16"
-                        " else gcd(16, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.g_d))) + estimate.part6 +"
-                        " cdiv(estimate.part5, min(min(estimate.part13 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, tile.g_d))) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        "cdiv(tile.g_d, min(config.warps * gpu.warp_size, cdiv(tile.g_d, estimate.part15))) *"
+                        " estimate.part16"
                     ),
                 ),
-                ("estimate.part17", "rate.threads // float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part18",
-                    "0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0)",
+                    (
+                        "16.0 + (0.0 + estimate.part10 * float(estimate.part16) +"
+                        " (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part16, estimate.part17, 1))) + 1.0"
+                    ),
                 ),
-                ("estimate.part19", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part20", "tiles(N, tile.t) * tiles(G * E, tile.g_e)"),
-                ("estimate.part21", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
-                ("estimate.part22", "cdiv(tile.g_e * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part23", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part19", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part20",
+                    (
+                        "(0.0 + 1.0 * (estimate.part4 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride3.k == 1 else 1.0),"
+                        " estimate.part5 if stride1.k == 1 else 1.0) * 2.0)) * 1.0 +"
+                        " (estimate.part7 if given.k_scale else 0.0) * estimate.part8 + 1.0 * estimate.part5 *"
+                        " estimate.part3 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.kc == 1 else 1.0) *"
+                        " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18 - min(min(estimate.part18, 255.0), estimate.part19)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part21", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part20 / rate.clock"),
+                ("estimate.part22", "min(estimate.part9, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part23", "gcd(16, stride4.kc, stride3.kc, G * D)"),
                 (
                     "estimate.part24",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
-                        " estimate.part22 + estimate.part23) + 0.0) + 1.0"
+                        "min(min(estimate.part12 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.g_d)"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "0.0 + 1.0 * (estimate.part3 + 1.0 * estimate.part21 * estimate.part2 * 2.0 *"
-                        " max(32.0 / (max(estimate.part2 if stride3.v == 1 else 1.0, estimate.part21"
-                        " if stride1.v == 1 else 1.0) * 2.0), 1.0) + (32.0 if given.v_scale else 0.0) + 1.0 *"
-                        " estimate.part21 * estimate.part2 * float(bytes_of(C)) *"
-                        " max(32.0 / ((estimate.part21 if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part24 -"
-                        " min(min(estimate.part24, 255.0), estimate.part8)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16 * 42 + 1 + estimate.part17 *"
+                        " (2 + (12 if given.k_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part9)) +"
+                        " (0.0 if estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part16))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part17, estimate.part14)) +"
+                        " (fitted.nest_peeled * float(estimate.part17) if estimate.part1 > 1 else 0.0)) +"
+                        " (fitted.nest_access * 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)) =="
+                        " estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17)))) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part26", "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"),
-                ("estimate.part27", "estimate.part26 if estimate.part26 < 16 else 1"),
-                ("estimate.part28", "gcd(16, stride3.v, G * E)"),
-                ("estimate.part29", "gcd(16, stride4.vc, stride3.vc, G * E)"),
                 (
-                    "estimate.part30",
+                    "estimate.part26",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part27", "0.0 + 1.0 * estimate.part3 * 8.0"),
+                (
+                    "estimate.part28",
+                    (
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part18, 255.0), estimate.part19),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part27 + estimate.part6 + (4.0 if given.k_scale else 0.0)), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part29", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part30", "estimate.part29 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part32",
+                    (
+                        "(estimate.part28 * (estimate.part30 + estimate.part25 * estimate.part31 + estimate.part20) +"
+                        " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part33", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part34",
+                    (
+                        "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0 and stride1.v == 1"
+                        " and aligned.v > 0 and stride3.v >= 0 else 1"
+                    ),
+                ),
+                ("estimate.part35", "tiles(N, tile.t) * tiles(G * E + (estimate.part34 - 1), tile.g_e)"),
+                ("estimate.part36", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
+                ("estimate.part37", "1.0 * estimate.part36 * estimate.part3 * 2.0"),
+                ("estimate.part38", "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"),
+                ("estimate.part39", "estimate.part38 if estimate.part38 < 16 and estimate.part34 <= 1 else 1"),
+                ("estimate.part40", "gcd(16, stride3.v, G * E)"),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(estimate.part39 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
+                        " if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part39 if estimate.part40 < 16 else estimate.part40, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.g_e), min(estimate.part34, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    "max(min(estimate.part41, tile.t * tile.g_e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part43",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.g_e)))",
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part42))) *"
+                        " estimate.part43"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "16.0 + (0.0 + estimate.part10 * float(estimate.part43) +"
+                        " (0.5 if estimate.part41 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part43, estimate.part44, 1))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + 1.0 * (estimate.part4 + estimate.part37 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride3.v == 1 else 1.0),"
+                        " estimate.part36 if stride1.v == 1 else 1.0) * 2.0)) * 1.0 +"
+                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 + 1.0 * estimate.part36 *"
+                        " estimate.part3 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.vc == 1 else 1.0) *"
+                        " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part19)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part47", "float(cdiv(estimate.part35, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part48", "gcd(16, stride4.vc, stride3.vc, G * E)"),
+                (
+                    "estimate.part49",
+                    (
+                        "min(min(estimate.part39 if estimate.part48 < 16 else estimate.part48, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.g_e)"
+                    ),
+                ),
+                (
+                    "estimate.part50",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part10 + estimate.part22 * (2 + (12 if given.v_scale else 0))) +"
-                        " fitted.nest_access * float(estimate.part11 +"
-                        " cdiv(estimate.part22, max(min(min(estimate.part27 if gcd(16, stride1.v, N) < 16"
-                        " else gcd(16, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part27 if estimate.part28 < 16 else estimate.part28, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.g_e))) + estimate.part23 +"
-                        " cdiv(estimate.part22, min(min(estimate.part27 if estimate.part29 < 16"
-                        " else estimate.part29, 16, 16 // bytes_of(C)) if stride1.vc == 1 else 1, tile.g_e))) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        " (fitted.nest_issue * float(estimate.part43 * 42 + 1 + estimate.part44 *"
+                        " (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part9)) +"
+                        " (0.0 if estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part43))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part44, estimate.part41)) +"
+                        " (fitted.nest_peeled * float(estimate.part44) if estimate.part34 > 1 else 0.0)) +"
+                        " (fitted.nest_access * 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part49)) +"
+                        " (0.0 if min(estimate.part49, cdiv(tile.g_e * tile.t, config.warps * gpu.warp_size)) =="
+                        " estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44)))) + 0.0 + 0.0))"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
+                (
+                    "estimate.part51",
+                    (
+                        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "max(float(cdiv(estimate.part35, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part45, 255.0), estimate.part19),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part27 + estimate.part37 + (4.0 if given.v_scale else 0.0)), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "(estimate.part52 * (estimate.part30 + estimate.part50 * estimate.part31 + estimate.part46) +"
+                        " max(estimate.part52 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part54", "float(estimate.part35) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
             ),
@@ -236,19 +374,26 @@ DESCRIPTION = runtime.Description(
                 "tile.g_e <= next_power_of_2(G * E)",
                 "min(64, next_power_of_2(G * D) * next_power_of_2(N) * next_power_of_2(G * E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     "kv_write_split_flat",
-                    programs="tiles(N, tile.t) * tiles(G * D, tile.g_d)",
+                    programs=(
+                        "tiles(N, tile.t) * tiles(G * D +"
+                        " ((8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                        " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) - 1), tile.g_d)"
+                    ),
                     checkers="tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("k", "kc", "slot", "k_scale"),
                     scalars=(),
                     values=(
-                        "tiles(G * D, tile.g_d)",
+                        (
+                            "tiles(G * D + ((8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) - 1), tile.g_d)"
+                        ),
                         "D",
                         "tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
                         "N",
@@ -260,14 +405,29 @@ DESCRIPTION = runtime.Description(
                         "2 * config.warps * gpu.warp_size",
                         "S",
                         "tile.t",
+                        (
+                            "8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1"
+                        ),
                         "tile.g_d",
                         (
                             "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
-                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16 else 1"
+                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16"
+                            " and (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) <= 1 else 1"
                         ),
                         "divides(tile.g_d, G * D)",
+                        "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.g_d, 16)",
                         "given.k_scale",
+                        (
+                            "max(8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " else 1, gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
+                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16"
+                            " and (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) <= 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(C)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -279,28 +439,50 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "kv_write_split_flat_2",
-                    programs="tiles(N, tile.t) * tiles(G * E, tile.g_e)",
+                    programs=(
+                        "tiles(N, tile.t) * tiles(G * E +"
+                        " ((8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                        " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) - 1), tile.g_e)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("v", "vc", "slot", "v_scale"),
                     scalars=(),
                     values=(
-                        "tiles(G * E, tile.g_e)",
+                        (
+                            "tiles(G * E + ((8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) - 1), tile.g_e)"
+                        ),
                         "E",
                         "N",
                         "G",
                         "P",
                         "dtype(call.int)",
                         "tile.t",
+                        (
+                            "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1"
+                        ),
                         "tile.g_e",
                         (
                             "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
-                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16 else 1"
+                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16"
+                            " and (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) <= 1 else 1"
                         ),
                         "divides(tile.g_e, G * E)",
                         "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.g_e, 16)",
                         "given.v_scale",
+                        (
+                            "max(8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0"
+                            " else 1, gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
+                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16"
+                            " and (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) <= 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "S",
                         "dtype(C)",
@@ -311,13 +493,21 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="feabb2b37e1c",
-            preferred="N * G < 4 * gpu.sms and D > 16384",
+            digest="f7ef5fe78094",
+            preferred="N * G < 4 * gpu.sms and D > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64) if stride1.k > 1"
+                            " or 4 * D < 3 * fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.g",
@@ -332,7 +522,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))",
+                    "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // (tile.t * tile.g))",
                 ),
                 runtime.Knob(
                     "warps",
@@ -343,193 +533,319 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * tile.t * tile.g * tile.d >"
+                        " 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * tile.t * tile.g *"
+                        " tile.d <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " float(N * 8 + N * G * D * 2 + (4 if given.k_scale else 0) + min(N * G * D, P * S * G * D) *"
-                " bytes_of(C)) / rate.memory, float(estimate.part2) * estimate.part12 / fitted.nest_cache_bytes /"
-                " rate.clock, float(estimate.part2 * config.warps * gpu.warp_size) * estimate.part19 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(estimate.part2) / max(min(min(rate.registers //"
-                " (min(min(estimate.part10, 255.0), estimate.part11) * float(config.warps * gpu.warp_size)),"
-                " estimate.part20), 32.0), 1.0), 1.0) *"
-                " (estimate.part21 + estimate.part19 * estimate.part22 + estimate.part12 / fitted.nest_cache_bytes) /"
-                " rate.clock, float(estimate.part1 * tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock)) +"
+                " (0.0 + float(N * 8) + float(N * G * D * 2) + (float(4) if given.k_scale else 0.0) +"
+                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part22,"
+                " estimate.part28, estimate.part34, estimate.part35) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part22 + estimate.part28 + estimate.part34 + estimate.part35)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " float(N * 8 + N * G * E * 2 + (4 if given.v_scale else 0) + min(N * G * E, P * S * G * E) *"
-                " bytes_of(C)) / rate.memory, float(estimate.part23) * estimate.part29 / fitted.nest_cache_bytes /"
-                " rate.clock, float(estimate.part23 * config.warps * gpu.warp_size) * estimate.part34 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(estimate.part23) / max(min(min(rate.registers //"
-                " (min(min(estimate.part28, 255.0), estimate.part11) * float(config.warps * gpu.warp_size)),"
-                " estimate.part20), 32.0), 1.0), 1.0) *"
-                " (estimate.part21 + estimate.part34 * estimate.part22 + estimate.part29 / fitted.nest_cache_bytes) /"
-                " rate.clock, float(estimate.part1 * tiles(E, tile.e)) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * 8), 1.0), 0.0)"
+                " + float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part48,"
+                " estimate.part53, estimate.part55, estimate.part56) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part48 + estimate.part53 + estimate.part55 + estimate.part56))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * tile.t * tile.g * tile.d > 16384 *"
-                        " gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * tile.t * tile.g * tile.d"
-                        " <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "tiles(N, tile.t) * tiles(G, tile.g)"),
-                ("estimate.part2", "cdiv(estimate.part1 * tiles(D, tile.d), gpu.sms)"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
                 (
-                    "estimate.part4",
+                    "estimate.part2",
                     (
-                        "0.0 + 1.0 * estimate.part3 * 8.0 *"
-                        " max(32.0 / ((estimate.part3 if stride1.slot == 1 else 1.0) * 8.0), 1.0)"
+                        "8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0 and stride1.k == 1"
+                        " and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1"
                     ),
                 ),
-                ("estimate.part5", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part6", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * estimate.part3"),
-                ("estimate.part8", "cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part9", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                ("estimate.part3", "estimate.part1 * tiles(D + (estimate.part2 - 1), tile.d)"),
+                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
                 (
-                    "estimate.part10",
+                    "estimate.part5",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
-                        " estimate.part8 + estimate.part9) + 0.0) + 1.0"
+                        "0.0 + 1.0 * estimate.part4 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.slot == 1 else 1.0) *"
+                        " 8.0)) * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
-                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part7", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * estimate.part4"),
+                ("estimate.part9", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part10", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
+                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
+                ),
+                ("estimate.part12", "2.0 if estimate.part11 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part13", "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"),
+                ("estimate.part14", "estimate.part13 if estimate.part13 < 16 and estimate.part2 <= 1 else 1"),
+                (
+                    "estimate.part15",
                     (
-                        "0.0 + 1.0 * (estimate.part4 + estimate.part7 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part3 if stride3.k == 1"
-                        " else 1.0, estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
-                        " * 2.0), 1.0) + (32.0 if given.k_scale else 0.0) + estimate.part7 * float(bytes_of(C)) *"
-                        " max(32.0 / (max(estimate.part6 if stride2.kc == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.kc) else 1.0)"
-                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part10 - min(min(estimate.part10, 255.0), estimate.part11)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "max(min(min(estimate.part14 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part14 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+                        " min(min(estimate.part14 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d),"
+                        " min(estimate.part2, 8))"
                     ),
                 ),
                 (
-                    "estimate.part13",
-                    "cdiv(tile.t, config.warps * gpu.warp_size) * 42 + cdiv(1, config.warps * gpu.warp_size)",
+                    "estimate.part16",
+                    "max(min(estimate.part15, tile.t * tile.g * tile.d // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part17",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.g * tile.d)))",
+                ),
+                (
+                    "estimate.part18",
                     (
-                        "cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
-                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t))"
+                        "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part16))) *"
+                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.d))) *"
+                        " estimate.part17"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"),
-                ("estimate.part16", "estimate.part15 if estimate.part15 < 16 else 1"),
-                ("estimate.part17", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
-                ("estimate.part18", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
                 (
                     "estimate.part19",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part13 + estimate.part8 * (2 + (12 if given.k_scale else 0))) +"
-                        " fitted.nest_access * float(estimate.part14 +"
-                        " cdiv(estimate.part8, max(min(min(estimate.part16"
-                        " if gcd(16, stride2.k, stride1.k, N) < 16 else gcd(16, stride2.k, stride1.k, N), 16, 8)"
-                        " if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part16 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part16 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))) +"
-                        " estimate.part9 + cdiv(estimate.part8,"
-                        " max(min(min(estimate.part16 if estimate.part17 < 16"
-                        " else estimate.part17, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
-                        " min(min(estimate.part16 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0))"
+                        "16.0 + (0.0 + estimate.part12 * float(estimate.part17) +"
+                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part17, estimate.part18, 1))) + 1.0"
                     ),
                 ),
-                ("estimate.part20", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part20", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part21",
-                    "0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0)",
+                    (
+                        "(0.0 + 1.0 * (estimate.part5 + estimate.part8 * 2.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.k == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part4 if estimate.part7 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
+                        " * 2.0)) * 1.0 + (estimate.part9 if given.k_scale else 0.0) * estimate.part10 +"
+                        " estimate.part8 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.kc == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.kc) else 1.0)"
+                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part19 - min(min(estimate.part19, 255.0), estimate.part20)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part22", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part23", "cdiv(estimate.part1 * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part24", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part25", "1.0 * estimate.part24 * estimate.part6 * estimate.part3"),
-                ("estimate.part26", "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part27", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part22", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock"),
+                ("estimate.part23", "min(estimate.part11, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part24", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
+                ("estimate.part25", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(min(min(estimate.part14 if estimate.part24 < 16"
+                        " else estimate.part24, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
+                        " min(min(estimate.part14 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.d))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part17 * 42 + 1 + estimate.part18 *"
+                        " (2 + (12 if given.k_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) +"
+                        " (0.0 if estimate.part23 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part18, estimate.part15)) +"
+                        " (fitted.nest_peeled * float(estimate.part18) if estimate.part2 > 1 else 0.0)) +"
+                        " (fitted.nest_access * 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size))"
+                        " == estimate.part16 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part18)))) + 0.0 + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part28",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
-                        " estimate.part26 + estimate.part27) + 0.0) + 1.0"
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
+                ("estimate.part29", "0.0 + 1.0 * estimate.part4 * 8.0"),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
-                        "0.0 + 1.0 * (estimate.part4 + estimate.part25 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part3 if stride3.v == 1"
-                        " else 1.0, estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part6 if estimate.part24 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
-                        " * 2.0), 1.0) + (32.0 if given.v_scale else 0.0) + estimate.part25 * float(bytes_of(C)) *"
-                        " max(32.0 / (max(estimate.part6 if stride2.vc == 1"
-                        " else 1.0, estimate.part24 * (estimate.part6 if estimate.part24 >= float(stride2.vc)"
-                        " else 1.0) if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part28 -"
-                        " min(min(estimate.part28, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)"
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part19, 255.0), estimate.part20),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part29 + estimate.part8 * 2.0 + (4.0 if given.k_scale else 0.0)), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part30", "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"),
-                ("estimate.part31", "estimate.part30 if estimate.part30 < 16 else 1"),
-                ("estimate.part32", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part33", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                ("estimate.part31", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part32", "estimate.part31 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part33", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
                     "estimate.part34",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part13 + estimate.part26 * (2 + (12 if given.v_scale else 0))) +"
-                        " fitted.nest_access * float(estimate.part14 +"
-                        " cdiv(estimate.part26, max(min(min(estimate.part31"
-                        " if gcd(16, stride2.v, stride1.v, N) < 16 else gcd(16, stride2.v, stride1.v, N), 16, 8)"
-                        " if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part31 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part31 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))) +"
-                        " estimate.part27 + cdiv(estimate.part26,"
-                        " max(min(min(estimate.part31 if estimate.part32 < 16"
-                        " else estimate.part32, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
-                        " min(min(estimate.part31 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e)))) + fitted.nest_shuffle * 0.0))"
+                        "(estimate.part30 * (estimate.part32 + estimate.part27 * estimate.part33 + estimate.part21) +"
+                        " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
+                ("estimate.part35", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part36",
+                    (
+                        "8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0 and stride1.v == 1"
+                        " and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1"
+                    ),
+                ),
+                ("estimate.part37", "estimate.part1 * tiles(E + (estimate.part36 - 1), tile.e)"),
+                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part39", "1.0 * estimate.part38 * estimate.part7 * estimate.part4"),
+                ("estimate.part40", "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"),
+                ("estimate.part41", "estimate.part40 if estimate.part40 < 16 and estimate.part36 <= 1 else 1"),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(min(estimate.part41 if gcd(16, stride2.v, stride1.v, N) < 16"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part41 if gcd(16, stride3.v, stride1.v, G) < 16"
+                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+                        " min(min(estimate.part41 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e),"
+                        " min(estimate.part36, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    "max(min(estimate.part42, tile.t * tile.g * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part44",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.g * tile.e)))",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part43))) *"
+                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.e))) *"
+                        " estimate.part44"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "16.0 + (0.0 + estimate.part12 * float(estimate.part44) +"
+                        " (0.5 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part45) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part44, estimate.part45, 1))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "(0.0 + 1.0 * (estimate.part5 + estimate.part39 * 2.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.v == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part4 if estimate.part7 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part7 if estimate.part38 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
+                        " * 2.0)) * 1.0 + (estimate.part9 if given.v_scale else 0.0) * estimate.part10 +"
+                        " estimate.part39 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.vc == 1 else 1.0),"
+                        " estimate.part38 * (estimate.part7 if estimate.part38 >= float(stride2.vc) else 1.0)"
+                        " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part46 - min(min(estimate.part46, 255.0), estimate.part20)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part48", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part47 / rate.clock"),
+                ("estimate.part49", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part50", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(min(estimate.part41 if estimate.part49 < 16"
+                        " else estimate.part49, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
+                        " min(min(estimate.part41 if estimate.part50 < 16 else estimate.part50, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.e))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part44 * 42 + 1 + estimate.part45 *"
+                        " (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part11)) +"
+                        " (0.0 if estimate.part23 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part45, estimate.part42)) +"
+                        " (fitted.nest_peeled * float(estimate.part45) if estimate.part36 > 1 else 0.0)) +"
+                        " (fitted.nest_access * 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size))"
+                        " == estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45)))) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part46, 255.0), estimate.part20),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part29 + estimate.part39 * 2.0 + (4.0 if given.v_scale else 0.0)),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "(estimate.part54 * (estimate.part32 + estimate.part52 * estimate.part33 + estimate.part47) +"
+                        " max(estimate.part54 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part56", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
             ),
@@ -548,19 +864,28 @@ DESCRIPTION = runtime.Description(
                     " launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     "kv_write_split",
-                    programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(D, tile.d)",
+                    programs=(
+                        "tiles(N, tile.t) * tiles(G, tile.g) *"
+                        " tiles(D + ((8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                        " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) - 1),"
+                        " tile.d)"
+                    ),
                     checkers="tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("k", "kc", "slot", "k_scale"),
                     scalars=(),
                     values=(
-                        "tiles(D, tile.d)",
+                        (
+                            "tiles(D + ((8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) - 1),"
+                            " tile.d)"
+                        ),
                         "tiles(G, tile.g)",
                         "D",
                         "tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
@@ -574,14 +899,31 @@ DESCRIPTION = runtime.Description(
                         "S",
                         "tile.t",
                         "tile.g",
+                        (
+                            "8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1"
+                        ),
                         "tile.d",
                         (
                             "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
-                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16 else 1"
+                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16"
+                            " and (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) <= 1"
+                            " else 1"
                         ),
                         "divides(tile.d, D)",
+                        "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.d, 16)",
                         "given.k_scale",
+                        (
+                            "max(8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0"
+                            " else 1, gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
+                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16"
+                            " and (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(C)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -593,13 +935,22 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "kv_write_split_2",
-                    programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(E, tile.e)",
+                    programs=(
+                        "tiles(N, tile.t) * tiles(G, tile.g) *"
+                        " tiles(E + ((8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                        " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) - 1),"
+                        " tile.e)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("v", "vc", "slot", "v_scale"),
                     scalars=(),
                     values=(
-                        "tiles(E, tile.e)",
+                        (
+                            "tiles(E + ((8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) - 1),"
+                            " tile.e)"
+                        ),
                         "tiles(G, tile.g)",
                         "E",
                         "N",
@@ -608,15 +959,32 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.t",
                         "tile.g",
+                        (
+                            "8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1"
+                        ),
                         "tile.e",
                         (
                             "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
-                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
+                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16"
+                            " and (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) <= 1"
+                            " else 1"
                         ),
                         "divides(tile.e, E)",
                         "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.e, 16)",
                         "given.v_scale",
+                        (
+                            "max(8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0"
+                            " else 1, gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
+                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16"
+                            " and (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "S",
                         "dtype(C)",
@@ -627,8 +995,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="add6eb245aef",
-            preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
+            digest="41e486b5e3e4",
+            preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.g",
@@ -651,152 +1019,259 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'stream' if 0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
+                        " float(min(N * G * E, P * S * G * E) * bytes_of(C)) <= rate.l2_bytes else 'default'"
+                    ),
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(N, tile.t) * cdiv(G, tile.g) *"
+                        " max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) > 16384 *"
+                        " gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) *"
+                        " max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(N * 8 + N * G * D * 2 + (4 if given.k_scale else 0) + N * G * E"
-                " * 2 + (4 if given.v_scale else 0) + min(N * G * D, P * S * G * D) * bytes_of(C) +"
-                " min(N * G * E, P * S * G * E) * bytes_of(C)) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) *"
-                " estimate.part11 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part0, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part10 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part18 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11"
-                " / fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(N * 8) + float(N * G * D * 2) +"
+                " (float(4) if given.k_scale else 0.0) + float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
+                " float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part20,"
+                " estimate.part30, estimate.part33, estimate.part34) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part20 + estimate.part30 + estimate.part33 + estimate.part34))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(N, tile.t) * cdiv(G, tile.g) *"
-                        " max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) > 16384 *"
-                        " gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) *"
-                        " max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) <= 32768 *"
-                        " gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
                 ("estimate.part0", "tiles(N, tile.t) * tiles(G, tile.g)"),
                 ("estimate.part1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
                 ("estimate.part2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
                 ("estimate.part3", "1.0 * float(max(D, 1)) * estimate.part2 * estimate.part1"),
-                ("estimate.part4", "1.0 * float(max(E, 1)) * estimate.part2 * estimate.part1"),
-                ("estimate.part5", "cdiv(next_power_of_2(D) * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part6", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
-                ("estimate.part7", "cdiv(next_power_of_2(E) * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part8", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part4", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part5", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part2 * estimate.part1"),
                 (
-                    "estimate.part9",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
-                        " estimate.part5 + estimate.part6 + estimate.part7 + estimate.part8) + 0.0) + 1.0"
-                    ),
+                    "estimate.part7",
+                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
                 ),
                 (
-                    "estimate.part10",
-                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
-                        " max(32.0 / ((estimate.part1 if stride1.slot == 1 else 1.0) * 8.0), 1.0) + estimate.part3 *"
-                        " 2.0 * max(32.0 / (max(max(estimate.part1 if stride3.k == 1"
-                        " else 1.0, estimate.part2 * (estimate.part1 if estimate.part2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part2 if float(max(D, 1)) >= float(stride2.k) else 1.0) if stride1.k == 1"
-                        " else 1.0) * 2.0), 1.0) + (32.0 if given.k_scale else 0.0) + estimate.part4 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part1 if stride3.v == 1"
-                        " else 1.0, estimate.part2 * (estimate.part1 if estimate.part2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part2 if float(max(E, 1)) >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * 2.0), 1.0) + (32.0 if given.v_scale else 0.0) + estimate.part3 *"
-                        " float(bytes_of(C)) * max(32.0 /"
-                        " (max(estimate.part2 if stride2.kc == 1"
-                        " else 1.0, float(max(D, 1)) * (estimate.part2 if float(max(D, 1)) >= float(stride2.kc)"
-                        " else 1.0) if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0) + estimate.part4 *"
-                        " float(bytes_of(C)) * max(32.0 /"
-                        " (max(estimate.part2 if stride2.vc == 1"
-                        " else 1.0, float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.vc)"
-                        " else 1.0) if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part9 - estimate.part10) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
+                    "estimate.part8",
                     (
                         "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc, stride2.kc,"
                         " stride4.vc, stride3.vc, stride2.vc)"
                     ),
                 ),
-                ("estimate.part13", "estimate.part12 if estimate.part12 < 16 else 1"),
-                ("estimate.part14", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
-                ("estimate.part15", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                ("estimate.part16", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part17", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                ("estimate.part9", "estimate.part8 if estimate.part8 < 16 else 1"),
                 (
-                    "estimate.part18",
+                    "estimate.part10",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 42 +"
-                        " cdiv(1, config.warps * gpu.warp_size) * 2 + estimate.part5 *"
-                        " (2 + (12 if given.k_scale else 0)) + estimate.part7 * (2 + (12 if given.v_scale else 0))) +"
-                        " fitted.nest_access * float(cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
-                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)) +"
-                        " cdiv(estimate.part5, max(min(min(estimate.part13"
-                        " if gcd(16, stride2.k, stride1.k, N) < 16 else gcd(16, stride2.k, stride1.k, N), 16, 8)"
-                        " if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part13 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        "max(min(min(estimate.part9 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part9 if gcd(16, stride3.k, stride1.k, G) < 16"
                         " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part13 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1"
-                        " else 1, next_power_of_2(D)))) + estimate.part6 +"
-                        " cdiv(estimate.part7, max(min(min(estimate.part13"
-                        " if gcd(16, stride2.v, stride1.v, N) < 16 else gcd(16, stride2.v, stride1.v, N), 16, 8)"
-                        " if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part13 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part13 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1"
-                        " else 1, next_power_of_2(E)))) + estimate.part8 +"
-                        " cdiv(estimate.part5, max(min(min(estimate.part13 if estimate.part14 < 16"
-                        " else estimate.part14, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
-                        " min(min(estimate.part13 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, next_power_of_2(D)))) +"
-                        " cdiv(estimate.part7, max(min(min(estimate.part13 if estimate.part16 < 16"
-                        " else estimate.part16, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
-                        " min(min(estimate.part13 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, next_power_of_2(E))))) + fitted.nest_shuffle * 0.0))"
+                        " min(min(estimate.part9 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(estimate.part10, max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g *"
+                        " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g *"
+                        " next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
+                        " if next_power_of_2(D) >= 1024 and divides(64, D)"
+                        " else next_power_of_2(D), min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(D), estimate.part11))) * estimate.part13 * estimate.part12"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride2.v, stride1.v, N) < 16"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part9 if gcd(16, stride3.v, stride1.v, G) < 16"
+                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+                        " min(min(estimate.part9 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
+                        " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                        " else next_power_of_2(E), min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(E), estimate.part11))) * estimate.part13 * estimate.part12"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part12, estimate.part14, 1, estimate.part16))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if stride1.slot == 1 else 1.0) *"
+                        " 8.0)) * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part3 * 2.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part1 if stride3.k == 1 else 1.0), estimate.part2 *"
+                        " (estimate.part1 if estimate.part2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * 2.0)) * 1.0 + (estimate.part4 if given.k_scale else 0.0) *"
+                        " estimate.part5 + estimate.part6 * 2.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part1 if stride3.v == 1 else 1.0),"
+                        " estimate.part2 * (estimate.part1 if estimate.part2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part2 if float(max(E, 1)) >= float(stride2.v) else 1.0) if stride1.v == 1"
+                        " else 1.0) * 2.0)) * 1.0 + (estimate.part4 if given.v_scale else 0.0) * estimate.part5 +"
+                        " estimate.part3 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.kc == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part2 if float(max(D, 1)) >= float(stride2.kc) else 1.0)"
+                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C)))) + estimate.part6 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.vc == 1 else 1.0),"
+                        " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.vc) else 1.0)"
+                        " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part20", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part19 / rate.clock"),
+                ("estimate.part21", "cdiv(next_power_of_2(E) * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
+                ("estimate.part23", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
+                ("estimate.part24", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                (
+                    "estimate.part25",
+                    (
+                        "max(min(min(estimate.part9 if estimate.part23 < 16"
+                        " else estimate.part23, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
+                        " min(min(estimate.part9 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part26", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part27", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part28",
+                    (
+                        "max(min(min(estimate.part9 if estimate.part26 < 16"
+                        " else estimate.part26, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
+                        " min(min(estimate.part9 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * 42 + 2 + estimate.part14 *"
+                        " (2 + (12 if given.k_scale else 0)) + estimate.part16 * (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) +"
+                        " (0.0 if min(estimate.part7, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) +"
+                        " fitted.nest_access * float(cdiv(estimate.part14, estimate.part10)) +"
+                        " (fitted.nest_access * 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part11 else estimate.part22)) +"
+                        " (fitted.nest_access * 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(D) * tile.g * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, estimate.part21) == estimate.part11 else estimate.part22))) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part3 * 2.0 +"
+                        " (4.0 if given.k_scale else 0.0) + estimate.part6 * 2.0 + (4.0 if given.v_scale else 0.0)),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part32", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part33",
+                    (
+                        "(estimate.part31 * (estimate.part32 * fitted.nest_memory_latency + 0.0 *"
+                        " fitted.nest_shuffle_latency + estimate.part29 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                        " max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part34", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "N + G + P + S"),
             ),
             legal=(
@@ -809,7 +1284,7 @@ DESCRIPTION = runtime.Description(
                 "tile.t <= next_power_of_2(N)",
                 "min(64, next_power_of_2(G) * next_power_of_2(N)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -836,10 +1311,25 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
                             " stride2.kc, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
                         ),
-                        "divides(next_power_of_2(D), D)",
+                        (
+                            "divides(cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
+                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D), D)"
+                        ),
+                        (
+                            "cdiv(D, cdiv(next_power_of_2(D), 8)) * cdiv(next_power_of_2(D), 8)"
+                            " if next_power_of_2(D) >= 1024 and divides(64, D) else next_power_of_2(D)"
+                        ),
                         "next_power_of_2(E)",
-                        "divides(next_power_of_2(E), E)",
+                        (
+                            "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
+                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), E)"
+                        ),
+                        (
+                            "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
+                            " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                        ),
                         "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         "cdiv(next_power_of_2(D), 16)",
                         "given.k_scale",
                         "cdiv(next_power_of_2(E), 16)",
@@ -859,18 +1349,24 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="752a18031d50",
-            preferred="True",
+            digest="f750ad9d22fd",
+            preferred="max(D, E) > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.g",
@@ -892,23 +1388,27 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(N, tile.t) * cdiv(G, tile.g) *"
+                        " max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) > 16384 * gpu.sms"
+                        " or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
+                        " and cdiv(N, tile.t) * cdiv(G, tile.g) *"
+                        " max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(N * G * D * 2 + N * G * E * 2 + N * 8 +"
-                " (4 if given.k_scale else 0) + (4 if given.v_scale else 0) + min(N * G * D, P * S * G * D) *"
-                " bytes_of(C) + min(N * G * E, P * S * G * E) * bytes_of(C)) / rate.memory,"
-                " float(cdiv(estimate.part0, gpu.sms)) * estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part0, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part12 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(cdiv(D, tile.d)) * estimate.part21 + float(cdiv(E, tile.e)) * estimate.part21 + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part20 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part13 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(N * G * D * 2) + float(N * G * E * 2) + float(N * 8) +"
+                " (float(4) if given.k_scale else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
+                " float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part22,"
+                " estimate.part34, estimate.part38, estimate.part39) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part22 + estimate.part34 + estimate.part38 + estimate.part39))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
@@ -919,121 +1419,231 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "1.0 * estimate.part1 * estimate.part2 * estimate.part3"),
                 ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 ("estimate.part6", "1.0 * estimate.part5 * estimate.part2 * estimate.part3"),
-                ("estimate.part7", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
-                ("estimate.part8", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
-                ("estimate.part9", "cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part10", "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part7", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part8", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part11",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
-                        " estimate.part7 + estimate.part8) + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part9) + 0.0, fitted.nest_registers *"
-                        " float(estimate.part10) + 0.0)"
-                    ),
+                    "estimate.part9",
+                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
                 ),
                 (
-                    "estimate.part12",
-                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "0.0 + float(cdiv(D, tile.d)) * (0.0 + estimate.part4 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part3 if stride3.k == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part1 *"
-                        " (estimate.part2 if estimate.part1 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
-                        " * 2.0), 1.0) + estimate.part4 * float(bytes_of(C)) *"
-                        " max(32.0 / (max(estimate.part2 if stride2.kc == 1"
-                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(stride2.kc) else 1.0)"
-                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)) + float(cdiv(E, tile.e)) *"
-                        " (0.0 + estimate.part6 * 2.0 * max(32.0 /"
-                        " (max(max(estimate.part3 if stride3.v == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part2 if estimate.part5 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
-                        " * 2.0), 1.0) + estimate.part6 * float(bytes_of(C)) *"
-                        " max(32.0 / (max(estimate.part2 if stride2.vc == 1"
-                        " else 1.0, estimate.part5 * (estimate.part2 if estimate.part5 >= float(stride2.vc) else 1.0)"
-                        " if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part3 * 8.0 *"
-                        " max(32.0 / ((estimate.part3 if stride1.slot == 1 else 1.0) * 8.0), 1.0) +"
-                        " (32.0 if given.k_scale else 0.0) + (32.0 if given.v_scale else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part11 - estimate.part12) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(D, tile.d), cdiv(E, tile.e), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
+                    "estimate.part10",
                     (
                         "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc, stride2.kc,"
                         " stride4.vc, stride3.vc, stride2.vc)"
                     ),
                 ),
-                ("estimate.part15", "estimate.part14 if estimate.part14 < 16 else 1"),
-                ("estimate.part16", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
-                ("estimate.part17", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                ("estimate.part18", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part19", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                ("estimate.part11", "estimate.part10 if estimate.part10 < 16 else 1"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part11 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+                        " min(min(estimate.part11 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(estimate.part12, max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g * tile.d)))",
+                ),
+                (
+                    "estimate.part15",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.d)))",
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part13))) *"
+                        " estimate.part15 * estimate.part14"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride2.v, stride1.v, N) < 16"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part11 if gcd(16, stride3.v, stride1.v, G) < 16"
+                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+                        " min(min(estimate.part11 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))) *"
+                        " estimate.part15 * estimate.part14"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part14, 1))) +"
+                        " max(0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16) + 0.0 + fitted.nest_registers * float(estimate.part16), 0.0 +"
+                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
+                        " 0.0 + fitted.nest_registers * float(estimate.part18))"
+                    ),
+                ),
                 (
                     "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d)) *"
-                        " (float(estimate.part9 * (2 + (12 if given.k_scale else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, max(min(min(estimate.part15"
-                        " if gcd(16, stride2.k, stride1.k, N) < 16 else gcd(16, stride2.k, stride1.k, N), 16, 8)"
-                        " if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part15 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part15 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))) +"
-                        " cdiv(estimate.part9, max(min(min(estimate.part15 if estimate.part16 < 16"
-                        " else estimate.part16, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
-                        " min(min(estimate.part15 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0) + float(cdiv(E, tile.e))"
-                        " * (float(estimate.part10 * (2 + (12 if given.v_scale else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, max(min(min(estimate.part15"
-                        " if gcd(16, stride2.v, stride1.v, N) < 16 else gcd(16, stride2.v, stride1.v, N), 16, 8)"
-                        " if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part15 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part15 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))) +"
-                        " cdiv(estimate.part10, max(min(min(estimate.part15 if estimate.part18 < 16"
-                        " else estimate.part18, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
-                        " min(min(estimate.part15 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e)))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 42 +"
-                        " cdiv(1, config.warps * gpu.warp_size) * 2) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
-                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)) +"
-                        " estimate.part7 + estimate.part8) + fitted.nest_shuffle * 0.0))"
-                    ),
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part21",
                     (
-                        "(1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
-                        " 0.0"
+                        "(0.0 + float(cdiv(D, tile.d)) * (0.0 + estimate.part4 * 2.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.k == 1 else 1.0),"
+                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part1 *"
+                        " (estimate.part2 if estimate.part1 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
+                        " * 2.0)) * 1.0 + estimate.part4 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.kc == 1 else 1.0),"
+                        " estimate.part1 * (estimate.part2 if estimate.part1 >= float(stride2.kc) else 1.0)"
+                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C))))) + float(cdiv(E, tile.e)) *"
+                        " (0.0 + estimate.part6 * 2.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part3 if stride3.v == 1 else 1.0), estimate.part2 *"
+                        " (estimate.part3 if estimate.part2 >= float(stride3.v) else 1.0) if stride2.v == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part2 if estimate.part5 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * 2.0)) * 1.0 + estimate.part6 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.vc == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part2 if estimate.part5 >= float(stride2.vc) else 1.0)"
+                        " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part3 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) *"
+                        " 8.0)) * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (estimate.part7 if given.k_scale else 0.0) * estimate.part8 +"
+                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8) + fitted.nest_spill_bytes *"
+                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(D, tile.d), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                ("estimate.part22", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part21 / rate.clock"),
+                ("estimate.part23", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
+                ("estimate.part24", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                (
+                    "estimate.part25",
+                    (
+                        "max(min(min(estimate.part11 if estimate.part23 < 16"
+                        " else estimate.part23, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
+                        " min(min(estimate.part11 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part26", "config.stages if estimate.part13 > 1 else 1"),
+                (
+                    "estimate.part27",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0)",
+                ),
+                ("estimate.part28", "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part29", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part30", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part31", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(estimate.part11 if estimate.part30 < 16"
+                        " else estimate.part30, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
+                        " min(min(estimate.part11 if estimate.part31 < 16 else estimate.part31, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.e))"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d)) *"
+                        " (fitted.nest_issue * float(estimate.part16 * (2 + (12 if given.k_scale else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part12)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size))"
+                        " == estimate.part13 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part16)))) + 0.0 + estimate.part27) + float(cdiv(E, tile.e)) *"
+                        " (fitted.nest_issue * float(estimate.part18 * (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, estimate.part28) == estimate.part13 else estimate.part29)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, estimate.part28) == estimate.part13 else estimate.part29))) +"
+                        " 0.0 + estimate.part27) + 1.0 * (fitted.nest_issue * float(estimate.part14 * 42 + 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
+                        " (0.0 if min(estimate.part9, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) +"
+                        " (fitted.nest_access * 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * 1.0 if given.v_scale else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part26 - 1) * (0.0 + estimate.part4 * 2.0),"
+                        " float(estimate.part26 - 1) * (0.0 + estimate.part6 * 2.0)), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part3 * 8.0 + (4.0 if given.k_scale else 0.0) +"
+                        " (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part36", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))"),
+                (
+                    "estimate.part37",
+                    (
+                        "0.0 + float(cdiv(D, tile.d)) * estimate.part36 + float(cdiv(E, tile.e)) * estimate.part36 +"
+                        " 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "(estimate.part35 * (estimate.part37 * fitted.nest_memory_latency + 0.0 *"
+                        " fitted.nest_shuffle_latency + estimate.part33 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
+                        " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part39", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
             ),
@@ -1052,7 +1662,7 @@ DESCRIPTION = runtime.Description(
                     " launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -1073,6 +1683,7 @@ DESCRIPTION = runtime.Description(
                         "tile.t",
                         "tile.g",
                         "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         (
                             "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
                             " stride2.kc, stride4.vc, stride3.vc, stride2.vc)"

@@ -48,7 +48,7 @@ def latent_decode_stream_align(
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
     i2_tiles, i1_tiles, D, B, H,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -62,9 +62,10 @@ def latent_decode_stream_align(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
-        kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
+            kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     q_aligned_ptrs = (
         q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
@@ -736,7 +737,7 @@ def latent_decode_looped(
             )
             cache_mask = j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
             cache = tl.load(cache_ptrs, cache_mask).to(tl.float32)
-            total_acc += tl.where(d_mask, q * cache, 0.0)
+            total_acc = tl.where(d_mask, total_acc + q * cache, total_acc)
         total = tl.sum(total_acc, 2, keep_dims=True)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
@@ -768,4 +769,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="f7a69a288897")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="03de9c69bca8")

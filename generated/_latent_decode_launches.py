@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="f7a69a288897",
+    digest="03de9c69bca8",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="2f89ccbc2b05",
+            digest="ce8a29dad524",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -165,21 +165,12 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part11 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(estimate.part3 + stream.rows, stream.columns) * estimate.part11)) / rate.memory)) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part26)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 +"
-                " max(float(min(B * H * E * split.j, split.j * B * H * E) * 4) - fitted.nest_l2_share * rate.l2_bytes,"
-                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part28, gpu.sms)) * estimate.part37"
-                " / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part28, gpu.sms) * estimate.part26 * gpu.warp_size) * estimate.part47 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part28, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part36 * float(estimate.part26 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part26 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part25, estimate.part44))) +"
-                " log2(float(min(estimate.part25, estimate.part44))) + log2(float(estimate.part46)))) +"
-                " estimate.part47 * max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part37 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part28) *"
-                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part28 + estimate.part28 + estimate.part29 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29, 1.0), 0.0) +"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part54, estimate.part60, estimate.part63,"
+                " estimate.part64) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part54 + estimate.part60 + estimate.part63 + estimate.part64) if split.j > 1"
+                " else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H if split.j > 1 else 0"),
@@ -380,61 +371,37 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part25", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part26", "fit(8, estimate.part25 * fit(E, config.merge) // 1024)"),
+                ("estimate.part27", "float(min(B * H * split.j, split.j * B * H) * 4)"),
                 (
-                    "estimate.part27",
-                    "max(float(min(B * H * split.j, split.j * B * H) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
-                ),
-                ("estimate.part28", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part29", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part30", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part31", "1.0 * estimate.part29 * estimate.part30 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part32", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part33", "1.0 * estimate.part32 * estimate.part29 * estimate.part30"),
-                ("estimate.part34", "cdiv(fit(E, config.merge) * estimate.part25, estimate.part26 * gpu.warp_size)"),
-                (
-                    "estimate.part35",
+                    "estimate.part28",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part25, estimate.part26 * gpu.warp_size)"
-                        " + cdiv(estimate.part25, estimate.part26 * gpu.warp_size) + estimate.part34) + 0.0) + 1.0"
+                        "estimate.part27 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27, 1.0),"
+                        " 0.0)"
                     ),
                 ),
+                ("estimate.part29", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
+                ("estimate.part30", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part31", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part32", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part33", "1.0 * estimate.part31 * estimate.part32 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part34", "fitted.nest_l1_hit if estimate.part27 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part35", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part36", "1.0 * estimate.part35 * estimate.part31 * estimate.part32"),
+                ("estimate.part37", "estimate.part36 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part36",
-                    "min(min(estimate.part35, 255.0), rate.registers / float(estimate.part26 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part37",
+                    "estimate.part38",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part31 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part30 * (float(max(split.j, 1))"
-                        " if estimate.part30 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
-                        " else 1.0), estimate.part29 * (estimate.part30"
-                        " if estimate.part29 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part31 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part30 * (float(max(split.j, 1))"
-                        " if estimate.part30 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part29 * (estimate.part30"
-                        " if estimate.part29 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part33 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part30 * (float(max(split.j, 1))"
-                        " if estimate.part30 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
-                        " else 1.0), estimate.part29 * (estimate.part30"
-                        " if estimate.part29 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part32 * (estimate.part29"
-                        " if estimate.part32 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part33 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part30 if stride3.o == 1"
-                        " else 1.0, estimate.part29 * (estimate.part30 if estimate.part29 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part32 *"
-                        " (estimate.part29 if estimate.part32 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part35 - estimate.part36) * float(estimate.part26 * gpu.warp_size) * 1.0)"
+                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part25),"
+                        " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
+                        " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
+                        " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
+                        " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part38", "cdiv(fit(E, config.merge), estimate.part26 * gpu.warp_size)"),
                 ("estimate.part39", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
                 ("estimate.part40", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
                 ("estimate.part41", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
@@ -455,37 +422,17 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part44",
                     (
-                        "estimate.part26 * gpu.warp_size *"
-                        " max(min(estimate.part43, cdiv(estimate.part25 * fit(E, config.merge), estimate.part26 *"
-                        " gpu.warp_size)), 1)"
+                        "max(min(estimate.part43, estimate.part25 * fit(E, config.merge) //"
+                        " (estimate.part26 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part45", "cdiv(estimate.part26 * gpu.warp_size * estimate.part44, fit(E, config.merge))"),
+                ("estimate.part46", "cdiv(1, min(1, estimate.part45)) * cdiv(1, min(1, estimate.part45))"),
+                ("estimate.part47", "estimate.part46 * cdiv(estimate.part25, min(estimate.part25, estimate.part45))"),
                 (
-                    "estimate.part45",
+                    "estimate.part48",
                     (
-                        "float(cdiv(min(estimate.part25, estimate.part44), estimate.part26 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part25, estimate.part44)))"
-                    ),
-                ),
-                ("estimate.part46", "min(estimate.part25, cdiv(estimate.part44, fit(E, config.merge)))"),
-                (
-                    "estimate.part47",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part26 * gpu.warp_size) * 2 + estimate.part38 * 9 +"
-                        " cdiv(estimate.part25, estimate.part26 * gpu.warp_size) * 14 + estimate.part34 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part25, estimate.part26 * gpu.warp_size),"
-                        " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
-                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part25),"
-                        " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
-                        " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
-                        " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part25, estimate.part26 * gpu.warp_size),"
-                        " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
                         " if stride3.partial_sum == 1 else 1, estimate.part25),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
@@ -493,33 +440,149 @@ DESCRIPTION = runtime.Description(
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part34, estimate.part43) +"
-                        " cdiv(estimate.part38, max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
+                        " if stride1.partial_sum == 1 else 1, 1))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "cdiv(fit(E, config.merge), min(estimate.part26 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part44))) * cdiv(1, min(1, estimate.part45)) *"
+                        " cdiv(1, min(1, estimate.part45))"
+                    ),
+                ),
+                ("estimate.part50", "estimate.part49 * cdiv(estimate.part25, min(estimate.part25, estimate.part45))"),
+                (
+                    "estimate.part51",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47) + (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47) + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part50) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47, estimate.part50, estimate.part49))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    "min(min(estimate.part51, 255.0), rate.registers / float(estimate.part26 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part33 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part32 *"
+                        " (float(max(split.j, 1)) if estimate.part32 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part31 *"
+                        " (estimate.part32 if estimate.part31 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part34 + estimate.part33 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part32 *"
+                        " (float(max(split.j, 1)) if estimate.part32 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part31 *"
+                        " (estimate.part32 if estimate.part31 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part34 + estimate.part37 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_acc == 1 else 1.0), estimate.part32 *"
+                        " (float(max(split.j, 1)) if estimate.part32 >= float(stride4.partial_acc) else 1.0)"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part31 *"
+                        " (estimate.part32 if estimate.part31 >= float(stride3.partial_acc) else 1.0)"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part35 *"
+                        " (estimate.part31 if estimate.part35 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 + estimate.part36 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part32 if stride3.o == 1"
+                        " else 1.0), estimate.part31 * (estimate.part32 if estimate.part31 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part35 *"
+                        " (estimate.part31 if estimate.part35 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51 - estimate.part52) * float(estimate.part26 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part54", "float(cdiv(estimate.part30, gpu.sms)) * estimate.part53 / rate.clock"),
+                ("estimate.part55", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47)"),
+                (
+                    "estimate.part56",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part45 + estimate.part45 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part46, estimate.part26 * gpu.warp_size)) *"
-                        " log2(float(estimate.part46)))))"
+                        " else 1, fit(E, config.merge)))"
                     ),
                 ),
+                (
+                    "estimate.part57",
+                    "min(estimate.part25, cdiv(gpu.warp_size * estimate.part44, fit(E, config.merge)))",
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part57)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25, estimate.part45) > estimate.part57"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part49 * 9 + estimate.part46 * 2 + estimate.part47 * 16"
+                        " + estimate.part50 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, cdiv(estimate.part25, estimate.part26 * gpu.warp_size)) == 0"
+                        " else estimate.part55)) + (fitted.nest_access * float(cdiv(estimate.part47, estimate.part48))"
+                        " + (0.0 if min(estimate.part48, cdiv(estimate.part25, estimate.part26 * gpu.warp_size)) == 0"
+                        " else estimate.part55)) + fitted.nest_access * float(cdiv(estimate.part50, estimate.part43))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, cdiv(fit(E, config.merge), estimate.part26 * gpu.warp_size)) =="
+                        " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part49)))) + (0.0 + float(estimate.part46) * estimate.part58 +"
+                        " float(estimate.part46) * estimate.part58 + float(estimate.part49) * estimate.part58) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "float(cdiv(estimate.part30, gpu.sms) * estimate.part26 * gpu.warp_size) * estimate.part59 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "max(float(cdiv(estimate.part30, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52, rate.threads) /"
+                        " float(estimate.part26 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part33 + estimate.part33 + estimate.part37), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part62", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part63",
+                    (
+                        "(estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25, estimate.part45))) +"
+                        " log2(float(min(estimate.part25, estimate.part45))) +"
+                        " log2(float(min(estimate.part25, estimate.part45))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part59 * max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part53) + max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part64", "float(estimate.part30) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -536,11 +599,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
@@ -634,6 +712,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -712,7 +791,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="320bef434ef8",
+            digest="57319a930316",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1069,6 +1148,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1136,7 +1216,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3507fe720b3a",
+            digest="67f7ee9a606a",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(
@@ -1144,186 +1224,309 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(D, min(2 * gpu.tile, 256))",
+                        "fit(D, min(2 * gpu.tile, 16))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, min(2 * gpu.tile, 256))",
+                        "fit(E, min(2 * gpu.tile, 64))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.h",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e), H *"
+                            " B * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), H * B * cdiv(E, tile.e) // (2 * gpu.sms))"
+                            " // 16)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(128, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    alternatives=(
+                        (
+                            "fit(128, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            " max(tile.h * tile.d, tile.h * tile.e)))"
+                        ),
+                        "fit(128, 4 * (2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (B * cdiv(H, tile.h) * cdiv(E, tile.e) *"
+                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) > 16384 * gpu.sms"
+                        " or cdiv(128, tile.j) > 2) and B * cdiv(H, tile.h) * cdiv(E, tile.e) *"
+                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18"
-                " else float(B * H * D * 2 + estimate.part0 + estimate.part1 + estimate.part2)) / rate.memory,"
-                " float(cdiv(estimate.part4, gpu.sms)) * estimate.part18 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part4, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part17 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part5) * (estimate.part28 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(128, tile.j)) * (estimate.part28 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part23)))) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part25)) + log2(float(estimate.part26)))) + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part4) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 +"
+                " float(min(B * 128 * D + B * E * 128, P * S * D) * 2) + estimate.part1 +"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part28, estimate.part34, estimate.part38,"
+                " estimate.part39) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part28 + estimate.part34 + estimate.part38 + estimate.part39))"
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
-                ("estimate.part0", "min(B * 128 * D + B * E * 128, P * S * D) * 2"),
-                ("estimate.part1", "min(B * 128, B * W) * 4"),
-                ("estimate.part2", "B * H * E * 2"),
-                (
-                    "estimate.part3",
-                    (
-                        "float(B * H) * float(D) * 2.0 + float(estimate.part0) + float(estimate.part1) +"
-                        " float(estimate.part2)"
-                    ),
-                ),
-                ("estimate.part4", "tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)"),
-                ("estimate.part5", "cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part7", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part8", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part0", "float(B * H * D * 2)"),
+                ("estimate.part1", "float(min(B * 128, B * W) * 4)"),
+                ("estimate.part2", "tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)"),
+                ("estimate.part3", "cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part4", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part5", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * 2.0"),
+                ("estimate.part7", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part8", "1.0 * estimate.part4 * estimate.part7 * 2.0"),
                 ("estimate.part9", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part10", "cdiv(tile.d * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part11", "cdiv(tile.d * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part12", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part13", "cdiv(tile.e * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part14", "cdiv(tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part15", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part10", "1.0 * estimate.part9 * estimate.part7 * 2.0"),
                 (
-                    "estimate.part16",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part10 + estimate.part11) +"
-                        " float(estimate.part12), fitted.nest_registers *"
-                        " float(estimate.part13 + cdiv(tile.j, config.warps * gpu.warp_size)) +"
-                        " float(estimate.part14 + estimate.part15))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "0.0 + float(estimate.part5) * (0.0 + 1.0 * estimate.part6 * estimate.part7 * 2.0 *"
-                        " max(32.0 / (max(estimate.part7 if stride2.q == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * 2.0), 1.0) + 1.0 * estimate.part6 * estimate.part8 * 2.0 *"
-                        " max(32.0 / ((estimate.part6 if stride1.cache == 1 else 1.0) * 2.0), 1.0)) +"
-                        " float(cdiv(128, tile.j)) * (0.0 + 1.0 * estimate.part9 * estimate.part8 * 2.0 *"
-                        " max(32.0 / ((estimate.part9 if stride1.cache == 1 else 1.0) * 2.0), 1.0) + 1.0 *"
-                        " estimate.part8 * 4.0 * 8.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * estimate.part7 * 2.0 *"
-                        " max(32.0 / (max(estimate.part7 if stride2.o == 1"
-                        " else 1.0, estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, cdiv(128, tile.j), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
+                    "estimate.part11",
                     "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o, stride2.o)",
                 ),
-                ("estimate.part20", "estimate.part19 if estimate.part19 < 16 else 1"),
+                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
                 (
-                    "estimate.part21",
+                    "estimate.part13",
                     (
-                        "max(min(min(estimate.part20 if gcd(16, stride3.q, stride1.q, H) < 16"
+                        "max(min(min(estimate.part12 if gcd(16, stride3.q, stride1.q, H) < 16"
                         " else gcd(16, stride3.q, stride1.q, H), 16, 8) if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part20 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " min(min(estimate.part12 if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part14",
                     (
-                        "max(min(estimate.part21, cdiv(max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e),"
-                        " config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part13, max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part22))"),
-                ("estimate.part24", "cdiv(tile.e * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part25", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.h))"),
+                ("estimate.part15", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14)))"),
+                (
+                    "estimate.part16",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.d)))",
+                ),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part14))"),
+                (
+                    "estimate.part18",
+                    (
+                        "min(min(estimate.part12 if gcd(16, stride3.cache, stride2.cache, D) < 16"
+                        " else gcd(16, stride3.cache, stride2.cache, D), 16, 8) if stride1.cache == 1 else 1, tile.d)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.d))",
+                ),
+                ("estimate.part20", "cdiv(tile.d, estimate.part17) * cdiv(tile.j, estimate.part19)"),
+                ("estimate.part21", "cdiv(tile.d, estimate.part17) * estimate.part16 * cdiv(tile.j, estimate.part19)"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(min(estimate.part12 if gcd(16, stride3.cache, stride2.cache, E) < 16"
+                        " else gcd(16, stride3.cache, stride2.cache, E), 16, 8) if stride1.cache == 1 else 1, tile.e)"
+                    ),
+                ),
+                ("estimate.part23", "float(estimate.part15 * cdiv(tile.j, estimate.part19))"),
+                ("estimate.part24", "estimate.part15 * estimate.part16 * cdiv(tile.j, estimate.part19)"),
+                (
+                    "estimate.part25",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16)) +"
+                        " max(0.0 + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.d, estimate.part17) * estimate.part16) +"
+                        " (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
+                        " float(estimate.part21) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.d, estimate.part17) * estimate.part16, estimate.part20)), 0.0 +"
+                        " (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part23 +"
+                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part19)) +"
+                        " float(estimate.part16 * cdiv(tile.j, estimate.part19) + estimate.part24) +"
+                        " fitted.nest_registers * float(max(estimate.part15 * cdiv(tile.j, estimate.part19),"
+                        " cdiv(tile.j, estimate.part19))))"
+                    ),
+                ),
                 (
                     "estimate.part26",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.e * tile.h))",
+                    "min(min(estimate.part25, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part27",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (float(estimate.part12 * 2 + estimate.part10 + estimate.part11) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part21) +"
-                        " cdiv(estimate.part11, min(min(estimate.part20"
-                        " if gcd(16, stride3.cache, stride2.cache, D) < 16"
-                        " else gcd(16, stride3.cache, stride2.cache, D), 16, 8) if stride1.cache == 1"
-                        " else 1, tile.d))) + fitted.nest_shuffle * 0.0) + float(cdiv(128, tile.j)) *"
-                        " (float(cdiv(tile.j, config.warps * gpu.warp_size) * 41 + estimate.part14 * 13 +"
-                        " estimate.part13 + estimate.part15 * 12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, min(min(estimate.part20"
-                        " if gcd(16, stride3.cache, stride2.cache, E) < 16"
-                        " else gcd(16, stride3.cache, stride2.cache, E), 16, 8) if stride1.cache == 1 else 1, tile.e))"
-                        " + cdiv(tile.j, config.warps * gpu.warp_size)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.h * tile.j * estimate.part23, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part23)))) + 1.0 *"
-                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) + estimate.part24 * 9) +"
-                        " fitted.nest_access * float(cdiv(estimate.part24,"
-                        " max(min(min(estimate.part20 if gcd(16, stride3.o, stride1.o, H) < 16"
+                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.q == 1 else 1.0),"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part8 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4 if stride1.cache == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if float(min(B * 128 * D, P * S * D) * 2) <="
+                        " float(gpu.shared_bytes // 2) else 1.0)) + float(cdiv(128, tile.j)) *"
+                        " (0.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9 if stride1.cache == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if float(min(B * E * 128, P * S * D) * 2) <="
+                        " float(gpu.shared_bytes // 2) else 1.0) + 1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * estimate.part5 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.o == 1 else 1.0),"
+                        " estimate.part9 * (estimate.part5 if estimate.part9 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part25 - estimate.part26) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part3, cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part28", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part27 / rate.clock"),
+                ("estimate.part29", "config.stages if estimate.part14 > 1 else 1"),
+                (
+                    "estimate.part30",
+                    (
+                        "max(min(min(estimate.part12 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part20 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e)))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * estimate.part25, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part25)) +"
-                        " float(cdiv(tile.e * tile.h * estimate.part26, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part26)))))"
+                        " min(min(estimate.part12 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part31", "min(tile.j, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.d))"),
+                (
+                    "estimate.part32",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part31)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part31 else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part33",
                     (
-                        "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+                        " (fitted.nest_issue * float(estimate.part21 * 3 + cdiv(tile.d, estimate.part17) *"
+                        " estimate.part16 + estimate.part20) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.d, estimate.part17) * estimate.part16,"
+                        " estimate.part13)) + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) =="
+                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part20)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) +"
+                        " float(cdiv(128, tile.j)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.j, estimate.part19) * 41 + estimate.part16 * cdiv(tile.j, estimate.part19) *"
+                        " 9 + estimate.part15 * cdiv(tile.j, estimate.part19) + estimate.part24 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * cdiv(tile.j, estimate.part19),"
+                        " estimate.part22)) + (0.0 if min(estimate.part22,"
+                        " cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) == estimate.part14"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) +"
+                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part19)) +"
+                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.j, estimate.part19))))) +"
+                        " (0.0 + float(estimate.part16 * cdiv(tile.j, estimate.part19)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part14)))) +"
+                        " (fitted.nest_across_warps if estimate.part17 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part14)) else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16 + estimate.part15 * estimate.part16 * 9) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part30))"
+                        " + (0.0 if min(estimate.part30, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) =="
+                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part15 * estimate.part16)))) +"
+                        " (0.0 + float(estimate.part16) * estimate.part32 + float(estimate.part15 * estimate.part16) *"
+                        " estimate.part32) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                (
+                    "estimate.part34",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part26, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part29 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0 *"
+                        " (0.0 + estimate.part10 + 1.0 * estimate.part7 * 4.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part36", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part37",
+                    (
+                        "0.0 + float(estimate.part3) * (3.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) +"
+                        " float(cdiv(128, tile.j)) * (3.0 / estimate.part36) + 1.0 * (0.0 / estimate.part36)"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "(estimate.part35 * (estimate.part37 * fitted.nest_memory_latency +"
+                        " (0.0 + float(cdiv(128, tile.j)) * (0.0 + log2(float(estimate.part17))) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part33 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part27) +"
+                        " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part39", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
@@ -1341,7 +1544,7 @@ DESCRIPTION = runtime.Description(
                     " launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(

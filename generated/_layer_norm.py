@@ -44,7 +44,8 @@ def layer_norm_split_partials(
     partial_deviations_stride_0, partial_deviations_stride_1,
     n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
-    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_count,
     partial_deviations."""
@@ -54,36 +55,44 @@ def layer_norm_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN) + (PEEL - 1)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
-    count_acc = tl.zeros((1, BLOCK_N), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    count_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    total_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    squares_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
-    count = tl.sum(count_acc, 1, keep_dims=True)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
-    squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
+        x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + n_start * x_stride_1) + n_lanes * x_stride_1
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        n_mask_float32 = tl.cast(n_mask, tl.float32)
+        shift = tl.where(n_mask, x, 0.0)
+        points, sums = kl.sum_both(n_mask_float32, shift, 1)
+        shift = shift - sums / tl.maximum(points, 1)
+        shift_sum = tl.sum(0.0 + n_mask_float32 * shift * shift, 1, keep_dims=True)
+        count_acc, total_acc, squares_acc = kl.add_deviations(
+            count_acc, total_acc, squares_acc, points, sums, shift_sum
+        )
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    tl.store(partial_sum_ptrs, total, m_mask)
+    tl.store(partial_sum_ptrs, total_acc, m_mask)
     partial_count_ptrs = partial_count_ptr + n_part * partial_count_stride_0 + m * partial_count_stride_1
-    tl.store(partial_count_ptrs, count, m_mask)
+    tl.store(partial_count_ptrs, count_acc, m_mask)
     partial_deviations_ptrs = (
         partial_deviations_ptr + n_part * partial_deviations_stride_0 + m * partial_deviations_stride_1
     )
-    tl.store(partial_deviations_ptrs, squares, m_mask)
+    tl.store(partial_deviations_ptrs, squares_acc, m_mask)
 
 
 @triton.jit(
@@ -96,9 +105,10 @@ def layer_norm_split(
     partial_sum_stride_1, partial_deviations_stride_0, partial_deviations_stride_1, partial_count_stride_0,
     partial_count_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
-    HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -107,12 +117,17 @@ def layer_norm_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
@@ -123,8 +138,8 @@ def layer_norm_split(
     kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * x_stride_1) + n_lanes * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     partial_deviations_ptrs = (
@@ -135,8 +150,8 @@ def layer_norm_split(
     partial_count = tl.load(partial_count_ptrs, m_mask & n_parts_mask)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-    bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+    bias = tl.load(bias_ptr + n_2 * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
     partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
     total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
 
@@ -152,12 +167,16 @@ def layer_norm_split(
     total = kl.as_scalar_if_one(tl.sum(partial_deviations_term, 1, keep_dims=True))
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+    y_ptrs = (
+        y_ptr + (kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + pid_n * BLOCK_N * y_stride_1)
+        + n_lanes * y_stride_1
+    )
     total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
     y = c * tl.rsqrt(total_plus_eps)
     if HAS_W:
         y *= w
-    tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y_out = (y + bias if HAS_BIAS else y).to(T)
+    kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -166,19 +185,23 @@ def layer_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
+    HAS_BIAS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
@@ -189,12 +212,12 @@ def layer_norm_row(
     kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-    bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+    bias = tl.load(bias_ptr + n_2 * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
     total = tl.sum(tl.where(n_mask, x, 0.0), 1, keep_dims=True)
 
     # let c = x[m, n] - mean(n: x[m, n])
@@ -202,12 +225,13 @@ def layer_norm_row(
     total = tl.sum(tl.where(n_mask, c * c, 0.0), 1, keep_dims=True)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + n * y_stride_1
     total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
     y = c * tl.rsqrt(total_plus_eps)
     if HAS_W:
         y *= w
-    tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y_out = (y + bias if HAS_BIAS else y).to(T)
+    kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -217,55 +241,70 @@ def layer_norm_looped(
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
-    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, HAS_W: tl.constexpr,
-    HAS_BIAS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    PEEL: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
-    count_acc = tl.zeros((1, BLOCK_N), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    count_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    total_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    squares_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    m_multiple_of = kl.multiple_of(m_unfold, ROW_ALIGN)
+    x_offset = n_lanes * x_stride_1
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-        count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
-    count = tl.sum(count_acc, 1, keep_dims=True)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
-    squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
-    squares_plus_eps = squares / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, "").to(tl.float32)
+        n_mask_float32 = tl.cast(n_mask, tl.float32)
+        shift = tl.where(n_mask, x, 0.0)
+        points, sums = kl.sum_both(n_mask_float32, shift, 1)
+        shift = shift - sums / tl.maximum(points, 1)
+        shift_sum = tl.sum(0.0 + n_mask_float32 * shift * shift, 1, keep_dims=True)
+        count_acc, total_acc, squares_acc = kl.add_deviations(
+            count_acc, total_acc, squares_acc, points, sums, shift_sum
+        )
+    squares_acc_plus_eps = squares_acc / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
         # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-        bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+        bias = tl.load(bias_ptr + n_2 * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+        c = x - total_acc / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
 
         # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
-        y = c * tl.rsqrt(squares_plus_eps)
+        y_ptrs = (
+            y_ptr + (kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + n_start * y_stride_1) + n_lanes * y_stride_1
+        )
+        y = c * tl.rsqrt(squares_acc_plus_eps)
         if HAS_W:
             y *= w
-        tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        y_out = (y + bias if HAS_BIAS else y).to(T)
+        kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="bace17d0293a")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="0bd3beb48efc")

@@ -48,23 +48,23 @@ def layer_norm_backward_columns_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     N, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, USED_N: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
+    ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx,
     partial_sum, partial_sum_2."""
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
     if OVERLAP == "prefetch":
-        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (m_part == 0))
@@ -104,10 +104,10 @@ def layer_norm_backward_columns_partials(
         u = c * r
 
         # dw[n] = sum(m: dy[m, n] * u)
-        total_acc += tl.where(m_mask, dy * u, 0.0)
+        total_acc = tl.where(m_mask, total_acc + dy * u, total_acc)
 
         # dbias[n] = sum(m: dy[m, n])
-        total_acc_2 += tl.where(m_mask, dy, 0.0)
+        total_acc_2 = tl.where(m_mask, total_acc_2 + dy, total_acc_2)
         total = tl.sum(tl.where(n_mask, g * c, 0.0), 1, keep_dims=True)
 
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
@@ -171,8 +171,8 @@ def layer_norm_backward_split_partials(
     partial_sum_2_stride_0, partial_sum_2_stride_1,
     n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
-    N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
-    EVICT: tl.constexpr,
+    N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_count, partial_sum,
     partial_deviations, partial_sum_2."""
@@ -182,52 +182,63 @@ def layer_norm_backward_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        m_unfold_2 = kl.unfold(m, dy_stride_0)
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN) + (PEEL - 1)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
-    count_acc = tl.zeros((1, BLOCK_N), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    count_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    total_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    squares_acc = tl.zeros((BLOCK_M, 1), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold_2 = kl.unfold(m, dy_stride_0)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + n_start * x_stride_1) + n_lanes * x_stride_1
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-        count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
+        dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + n_start * dy_stride_1) + n_lanes * dy_stride_1
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+        n_mask_float32 = tl.cast(n_mask, tl.float32)
+        shift = tl.where(n_mask, x, 0.0)
+        points, sums = kl.sum_both(n_mask_float32, shift, 1)
+        shift = shift - sums / tl.maximum(points, 1)
+        shift_sum = tl.sum(0.0 + n_mask_float32 * shift * shift, 1, keep_dims=True)
+        count_acc, total_acc, squares_acc = kl.add_deviations(
+            count_acc, total_acc, squares_acc, points, sums, shift_sum
+        )
         g = dy * w if HAS_W else dy
-        total_acc_2 += tl.where(n_mask, g, 0.0)
-    count = tl.sum(count_acc, 1, keep_dims=True)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
-    squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
+        total_acc_2 = tl.where(n_mask, total_acc_2 + g, total_acc_2)
+    total = tl.sum(total_acc_2, 1, keep_dims=True)
     partial_count_ptrs = partial_count_ptr + n_part * partial_count_stride_0 + m * partial_count_stride_1
-    tl.store(partial_count_ptrs, count, m_mask)
+    tl.store(partial_count_ptrs, count_acc, m_mask)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    tl.store(partial_sum_ptrs, total, m_mask)
+    tl.store(partial_sum_ptrs, total_acc, m_mask)
     partial_deviations_ptrs = (
         partial_deviations_ptr + n_part * partial_deviations_stride_0 + m * partial_deviations_stride_1
     )
-    tl.store(partial_deviations_ptrs, squares, m_mask)
+    tl.store(partial_deviations_ptrs, squares_acc, m_mask)
     partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
-    tl.store(partial_sum_2_ptrs, total_2, m_mask)
+    tl.store(partial_sum_2_ptrs, total, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_m"])
@@ -245,11 +256,11 @@ def layer_norm_backward_split_partials_2(
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     m_part = pid % m_part_tiles
     if OVERLAP == "prefetch":
-        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -264,7 +275,7 @@ def layer_norm_backward_split_partials_2(
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # dbias[n] = sum(m: dy[m, n])
-        total_acc += tl.where(m_mask, dy, 0.0)
+        total_acc = tl.where(m_mask, total_acc + dy, total_acc)
     total = tl.sum(total_acc, 0, keep_dims=True)
     partial_sum_3_ptrs = (
         partial_sum_3_ptr + kl.multiple_of(m_part * partial_sum_3_stride_0, ALIGN) + n * partial_sum_3_stride_1
@@ -279,8 +290,8 @@ def layer_norm_backward_split_partials_3(
     partial_sum_4_stride_0, partial_sum_4_stride_1,
     n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_N: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_N: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_N: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_4."""
     pid = tl.program_id(0).to(INT)
@@ -291,41 +302,49 @@ def layer_norm_backward_split_partials_3(
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, dy_stride_0)
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        m_unfold_2 = kl.unfold(m, x_stride_0)
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN) + (PEEL - 1)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    m_unfold = kl.unfold(m, dy_stride_0)
+    n_shift = m_unfold % PEEL
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold_2 = kl.unfold(m, x_stride_0)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+        dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + n_start * dy_stride_1) + n_lanes * dy_stride_1
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + n_start * x_stride_1) + n_lanes * x_stride_1
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
         g = dy * w if HAS_W else dy
 
         # let c = x[m, n] - mean(n: x[m, n])
         c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
-        total_acc += tl.where(n_mask, g * c, 0.0)
+        total_acc = tl.where(n_mask, total_acc + g * c, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_4_ptrs = partial_sum_4_ptr + n_part * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
     tl.store(partial_sum_4_ptrs, total, m_mask)
@@ -356,13 +375,13 @@ def layer_norm_backward_split_partials_4(
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
-        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -406,7 +425,7 @@ def layer_norm_backward_split_partials_4(
         u = c * r
 
         # dw[n] = sum(m: dy[m, n] * u)
-        total_acc += tl.where(m_mask, dy * u, 0.0)
+        total_acc = tl.where(m_mask, total_acc + dy * u, total_acc)
     total = tl.sum(total_acc, 0, keep_dims=True)
     partial_sum_5_ptrs = (
         partial_sum_5_ptr + kl.multiple_of(m_part * partial_sum_5_stride_0, ALIGN) + n * partial_sum_5_stride_1
@@ -429,9 +448,9 @@ def layer_norm_backward_split(
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_4_stride_0,
     partial_sum_4_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_W: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -440,17 +459,23 @@ def layer_norm_backward_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    m_unfold = kl.unfold(m, dy_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        m_unfold_2 = kl.unfold(m, x_stride_0)
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     partial_deviations_ptrs = (
@@ -463,15 +488,16 @@ def layer_norm_backward_split(
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (w[n] ?? 1)
-    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+    dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * dy_stride_1) + n_lanes * dy_stride_1
+    dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
 
     # let c = x[m, n] - mean(n: x[m, n])
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    m_unfold_2 = kl.unfold(m, x_stride_0)
+    x_ptrs = x_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + pid_n * BLOCK_N * x_stride_1) + n_lanes * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
     partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
     partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
     partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
@@ -502,11 +528,14 @@ def layer_norm_backward_split(
     total = kl.as_scalar_if_one(tl.sum(partial_sum_4_term, 1, keep_dims=True))
 
     # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+    dx_ptrs = (
+        dx_ptr + (kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + pid_n * BLOCK_N * dx_stride_1)
+        + n_lanes * dx_stride_1
+    )
     total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
     dx = u * (total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
     dx = r * (g - total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
-    tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(dx_ptrs, dx.to(T), m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["split_m"])
@@ -548,100 +577,122 @@ def layer_norm_backward_looped(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
-    HAS_W: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_W: tl.constexpr, BLOCK_N: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        m_unfold = kl.unfold(m, dy_stride_0)
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
-    count_acc = tl.zeros((1, BLOCK_N), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    count_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    total_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+    squares_acc = tl.zeros((BLOCK_M, 1), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_multiple_of = kl.multiple_of(m_unfold, ROW_ALIGN)
+    x_offset = n_lanes * x_stride_1
+    m_unfold = kl.unfold(m, dy_stride_0)
+    m_multiple_of_2 = kl.multiple_of(m_unfold, ROW_ALIGN)
+    dy_offset = n_lanes * dy_stride_1
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, "").to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-        count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
+        dy_ptrs = dy_ptr + (m_multiple_of_2 + n_start * dy_stride_1) + dy_offset
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, "").to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+        n_mask_float32 = tl.cast(n_mask, tl.float32)
+        shift = tl.where(n_mask, x, 0.0)
+        points, sums = kl.sum_both(n_mask_float32, shift, 1)
+        shift = shift - sums / tl.maximum(points, 1)
+        shift_sum = tl.sum(0.0 + n_mask_float32 * shift * shift, 1, keep_dims=True)
+        count_acc, total_acc, squares_acc = kl.add_deviations(
+            count_acc, total_acc, squares_acc, points, sums, shift_sum
+        )
         g = dy * w if HAS_W else dy
-        total_acc_2 += tl.where(n_mask, g, 0.0)
-    count = tl.sum(count_acc, 1, keep_dims=True)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
-    squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
+        total_acc_2 = tl.where(n_mask, total_acc_2 + g, total_acc_2)
+    total = tl.sum(total_acc_2, 1, keep_dims=True)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_acc_term = total_acc / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+
+        # let g = dy[m, n] * (w[n] ?? 1)
+        dy_ptrs = dy_ptr + (m_multiple_of_2 + n_start * dy_stride_1) + dy_offset
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, "").to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+
+        # let c = x[m, n] - mean(n: x[m, n])
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, "").to(tl.float32)
+
+        # let g = dy[m, n] * (w[n] ?? 1)
+        g = dy * w if HAS_W else dy
+
+        # let c = x[m, n] - mean(n: x[m, n])
+        c = x - total_acc_term
+        total_acc_2 = tl.where(n_mask, total_acc_2 + g * c, total_acc_2)
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_term = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
-        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
-
-        # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-
-        # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-
-        # let g = dy[m, n] * (w[n] ?? 1)
-        g = dy * w if HAS_W else dy
-
-        # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total_term
-        total_acc += tl.where(n_mask, g * c, 0.0)
-    total = tl.sum(total_acc, 1, keep_dims=True)
 
     # let r = rsqrt(mean(n: c * c) + eps)
-    r = tl.rsqrt(squares / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
-    total_term_2 = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    r = tl.rsqrt(squares_acc / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
+    total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total_2 * r, 0.0)
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+        dy_ptrs = dy_ptr + (m_multiple_of_2 + n_start * dy_stride_1) + dy_offset
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
         g = dy * w if HAS_W else dy
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total_term
+        c = x - total_acc_term
 
         # let u = c * r
         u = c * r
 
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
-        dx = u * (total_term_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
-        dx = r * (g - total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
-        tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        dx_ptrs = (
+            dx_ptr + (kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + n_start * dx_stride_1)
+            + n_lanes * dx_stride_1
+        )
+        dx = u * (total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
+        dx = r * (g - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
+        kl.store_row(dx_ptrs, dx.to(T), m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -659,13 +710,13 @@ def layer_norm_backward_looped_2(
     n_2 = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask_2 = (n_2 < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
+        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        x_ptrs_3 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs_3, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_3 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_3, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_3 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -680,9 +731,9 @@ def layer_norm_backward_looped_2(
         # let c = x[m, n] - mean(n: x[m, n])
         x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_2 * x_stride_1
         x_2 = tl.load(x_ptrs_2, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
-        count_acc = tl.zeros((1, BLOCK_N), tl.float32)
-        total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        count_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+        total_acc = tl.zeros((BLOCK_M, 1), tl.float32)
+        squares_acc = tl.zeros((BLOCK_M, 1), tl.float32)
         for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
             n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
             n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
@@ -690,24 +741,27 @@ def layer_norm_backward_looped_2(
             # let c = x[m, n] - mean(n: x[m, n])
             x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
             x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-            count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
-        count = tl.sum(count_acc, 1, keep_dims=True)
-        total = tl.sum(total_acc, 1, keep_dims=True)
-        count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
-        squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
-        c = x_2 - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+            n_mask_float32 = tl.cast(n_mask, tl.float32)
+            shift = tl.where(n_mask, x, 0.0)
+            points, sums = kl.sum_both(n_mask_float32, shift, 1)
+            shift = shift - sums / tl.maximum(points, 1)
+            shift_sum = tl.sum(0.0 + n_mask_float32 * shift * shift, 1, keep_dims=True)
+            count_acc, total_acc, squares_acc = kl.add_deviations(
+                count_acc, total_acc, squares_acc, points, sums, shift_sum
+            )
+        c = x_2 - total_acc / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
 
         # let r = rsqrt(mean(n: c * c) + eps)
-        r = tl.rsqrt(squares / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
+        r = tl.rsqrt(squares_acc / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
         # let u = c * r
         u = c * r
 
         # dw[n] = sum(m: dy[m, n] * u)
-        total_acc_2 += tl.where(m_mask, dy * u, 0.0)
+        total_acc_2 = tl.where(m_mask, total_acc_2 + dy * u, total_acc_2)
 
         # dbias[n] = sum(m: dy[m, n])
-        total_acc_3 += tl.where(m_mask, dy, 0.0)
+        total_acc_3 = tl.where(m_mask, total_acc_3 + dy, total_acc_3)
     total = tl.sum(total_acc_2, 0, keep_dims=True)
     total_2 = tl.sum(total_acc_3, 0, keep_dims=True)
     if HAS_DW:
@@ -718,4 +772,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="dd6c60d4b8e5")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="86789950a131")

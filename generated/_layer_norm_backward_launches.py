@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="dd6c60d4b8e5",
+    digest="86789950a131",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,18 +28,24 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="b1227b3f81ce",
-            preferred="next_power_of_2(N) <= 16384",
+            digest="230e9beca557",
+            preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, 2 * gpu.tile // next_power_of_2(N))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // next_power_of_2(N), gpu.tile // 2 // next_power_of_2(N)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(M, tile.m), 2 * gpu.sms)",
+                    alternatives=(
+                        "fit(cdiv(M, tile.m), 2 * gpu.sms // 2)",
+                    ),
                     splits_batch=True,
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -47,47 +53,40 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.pdl else 'none'",
+                    (
+                        "('late' if (split.m * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(M, tile.m), split.m) > 2)"
+                        " and split.m * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(estimate.part0 + estimate.part0 + estimate.part1 +"
-                " estimate.part0) + estimate.part2 + estimate.part2) / rate.memory, estimate.part3 * estimate.part12 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part3 / max(min(min(rate.registers //"
-                " (estimate.part11 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)) +"
-                " log2(float(estimate.part17)) + log2(float(estimate.part17)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part21)) + log2(float(estimate.part21)))) + estimate.part23 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part12 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(split.m, 1)) * fitted.nest_dispatch /"
-                " rate.clock)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part26 + estimate.part26 + float(estimate.part1) +"
-                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part27 * estimate.part34 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(N, estimate.part24), gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part39"
-                " * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part27 / max(min(min(rate.registers //"
-                " (estimate.part33 * float(estimate.part25 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part25 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part37)) + log2(float(estimate.part37)))) + estimate.part39 *"
-                " max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) + estimate.part34 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part24)) * fitted.nest_dispatch /"
-                " rate.clock) if given.w or given.bias else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
+                " (0.0 + estimate.part0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part4 *"
+                " estimate.part21 / rate.clock, estimate.part36, estimate.part40, estimate.part41) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part4 * estimate.part21 / rate.clock + estimate.part36"
+                " + estimate.part40 + estimate.part41)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 +"
+                " (0.0 + estimate.part1 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
+                " estimate.part46 * estimate.part58 / rate.clock, estimate.part66, estimate.part68, estimate.part69) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part46 * estimate.part58 / rate.clock + estimate.part66"
+                " + estimate.part68 + estimate.part69) if given.w or given.bias else 0.0)"
             ),
             terms=(
                 ("stride2.partial_sum", "N if split.m > 1 else 0"),
@@ -95,221 +94,397 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum_2", "N if split.m > 1 else 0"),
                 ("stride1.partial_sum_2", "1 if N > 1 else 0"),
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "M * N * bytes_of(T)"),
-                ("estimate.part1", "N * bytes_of(W) if given.w else 0"),
-                ("estimate.part2", "max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part3", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
-                ("estimate.part4", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part5", "1.0 * float(max(N, 1))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part7", "estimate.part5 * estimate.part6 * float(bytes_of(T))"),
-                ("estimate.part8", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part9", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part0", "float(M * N * bytes_of(T))"),
+                ("estimate.part1", "float(N * bytes_of(W)) if given.w else 0.0"),
+                ("estimate.part2", "float(split.m * N * 4)"),
                 (
-                    "estimate.part10",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part8 if given.w else 0) + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part9 + estimate.part9) +"
-                        " float(estimate.part9 + estimate.part9))"
-                    ),
+                    "estimate.part3",
+                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
                 ),
+                ("estimate.part4", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
+                ("estimate.part5", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part6", "1.0 * float(max(N, 1))"),
+                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part8", "estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum, stride2.partial_sum_2)",
+                ),
+                ("estimate.part10", "estimate.part9 if estimate.part9 < 16 else 1"),
                 (
                     "estimate.part11",
-                    "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "min(min(estimate.part10 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, next_power_of_2(N))"
+                    ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "0.0 + estimate.part4 * (0.0 + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if folded2.dy == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(folded2.dy)"
-                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if folded2.x == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(folded2.x)"
-                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if folded2.dx == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(folded2.dx)"
-                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
-                        " (0.0 + (estimate.part5 * float(bytes_of(W)) *"
-                        " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
-                        " if given.w else 0.0) + estimate.part5 * 4.0 *"
-                        " max(32.0 / ((float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " estimate.part5 * 4.0 * max(32.0 /"
-                        " ((float(max(N, 1)) if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part10 - estimate.part11) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum, stride2.partial_sum_2)",
-                ),
-                ("estimate.part14", "estimate.part13 if estimate.part13 < 16 else 1"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if gcd(16, folded2.x, N) < 16"
+                        " min(min(estimate.part10 if gcd(16, folded2.x, N) < 16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, next_power_of_2(N)))"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "max(min(estimate.part15, cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)",
+                    "estimate.part13",
+                    "max(min(estimate.part12, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part16))"),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part13))"),
                 (
-                    "estimate.part18",
+                    "estimate.part15",
                     (
-                        "float(cdiv(tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part17))"
+                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                        " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), estimate.part14)"
                     ),
                 ),
-                ("estimate.part19", "gcd(16, stride2.partial_sum, N) < 16"),
-                ("estimate.part20", "gcd(16, stride2.partial_sum_2, N) < 16"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part10 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part13, next_power_of_2(N)))",
+                ),
+                ("estimate.part18", "float(estimate.part15 * cdiv(tile.m, estimate.part17))"),
+                (
+                    "estimate.part19",
+                    (
+                        "16.0 + (0.0 + ((float(bytes_of(W)) / 4.0 if estimate.part11 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part15) if given.w else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part15)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part18 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part18 +"
+                        " float(estimate.part15 * cdiv(tile.m, estimate.part17) + estimate.part15 *"
+                        " cdiv(tile.m, estimate.part17)) + fitted.nest_registers * estimate.part18)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
                 (
                     "estimate.part21",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(N)))",
-                ),
-                (
-                    "estimate.part22",
                     (
-                        "float(cdiv(next_power_of_2(N) * estimate.part21, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part21))"
+                        "(0.0 + estimate.part5 * (0.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if folded2.dy == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part7 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if folded2.x == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part7 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if folded2.dx == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part7 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
+                        " (0.0 + (estimate.part6 * float(bytes_of(W)) *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W)))) if given.w else 0.0) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0)) + estimate.part6 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, float(max(N, 1)) if stride1.partial_sum_2 == 1 else 1.0) * 4.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part22", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part23",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (42 + (1 if N > 0 else 0)) +"
-                        " estimate.part9 * (17 + (2 if N > 0 else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, max(min(min(estimate.part14 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)))) + cdiv(estimate.part9, estimate.part15) +"
-                        " cdiv(estimate.part9, max(min(min(estimate.part14 if gcd(16, stride1.dx, M) < 16"
+                        "max(min(min(estimate.part10 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if gcd(16, folded2.dx, N) < 16"
+                        " min(min(estimate.part10 if gcd(16, folded2.dx, N) < 16"
                         " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part18 + estimate.part18 + estimate.part18 + estimate.part18)) + 1.0 *"
-                        " (float(estimate.part8) + fitted.nest_access *"
-                        " float((cdiv(estimate.part8, min(min(estimate.part14 if gcd(16, N) < 16"
-                        " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N)))"
-                        " if given.w else 0) + cdiv(estimate.part8,"
-                        " min(min(estimate.part14 if estimate.part19 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, next_power_of_2(N))) +"
-                        " cdiv(estimate.part8, min(min(estimate.part14 if estimate.part20"
-                        " else gcd(16, stride2.partial_sum_2, N), 16, 4) if stride1.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(N)))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part22 + estimate.part22)))"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
-                ("estimate.part24", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part25", "fit(8, next_power_of_2(split.m) * estimate.part24 // 512)"),
+                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part13))"),
                 (
-                    "estimate.part26",
-                    "max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                    "estimate.part25",
+                    (
+                        "float(cdiv(tile.m, estimate.part17)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part24)) +"
+                        " (fitted.nest_across_warps if estimate.part14 > estimate.part24 else 0.0))"
+                    ),
                 ),
-                ("estimate.part27", "float(cdiv(tiles(N, estimate.part24), gpu.sms))"),
-                ("estimate.part28", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part24))"),
-                ("estimate.part29", "1.0 * estimate.part28 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part30", "1.0 * estimate.part28 * float(bytes_of(W))"),
+                ("estimate.part26", "config.stages if estimate.part13 > 1 else 1"),
+                ("estimate.part27", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15)"),
+                ("estimate.part29", "gcd(16, stride2.partial_sum, N) < 16"),
                 (
-                    "estimate.part31",
-                    "cdiv(estimate.part24 * next_power_of_2(split.m), estimate.part25 * gpu.warp_size)",
+                    "estimate.part30",
+                    (
+                        "min(min(estimate.part10 if estimate.part29 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, next_power_of_2(N))"
+                    ),
                 ),
+                ("estimate.part31", "gcd(16, stride2.partial_sum_2, N) < 16"),
                 (
                     "estimate.part32",
-                    "16.0 + (fitted.nest_registers * float(estimate.part31 + estimate.part31) + 0.0) + 1.0",
+                    (
+                        "min(min(estimate.part10 if estimate.part31 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, next_power_of_2(N))"
+                    ),
                 ),
-                (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part25 * gpu.warp_size))",
-                ),
+                ("estimate.part33", "min(tile.m, cdiv(gpu.warp_size * estimate.part13, next_power_of_2(N)))"),
                 (
                     "estimate.part34",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part29 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part28 * (float(max(split.m, 1))"
-                        " if estimate.part28 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part29 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum_2 == 1"
-                        " else 1.0, estimate.part28 * (float(max(split.m, 1))"
-                        " if estimate.part28 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part30 * max(32.0 / ((estimate.part28 if stride1.dw == 1 else 1.0) *"
-                        " float(bytes_of(W))), 1.0) if given.w else 0.0) +"
-                        " (estimate.part30 * max(32.0 / ((estimate.part28 if stride1.dbias == 1 else 1.0) *"
-                        " float(bytes_of(W))), 1.0) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(estimate.part25 * gpu.warp_size) * 1.0)"
+                        "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part33 else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part35",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part19 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part24))"
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part17) * (42 + (1 if N > 0 else 0)) +"
+                        " estimate.part15 * cdiv(tile.m, estimate.part17) * (22 + (3 if N > 0 else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * cdiv(tile.m, estimate.part17),"
+                        " estimate.part16)) + (0.0 if min(estimate.part16, estimate.part22) == estimate.part13"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) + fitted.nest_access"
+                        " * float(cdiv(estimate.part15 * cdiv(tile.m, estimate.part17), estimate.part12)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15 * cdiv(tile.m, estimate.part17),"
+                        " estimate.part23)) + (0.0 if min(estimate.part23, estimate.part22) == estimate.part13"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18))) +"
+                        " (0.0 + estimate.part25 + estimate.part25 + estimate.part25 + estimate.part25) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part15) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part11)) +"
+                        " (0.0 if min(estimate.part11, estimate.part27) == estimate.part13 else estimate.part28)"
+                        " if given.w else 0.0) + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part27) == estimate.part13 else estimate.part28)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, estimate.part27) == estimate.part13 else estimate.part28))) +"
+                        " (0.0 + estimate.part34 + estimate.part34) + 0.0))"
                     ),
                 ),
-                ("estimate.part36", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                (
+                    "estimate.part36",
+                    (
+                        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
                 (
                     "estimate.part37",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part25 * gpu.warp_size *"
-                        " max(min(estimate.part35, cdiv(next_power_of_2(split.m) * estimate.part24, estimate.part25 *"
-                        " gpu.warp_size)), 1), estimate.part24))"
+                        "max(estimate.part4 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0 *"
+                        " (0.0 + (estimate.part6 * float(bytes_of(W)) if given.w else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part38",
-                    (
-                        "float(cdiv(estimate.part24 * estimate.part37, estimate.part25 * gpu.warp_size)) *"
-                        " log2(float(estimate.part37))"
-                    ),
-                ),
+                ("estimate.part38", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
                     "estimate.part39",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part31 * 4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part31, estimate.part35) +"
-                        " cdiv(estimate.part31, max(min(min(1 if gcd(16, stride1.partial_sum_2, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.m), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part20 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part24))) +"
-                        " (cdiv(cdiv(estimate.part24, estimate.part25 * gpu.warp_size),"
-                        " min(estimate.part36 if stride1.dw == 1 else 1, estimate.part24)) if given.w else 0) +"
-                        " (cdiv(cdiv(estimate.part24, estimate.part25 * gpu.warp_size),"
-                        " min(estimate.part36 if stride1.dbias == 1 else 1, estimate.part24)) if given.bias else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part38 + estimate.part38)))"
+                        "0.0 + estimate.part5 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + estimate.part38"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part40",
+                    (
+                        "(estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
+                        " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)) +"
+                        " log2(float(estimate.part14)) + log2(float(estimate.part14))) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part35 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
+                        " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part41", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part42", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part43", "fit(8, next_power_of_2(split.m) * estimate.part42 // 512)"),
+                ("estimate.part44", "float(min(N * split.m, split.m * N) * 4)"),
+                (
+                    "estimate.part45",
+                    (
+                        "estimate.part44 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part46", "float(cdiv(tiles(N, estimate.part42), gpu.sms))"),
+                ("estimate.part47", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part42))"),
+                ("estimate.part48", "1.0 * estimate.part47 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part49", "1.0 * estimate.part47 * float(bytes_of(W))"),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part29 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(estimate.part50, next_power_of_2(split.m) * estimate.part42 //"
+                        " (estimate.part43 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
+                        " cdiv(estimate.part42, estimate.part51)))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part43 * gpu.warp_size * estimate.part51,"
+                        " estimate.part42))"
+                    ),
+                ),
+                ("estimate.part54", "estimate.part52 * cdiv(next_power_of_2(split.m), estimate.part53)"),
+                (
+                    "estimate.part55",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.m), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part31 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part42))"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part54, estimate.part52))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+                        " (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 + estimate.part48 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part47 *"
+                        " (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 +"
+                        " (estimate.part49 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part47 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.w else 0.0) + (estimate.part49 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.dbias == 1 else 1.0) *"
+                        " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part56 - estimate.part57) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part59", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part60", "min(estimate.part59 if stride1.dw == 1 else 1, estimate.part42)"),
+                ("estimate.part61", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
+                ("estimate.part62", "min(estimate.part59 if stride1.dbias == 1 else 1, estimate.part42)"),
+                (
+                    "estimate.part63",
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part51, estimate.part42))",
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part63)) +"
+                        " (fitted.nest_across_warps if estimate.part53 > estimate.part63 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part54 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54, estimate.part50)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, cdiv(estimate.part42 * next_power_of_2(split.m),"
+                        " estimate.part43 * gpu.warp_size)) == estimate.part51"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
+                        " estimate.part51 else estimate.part61) if given.w else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
+                        " (0.0 if min(estimate.part62, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
+                        " estimate.part51 else estimate.part61) if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part64 + estimate.part64) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "float(cdiv(tiles(N, estimate.part42), gpu.sms) * estimate.part43 * gpu.warp_size) *"
+                        " estimate.part65 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "max(estimate.part46 / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "(estimate.part67 * ((0.0 + estimate.part38) * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) + log2(float(estimate.part53)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part65 *"
+                        " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+                        " max(estimate.part67 * (0.0 + estimate.part38) - 1.0, 0.0) * fitted.nest_queueing) /"
+                        " rate.clock"
+                    ),
+                ),
+                ("estimate.part69", "float(tiles(N, estimate.part42)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -322,7 +497,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(M)) <= launch.elements",
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.m", "N"), role="scratch"),
@@ -347,7 +522,14 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum,"
                             " stride2.partial_sum_2) < 16 else 1"
                         ),
-                        "divides(next_power_of_2(N), N)",
+                        (
+                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), N)"
+                        ),
+                        (
+                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N)"
+                        ),
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
                         "cdiv(next_power_of_2(N), 16)",
@@ -389,117 +571,111 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="7866376e52cb",
-            preferred="M < 4 * gpu.sms and N > 16384",
+            digest="f4f48134b0e3",
+            preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(N, tile.n), 1))",
+                    alternatives=(
+                        "fit(cdiv(M, tile.m), 4 * (4 * gpu.sms // max(cdiv(N, tile.n), 1)))",
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1170 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 1170 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.pdl else 'none'",
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 + estimate.part1 + estimate.part2) + estimate.part3 + estimate.part3 +"
-                " estimate.part3 + estimate.part3) / rate.memory, float(cdiv(estimate.part4, gpu.sms)) *"
-                " estimate.part18 / fitted.nest_cache_bytes / rate.clock, estimate.part19 * estimate.part33 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part4, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part15, 255.0), estimate.part16) *"
-                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
-                " (estimate.part36 + 1.0 * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part31)) + log2(float(estimate.part31)) + log2(float(estimate.part31)) +"
-                " log2(float(estimate.part31)))) + estimate.part33 * estimate.part37 + estimate.part18 /"
-                " fitted.nest_cache_bytes) / rate.clock, estimate.part38)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram * (float(estimate.part39) + estimate.part40) /"
-                " rate.memory, float(cdiv(estimate.part41, gpu.sms)) * estimate.part45 / fitted.nest_cache_bytes /"
-                " rate.clock, estimate.part46 * estimate.part51 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part41, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part43, 255.0), estimate.part16) *"
-                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part42 * (estimate.part35 + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part50)))) + estimate.part51 * estimate.part37 + estimate.part45 /"
-                " fitted.nest_cache_bytes) / rate.clock, estimate.part52)) +"
+                " (0.0 + estimate.part1 + estimate.part1 + estimate.part2 +"
+                " (0.0 + estimate.part4 + estimate.part4 + estimate.part4 + estimate.part4)) / rate.memory,"
+                " estimate.part35, estimate.part47, estimate.part53, estimate.part54) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part35 + estimate.part47 + estimate.part53 + estimate.part54)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram * (0.0 + estimate.part56 + estimate.part58) /"
+                " rate.memory, estimate.part69, estimate.part76, estimate.part79, estimate.part80) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part69 + estimate.part76 + estimate.part79 +"
+                " estimate.part80)) + (estimate.part0 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part81 + estimate.part82 + estimate.part81 +"
+                " estimate.part84 + (0.0 + estimate.part4)) / rate.memory, estimate.part107, estimate.part113,"
+                " estimate.part116, estimate.part54) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part107 + estimate.part113 + estimate.part116 + estimate.part54)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 + estimate.part2 + estimate.part1) + estimate.part53 + estimate.part3) /"
-                " rate.memory, float(cdiv(estimate.part4, gpu.sms)) * estimate.part58 / fitted.nest_cache_bytes /"
-                " rate.clock, estimate.part19 * estimate.part66 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part4, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part57, 255.0), estimate.part16) *"
-                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
-                " (estimate.part36 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part64)) + log2(float(estimate.part65)))) + estimate.part66 *"
-                " estimate.part37 + estimate.part58 / fitted.nest_cache_bytes) / rate.clock, estimate.part38)) +"
+                " (0.0 + estimate.part56 + estimate.part56 + estimate.part84 + estimate.part84 + estimate.part84 +"
+                " estimate.part58) / rate.memory, estimate.part134, estimate.part142, estimate.part146,"
+                " estimate.part80) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part134 + estimate.part142 + estimate.part146 + estimate.part80)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part39 + estimate.part39) + estimate.part53 + estimate.part53 + estimate.part53 +"
-                " estimate.part40) / rate.memory, float(cdiv(estimate.part41, gpu.sms)) * estimate.part70 /"
-                " fitted.nest_cache_bytes / rate.clock, estimate.part46 * estimate.part80 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(cdiv(estimate.part41, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part69, 255.0), estimate.part16) *"
-                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part42 * (estimate.part35 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part76)) + log2(float(estimate.part76)) + log2(float(estimate.part76))))"
-                " + 1.0 * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part79)))) + estimate.part80 * estimate.part37 + estimate.part70 /"
-                " fitted.nest_cache_bytes) / rate.clock, estimate.part52)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part53 + estimate.part53 + estimate.part53 + float(estimate.part1) +"
-                " float(estimate.part2) + estimate.part53 + float(estimate.part1) + estimate.part53 +"
-                " float(estimate.part1)) / rate.memory, float(cdiv(estimate.part81, gpu.sms)) * estimate.part83 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part81, gpu.sms) * config.warps * gpu.warp_size) * estimate.part88 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part81, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part82, 255.0), estimate.part16) *"
-                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part86)) + log2(float(estimate.part86)) + log2(float(estimate.part86)) +"
-                " log2(float(estimate.part86)) + log2(float(estimate.part86)))) + estimate.part88 * estimate.part37 +"
-                " estimate.part83 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part81) *"
-                " fitted.nest_dispatch / rate.clock)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part90)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part91 + estimate.part91 + float(estimate.part2) +"
-                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part92 * estimate.part99 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(N, estimate.part89), gpu.sms) * estimate.part90 * gpu.warp_size) * estimate.part104"
-                " * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part92 / max(min(min(rate.registers //"
-                " (estimate.part98 * float(estimate.part90 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part90 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part102)) + log2(float(estimate.part102)))) + estimate.part104 *"
-                " max(float(estimate.part90) / 4.0, fitted.nest_instruction_latency) + estimate.part99 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part89)) * fitted.nest_dispatch /"
-                " rate.clock) if given.w or given.bias else 0.0)"
+                " (0.0 + estimate.part84 + estimate.part84 + estimate.part84 + estimate.part81 + estimate.part82 +"
+                " estimate.part84 + estimate.part81 + estimate.part84 + (0.0 + estimate.part1)) / rate.memory,"
+                " estimate.part164, estimate.part172, estimate.part175, estimate.part176) + fitted.nest_not_overlapped"
+                " * (0.0 + estimate.part164 + estimate.part172 + estimate.part175 + estimate.part176)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part178)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part180 + estimate.part180 +"
+                " (0.0 + estimate.part2 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
+                " estimate.part181 * estimate.part193 / rate.clock, estimate.part201, estimate.part203,"
+                " estimate.part204) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part181 * estimate.part193 / rate.clock + estimate.part201 + estimate.part203 +"
+                " estimate.part204) if given.w or given.bias else 0.0)"
             ),
             terms=(
                 ("stride2.partial_count", "M if split.n > 1 else 0"),
@@ -518,101 +694,165 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_sum_5", "1 if N > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "M * N * bytes_of(T)"),
-                ("estimate.part2", "N * bytes_of(W) if given.w else 0"),
-                ("estimate.part3", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part5", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "float(N * bytes_of(W)) if given.w else 0.0"),
+                ("estimate.part3", "float(split.n * M * 4)"),
                 (
-                    "estimate.part9",
-                    (
-                        "estimate.part8 * max(32.0 / (max(estimate.part7 if folded2.x == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
+                    "estimate.part4",
+                    "estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0)",
                 ),
+                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part6", "stride1.x == 1 and aligned.x > 0"),
+                ("estimate.part7", "stride1.dy == 1 and aligned.dy > 0"),
+                ("estimate.part8", "folded2.dy % (16 // bytes_of(T))"),
+                ("estimate.part9", "folded2.x % (16 // bytes_of(T))"),
                 (
                     "estimate.part10",
                     (
-                        "estimate.part8 * max(32.0 / (max(estimate.part7 if folded2.dy == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and estimate.part6 and folded2.x >= 0 and estimate.part7 and folded2.dy >= 0"
+                        " and estimate.part8 == estimate.part9 else 1"
                     ),
                 ),
-                (
-                    "estimate.part11",
-                    (
-                        "1.0 * estimate.part6 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
-                        " if given.w else 0.0"
-                    ),
-                ),
-                ("estimate.part12", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
-                ("estimate.part13", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part14", "cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0"),
+                ("estimate.part11", "cdiv(cdiv(N + (estimate.part10 - 1), tile.n), split.n)"),
+                ("estimate.part12", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))"),
                 (
                     "estimate.part15",
                     (
-                        "estimate.part12 + (fitted.nest_registers *"
-                        " float(estimate.part13 + estimate.part13 + estimate.part14) +"
-                        " float(estimate.part13 + estimate.part13 + estimate.part13 + estimate.part13))"
+                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part13 if folded2.x == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part13 if estimate.part12 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
-                ("estimate.part16", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part17", "float(max(cdiv(cdiv(N, tile.n), split.n), 1))"),
+                (
+                    "estimate.part16",
+                    (
+                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part13 if folded2.dy == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part13 if estimate.part12 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                    ),
+                ),
+                ("estimate.part17", "1.0 * estimate.part12 * float(bytes_of(W))"),
                 (
                     "estimate.part18",
                     (
-                        "0.0 + estimate.part5 * (0.0 + estimate.part9 + estimate.part10 + estimate.part11) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
-                        " max(32.0 / ((estimate.part7 if stride1.partial_count == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part7 * 4.0 * max(32.0 /"
-                        " ((estimate.part7 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part7 *"
-                        " 4.0 * max(32.0 / ((estimate.part7 if stride1.partial_deviations == 1 else 1.0) * 4.0), 1.0)"
-                        " + 1.0 * estimate.part7 * 4.0 * max(32.0 /"
-                        " ((estimate.part7 if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part15 -"
-                        " min(min(estimate.part15, 255.0), estimate.part16)) * float(config.warps * gpu.warp_size) *"
-                        " estimate.part17)"
+                        "(estimate.part17 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part12 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
+                        " else 0.0) * (fitted.nest_l1_hit"
+                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
-                ("estimate.part19", "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part20", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part19", "gcd(16, stride1.x, M) < 16"),
                 (
-                    "estimate.part21",
-                    "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1",
+                    "estimate.part20",
+                    (
+                        "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
+                        " and estimate.part10 <= 1 else 1"
+                    ),
                 ),
-                ("estimate.part22", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part21", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part22", "min(estimate.part10, 16 // bytes_of(T))"),
                 (
                     "estimate.part23",
                     (
-                        "max(min(min(estimate.part21 if estimate.part20"
+                        "max(min(min(estimate.part20 if estimate.part19"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part21 if estimate.part22"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        " min(min(estimate.part20 if estimate.part21"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part22)"
                     ),
                 ),
-                ("estimate.part24", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part25", "gcd(16, folded2.dy, N) < 16"),
+                ("estimate.part24", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part26",
+                    "estimate.part25",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part23, estimate.part24), 1), tile.n)))"
+                    ),
+                ),
+                ("estimate.part26", "cdiv(tile.n, max(min(estimate.part23, estimate.part24), 1))"),
+                ("estimate.part27", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part26))"),
+                ("estimate.part28", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part29", "gcd(16, folded2.dy, N) < 16"),
+                (
+                    "estimate.part30",
+                    (
+                        "max(min(min(estimate.part20 if estimate.part28"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part20 if estimate.part29"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part22)"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "min(min(estimate.part20 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part25)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27 * estimate.part25) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27 * estimate.part25) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27) if given.w else 0.0) +"
+                        " float(estimate.part27 * estimate.part25 + estimate.part27 * estimate.part25 +"
+                        " estimate.part27 * estimate.part25 + estimate.part27 * estimate.part25) +"
+                        " fitted.nest_registers * float(max(estimate.part27 * estimate.part25, estimate.part27)))"
+                    ),
+                ),
+                ("estimate.part33", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part34",
+                    (
+                        "(0.0 + float(estimate.part11) * (0.0 + estimate.part15 + estimate.part16 + estimate.part18) +"
+                        " 1.0 * (0.0 + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_count == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13"
+                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32 - min(min(estimate.part32, 255.0), estimate.part33)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part11, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part35", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part34 / rate.clock"),
+                ("estimate.part36", "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part37",
+                    "fitted.nest_peeled * float(estimate.part27 * estimate.part25) if estimate.part10 > 1 else 0.0",
+                ),
+                ("estimate.part38", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part39", "config.stages if max(min(estimate.part23, estimate.part24), 1) > 1 else 1"),
+                (
+                    "estimate.part40",
                     (
                         "min(min(1 if gcd(16, stride2.partial_count, M) < 16"
                         " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1, tile.m)"
                     ),
                 ),
+                ("estimate.part41", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25)"),
                 (
-                    "estimate.part27",
+                    "estimate.part42",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part43",
                     (
                         "min(min(1 if gcd(16, stride2.partial_deviations, M) < 16"
                         " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1"
@@ -620,502 +860,992 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part44",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
                         " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part30", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part31",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part23, estimate.part30), 1)))",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(tile.m * estimate.part31, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part13 * 13) +"
-                        " fitted.nest_access * float(cdiv(estimate.part13, estimate.part23) +"
-                        " cdiv(estimate.part13, max(min(min(estimate.part21 if estimate.part24"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part21 if estimate.part25"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
-                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part21 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) if given.w else 0)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " estimate.part26) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part27) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part28) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part29)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part32 + estimate.part32 + estimate.part32 + estimate.part32)))"
-                    ),
-                ),
-                ("estimate.part34", "rate.threads // float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part35",
-                    (
-                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
-                    ),
-                ),
-                ("estimate.part36", "0.0 + estimate.part5 * (estimate.part35 + fitted.nest_shuffle_latency * 0.0)"),
-                ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part38", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part39", "min(N * M, M * N) * bytes_of(T)"),
-                ("estimate.part40", "max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part41", "tiles(N, tile.n) * tiles(split.m, 1)"),
-                ("estimate.part42", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                (
-                    "estimate.part43",
-                    "estimate.part12 + (fitted.nest_registers * float(estimate.part13) + float(estimate.part13))",
-                ),
-                ("estimate.part44", "float(max(cdiv(cdiv(M, tile.m), split.m), 1))"),
                 (
                     "estimate.part45",
                     (
-                        "0.0 + estimate.part42 * (0.0 + estimate.part10) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
-                        " max(32.0 / ((estimate.part6 if stride1.partial_sum_3 == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part43 -"
-                        " min(min(estimate.part43, 255.0), estimate.part16)) * float(config.warps * gpu.warp_size) *"
-                        " estimate.part44)"
+                        "float(estimate.part25) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, estimate.part26))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part26) >"
+                        " min(gpu.warp_size, estimate.part26) else 0.0))"
                     ),
                 ),
-                ("estimate.part46", "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part47",
+                    "estimate.part46",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_issue * float(estimate.part27 + estimate.part27 * estimate.part25 * 13) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part27 * estimate.part25, estimate.part23))"
+                        " + estimate.part37) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part27 * estimate.part25, estimate.part30)) + estimate.part37 +"
+                        " (0.0 if min(estimate.part30, estimate.part38) =="
+                        " max(min(estimate.part23, estimate.part24), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part27 * estimate.part25))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27, estimate.part31)) +"
+                        " (0.0 if min(estimate.part31, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part23, estimate.part24), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27))"
+                        " if given.w else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 3.0 if estimate.part39 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part40)) +"
+                        " (0.0 if min(estimate.part40, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part41)) + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part42))"
+                        " + (0.0 if min(estimate.part42, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part41)) + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part43))"
+                        " + (0.0 if min(estimate.part43, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part41)) + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part44))"
+                        " + (0.0 if min(estimate.part44, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part41))) + (0.0 + estimate.part45 + estimate.part45 + estimate.part45 +"
+                        " estimate.part45) + 0.0))"
+                    ),
+                ),
+                ("estimate.part47", "estimate.part36 * estimate.part46 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part48",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part32, 255.0), estimate.part33),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part39 - 1) *"
+                        " (0.0 + estimate.part14 + estimate.part14 + (estimate.part17 if given.w else 0.0)), 0.0),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part49", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part50",
+                    (
+                        "0.0 + float(estimate.part11) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part49)"
+                    ),
+                ),
+                ("estimate.part51", "log2(float(min(config.warps * gpu.warp_size, estimate.part26)))"),
+                ("estimate.part52", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part53",
+                    (
+                        "(estimate.part48 * (estimate.part50 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + estimate.part51 + estimate.part51 + estimate.part51 + estimate.part51))"
+                        " * fitted.nest_shuffle_latency + estimate.part46 * estimate.part52 + estimate.part34) +"
+                        " max(estimate.part48 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part54", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part55", "float(min(N * M, M * N) * bytes_of(T))"),
+                (
+                    "estimate.part56",
+                    (
+                        "estimate.part55 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part57", "float(split.m * N * 4)"),
+                (
+                    "estimate.part58",
+                    (
+                        "0.0 + estimate.part57 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part57, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part59", "tiles(N, tile.n) * tiles(split.m, 1)"),
+                ("estimate.part60", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                (
+                    "estimate.part61",
                     (
                         "gcd(16, N, folded2.dy, stride2.partial_sum_3)"
                         " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1"
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part62",
                     (
-                        "max(min(min(estimate.part47 if estimate.part24"
+                        "max(min(min(estimate.part61 if estimate.part28"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part47 if estimate.part25"
+                        " min(min(estimate.part61 if estimate.part29"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part49", "gcd(16, stride2.partial_sum_3, N) < 16"),
                 (
-                    "estimate.part50",
+                    "estimate.part63",
+                    (
+                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part62, estimate.part24), 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part64",
                     (
                         "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part48, estimate.part30), 1), tile.n))"
+                        " max(min(estimate.part62, estimate.part24), 1), tile.n))"
+                    ),
+                ),
+                ("estimate.part65", "float(estimate.part63 * cdiv(tile.m, estimate.part64))"),
+                (
+                    "estimate.part66",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part63)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part65 + estimate.part65 + fitted.nest_registers * estimate.part65)"
+                    ),
+                ),
+                ("estimate.part67", "float(max(cdiv(cdiv(M, tile.m), split.m), 1))"),
+                (
+                    "estimate.part68",
+                    (
+                        "(0.0 + estimate.part60 * (0.0 + estimate.part16) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum_3 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part66 - min(min(estimate.part66, 255.0), estimate.part33)) *"
+                        " float(config.warps * gpu.warp_size) * estimate.part67)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part69", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part68 / rate.clock"),
+                ("estimate.part70", "float(cdiv(estimate.part59, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part71", "config.stages if max(min(estimate.part62, estimate.part24), 1) > 1 else 1"),
+                ("estimate.part72", "gcd(16, stride2.partial_sum_3, N) < 16"),
+                (
+                    "estimate.part73",
+                    (
+                        "min(min(estimate.part61 if estimate.part72 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, tile.n)"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part74",
+                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part62, estimate.part24), 1), tile.n))",
+                ),
+                (
+                    "estimate.part75",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part42 *"
-                        " (float(estimate.part13 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part48)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part47 if estimate.part49 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, tile.n))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * estimate.part50, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part50)))))"
+                        "fitted.nest_prologue + (0.0 + estimate.part60 *"
+                        " (fitted.nest_issue * float(estimate.part63 * cdiv(tile.m, estimate.part64) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part64),"
+                        " estimate.part62))) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part71 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part73)) +"
+                        " (0.0 if min(estimate.part73, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part62, estimate.part24), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63)))) +"
+                        " (0.0 + float(estimate.part63) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part74)) +"
+                        " (fitted.nest_across_warps if estimate.part64 > estimate.part74 else 0.0))) + 0.0))"
                     ),
                 ),
-                ("estimate.part52", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part76", "estimate.part70 * estimate.part75 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part53",
-                    "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
-                ),
-                ("estimate.part54", "1.0 * float(max(split.n, 1)) * estimate.part7 * 4.0"),
-                (
-                    "estimate.part55",
+                    "estimate.part77",
                     (
-                        "estimate.part54 * max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
-                        " if estimate.part7 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part56", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part57",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part56) + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part13 + estimate.part14 + estimate.part13) +"
-                        " float(estimate.part13))"
+                        "max(float(cdiv(estimate.part59, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part66, 255.0), estimate.part33),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part71 - 1) * (0.0 + estimate.part14), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part78",
                     (
-                        "0.0 + estimate.part5 * (0.0 + estimate.part10 + estimate.part11 + estimate.part9) + 1.0 *"
-                        " (0.0 + estimate.part55 + 1.0 * estimate.part7 * 4.0 *"
-                        " max(32.0 / ((estimate.part7 if stride1.partial_sum_4 == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part57 -"
-                        " min(min(estimate.part57, 255.0), estimate.part16)) * float(config.warps * gpu.warp_size) *"
-                        " estimate.part17)"
+                        "0.0 + estimate.part60 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part71 - 1)))) + 1.0 * (0.0 / estimate.part49)"
                     ),
                 ),
                 (
-                    "estimate.part59",
-                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                    "estimate.part79",
+                    (
+                        "(estimate.part77 * (estimate.part78 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part75 * estimate.part52 + estimate.part68) +"
+                        " max(estimate.part77 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part80", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part81",
+                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part82",
                     (
-                        "max(min(min(estimate.part59 if estimate.part24"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part59 if estimate.part25"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                        "float(N * bytes_of(W)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(float(N * bytes_of(W)), 1.0), 0.0) if given.w else 0.0"
+                    ),
+                ),
+                ("estimate.part83", "float(min(M * split.n, split.n * M) * 4)"),
+                (
+                    "estimate.part84",
+                    (
+                        "estimate.part83 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part83, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part85", "gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
+                (
+                    "estimate.part86",
+                    (
+                        "estimate.part7 and folded2.dy >= 0 and estimate.part6 and folded2.x >= 0"
+                        " and estimate.part9 == estimate.part8"
+                    ),
+                ),
+                ("estimate.part87", "16 // bytes_of(T) if estimate.part85 and estimate.part86 else 1"),
+                ("estimate.part88", "cdiv(cdiv(N + (estimate.part87 - 1), tile.n), split.n)"),
+                ("estimate.part89", "1.0 * float(max(split.n, 1)) * estimate.part13 * 4.0"),
+                ("estimate.part90", "fitted.nest_l1_hit if estimate.part83 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part91",
+                    (
+                        "estimate.part89 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part13"
+                        " * (float(max(split.n, 1)) if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part90"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part92",
                     (
-                        "cdiv(estimate.part56, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
                         " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part27))"
+                        " else 1, next_power_of_2(split.n)), estimate.part42)"
+                    ),
+                ),
+                ("estimate.part93", "1.0 if estimate.part92 > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part94",
+                    (
+                        "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16"
+                        " and estimate.part87 <= 1 else 1"
+                    ),
+                ),
+                ("estimate.part95", "min(estimate.part87, 16 // bytes_of(T))"),
+                (
+                    "estimate.part96",
+                    (
+                        "max(min(min(estimate.part94 if estimate.part28"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part94 if estimate.part29"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part95)"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part97",
+                    "max(tile.m * next_power_of_2(split.n), tile.m * tile.n) // (config.warps * gpu.warp_size)",
+                ),
+                ("estimate.part98", "cdiv(next_power_of_2(split.n), max(min(estimate.part96, estimate.part97), 1))"),
+                (
+                    "estimate.part99",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part96, estimate.part97), 1), next_power_of_2(split.n))))"
+                    ),
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "cdiv(next_power_of_2(split.n), min(config.warps * gpu.warp_size, estimate.part98)) *"
+                        " estimate.part99"
+                    ),
+                ),
+                ("estimate.part101", "cdiv(tile.n, max(min(estimate.part96, estimate.part97), 1))"),
+                ("estimate.part102", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part101))"),
+                (
+                    "estimate.part103",
+                    (
+                        "min(min(estimate.part94 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part104",
+                    (
+                        "max(min(min(estimate.part94 if estimate.part19"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part94 if estimate.part21"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part95)"
+                    ),
+                ),
+                (
+                    "estimate.part105",
+                    (
+                        "16.0 + (0.0 + estimate.part93 * float(estimate.part100) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part100, estimate.part99))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part102 * estimate.part99) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part102) if given.w else 0.0) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part102 * estimate.part99) + float(estimate.part102 * estimate.part99) +"
+                        " fitted.nest_registers * float(max(estimate.part102 * estimate.part99, estimate.part102)))"
+                    ),
+                ),
+                (
+                    "estimate.part106",
+                    (
+                        "(0.0 + float(estimate.part88) * (0.0 + estimate.part16 + estimate.part18 + estimate.part15) +"
+                        " 1.0 * (0.0 + estimate.part91 + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_4 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part105 - min(min(estimate.part105, 255.0), estimate.part33)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part88, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part107", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part106 / rate.clock"),
+                (
+                    "estimate.part108",
+                    "fitted.nest_peeled * float(estimate.part102 * estimate.part99) if estimate.part87 > 1 else 0.0",
+                ),
+                ("estimate.part109", "config.stages if max(min(estimate.part96, estimate.part97), 1) > 1 else 1"),
+                ("estimate.part110", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part111",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum_4, M) < 16"
                         " else gcd(16, stride2.partial_sum_4, M), 16, 4) if stride1.partial_sum_4 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part63",
-                    "cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n), config.warps * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part64",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part60, estimate.part63), 1)))",
-                ),
-                (
-                    "estimate.part65",
+                    "estimate.part112",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part60, estimate.part63), 1)))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part88) *"
+                        " (fitted.nest_issue * float(estimate.part102 + estimate.part102 * estimate.part99 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part102 * estimate.part99,"
+                        " estimate.part96)) + estimate.part108) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part102, estimate.part103)) +"
+                        " (0.0 if min(estimate.part103, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part96, estimate.part97), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part102))"
+                        " if given.w else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part102 * estimate.part99, estimate.part104)) + estimate.part108 +"
+                        " (0.0 if min(estimate.part104, estimate.part38) =="
+                        " max(min(estimate.part96, estimate.part97), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part102 * estimate.part99)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part109 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(estimate.part99 * 8 + estimate.part100 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part100, estimate.part92)) +"
+                        " (0.0 if min(estimate.part92, estimate.part110) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part100))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part99, estimate.part111)) +"
+                        " (0.0 if min(estimate.part111, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part99)))) +"
+                        " (0.0 + float(estimate.part99) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part101))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part101) >"
+                        " min(gpu.warp_size, estimate.part101) else 0.0)) + float(estimate.part99) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part98))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part98) >"
+                        " min(gpu.warp_size, estimate.part98) else 0.0))) + 0.0))"
+                    ),
+                ),
+                ("estimate.part113", "estimate.part36 * estimate.part112 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part114",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part105, 255.0), estimate.part33),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part109 - 1) *"
+                        " (0.0 + estimate.part14 + (estimate.part17 if given.w else 0.0) + estimate.part14), 0.0 *"
+                        " (0.0 + estimate.part89)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part115",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part13 * 7) +"
-                        " fitted.nest_access * float(cdiv(estimate.part13, estimate.part60) +"
-                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part59 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) if given.w else 0) +"
-                        " cdiv(estimate.part13, max(min(min(estimate.part59 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part59 if estimate.part22"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 8 + estimate.part56 * 2) +"
-                        " fitted.nest_access * float(estimate.part61 +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part62)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part64, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part64)) + float(cdiv(tile.m * estimate.part65, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part65)))))"
+                        "0.0 + float(estimate.part88) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part109 - 1)))) + 1.0 *"
+                        " (1.0 / estimate.part49)"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part116",
                     (
-                        "estimate.part54 * max(32.0 / (max(float(max(split.n, 1))"
-                        " if stride2.partial_deviations == 1"
-                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
-                        " if estimate.part7 >= float(stride2.partial_deviations) else 1.0)"
-                        " if stride1.partial_deviations == 1 else 1.0) * 4.0), 1.0)"
+                        "(estimate.part114 * (estimate.part115 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part101))) +"
+                        " log2(float(min(config.warps * gpu.warp_size, estimate.part98))))) *"
+                        " fitted.nest_shuffle_latency + estimate.part112 * estimate.part52 + estimate.part106) +"
+                        " max(estimate.part114 * estimate.part115 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part68",
+                    "estimate.part117",
                     (
-                        "estimate.part54 * max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_count == 1"
-                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
-                        " if estimate.part7 >= float(stride2.partial_count) else 1.0)"
-                        " if stride1.partial_count == 1 else 1.0) * 4.0), 1.0)"
+                        "estimate.part89 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_deviations == 1 else 1.0),"
+                        " estimate.part13 * (float(max(split.n, 1))"
+                        " if estimate.part13 >= float(stride2.partial_deviations) else 1.0)"
+                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * estimate.part90"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part118",
                     (
-                        "estimate.part12 + (fitted.nest_registers *"
-                        " float(estimate.part13 + estimate.part13 + estimate.part56 + estimate.part56 +"
-                        " estimate.part56) + float(estimate.part13))"
+                        "estimate.part89 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_count == 1 else 1.0),"
+                        " estimate.part13 * (float(max(split.n, 1))"
+                        " if estimate.part13 >= float(stride2.partial_count) else 1.0)"
+                        " if stride1.partial_count == 1 else 1.0) * 4.0)) * estimate.part90"
                     ),
                 ),
+                ("estimate.part119", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"),
+                ("estimate.part120", "estimate.part119 if estimate.part119 < 16 else 1"),
                 (
-                    "estimate.part70",
+                    "estimate.part121",
                     (
-                        "0.0 + estimate.part42 * (0.0 + estimate.part10 + estimate.part9 + estimate.part55 +"
-                        " estimate.part67 + estimate.part68) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
-                        " max(32.0 / ((estimate.part6 if stride1.partial_sum_5 == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part69 -"
-                        " min(min(estimate.part69, 255.0), estimate.part16)) * float(config.warps * gpu.warp_size) *"
-                        " estimate.part44)"
-                    ),
-                ),
-                ("estimate.part71", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"),
-                ("estimate.part72", "estimate.part71 if estimate.part71 < 16 else 1"),
-                (
-                    "estimate.part73",
-                    (
-                        "max(min(min(estimate.part72 if estimate.part24"
+                        "max(min(min(estimate.part120 if estimate.part28"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part72 if estimate.part25"
+                        " min(min(estimate.part120 if estimate.part29"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part122",
+                    (
+                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part121, estimate.part97), 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part123",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part121, estimate.part97), 1), next_power_of_2(split.n)))"
+                    ),
+                ),
+                ("estimate.part124", "float(estimate.part122 * cdiv(tile.m, estimate.part123))"),
+                (
+                    "estimate.part125",
+                    (
+                        "max(min(min(estimate.part120 if estimate.part19"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part120 if estimate.part21"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part126", "cdiv(next_power_of_2(split.n), max(min(estimate.part121, estimate.part97), 1))"),
+                (
+                    "estimate.part127",
+                    (
+                        "cdiv(next_power_of_2(split.n), min(config.warps * gpu.warp_size, estimate.part126)) *"
+                        " cdiv(tile.m, estimate.part123)"
+                    ),
+                ),
+                (
+                    "estimate.part128",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
                         " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
-                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part28)"
+                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part43)"
                     ),
                 ),
+                ("estimate.part129", "1.0 if estimate.part128 > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part75",
+                    "estimate.part130",
                     (
-                        "cdiv(estimate.part56, max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
+                        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
                         " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part26))"
+                        " else 1, next_power_of_2(split.n)), estimate.part40)"
+                    ),
+                ),
+                ("estimate.part131", "1.0 if estimate.part130 > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part132",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part122)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part121 > 1 else fitted.nest_scalar_registers)"
+                        " * estimate.part124 + (float(bytes_of(T)) / 4.0 if estimate.part125 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part124 + estimate.part93 *"
+                        " float(estimate.part127) + estimate.part129 * float(estimate.part127) + estimate.part131 *"
+                        " float(estimate.part127) + estimate.part124 + fitted.nest_registers *"
+                        " float(max(estimate.part122 * cdiv(tile.m, estimate.part123), estimate.part127)))"
                     ),
                 ),
                 (
-                    "estimate.part76",
+                    "estimate.part133",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part73, estimate.part63), 1)))"
+                        "(0.0 + estimate.part60 * (0.0 + estimate.part16 + estimate.part15 + estimate.part91 +"
+                        " estimate.part117 + estimate.part118) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum_5 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part132 - min(min(estimate.part132, 255.0), estimate.part33)) *"
+                        " float(config.warps * gpu.warp_size) * estimate.part67)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part134", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part133 / rate.clock"),
+                ("estimate.part135", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part127)"),
+                (
+                    "estimate.part136",
+                    (
+                        "float(cdiv(tile.m, estimate.part123)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part126))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part126) >"
+                        " min(gpu.warp_size, estimate.part126) else 0.0))"
+                    ),
+                ),
+                ("estimate.part137", "config.stages if max(min(estimate.part121, estimate.part97), 1) > 1 else 1"),
+                ("estimate.part138", "gcd(16, stride2.partial_sum_5, N) < 16"),
+                (
+                    "estimate.part139",
+                    (
+                        "min(min(estimate.part120 if estimate.part138 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
+                        " if stride1.partial_sum_5 == 1 else 1, tile.n)"
                     ),
                 ),
                 (
-                    "estimate.part77",
+                    "estimate.part140",
                     (
-                        "float(cdiv(tile.m * estimate.part76, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part76))"
-                    ),
-                ),
-                ("estimate.part78", "gcd(16, stride2.partial_sum_5, N) < 16"),
-                (
-                    "estimate.part79",
-                    (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part73, estimate.part63), 1), tile.n))"
+                        "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part121, estimate.part97), 1),"
+                        " next_power_of_2(split.n)))"
                     ),
                 ),
                 (
-                    "estimate.part80",
+                    "estimate.part141",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part42 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 34 + estimate.part13 * 6 +"
-                        " estimate.part56 * 19) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part73) +"
-                        " cdiv(estimate.part13, max(min(min(estimate.part72 if estimate.part20"
+                        "fitted.nest_prologue + (0.0 + estimate.part60 *"
+                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part123) * 34 + estimate.part122 *"
+                        " cdiv(tile.m, estimate.part123) * 7 + estimate.part127 * 22) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part122 * cdiv(tile.m, estimate.part123),"
+                        " estimate.part121)) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part122 * cdiv(tile.m, estimate.part123), estimate.part125)) +"
+                        " (0.0 if min(estimate.part125, estimate.part38) =="
+                        " max(min(estimate.part121, estimate.part97), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part124)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part92)) +"
+                        " (0.0 if min(estimate.part92, estimate.part110) == 0 else estimate.part135)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part128)) +"
+                        " (0.0 if min(estimate.part128, estimate.part110) == 0 else estimate.part135)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part130)) +"
+                        " (0.0 if min(estimate.part130, estimate.part110) == 0 else estimate.part135))) +"
+                        " (0.0 + estimate.part136 + estimate.part136 + estimate.part136) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part137 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * 0.0 +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part122, estimate.part139)) +"
+                        " (0.0 if min(estimate.part139, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part121, estimate.part97), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part122)))) +"
+                        " (0.0 + float(estimate.part122) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part140)) +"
+                        " (fitted.nest_across_warps if estimate.part123 > estimate.part140 else 0.0))) + 0.0))"
+                    ),
+                ),
+                ("estimate.part142", "estimate.part70 * estimate.part141 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part143",
+                    (
+                        "max(float(cdiv(estimate.part59, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part132, 255.0), estimate.part33),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part137 - 1) *"
+                        " (0.0 + estimate.part14 + estimate.part14 + estimate.part89 + estimate.part89 +"
+                        " estimate.part89), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part144",
+                    (
+                        "0.0 + estimate.part60 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part137 - 1)))) + 1.0 * (0.0 / estimate.part49)"
+                    ),
+                ),
+                ("estimate.part145", "log2(float(min(config.warps * gpu.warp_size, estimate.part126)))"),
+                (
+                    "estimate.part146",
+                    (
+                        "(estimate.part143 * (estimate.part144 * fitted.nest_memory_latency +"
+                        " (0.0 + estimate.part60 * (0.0 + estimate.part145 + estimate.part145 + estimate.part145) +"
+                        " 1.0 * (0.0 + log2(float(estimate.part123)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part141 * estimate.part52 + estimate.part133) +"
+                        " max(estimate.part143 * estimate.part144 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part147",
+                    (
+                        "16 // bytes_of(T) if estimate.part85 and estimate.part86 and stride1.dx == 1"
+                        " and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part8 else 1"
+                    ),
+                ),
+                ("estimate.part148", "tiles(M, tile.m) * tiles(N + (estimate.part147 - 1), tile.n)"),
+                (
+                    "estimate.part149",
+                    (
+                        "max(min(estimate.part128, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part150",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part149))",
+                ),
+                (
+                    "estimate.part151",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part149, tile.n)))",
+                ),
+                ("estimate.part152", "cdiv(next_power_of_2(split.n), estimate.part150) * estimate.part151"),
+                ("estimate.part153", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
+                ("estimate.part154", "estimate.part153 if estimate.part153 < 16 and estimate.part147 <= 1 else 1"),
+                ("estimate.part155", "min(estimate.part147, 16 // bytes_of(T))"),
+                (
+                    "estimate.part156",
+                    (
+                        "max(min(min(estimate.part154 if estimate.part28"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part154 if estimate.part29"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part155)"
+                    ),
+                ),
+                ("estimate.part157", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part149)))"),
+                (
+                    "estimate.part158",
+                    (
+                        "min(min(estimate.part154 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part159",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part44)"
+                    ),
+                ),
+                (
+                    "estimate.part160",
+                    (
+                        "max(min(min(estimate.part154 if estimate.part19"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part72 if estimate.part22"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
-                        " estimate.part61 + cdiv(estimate.part56, estimate.part74) + estimate.part75) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part72 if estimate.part78 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
-                        " if stride1.partial_sum_5 == 1 else 1, tile.n))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * estimate.part79, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part79)))))"
+                        " min(min(estimate.part154 if estimate.part21"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part155)"
                     ),
                 ),
-                ("estimate.part81", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 (
-                    "estimate.part82",
+                    "estimate.part161",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part56 + estimate.part56 + estimate.part56 +"
-                        " estimate.part13 + estimate.part14 + estimate.part56 + estimate.part13 + estimate.part56) +"
-                        " 0.0) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part111)"
                     ),
                 ),
                 (
-                    "estimate.part83",
+                    "estimate.part162",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part67 + estimate.part68 + estimate.part55 + estimate.part10 +"
-                        " estimate.part11 + estimate.part54 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum_2 == 1"
-                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
-                        " if estimate.part7 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0) + estimate.part9 + estimate.part54 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum_4 == 1"
-                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
-                        " if estimate.part7 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0), 1.0) + estimate.part8 *"
-                        " max(32.0 / (max(estimate.part7 if folded2.dx == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part82 - min(min(estimate.part82, 255.0), estimate.part16)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "16.0 + (0.0 + estimate.part129 * float(estimate.part152) + estimate.part131 *"
+                        " float(estimate.part152) + estimate.part93 * float(estimate.part152) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part156 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part157 * estimate.part151) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part158 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part157) if given.w else 0.0) +"
+                        " (1.0 if estimate.part159 > 1 else fitted.nest_scalar_registers) * float(estimate.part152) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part160 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part157 * estimate.part151) +"
+                        " (1.0 if estimate.part161 > 1 else fitted.nest_scalar_registers) * float(estimate.part152) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part152, estimate.part157 *"
+                        " estimate.part151, estimate.part157))) + 1.0"
                     ),
                 ),
-                ("estimate.part84", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                ("estimate.part85", "estimate.part84 if estimate.part84 < 16 else 1"),
                 (
-                    "estimate.part86",
+                    "estimate.part163",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part74,"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part117 + estimate.part118 + estimate.part91 + estimate.part16 +"
+                        " estimate.part18 + estimate.part89 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part13 *"
+                        " (float(max(split.n, 1)) if estimate.part13 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part90 + estimate.part15 +"
+                        " estimate.part89 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
+                        " estimate.part13 * (float(max(split.n, 1))"
+                        " if estimate.part13 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * estimate.part90 + estimate.part14 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if folded2.dx == 1 else 1.0),"
+                        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part162 - min(min(estimate.part162, 255.0), estimate.part33)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part164", "float(cdiv(estimate.part148, gpu.sms)) * estimate.part163 / rate.clock"),
+                ("estimate.part165", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part152)"),
                 (
-                    "estimate.part87",
+                    "estimate.part166",
+                    "fitted.nest_peeled * float(estimate.part157 * estimate.part151) if estimate.part147 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part167",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part157 * estimate.part151)",
+                ),
+                (
+                    "estimate.part168",
                     (
-                        "float(cdiv(tile.m * estimate.part86, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part86))"
+                        "max(min(min(estimate.part154 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part154 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part155)"
+                    ),
+                ),
+                ("estimate.part169", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part149))"),
+                (
+                    "estimate.part170",
+                    (
+                        "float(estimate.part151) * (fitted.nest_shuffle * log2(float(estimate.part169)) +"
+                        " (fitted.nest_across_warps if estimate.part150 > estimate.part169 else 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part88",
+                    "estimate.part171",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (51 + (1 if N > 0 else 0)) +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part13 * 10 + estimate.part56 * 23) +"
-                        " fitted.nest_access * float(cdiv(estimate.part56, estimate.part74) + estimate.part75 +"
-                        " estimate.part61 + cdiv(estimate.part13,"
-                        " max(min(min(estimate.part85 if estimate.part24"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part85 if estimate.part25"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
-                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part85 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) if given.w else 0) +"
-                        " cdiv(estimate.part56, max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part29)) +"
-                        " cdiv(estimate.part13, max(min(min(estimate.part85 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part85 if estimate.part22"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
-                        " cdiv(estimate.part56, max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part62)) +"
-                        " cdiv(estimate.part13, max(min(min(estimate.part85 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part85 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part87 + estimate.part87 + estimate.part87 +"
-                        " estimate.part87 + estimate.part87)))"
+                        " (fitted.nest_issue * float(estimate.part151 * (51 + (1 if N > 0 else 0)) + estimate.part157"
+                        " + estimate.part157 * estimate.part151 * 10 + estimate.part152 * 28) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part152, estimate.part128)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part152, estimate.part130)) +"
+                        " (0.0 if min(estimate.part130, estimate.part110) == 0 else estimate.part165)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part152, estimate.part92)) +"
+                        " (0.0 if min(estimate.part92, estimate.part110) == 0 else estimate.part165)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part157 * estimate.part151, estimate.part156)) +"
+                        " estimate.part166 + (0.0 if min(estimate.part156, estimate.part38) == estimate.part149"
+                        " else estimate.part167)) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part157, estimate.part158)) +"
+                        " (0.0 if min(estimate.part158, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " estimate.part149 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part157)) if given.w else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part152, estimate.part159)) +"
+                        " (0.0 if min(estimate.part159, estimate.part110) == 0 else estimate.part165)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part157 * estimate.part151, estimate.part160)) +"
+                        " estimate.part166 + (0.0 if min(estimate.part160, estimate.part38) == estimate.part149"
+                        " else estimate.part167)) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part152, estimate.part161)) +"
+                        " (0.0 if min(estimate.part161, estimate.part110) == 0 else estimate.part165)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part157 * estimate.part151, estimate.part168)) +"
+                        " estimate.part166 + (0.0 if min(estimate.part168, estimate.part38) == estimate.part149"
+                        " else estimate.part167))) + (0.0 + estimate.part170 + estimate.part170 + estimate.part170 +"
+                        " estimate.part170 + estimate.part170) + 0.0))"
                     ),
                 ),
-                ("estimate.part89", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part90", "fit(8, next_power_of_2(split.m) * estimate.part89 // 512)"),
                 (
-                    "estimate.part91",
-                    "max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
-                ),
-                ("estimate.part92", "float(cdiv(tiles(N, estimate.part89), gpu.sms))"),
-                ("estimate.part93", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part89))"),
-                ("estimate.part94", "1.0 * estimate.part93 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part95", "1.0 * estimate.part93 * float(bytes_of(W))"),
-                (
-                    "estimate.part96",
-                    "cdiv(estimate.part89 * next_power_of_2(split.m), estimate.part90 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part97",
-                    "16.0 + (fitted.nest_registers * float(estimate.part96 + estimate.part96) + 0.0) + 1.0",
-                ),
-                (
-                    "estimate.part98",
-                    "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part90 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part99",
+                    "estimate.part172",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part94 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum_5 == 1"
-                        " else 1.0, estimate.part93 * (float(max(split.m, 1))"
-                        " if estimate.part93 >= float(stride2.partial_sum_5) else 1.0)"
-                        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0), 1.0) + estimate.part94 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum_3 == 1"
-                        " else 1.0, estimate.part93 * (float(max(split.m, 1))"
-                        " if estimate.part93 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part95 * max(32.0 / ((estimate.part93 if stride1.dw == 1 else 1.0) *"
-                        " float(bytes_of(W))), 1.0) if given.w else 0.0) +"
-                        " (estimate.part95 * max(32.0 / ((estimate.part93 if stride1.dbias == 1 else 1.0) *"
-                        " float(bytes_of(W))), 1.0) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part97 - estimate.part98) * float(estimate.part90 * gpu.warp_size) * 1.0)"
+                        "float(cdiv(estimate.part148, gpu.sms) * config.warps * gpu.warp_size) * estimate.part171 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part100",
+                    "estimate.part173",
+                    (
+                        "max(float(cdiv(estimate.part148, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part162, 255.0), estimate.part33),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part89 + estimate.part89 + estimate.part89 + estimate.part14 +"
+                        " (estimate.part17 if given.w else 0.0) + estimate.part89 + estimate.part14 +"
+                        " estimate.part89), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part174", "0.0 + 1.0 * (1.0 / estimate.part49)"),
+                (
+                    "estimate.part175",
+                    (
+                        "(estimate.part173 * (estimate.part174 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part150)) + log2(float(estimate.part150)) +"
+                        " log2(float(estimate.part150)) + log2(float(estimate.part150)) +"
+                        " log2(float(estimate.part150)))) * fitted.nest_shuffle_latency + estimate.part171 *"
+                        " estimate.part52 + estimate.part163) + max(estimate.part173 * estimate.part174 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part176", "float(estimate.part148) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part177", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part178", "fit(8, next_power_of_2(split.m) * estimate.part177 // 512)"),
+                ("estimate.part179", "float(min(N * split.m, split.m * N) * 4)"),
+                (
+                    "estimate.part180",
+                    (
+                        "estimate.part179 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part179, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part181", "float(cdiv(tiles(N, estimate.part177), gpu.sms))"),
+                ("estimate.part182", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part177))"),
+                ("estimate.part183", "1.0 * estimate.part182 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part184", "1.0 * estimate.part182 * float(bytes_of(W))"),
+                (
+                    "estimate.part185",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_5, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_5, split.m), 16, 4) if stride2.partial_sum_5 == 1"
                         " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part78 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
-                        " if stride1.partial_sum_5 == 1 else 1, estimate.part89))"
-                    ),
-                ),
-                ("estimate.part101", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                (
-                    "estimate.part102",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part90 * gpu.warp_size *"
-                        " max(min(estimate.part100, cdiv(next_power_of_2(split.m) * estimate.part89, estimate.part90 *"
-                        " gpu.warp_size)), 1), estimate.part89))"
+                        " min(min(1 if estimate.part138 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
+                        " if stride1.partial_sum_5 == 1 else 1, estimate.part177))"
                     ),
                 ),
                 (
-                    "estimate.part103",
+                    "estimate.part186",
                     (
-                        "float(cdiv(estimate.part89 * estimate.part102, estimate.part90 * gpu.warp_size)) *"
-                        " log2(float(estimate.part102))"
+                        "max(min(estimate.part185, next_power_of_2(split.m) * estimate.part177 //"
+                        " (estimate.part178 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part104",
+                    "estimate.part187",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part96 * 4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part96, estimate.part100) +"
-                        " cdiv(estimate.part96, max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
+                        "cdiv(estimate.part177, min(estimate.part178 * gpu.warp_size,"
+                        " cdiv(estimate.part177, estimate.part186)))"
+                    ),
+                ),
+                (
+                    "estimate.part188",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part178 * gpu.warp_size * estimate.part186,"
+                        " estimate.part177))"
+                    ),
+                ),
+                ("estimate.part189", "estimate.part187 * cdiv(next_power_of_2(split.m), estimate.part188)"),
+                (
+                    "estimate.part190",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
                         " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part49 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part89))) +"
-                        " (cdiv(cdiv(estimate.part89, estimate.part90 * gpu.warp_size),"
-                        " min(estimate.part101 if stride1.dw == 1 else 1, estimate.part89)) if given.w else 0) +"
-                        " (cdiv(cdiv(estimate.part89, estimate.part90 * gpu.warp_size),"
-                        " min(estimate.part101 if stride1.dbias == 1 else 1, estimate.part89)) if given.bias else 0))"
-                        " + fitted.nest_shuffle * (0.0 + estimate.part103 + estimate.part103)))"
+                        " min(min(1 if estimate.part72 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part177))"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                (
+                    "estimate.part191",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part185 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part189) + (1.0 if estimate.part190 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part189) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part189, estimate.part187))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part192",
+                    "min(min(estimate.part191, 255.0), rate.registers / float(estimate.part178 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part193",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part183 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum_5 == 1 else 1.0), estimate.part182 *"
+                        " (float(max(split.m, 1)) if estimate.part182 >= float(stride2.partial_sum_5) else 1.0)"
+                        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0)) * 1.0 + estimate.part183 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part182 *"
+                        " (float(max(split.m, 1)) if estimate.part182 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 +"
+                        " (estimate.part184 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part182 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.w else 0.0) + (estimate.part184 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part182 if stride1.dbias == 1 else 1.0) *"
+                        " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part191 - estimate.part192) * float(estimate.part178 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part194", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part195", "min(estimate.part194 if stride1.dw == 1 else 1, estimate.part177)"),
+                ("estimate.part196", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part187)"),
+                ("estimate.part197", "min(estimate.part194 if stride1.dbias == 1 else 1, estimate.part177)"),
+                (
+                    "estimate.part198",
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part186, estimate.part177))",
+                ),
+                (
+                    "estimate.part199",
+                    (
+                        "float(estimate.part187) * (fitted.nest_shuffle * log2(float(estimate.part198)) +"
+                        " (fitted.nest_across_warps if estimate.part188 > estimate.part198 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part200",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part189 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part189, estimate.part185)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part189, estimate.part190)) +"
+                        " (0.0 if min(estimate.part190, cdiv(estimate.part177 * next_power_of_2(split.m),"
+                        " estimate.part178 * gpu.warp_size)) == estimate.part186"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part189))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part187, estimate.part195)) +"
+                        " (0.0 if min(estimate.part195, cdiv(estimate.part177, estimate.part178 * gpu.warp_size)) =="
+                        " estimate.part186 else estimate.part196) if given.w else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part187, estimate.part197)) +"
+                        " (0.0 if min(estimate.part197, cdiv(estimate.part177, estimate.part178 * gpu.warp_size)) =="
+                        " estimate.part186 else estimate.part196) if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part199 + estimate.part199) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part201",
+                    (
+                        "float(cdiv(tiles(N, estimate.part177), gpu.sms) * estimate.part178 * gpu.warp_size) *"
+                        " estimate.part200 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part202",
+                    (
+                        "max(estimate.part181 / max(min(min(min(rate.registers / estimate.part192, rate.threads) /"
+                        " float(estimate.part178 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part183 + estimate.part183), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part203",
+                    (
+                        "(estimate.part202 * (estimate.part174 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part188)) + log2(float(estimate.part188)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part200 *"
+                        " max(float(estimate.part178) / 4.0, fitted.nest_instruction_latency) + estimate.part193) +"
+                        " max(estimate.part202 * estimate.part174 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part204", "float(tiles(N, estimate.part177)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1130,7 +1860,7 @@ DESCRIPTION = runtime.Description(
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_count", "f32", ("split.n", "M"), role="scratch"),
@@ -1157,13 +1887,44 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1",
+                        (
+                            "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
                         "given.w",
-                        "tiles(N, tile.n) == split.n",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n) == split.n"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -1210,13 +1971,44 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "next_power_of_2(split.n)",
                         "config.overlap",
-                        "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                        (
+                            "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
                         "given.w",
-                        "tiles(N, tile.n) == split.n",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n) == split.n"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -1251,7 +2043,16 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "layer_norm_backward_split",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
+                        " if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1"
+                        " and aligned.x > 0 and folded2.x >= 0"
+                        " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
@@ -1260,22 +2061,62 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("eps",),
                     values=(
-                        "tiles(N, tile.n)",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n)"
+                        ),
                         "N",
                         "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
+                        ),
                         "tile.n",
                         (
                             "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "cdiv(tile.n, 16)",
                         "given.w",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -1311,324 +2152,567 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="04416bb08901",
+            digest="7133825d57ef",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 4096 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11 + estimate.part11 +"
-                " (float(N * bytes_of(W)) + float(2 * N * bytes_of(W)) *"
+                " (0.0 + estimate.part32 + estimate.part32 +"
+                " (float(N * bytes_of(W)) + 2.0 * float(N * bytes_of(W)) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (float(N * bytes_of(W)) * min(estimate.part9 / estimate.part10, 1.0)), 0.0) if given.w else 0.0) +"
-                " float(estimate.part1)) / rate.memory, estimate.part10 * estimate.part20 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part34"
-                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part10 / estimate.part9, 1.0) *"
-                " (0.0 + estimate.part36 + estimate.part36 + estimate.part36 + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part32)) + log2(float(estimate.part32)) + log2(float(estimate.part32)) +"
-                " log2(float(estimate.part32)))) + estimate.part34 * estimate.part37 + estimate.part20 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
-                " + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part38 + estimate.part38 *"
+                " max(float(N * bytes_of(W)) * min(estimate.part30 / estimate.part31, 1.0), 1.0), 0.0) if given.w"
+                " else 0.0) + (0.0 + estimate.part1)) / rate.memory, estimate.part31 * estimate.part38 / rate.clock,"
+                " estimate.part50, estimate.part56, estimate.part57) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part31 * estimate.part38 / rate.clock + estimate.part50 + estimate.part56 +"
+                " estimate.part57)) + (estimate.part0 +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part59 + 1.0 * estimate.part58 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (estimate.part38 * min(estimate.part40 / estimate.part41, 1.0)), 0.0)) + estimate.part38 +"
-                " float(N * bytes_of(W) if given.w else 0) + float(N * bytes_of(W) if given.bias else 0)) /"
-                " rate.memory, estimate.part41 * estimate.part43 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 *"
-                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part41 / estimate.part40, 1.0) *"
-                " (0.0 + float(estimate.part42) * (estimate.part35 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(M, tile.m)) * (estimate.part35 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part47)) + log2(float(estimate.part47)))) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part50)) + log2(float(estimate.part50)))) + estimate.part52 *"
-                " estimate.part37 + estimate.part43 / fitted.nest_cache_bytes) / rate.clock, float(tiles(N, tile.n)) *"
-                " fitted.nest_dispatch / rate.clock) if given.w or given.bias else 0.0)"
+                " max(estimate.part58 * min(estimate.part71 / estimate.part72, 1.0), 1.0), 0.0)) + estimate.part59 +"
+                " (0.0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
+                " (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory, estimate.part72 * estimate.part74 /"
+                " rate.clock, estimate.part84, estimate.part87, estimate.part88) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part72 * estimate.part74 / rate.clock + estimate.part84 + estimate.part87 +"
+                " estimate.part88) if given.w or given.bias else 0.0)"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "M * N * bytes_of(T)"),
-                ("estimate.part2", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
-                ("estimate.part3", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part4", "cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0"),
-                ("estimate.part5", "fitted.nest_registers * float(estimate.part3 + estimate.part4 + estimate.part3)"),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part3", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
+                ("estimate.part4", "folded2.x % (16 // bytes_of(T))"),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
-                        "estimate.part2 + max(max(fitted.nest_registers *"
-                        " float(estimate.part3 + estimate.part3 + estimate.part4) +"
-                        " float(estimate.part3 + estimate.part3 + estimate.part3), estimate.part5 +"
-                        " float(estimate.part3)), estimate.part5 + 0.0)"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1"
+                        " and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
                     ),
                 ),
-                ("estimate.part7", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part8", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part6", "estimate.part3 if estimate.part3 < 16 and estimate.part5 <= 1 else 1"),
+                ("estimate.part7", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part8", "min(estimate.part5, 16 // bytes_of(T))"),
                 (
                     "estimate.part9",
                     (
-                        "max(min(min(rate.registers // (min(min(estimate.part6, 255.0), estimate.part7) *"
-                        " float(config.warps * gpu.warp_size)), estimate.part8), 32.0), 1.0)"
+                        "max(min(min(estimate.part6 if estimate.part2"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if estimate.part7 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.n), estimate.part8)"
                     ),
                 ),
-                ("estimate.part10", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part10", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("estimate.part11", "cdiv(tile.n, max(min(estimate.part9, estimate.part10), 1))"),
+                ("estimate.part12", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part11))"),
                 (
-                    "estimate.part11",
+                    "estimate.part13",
                     (
-                        "float(estimate.part1) + float(2 * estimate.part1) *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " (float(estimate.part1) * min(estimate.part9 / estimate.part10, 1.0)), 0.0)"
-                    ),
-                ),
-                ("estimate.part12", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))"),
-                (
-                    "estimate.part15",
-                    (
-                        "estimate.part14 * max(32.0 / (max(estimate.part13 if folded2.x == 1"
-                        " else 1.0, estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.x)"
-                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part9, estimate.part10), 1), tile.n)))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part14",
                     (
-                        "estimate.part14 * max(32.0 / (max(estimate.part13 if folded2.dy == 1"
-                        " else 1.0, estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.dy)"
-                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12 * estimate.part13)"
                     ),
                 ),
-                ("estimate.part17", "1.0 * estimate.part12 * float(bytes_of(W))"),
+                ("estimate.part15", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part16", "gcd(16, folded2.dy, N) < 16"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part6 if estimate.part15"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if estimate.part16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part8)"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "estimate.part17 * max(32.0 / ((estimate.part12 if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W))), 1.0) if given.w else 0.0"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12 * estimate.part13)"
                     ),
                 ),
-                ("estimate.part19", "0.0 + estimate.part16 + estimate.part18 + estimate.part15"),
+                (
+                    "estimate.part19",
+                    (
+                        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
                 (
                     "estimate.part20",
                     (
-                        "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part15 + estimate.part16 + estimate.part18) +"
-                        " float(cdiv(N, tile.n)) * estimate.part19 + float(cdiv(N, tile.n)) *"
-                        " (estimate.part19 + estimate.part14 *"
-                        " max(32.0 / (max(estimate.part13 if folded2.dx == 1"
-                        " else 1.0, estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.dx)"
-                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part6 -"
-                        " min(min(estimate.part6, 255.0), estimate.part7)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(N, tile.n), 1)))"
-                    ),
-                ),
-                ("estimate.part21", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part22", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
-                ("estimate.part23", "estimate.part22 if estimate.part22 < 16 else 1"),
-                ("estimate.part24", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part23 if estimate.part21"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part23 if estimate.part24"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part26", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part27", "gcd(16, folded2.dy, N) < 16"),
-                (
-                    "estimate.part28",
-                    (
-                        "cdiv(estimate.part3, max(min(min(estimate.part23 if estimate.part26"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part23 if estimate.part27"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n)))"
+                        "(float(bytes_of(W)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) if given.w else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part21",
+                    "fitted.nest_registers * float(max(estimate.part12 * estimate.part13, estimate.part12))",
+                ),
+                ("estimate.part22", "0.0 + estimate.part18 + estimate.part20 + estimate.part14"),
+                (
+                    "estimate.part23",
                     (
-                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part23 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) if given.w else 0"
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(0.0 + estimate.part14 + estimate.part18 + estimate.part20 +"
+                        " float(estimate.part12 * estimate.part13 + estimate.part12 * estimate.part13 +"
+                        " estimate.part12 * estimate.part13) + estimate.part21, estimate.part22 +"
+                        " float(estimate.part12 * estimate.part13) + estimate.part21), estimate.part22 + 0.0 +"
+                        " estimate.part21)"
                     ),
                 ),
-                ("estimate.part30", "estimate.part28 + estimate.part29 + cdiv(estimate.part3, estimate.part25)"),
-                ("estimate.part31", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part25", "config.stages if max(min(estimate.part9, estimate.part10), 1) > 1 else 1"),
+                ("estimate.part26", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part27", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))"),
+                ("estimate.part29", "1.0 * estimate.part26 * float(bytes_of(W))"),
+                (
+                    "estimate.part30",
+                    (
+                        "max(min(min(min(rate.registers / min(min(estimate.part23, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part25 - 1) *"
+                        " (0.0 + estimate.part28 + estimate.part28 + (estimate.part29 if given.w else 0.0)),"
+                        " float(estimate.part25 - 1) * (0.0 + estimate.part28 + (estimate.part29 if given.w else 0.0)"
+                        " + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part31", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
                     "estimate.part32",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part25, estimate.part31), 1)))",
-                ),
-                (
-                    "estimate.part33",
                     (
-                        "float(cdiv(tile.m * estimate.part32, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part32))"
+                        "estimate.part1 + 2.0 * estimate.part1 *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0), 1.0), 0.0)"
                     ),
                 ),
+                ("estimate.part33", "cdiv(N + (estimate.part5 - 1), tile.n)"),
                 (
                     "estimate.part34",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part3 * 12) +"
-                        " fitted.nest_access * float(cdiv(estimate.part3, estimate.part25) + estimate.part28 +"
-                        " estimate.part29) + fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part3 *"
-                        " ((2 if N > 0 else 0) + 5)) + fitted.nest_access * float(estimate.part30) +"
-                        " fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part3 * 10) +"
-                        " fitted.nest_access * float(estimate.part30 +"
-                        " cdiv(estimate.part3, max(min(min(estimate.part23 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part23 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (42 + (1 if N > 0 else 0))) +"
-                        " fitted.nest_access * 0.0 + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part33 + estimate.part33 + estimate.part33 + estimate.part33)))"
+                        "estimate.part28 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part27 if folded2.x == 1 else 1.0), estimate.part26 *"
+                        " (estimate.part27 if estimate.part26 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part35",
                     (
-                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                        "estimate.part28 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part27 if folded2.dy == 1 else 1.0), estimate.part26 *"
+                        " (estimate.part27 if estimate.part26 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
-                ("estimate.part36", "float(cdiv(N, tile.n)) * (estimate.part35 + fitted.nest_shuffle_latency * 0.0)"),
-                ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part38", "float(min(N * M, M * N) * bytes_of(T))"),
+                (
+                    "estimate.part36",
+                    (
+                        "(estimate.part29 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part26 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
+                        " else 0.0) * (fitted.nest_l1_hit"
+                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
+                    ),
+                ),
+                ("estimate.part37", "0.0 + estimate.part35 + estimate.part36 + estimate.part34"),
+                (
+                    "estimate.part38",
+                    (
+                        "(0.0 + float(estimate.part33) * (0.0 + estimate.part34 + estimate.part35 + estimate.part36) +"
+                        " float(estimate.part33) * estimate.part37 + float(estimate.part33) *"
+                        " (estimate.part37 + estimate.part28 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part27 if folded2.dx == 1 else 1.0),"
+                        " estimate.part26 * (estimate.part27 if estimate.part26 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part33, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
                 (
                     "estimate.part39",
-                    (
-                        "estimate.part2 + max(fitted.nest_registers * float(estimate.part3) +"
-                        " float(estimate.part3 + estimate.part3), fitted.nest_registers *"
-                        " float(estimate.part3 + estimate.part3) + float(estimate.part3 + estimate.part3))"
-                    ),
+                    "fitted.nest_peeled * float(estimate.part12 * estimate.part13) if estimate.part5 > 1 else 0.0",
                 ),
                 (
                     "estimate.part40",
                     (
-                        "max(min(min(rate.registers // (min(min(estimate.part39, 255.0), estimate.part7) *"
-                        " float(config.warps * gpu.warp_size)), estimate.part8), 32.0), 1.0)"
+                        "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9)) +"
+                        " estimate.part39"
                     ),
                 ),
-                ("estimate.part41", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
-                ("estimate.part42", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
+                ("estimate.part41", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part42",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part13)",
+                ),
                 (
                     "estimate.part43",
                     (
-                        "0.0 + float(estimate.part42) * (0.0 + estimate.part15) + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part16 + estimate.part15) + 1.0 *"
-                        " (0.0 + (estimate.part17 * max(32.0 /"
-                        " ((estimate.part12 if stride1.dw == 1 else 1.0) * float(bytes_of(W))), 1.0) if given.w"
-                        " else 0.0) + (estimate.part17 * max(32.0 /"
-                        " ((estimate.part12 if stride1.dbias == 1 else 1.0) * float(bytes_of(W))), 1.0)"
-                        " if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part39 - min(min(estimate.part39, 255.0), estimate.part7)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part42, cdiv(M, tile.m), 1)))"
+                        "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part17)) +"
+                        " estimate.part39 + (0.0 if min(estimate.part17, estimate.part41) =="
+                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part42)"
                     ),
                 ),
                 (
                     "estimate.part44",
-                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part12, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part9, estimate.part10), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))"
+                        " if given.w else 0.0"
+                    ),
                 ),
                 (
                     "estimate.part45",
-                    (
-                        "cdiv(estimate.part3, max(min(min(estimate.part44 if estimate.part21"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part44 if estimate.part24"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))"
-                    ),
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0)",
                 ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part44 if estimate.part26"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part44 if estimate.part27"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
+                ("estimate.part46", "0.0 + estimate.part43 + estimate.part44 + estimate.part40"),
                 (
                     "estimate.part47",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part46, estimate.part31), 1)))",
+                    (
+                        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part8)"
+                    ),
                 ),
                 (
                     "estimate.part48",
                     (
-                        "float(cdiv(tile.m * estimate.part47, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part47))"
+                        "float(estimate.part13) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, estimate.part11))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part11) >"
+                        " min(gpu.warp_size, estimate.part11) else 0.0))"
                     ),
                 ),
-                ("estimate.part49", "min(estimate.part44 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                (
+                    "estimate.part49",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part33) *"
+                        " (fitted.nest_issue * float(estimate.part12 + estimate.part12 * estimate.part13 * 13) +"
+                        " (0.0 + estimate.part40 + estimate.part43 + estimate.part44) + 0.0 + estimate.part45) +"
+                        " float(estimate.part33) * (fitted.nest_issue *"
+                        " float(estimate.part12 + estimate.part12 * estimate.part13 * ((3 if N > 0 else 0) + 5)) +"
+                        " estimate.part46 + 0.0 + estimate.part45) + float(estimate.part33) *"
+                        " (fitted.nest_issue * float(estimate.part12 + estimate.part12 * estimate.part13 * 10) +"
+                        " (estimate.part46 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part12 * estimate.part13, estimate.part47)) + estimate.part39 +"
+                        " (0.0 if min(estimate.part47, estimate.part41) =="
+                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part42))) + 0.0 +"
+                        " estimate.part45) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part13 * (42 + (1 if N > 0 else 0))) + 0.0 +"
+                        " (0.0 + estimate.part48 + estimate.part48 + estimate.part48 + estimate.part48) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part50",
                     (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part46, estimate.part31), 1), tile.n))"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
-                        "float(cdiv(tile.n * estimate.part50, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part50))"
+                        "float(estimate.part33) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1))))"
+                    ),
+                ),
+                ("estimate.part52", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part53",
+                    "0.0 + estimate.part51 + estimate.part51 + estimate.part51 + 1.0 * (0.0 / estimate.part52)",
+                ),
+                ("estimate.part54", "log2(float(min(config.warps * gpu.warp_size, estimate.part11)))"),
+                ("estimate.part55", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part56",
+                    (
+                        "(max(estimate.part31 / estimate.part30, 1.0) *"
+                        " (estimate.part53 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + estimate.part54 + estimate.part54 + estimate.part54 + estimate.part54))"
+                        " * fitted.nest_shuffle_latency + estimate.part49 * estimate.part55 + estimate.part38) +"
+                        " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part53 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part57", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part58", "float(min(N * M, M * N) * bytes_of(T))"),
+                (
+                    "estimate.part59",
+                    (
+                        "estimate.part58 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part58, 1.0),"
+                        " 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part60",
+                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                ),
+                (
+                    "estimate.part61",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part42) *"
-                        " (float(estimate.part3 * 8) + fitted.nest_access * float(estimate.part45) +"
-                        " fitted.nest_shuffle * 0.0) + float(cdiv(M, tile.m)) *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (25 if given.w else 0) + estimate.part3"
-                        " * ((4 if given.w else 0) + 3)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part3, estimate.part46) + estimate.part45) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part48 + estimate.part48)) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float((cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(estimate.part49 if stride1.dw == 1 else 1, tile.n)) if given.w else 0) +"
-                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(estimate.part49 if stride1.dbias == 1 else 1, tile.n)) if given.bias else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part51 + estimate.part51)))"
+                        "max(min(min(estimate.part60 if estimate.part15"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part60 if estimate.part16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_instruction_latency", "2.0"),
+                ("estimate.part62", "cdiv(tile.n, max(min(estimate.part61, estimate.part10), 1))"),
+                ("estimate.part63", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part62))"),
+                (
+                    "estimate.part64",
+                    (
+                        "max(min(min(estimate.part60 if estimate.part2"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part60 if estimate.part7 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part61, estimate.part10), 1), tile.n))"
+                    ),
+                ),
+                ("estimate.part66", "float(estimate.part63 * cdiv(tile.m, estimate.part65))"),
+                (
+                    "estimate.part67",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part66"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "float(estimate.part63 * cdiv(tile.m, estimate.part65) + estimate.part63 *"
+                        " cdiv(tile.m, estimate.part65))"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part63)) +"
+                        " max(0.0 + estimate.part67 + estimate.part68 + fitted.nest_registers * estimate.part66, 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part66 + estimate.part67 + estimate.part68 + fitted.nest_registers *"
+                        " estimate.part66)"
+                    ),
+                ),
+                ("estimate.part70", "config.stages if max(min(estimate.part61, estimate.part10), 1) > 1 else 1"),
+                (
+                    "estimate.part71",
+                    (
+                        "max(min(min(min(rate.registers / min(min(estimate.part69, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part70 - 1) * (0.0 + estimate.part28), 0.0 *"
+                        " (0.0 + estimate.part28 + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part72", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
+                ("estimate.part73", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
+                (
+                    "estimate.part74",
+                    (
+                        "(0.0 + float(estimate.part73) * (0.0 + estimate.part34) + float(cdiv(M, tile.m)) *"
+                        " (0.0 + estimate.part35 + estimate.part34) + 1.0 *"
+                        " (0.0 + (estimate.part29 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part26 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.w else 0.0) + (estimate.part29 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part26 if stride1.dbias == 1 else 1.0) *"
+                        " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part69 - min(min(estimate.part69, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part73, cdiv(M, tile.m), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part75",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part65),"
+                        " estimate.part64)) + (0.0 if min(estimate.part64, estimate.part41) =="
+                        " max(min(estimate.part61, estimate.part10), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)"
+                    ),
+                ),
+                (
+                    "estimate.part76",
+                    (
+                        "float(cdiv(tile.m, estimate.part65)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part62))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part62) >"
+                        " min(gpu.warp_size, estimate.part62) else 0.0))"
+                    ),
+                ),
+                ("estimate.part77", "min(estimate.part60 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part78", "min(estimate.part77 if stride1.dw == 1 else 1, tile.n)"),
+                ("estimate.part79", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63)"),
+                ("estimate.part80", "min(estimate.part77 if stride1.dbias == 1 else 1, tile.n)"),
+                (
+                    "estimate.part81",
+                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part61, estimate.part10), 1), tile.n))",
+                ),
+                (
+                    "estimate.part82",
+                    (
+                        "float(estimate.part63) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part81 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part73) *"
+                        " (fitted.nest_issue * float(estimate.part63 * cdiv(tile.m, estimate.part65) * 8) +"
+                        " (0.0 + estimate.part75) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part70 > 1 else 0.0))) +"
+                        " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.m, estimate.part65) * (25 if given.w else 0) + estimate.part63 *"
+                        " cdiv(tile.m, estimate.part65) * ((5 if given.w else 0) + 4)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part65),"
+                        " estimate.part61)) + estimate.part75) + (0.0 + estimate.part76 + estimate.part76) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part78)) +"
+                        " (0.0 if min(estimate.part78, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part61, estimate.part10), 1) else estimate.part79) if given.w else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part80)) +"
+                        " (0.0 if min(estimate.part80, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part61, estimate.part10), 1) else estimate.part79) if given.bias else 0.0))"
+                        " + (0.0 + estimate.part82 + estimate.part82) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part83 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "0.0 + float(estimate.part73) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part70 - 1)))) + float(cdiv(M, tile.m))"
+                        " * (1.0 / estimate.part52) + 1.0 * (0.0 / estimate.part52)"
+                    ),
+                ),
+                ("estimate.part86", "log2(float(min(config.warps * gpu.warp_size, estimate.part62)))"),
+                (
+                    "estimate.part87",
+                    (
+                        "(max(estimate.part72 / estimate.part71, 1.0) *"
+                        " (estimate.part85 * fitted.nest_memory_latency +"
+                        " (0.0 + float(cdiv(M, tile.m)) * (0.0 + estimate.part86 + estimate.part86) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part65)) + log2(float(estimate.part65)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part83 * estimate.part55 + estimate.part74) +"
+                        " max(max(estimate.part72 / estimate.part71, 1.0) * estimate.part85 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part88", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1641,7 +2725,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -1659,13 +2743,45 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "given.w",
                         "tile.n",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

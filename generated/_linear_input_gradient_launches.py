@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="cedb4aadbbc0",
+    digest="08417851ced6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="52f273b28a54",
+            digest="33a2e607de6e",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -271,16 +271,18 @@ DESCRIPTION = runtime.Description(
                 " or not (aligned.w and (estimate.part0 or stride2.w == 1 and estimate.part1))) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
-                " float(estimate.part2 + estimate.part3 + N * K * bytes_of(T) + estimate.part4) / rate.memory)"
-                " if act != 'identity' else 0.0) + (fitted.gemm_merge_cycles / rate.clock +"
-                " fitted.gemm_partial_traffic * float(4 * launch1.split * launch1.batches * launch1.height *"
-                " launch1.width) / rate.l2 if launch1.split > 1 and act != 'identity' else 0.0) +"
+                " (0.0 + estimate.part2 + estimate.part3 + 1.0 * float(N * K * bytes_of(T)) + estimate.part4) /"
+                " rate.memory) if act != 'identity' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2"
+                " if launch1.split > 1 and act != 'identity' else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " float(estimate.part2 + estimate.part4 + min(K * N, N * K) * bytes_of(T) + estimate.part3) /"
-                " rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
-                " rate.clock if config.tail == 'halved' else 0.0) +"
+                " (0.0 + estimate.part2 + estimate.part4 + 1.0 * float(min(K * N, N * K) * bytes_of(T)) +"
+                " estimate.part3) / rate.memory)) +"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
             ),
@@ -920,9 +922,9 @@ DESCRIPTION = runtime.Description(
                 ("invariance.follows_sizes", "act != 'identity'"),
                 ("estimate.part0", "stride1.w == 1 and stride2.w * bytes.w % 16 == 0"),
                 ("estimate.part1", "stride1.w * bytes.w % 16 == 0"),
-                ("estimate.part2", "M * N * bytes_of(T)"),
-                ("estimate.part3", "M * K * bytes_of(T)"),
-                ("estimate.part4", "estimate.part2 if act != 'identity' else 0"),
+                ("estimate.part2", "1.0 * float(M * N * bytes_of(T))"),
+                ("estimate.part3", "1.0 * float(M * K * bytes_of(T))"),
+                ("estimate.part4", "estimate.part2 if act != 'identity' else 0.0"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
@@ -1049,6 +1051,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -1079,6 +1082,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),

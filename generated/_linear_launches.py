@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="41da2a36c101",
+    digest="ceec8bd4bfaf",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="f2cad1344724",
+            digest="9e65526a1bd1",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -275,7 +275,8 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " float(M * K * bytes_of(T) + N * K * bytes_of(T) + M * N * bytes_of(T)) / rate.memory)) +"
+                " (0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(N * K * bytes_of(T)) + 1.0 *"
+                " float(M * N * bytes_of(T))) / rate.memory)) +"
                 " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
                 " if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
@@ -673,6 +674,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -701,6 +703,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
@@ -919,7 +922,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="c5285c046951",
+            digest="e126ad727d9d",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
                 " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
@@ -1083,8 +1086,8 @@ DESCRIPTION = runtime.Description(
                 " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1 and M % 16 == 0"
                 " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                 " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * float(M * K * bytes_of(T) + N * K * bytes_of(T) + M * N * bytes_of(T)) /"
-                " rate.memory))"
+                " fitted.gemm_memory * (0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(N * K * bytes_of(T)) +"
+                " 1.0 * float(M * N * bytes_of(T))) / rate.memory))"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -1258,6 +1261,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -1286,6 +1290,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),

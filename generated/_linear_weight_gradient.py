@@ -45,7 +45,7 @@ def linear_weight_gradient_product_align(
     w_stride_0, w_stride_1, w_aligned_stride_0, w_aligned_stride_1,
     i1_tiles, N, K,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
-    OVERLAP: tl.constexpr, I1_SECTORS: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes w_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -56,9 +56,10 @@ def linear_weight_gradient_product_align(
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
     i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
-        i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
-        w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1_sector * w_stride_1
-        kl.prefetch(w_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1_sector * w_stride_1
+            kl.prefetch(w_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
     kl.pdl_wait(OVERLAP)
     w_aligned_ptrs = w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0, ALIGN) + i1 * w_aligned_stride_1
     w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1 * w_stride_1
@@ -71,7 +72,7 @@ def linear_weight_gradient_product_align_2(
     x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
     i1_tiles, K, M,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
-    OVERLAP: tl.constexpr, I1_SECTORS: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -82,9 +83,10 @@ def linear_weight_gradient_product_align_2(
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
     i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
-        i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1_sector * x_stride_1
-        kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1_sector * x_stride_1
+            kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
     kl.pdl_wait(OVERLAP)
     x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
     x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1 * x_stride_1
@@ -372,11 +374,11 @@ def linear_weight_gradient_product_2(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[:, None]
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        m_ahead = tl.arange(0, BLOCK_M).to(INT)[None, :]
-        m_ahead_mask = (m_ahead < kl.multiple_of(M, ALIGN)) | EVEN_M
+        m_2 = tl.arange(0, BLOCK_M).to(INT)[None, :]
+        m_mask_2 = (m_2 < kl.multiple_of(M, ALIGN)) | EVEN_M
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, (n_sector < kl.multiple_of(N, ALIGN)) & m_ahead_mask)
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, (n_sector < kl.multiple_of(N, ALIGN)) & m_mask_2)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     n_multiple_of = kl.multiple_of(n * early_stride_0, ALIGN)
@@ -394,11 +396,11 @@ def linear_weight_gradient_product_2(
         dz = dy if act == "identity" else early
 
         # dbias[n] = sum(m: dz)
-        total_acc += tl.where(m_mask, dz, 0.0)
+        total_acc = tl.where(m_mask, total_acc + dz, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     if HAS_DBIAS:
         # dbias[n] = sum(m: dz)
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="f848e9b86fcb")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="77457ca721c7")

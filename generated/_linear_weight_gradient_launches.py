@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="f848e9b86fcb",
+    digest="77457ca721c7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="ebd115943961",
+            digest="c21f1e4b9918",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -272,34 +272,28 @@ DESCRIPTION = runtime.Description(
                 " or not (aligned.x and (estimate.part0 or folded2.x == 1 and estimate.part1))) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
-                " float(estimate.part2 + M * K * bytes_of(T) + estimate.part3 + estimate.part5) / rate.memory)"
-                " if act != 'identity' else 0.0) + (fitted.gemm_merge_cycles / rate.clock +"
-                " fitted.gemm_partial_traffic * float(4 * launch1.split * launch1.batches * launch1.height *"
-                " launch1.width) / rate.l2 if launch1.split > 1 and act != 'identity' else 0.0) +"
+                " (0.0 + 1.0 * estimate.part2 + 1.0 * float(M * K * bytes_of(T)) + estimate.part3 + estimate.part5) /"
+                " rate.memory) if act != 'identity' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2"
+                " if launch1.split > 1 and act != 'identity' else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.m, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " float(estimate.part2 + estimate.part5 + min(K * M, M * K) * bytes_of(T) + estimate.part3) /"
-                " rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
-                " rate.clock if config.tail == 'halved' else 0.0) +"
+                " (0.0 + 1.0 * estimate.part2 + estimate.part5 + 1.0 * float(min(K * M, M * K) * bytes_of(T)) +"
+                " estimate.part3) / rate.memory)) +"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.m * launch.batches * launch.height * launch.width) / rate.l2 if split.m > 1"
                 " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part7)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(estimate.part2) +"
-                " (max(float(estimate.part4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) if act != 'identity'"
-                " else 0.0) + float(N * bytes_of(T) if given.bias else 0)) / rate.memory, estimate.part8 *"
-                " estimate.part16 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(N, estimate.part6), gpu.sms) * estimate.part7 * gpu.warp_size) * estimate.part23 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part8 / max(min(min(rate.registers //"
-                " (estimate.part15 * float(estimate.part7 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part7 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part9 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + 1.0"
-                " * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part22)))) + estimate.part23 *"
-                " max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) + estimate.part16 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part6)) * fitted.nest_dispatch /"
-                " rate.clock) if given.bias else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part2 +"
+                " (estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)"
+                " if act != 'identity' else 0.0) + (0.0 + (float(N * bytes_of(T)) if given.bias else 0.0))) /"
+                " rate.memory, estimate.part8 * estimate.part25 / rate.clock, estimate.part29, estimate.part33,"
+                " estimate.part34) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part8 * estimate.part25 / rate.clock + estimate.part29 + estimate.part33 +"
+                " estimate.part34) if given.bias else 0.0)"
             ),
             terms=(
                 ("stride2.early", "M if N > 1 else 0"),
@@ -938,10 +932,10 @@ DESCRIPTION = runtime.Description(
                 ("invariance.follows_sizes", "act != 'identity' or given.bias"),
                 ("estimate.part0", "stride1.x == 1 and folded2.x * bytes.x % 16 == 0"),
                 ("estimate.part1", "stride1.x * bytes.x % 16 == 0"),
-                ("estimate.part2", "min(N * M, M * N) * bytes_of(T)"),
-                ("estimate.part3", "N * K * bytes_of(T)"),
-                ("estimate.part4", "N * M * bytes_of(T)"),
-                ("estimate.part5", "estimate.part4 if act != 'identity' else 0"),
+                ("estimate.part2", "float(min(N * M, M * N) * bytes_of(T))"),
+                ("estimate.part3", "1.0 * float(N * K * bytes_of(T))"),
+                ("estimate.part4", "float(N * M * bytes_of(T))"),
+                ("estimate.part5", "1.0 * estimate.part4 if act != 'identity' else 0.0"),
                 ("estimate.part6", "fit(N, min(4096 // fit(M, 4096), 4096))"),
                 ("estimate.part7", "fit(8, estimate.part6 * fit(M, 4096) // 512)"),
                 ("estimate.part8", "float(cdiv(tiles(N, estimate.part6), gpu.sms))"),
@@ -949,77 +943,132 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 4096)))"),
                 ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part6))"),
                 ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "cdiv(fit(M, 4096) * estimate.part6, estimate.part7 * gpu.warp_size)"),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part13 +"
-                        " (estimate.part13 if act != 'identity' else 0)) + float(estimate.part13))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(estimate.part7 * gpu.warp_size))",
-                ),
+                ("estimate.part13", "stride2.early if act != 'identity' else 0"),
+                ("estimate.part14", "gcd(16, N, M, folded2.dy, estimate.part13)"),
+                ("estimate.part15", "estimate.part14 if estimate.part14 < 16 else 1"),
                 (
                     "estimate.part16",
                     (
-                        "0.0 + estimate.part9 * (0.0 + estimate.part12 *"
-                        " max(32.0 / (max(estimate.part10 if folded2.dy == 1"
-                        " else 1.0, estimate.part11 * (estimate.part10 if estimate.part11 >= float(folded2.dy)"
-                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
-                        " (estimate.part12 * max(32.0 / (max(estimate.part11 if stride2.early == 1"
-                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.early)"
-                        " else 1.0) if stride1.early == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                        " if act != 'identity' else 0.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part11 * float(bytes_of(T)) *"
-                        " max(32.0 / ((estimate.part11 if stride1.dbias == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                        " if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(estimate.part7 * gpu.warp_size) *"
-                        " float(max(cdiv(M, fit(M, 4096)), 1)))"
-                    ),
-                ),
-                ("estimate.part17", "stride2.early if act != 'identity' else 0"),
-                ("estimate.part18", "gcd(16, N, M, folded2.dy, estimate.part17)"),
-                ("estimate.part19", "estimate.part18 if estimate.part18 < 16 else 1"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part19 if gcd(16, stride1.dy, M) < 16"
+                        "max(min(min(estimate.part15 if gcd(16, stride1.dy, M) < 16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1"
-                        " else 1, fit(M, 4096)), min(min(estimate.part19 if gcd(16, folded2.dy, N) < 16"
+                        " else 1, fit(M, 4096)), min(min(estimate.part15 if gcd(16, folded2.dy, N) < 16"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
                         " else 1, estimate.part6))"
                     ),
                 ),
+                (
+                    "estimate.part17",
+                    "max(min(estimate.part16, estimate.part6 * fit(M, 4096) // (estimate.part7 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "cdiv(estimate.part6, min(estimate.part6,"
+                        " cdiv(estimate.part7 * gpu.warp_size * estimate.part17, fit(M, 4096))))"
+                    ),
+                ),
+                ("estimate.part19", "min(estimate.part7 * gpu.warp_size, cdiv(fit(M, 4096), estimate.part17))"),
+                ("estimate.part20", "cdiv(fit(M, 4096), estimate.part19) * estimate.part18"),
                 ("estimate.part21", "gcd(16, stride1.early if act != 'identity' else 0, N)"),
                 (
                     "estimate.part22",
                     (
-                        "min(estimate.part7 * gpu.warp_size,"
-                        " cdiv(fit(M, 4096), max(min(estimate.part20,"
-                        " cdiv(estimate.part6 * fit(M, 4096), estimate.part7 * gpu.warp_size)), 1)))"
+                        "max(min(min(estimate.part15 if estimate.part21 < 16"
+                        " else estimate.part21, 16, 16 // bytes_of(T)) if stride2.early == 1 else 1, estimate.part6),"
+                        " min(min(estimate.part15 if gcd(16, estimate.part13, M) < 16"
+                        " else gcd(16, estimate.part13, M), 16, 16 // bytes_of(T)) if stride1.early == 1"
+                        " else 1, fit(M, 4096)))"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part9 *"
-                        " (float(estimate.part13 * 4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part20) +"
-                        " (cdiv(estimate.part13, max(min(min(estimate.part19 if estimate.part21 < 16"
-                        " else estimate.part21, 16, 16 // bytes_of(T)) if stride2.early == 1 else 1, estimate.part6),"
-                        " min(min(estimate.part19 if gcd(16, estimate.part17, M) < 16"
-                        " else gcd(16, estimate.part17, M), 16, 16 // bytes_of(T)) if stride1.early == 1"
-                        " else 1, fit(M, 4096)))) if act != 'identity' else 0)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part7 * gpu.warp_size),"
-                        " min(min(estimate.part19 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(T))"
-                        " if stride1.dbias == 1 else 1, estimate.part6)) if given.bias else 0) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(estimate.part6 * estimate.part22, estimate.part7 * gpu.warp_size)) *"
-                        " log2(float(estimate.part22)))))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20) + ((float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20) if act != 'identity' else 0.0) +"
+                        " float(estimate.part20) + fitted.nest_registers * float(estimate.part20))"
                     ),
                 ),
+                (
+                    "estimate.part24",
+                    "min(min(estimate.part23, 255.0), rate.registers / float(estimate.part7 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "(0.0 + estimate.part9 * (0.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if folded2.dy == 1 else 1.0),"
+                        " estimate.part11 * (estimate.part10 if estimate.part11 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 +"
+                        " (estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11 if stride2.early == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride2.early) else 1.0)"
+                        " if stride1.early == 1 else 1.0) * float(bytes_of(T)))) if act != 'identity' else 0.0) * 1.0)"
+                        " + 1.0 * (0.0 + (1.0 * estimate.part11 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.dbias == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - estimate.part24) * float(estimate.part7 * gpu.warp_size) *"
+                        " float(max(cdiv(M, fit(M, 4096)), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "min(min(estimate.part15 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(T))"
+                        " if stride1.dbias == 1 else 1, estimate.part6)"
+                    ),
+                ),
+                ("estimate.part27", "min(gpu.warp_size, cdiv(fit(M, 4096), estimate.part17))"),
+                (
+                    "estimate.part28",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part9 *"
+                        " (fitted.nest_issue * float(estimate.part20 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part16)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, cdiv(fit(M, 4096) * estimate.part6, estimate.part7 *"
+                        " gpu.warp_size)) == estimate.part17"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))"
+                        " if act != 'identity' else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(estimate.part6, estimate.part7 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))"
+                        " if given.bias else 0.0)) + (0.0 + float(estimate.part18) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part27 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "float(cdiv(tiles(N, estimate.part6), gpu.sms) * estimate.part7 * gpu.warp_size) *"
+                        " estimate.part28 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(estimate.part8 / max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
+                        " float(estimate.part7 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + estimate.part12 + (estimate.part12 if act != 'identity' else 0.0)),"
+                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part31", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part32", "0.0 + estimate.part9 * (1.0 / estimate.part31) + 1.0 * (0.0 / estimate.part31)"),
+                (
+                    "estimate.part33",
+                    (
+                        "(estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part28 * max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part25) + max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part34", "float(tiles(N, estimate.part6)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
@@ -1027,16 +1076,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_merge_cycles", "701.0"),
                 ("fitted.gemm_partial_traffic", "2.15"),
                 ("fitted.gemm_tail_share", "0.621"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.gemm_narrow_cycles", "0.198"),
                 ("fitted.gemm_sector_cycles", "0.987"),
                 ("fitted.gemm_load", "0.372"),
@@ -1050,11 +1094,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_flat_tile_cycles", "1460.0"),
                 ("fitted.gemm_tile_cycles", "2470.0"),
                 ("fitted.gemm_store", "0.0351"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -1162,6 +1221,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
@@ -1192,6 +1252,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),

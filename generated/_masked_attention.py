@@ -49,7 +49,7 @@ def masked_attention_stream_align(
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2, q_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, D, G, R, I,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -65,11 +65,13 @@ def masked_attention_stream_align(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = (
-            q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN) + i3_sector * q_stride_3
-        )
-        kl.prefetch(q_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = (
+                q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN)
+                + i3_sector * q_stride_3
+            )
+            kl.prefetch(q_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     q_aligned_offset = i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1
     q_aligned_ptrs = (
@@ -87,7 +89,7 @@ def masked_attention_stream_align_2(
     k_aligned_stride_0, k_aligned_stride_1, k_aligned_stride_2, k_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, J, D, G,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes k_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -103,11 +105,13 @@ def masked_attention_stream_align_2(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        k_ptrs = (
-            k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN) + i3_sector * k_stride_3
-        )
-        kl.prefetch(k_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = (
+                k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN)
+                + i3_sector * k_stride_3
+            )
+            kl.prefetch(k_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     k_aligned_offset = i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1
     k_aligned_ptrs = (
@@ -125,7 +129,7 @@ def masked_attention_stream_align_3(
     v_aligned_stride_0, v_aligned_stride_1, v_aligned_stride_2, v_aligned_stride_3,
     i3_tiles, i2_tiles, i1_tiles, J, E, G,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes v_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -141,11 +145,13 @@ def masked_attention_stream_align_3(
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
     i3_mask = (i3 < kl.multiple_of(E, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
-        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
-        v_ptrs = (
-            v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN) + i3_sector * v_stride_3
-        )
-        kl.prefetch(v_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(E, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+            v_ptrs = (
+                v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN)
+                + i3_sector * v_stride_3
+            )
+            kl.prefetch(v_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_aligned_offset = i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1
     v_aligned_ptrs = (
@@ -710,8 +716,8 @@ def masked_attention_looped(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     if OVERLAP == "prefetch":
-        j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_ahead_mask = (j_ahead < kl.multiple_of(J, ALIGN)) | EVEN_J
+        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask_2 = (j_2 < kl.multiple_of(J, ALIGN)) | EVEN_J
         j_sector = tl.arange(0, J_SECTORS).to(INT)[None, None, :, None] * 16
         mask_ptrs_2 = mask_ptr + kl.multiple_of(b * mask_stride_0 + i * mask_stride_1, ALIGN) + j_sector * mask_stride_2
         j_sector_test = j_sector < kl.multiple_of(J, ALIGN)
@@ -722,10 +728,10 @@ def masked_attention_looped(
             kl.prefetch(bias_ptrs, h_mask & i_mask & j_sector_test)
         e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
         v_ptrs_2 = (
-            v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2, ALIGN)
+            v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2, ALIGN)
             + e_sector * v_stride_3
         )
-        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
@@ -760,7 +766,7 @@ def masked_attention_looped(
                 k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d * k_stride_3
             )
             k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
-            total_acc += tl.where(d_mask, q * k, 0.0)
+            total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
         total = tl.sum(total_acc, 3, keep_dims=True)
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
@@ -784,4 +790,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="a29c34fd2d97")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="d35e0a268ae0")

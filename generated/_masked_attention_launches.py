@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="a29c34fd2d97",
+    digest="d35e0a268ae0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="00d87069cbea",
+            digest="10a479bfca6b",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -194,21 +194,12 @@ DESCRIPTION = runtime.Description(
                 " min(estimate.part11 + stream.rows, stream.columns) * estimate.part23)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + float(estimate.part2 * E * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part44, gpu.sms)) * estimate.part53 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part44, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part72 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part44, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part52 * float(estimate.part41 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part41 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part40, estimate.part69))) +"
-                " log2(float(min(estimate.part40, estimate.part69))) + log2(float(estimate.part71)))) +"
-                " estimate.part72 * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part53 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) *"
-                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part76, estimate.part85,"
+                " estimate.part88, estimate.part89) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part76 + estimate.part85 + estimate.part88 + estimate.part89) if split.j > 1"
+                " else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -626,168 +617,237 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part40", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part41", "fit(8, estimate.part40 * fit(E, config.merge) // 1024)"),
                 ("estimate.part42", "split.j * B * G * R * I"),
+                ("estimate.part43", "float(min(estimate.part2 * split.j, estimate.part42) * 4)"),
                 (
-                    "estimate.part43",
+                    "estimate.part44",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part42) * 4) - fitted.nest_l2_share *"
-                        " rate.l2_bytes, 0.0)"
+                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part44", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part45", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part46", "float(max(G * R, 1))"),
+                ("estimate.part45", "float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4)"),
+                ("estimate.part46", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part47", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part48", "float(max(G * R, 1))"),
                 (
-                    "estimate.part47",
-                    "1.0 * estimate.part45 * (estimate.part46 / estimate.part46) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part49",
+                    "1.0 * estimate.part47 * (estimate.part48 / estimate.part48) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part48", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part49", "1.0 * estimate.part48 * estimate.part45 * (estimate.part46 / estimate.part46)"),
-                ("estimate.part50", "cdiv(fit(E, config.merge) * estimate.part40, estimate.part41 * gpu.warp_size)"),
+                ("estimate.part50", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part52", "1.0 * estimate.part51 * estimate.part47 * (estimate.part48 / estimate.part48)"),
+                ("estimate.part53", "estimate.part52 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part54", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
-                    "estimate.part51",
+                    "estimate.part57",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part40, estimate.part41 * gpu.warp_size)"
-                        " + cdiv(estimate.part40, estimate.part41 * gpu.warp_size) + estimate.part50) + 0.0) + 1.0"
+                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part40),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part52",
-                    "min(min(estimate.part51, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part47 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part46 / estimate.part46 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part45 * (estimate.part46 / estimate.part46"
-                        " if estimate.part45 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part47 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part46 / estimate.part46 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part45 * (estimate.part46 / estimate.part46"
-                        " if estimate.part45 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part49 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part46 / estimate.part46 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part45 * (estimate.part46 / estimate.part46"
-                        " if estimate.part45 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part48 * (estimate.part45"
-                        " if estimate.part48 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part49 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part46 / estimate.part46 if stride3.o == 1"
-                        " else 1.0, estimate.part45 * (estimate.part46 / estimate.part46"
-                        " if estimate.part45 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part48 * (estimate.part45 if estimate.part48 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part51 - estimate.part52) * float(estimate.part41 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part54", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
-                ("estimate.part55", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part57", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                ("estimate.part58", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part59", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part60", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part61",
+                    "estimate.part58",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part59",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part60",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part61",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part62",
                     (
-                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride5.partial_acc == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part66", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part67", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part68", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part69",
+                    "estimate.part63",
                     (
-                        "estimate.part41 * gpu.warp_size *"
-                        " max(min(estimate.part65, cdiv(estimate.part40 * fit(E, config.merge), estimate.part41 *"
-                        " gpu.warp_size)), 1)"
+                        "max(min(estimate.part62, estimate.part40 * fit(E, config.merge) //"
+                        " (estimate.part41 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part64", "cdiv(estimate.part41 * gpu.warp_size * estimate.part63, fit(E, config.merge))"),
+                ("estimate.part65", "cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))"),
+                ("estimate.part66", "estimate.part65 * cdiv(estimate.part40, min(estimate.part40, estimate.part64))"),
+                ("estimate.part67", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part68", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part69", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
                     "estimate.part70",
                     (
-                        "float(cdiv(min(estimate.part40, estimate.part69), estimate.part41 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part40, estimate.part69)))"
+                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part40),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part71", "min(estimate.part40, cdiv(estimate.part69, fit(E, config.merge)))"),
                 (
-                    "estimate.part72",
+                    "estimate.part71",
+                    (
+                        "cdiv(fit(E, config.merge), min(estimate.part41 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part63))) * cdiv(1, min(1, estimate.part64)) *"
+                        " cdiv(1, min(1, estimate.part64))"
+                    ),
+                ),
+                ("estimate.part72", "estimate.part71 * cdiv(estimate.part40, min(estimate.part40, estimate.part64))"),
+                (
+                    "estimate.part73",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66) + (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66) + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part72) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part66, estimate.part72, estimate.part71))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part74",
+                    "min(min(estimate.part73, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part75",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_max == 1 else 1.0), estimate.part48 / estimate.part48"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part47 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part50 + estimate.part49"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
+                        " estimate.part48 / estimate.part48 if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part47 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 + estimate.part53"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
+                        " estimate.part48 / estimate.part48 if stride3.partial_acc == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part47 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part47 if estimate.part51 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 + estimate.part52 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48 / estimate.part48"
+                        " if stride3.o == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part47 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part47 if estimate.part51 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part73 - estimate.part74) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part76", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part75 / rate.clock"),
+                ("estimate.part77", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
+                ("estimate.part78", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part79", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part80", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part81",
+                    (
+                        "max(min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part79 < 16"
+                        " else estimate.part79, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part82",
+                    "min(estimate.part40, cdiv(gpu.warp_size * estimate.part63, fit(E, config.merge)))",
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part82)) +"
+                        " (fitted.nest_across_warps if min(estimate.part40, estimate.part64) > estimate.part82"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part41 * gpu.warp_size) * 2 + estimate.part54 * 9 +"
-                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size) * 14 + estimate.part50 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part40, estimate.part41 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part40, estimate.part41 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part50, estimate.part65) +"
-                        " cdiv(estimate.part54, max(min(min(1 if estimate.part66 < 16"
-                        " else estimate.part66, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part68 < 16"
-                        " else estimate.part68, 16, 16 // bytes_of(T)) if stride1.o == 1"
-                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part70 + estimate.part70 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part71, estimate.part41 * gpu.warp_size)) *"
-                        " log2(float(estimate.part71)))))"
+                        " (fitted.nest_issue * float(estimate.part71 * 9 + estimate.part65 * 2 + estimate.part66 * 16"
+                        " + estimate.part72 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == 0"
+                        " else estimate.part77)) + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part70))"
+                        " + (0.0 if min(estimate.part70, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == 0"
+                        " else estimate.part77)) + fitted.nest_access * float(cdiv(estimate.part72, estimate.part62))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part71, estimate.part81)) +"
+                        " (0.0 if min(estimate.part81, cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)) =="
+                        " estimate.part63 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part71)))) + (0.0 + float(estimate.part65) * estimate.part83 +"
+                        " float(estimate.part65) * estimate.part83 + float(estimate.part71) * estimate.part83) + 0.0))"
                     ),
                 ),
+                (
+                    "estimate.part85",
+                    (
+                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part84 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part74, rate.threads) /"
+                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part49 + estimate.part49 + estimate.part53), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part87", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part88",
+                    (
+                        "(estimate.part86 * (estimate.part87 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, estimate.part64))) +"
+                        " log2(float(min(estimate.part40, estimate.part64))) +"
+                        " log2(float(min(estimate.part40, estimate.part64))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part84 * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part75) + max(estimate.part86 * estimate.part87 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part89", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -806,11 +866,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.stream_bias_latency", "338.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
@@ -963,6 +1038,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1005,6 +1081,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -1047,6 +1124,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -1191,7 +1269,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="8482a29a07c9",
+            digest="0d4bc9eba9f1",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1209,6 +1287,10 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile // tile.j)",
+                    alternatives=(
+                        "fit(E, min(2 * gpu.tile // tile.j, 256))",
+                        "fit(E, min(2 * gpu.tile // tile.j, 64))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.i",
@@ -1216,6 +1298,16 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), I * B * G * R *"
                         " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), gpu.tile // 2 //"
+                            " max(tile.j * tile.d, tile.e * tile.j), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), I * B * G * R *"
+                            " cdiv(E, tile.e) // (2 * gpu.sms)) // 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1225,105 +1317,80 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G * R"
                         " * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j),"
+                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G * R * B *"
+                            " cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(G * R, 4 * min(2 * gpu.tile //"
+                            " max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G * R * B * cdiv(I, tile.i) *"
+                            " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
+                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j) > 16384 * gpu.sms"
+                        " or cdiv(J, tile.j) > 2) and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
+                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(estimate.part0 * D * bytes_of(T) +"
-                " min(B * G * R * J * D, B * G * J * D) * bytes_of(T) + B * I * J +"
-                " (estimate.part0 * J * bytes_of(T) if given.bias else 0) + min(B * G * R * E * J, B * G * J * E) *"
-                " bytes_of(T) + estimate.part0 * E * bytes_of(T)) / rate.memory, float(cdiv(estimate.part1, gpu.sms))"
-                " * estimate.part17 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part1, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part16 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part2) * (estimate.part40 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(J, tile.j)) * (estimate.part40 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part32)))) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part37)) + log2(float(estimate.part38)))) + estimate.part39 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
+                " (estimate.part4 if given.bias else 0.0) + estimate.part5 +"
+                " (0.0 + float(estimate.part0 * E * bytes_of(T)))) / rate.memory, estimate.part51, estimate.part60,"
+                " estimate.part64, estimate.part65) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part51 + estimate.part60 + estimate.part64 + estimate.part65))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"),
                 ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
-                ("estimate.part2", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part4", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part5", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part6", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part8", "cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part9", "cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part10", "cdiv(tile.d * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part11", "cdiv(tile.j * tile.i, config.warps * gpu.warp_size)"),
-                ("estimate.part12", "cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part13", "cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part14", "cdiv(tile.j * tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part1", "float(estimate.part0 * D * bytes_of(T))"),
+                ("estimate.part2", "float(min(B * G * R * J * D, B * G * J * D) * bytes_of(T))"),
+                ("estimate.part3", "float(B * I * J)"),
+                ("estimate.part4", "float(estimate.part0 * J * bytes_of(T))"),
+                ("estimate.part5", "float(min(B * G * R * E * J, B * G * J * E) * bytes_of(T))"),
+                ("estimate.part6", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
+                ("estimate.part7", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part8", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part9", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
+                ("estimate.part10", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part11", "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
+                ("estimate.part12", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
+                ("estimate.part13", "1.0 * estimate.part8 * estimate.part12 * estimate.part10 * float(bytes_of(T))"),
+                ("estimate.part14", "1.0 * estimate.part12 * estimate.part9 * 1.0"),
+                ("estimate.part15", "1.0 * estimate.part12 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
+                ("estimate.part16", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part17", "1.0 * estimate.part12 * estimate.part16 * estimate.part10 * float(bytes_of(T))"),
                 (
-                    "estimate.part15",
+                    "estimate.part18",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part8 + estimate.part9) + float(estimate.part10),"
-                        " fitted.nest_registers * float(estimate.part11 + (estimate.part12 if given.bias else 0) +"
-                        " estimate.part13) + float(estimate.part12 + estimate.part14))"
+                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
+                        " if given.bias else 0, G * R)"
                     ),
                 ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "0.0 + float(estimate.part2) * (0.0 + 1.0 * estimate.part3 * estimate.part4 * estimate.part5 *"
-                        " float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part5 if stride3.q == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * float(bytes_of(T))), 1.0) + 1.0 * estimate.part3 * estimate.part6 * estimate.part5 *"
-                        " float(bytes_of(T)) * max(32.0 /"
-                        " (max(estimate.part6 if stride2.k == 1"
-                        " else 1.0, estimate.part3 * (estimate.part6 if estimate.part3 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T))), 1.0)) + float(cdiv(J, tile.j)) *"
-                        " (0.0 + 1.0 * estimate.part6 * estimate.part4 * 1.0 *"
-                        " max(32.0 / (max(estimate.part4 if stride2.mask == 1"
-                        " else 1.0, estimate.part6 * (estimate.part4 if estimate.part6 >= float(stride2.mask)"
-                        " else 1.0) if stride1.mask == 1 else 1.0) * 1.0), 1.0) +"
-                        " (1.0 * estimate.part6 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part5 if stride3.bias == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.bias)"
-                        " else 1.0) if stride2.bias == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part4 if estimate.part6 >= float(stride2.bias) else 1.0) if stride1.bias == 1"
-                        " else 1.0) * float(bytes_of(T))), 1.0) if given.bias else 0.0) + 1.0 * estimate.part6 *"
-                        " estimate.part7 * estimate.part5 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(estimate.part6 if stride2.v == 1"
-                        " else 1.0, estimate.part7 * (estimate.part6 if estimate.part7 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part5 if stride3.o == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part4 if estimate.part7 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2, cdiv(J, tile.j), 1)))"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
                 (
                     "estimate.part19",
                     (
@@ -1334,124 +1401,305 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part20", "estimate.part19 if estimate.part19 < 16 else 1"),
-                ("estimate.part21", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part22", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                ("estimate.part23", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part24", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
                 (
-                    "estimate.part25",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
+                    "estimate.part21",
                     (
                         "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
                         " if given.bias else 0, I)"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part22",
                     (
                         "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
                         " if given.bias else 0, J)"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part23",
                     (
-                        "max(min(min(estimate.part20 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 16 // bytes_of(T)) if stride3.bias == 1 else 1, tile.h),"
-                        " min(min(estimate.part20 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
+                        "max(min(min(estimate.part20 if estimate.part18 < 16"
+                        " else estimate.part18, 16, 16 // bytes_of(T)) if stride3.bias == 1 else 1, tile.h),"
+                        " min(min(estimate.part20 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(T))"
                         " if stride2.bias == 1 else 1, tile.i),"
-                        " min(min(estimate.part20 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part20 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
                         " if stride1.bias == 1 else 1, tile.j))"
                     ),
                 ),
-                ("estimate.part29", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part30", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
                 (
-                    "estimate.part31",
+                    "estimate.part24",
                     (
-                        "max(min(estimate.part28 if given.bias"
-                        " else 0, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j),"
-                        " config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part23 if given.bias"
+                        " else 0, max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part31))"),
-                ("estimate.part33", "cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part34", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part35", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part36", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                ("estimate.part37", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part31))"),
-                ("estimate.part38", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.e))"),
                 (
-                    "estimate.part39",
+                    "estimate.part25",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.j)))",
+                ),
+                (
+                    "estimate.part26",
+                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.j * tile.d)))",
+                ),
+                (
+                    "estimate.part27",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (float(estimate.part10 * 2 + estimate.part8 + estimate.part9) + fitted.nest_access *"
-                        " float(cdiv(estimate.part8, max(min(min(estimate.part20 if estimate.part18 < 16"
-                        " else estimate.part18, 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part20 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(T))"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part20 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, tile.d))) +"
-                        " cdiv(estimate.part9, max(min(min(estimate.part20 if estimate.part23 < 16"
-                        " else estimate.part23, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part20 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0) + float(cdiv(J, tile.j)) *"
-                        " (float(estimate.part11 + estimate.part12 *"
-                        " (17 + (2 if given.bias else 0) + (29 if given.cap else 0)) + estimate.part13 +"
-                        " estimate.part14 * 12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part11, max(min(min(estimate.part20"
-                        " if gcd(16, stride3.mask, stride1.mask, I) < 16"
-                        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
-                        " min(min(estimate.part20 if gcd(16, stride3.mask, stride2.mask, J) < 16"
-                        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))) +"
-                        " (cdiv(estimate.part12, estimate.part28) if given.bias else 0) +"
-                        " cdiv(estimate.part13, max(min(min(estimate.part20 if estimate.part29 < 16"
-                        " else estimate.part29, 16, 16 // bytes_of(T)) if stride2.v == 1 else 1, tile.j),"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.i * tile.j"
+                        " * tile.d)))"
+                    ),
+                ),
+                ("estimate.part28", "float(estimate.part25 * estimate.part26 * estimate.part27)"),
+                ("estimate.part29", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                ("estimate.part30", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part31", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(estimate.part20 if estimate.part29 < 16"
+                        " else estimate.part29, 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.h),"
                         " min(min(estimate.part20 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
-                        " if stride1.v == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part32, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part32)))) + 1.0 *"
-                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) * 20 + estimate.part33 * 9 +"
-                        " cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part33, max(min(min(estimate.part20 if estimate.part34 < 16"
-                        " else estimate.part34, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part20 if estimate.part35 < 16 else estimate.part35, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part20 if estimate.part36 < 16 else estimate.part36, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.i * tile.h * estimate.part37, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part37)) + float(cdiv(tile.e * tile.i * tile.h * estimate.part38,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part38)))))"
+                        " if stride2.q == 1 else 1, tile.i),"
+                        " min(min(estimate.part20 if estimate.part31 < 16 else estimate.part31, 16, 16 // bytes_of(T))"
+                        " if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
+                ("estimate.part33", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part24))"),
+                ("estimate.part34", "cdiv(tile.d, estimate.part33) * estimate.part26 * estimate.part27"),
+                ("estimate.part35", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part36", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(estimate.part20 if estimate.part35 < 16"
+                        " else estimate.part35, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part20 if estimate.part36 < 16 else estimate.part36, 16, 16 // bytes_of(T))"
+                        " if stride1.k == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part38", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.d))"),
+                ("estimate.part39", "cdiv(tile.d, estimate.part33) * cdiv(tile.j, estimate.part38)"),
                 (
                     "estimate.part40",
                     (
-                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                        "max(min(min(estimate.part20 if gcd(16, stride3.mask, stride1.mask, I) < 16"
+                        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
+                        " min(min(estimate.part20 if gcd(16, stride3.mask, stride2.mask, J) < 16"
+                        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                ("estimate.part41", "float(cdiv(tile.j, estimate.part38) * estimate.part26)"),
+                ("estimate.part42", "cdiv(tile.j, estimate.part38) * estimate.part26 * estimate.part27"),
+                ("estimate.part43", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part44", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part45",
+                    (
+                        "max(min(min(estimate.part20 if estimate.part43 < 16"
+                        " else estimate.part43, 16, 16 // bytes_of(T)) if stride2.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part20 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(T))"
+                        " if stride1.v == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part46", "cdiv(tile.j, estimate.part38) * estimate.part25 * estimate.part27"),
+                (
+                    "estimate.part47",
+                    "cdiv(tile.j, estimate.part38) * estimate.part25 * estimate.part26 * estimate.part27",
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part28) +"
+                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part32 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part34) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part39 * estimate.part27) +"
+                        " float(estimate.part39 * estimate.part26 * estimate.part27) + fitted.nest_registers *"
+                        " float(max(estimate.part34, estimate.part39 * estimate.part27)), 0.0 +"
+                        " (0.25 if estimate.part40 > 1 else fitted.nest_scalar_registers) * estimate.part41 +"
+                        " ((float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part42) if given.bias else 0.0) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46) + float(estimate.part42 + estimate.part47) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.j, estimate.part38) * estimate.part26, estimate.part42,"
+                        " estimate.part46)))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    "min(min(estimate.part48, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.q == 1 else 1.0),"
+                        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part13 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part12 if stride2.k == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part12 if estimate.part8 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " float(cdiv(J, tile.j)) * (0.0 + estimate.part14 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.mask == 1 else 1.0),"
+                        " estimate.part12 * (estimate.part9 if estimate.part12 >= float(stride2.mask) else 1.0)"
+                        " if stride1.mask == 1 else 1.0) * 1.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (estimate.part15 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part10 if stride3.bias == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride3.bias) else 1.0)"
+                        " if stride2.bias == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part9 if estimate.part12 >= float(stride2.bias) else 1.0)"
+                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part17 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part12 if stride2.v == 1 else 1.0), estimate.part16 *"
+                        " (estimate.part12 if estimate.part16 >= float(stride2.v) else 1.0) if stride1.v == 1"
+                        " else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part16 * estimate.part9 * estimate.part10 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10 if stride3.o == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part16 *"
+                        " (estimate.part9 if estimate.part16 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part48 - estimate.part49) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part7, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part51", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part50 / rate.clock"),
+                ("estimate.part52", "config.stages if estimate.part24 > 1 else 1"),
+                ("estimate.part53", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part54", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part55", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part56",
+                    (
+                        "max(min(min(estimate.part20 if estimate.part53 < 16"
+                        " else estimate.part53, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part20 if estimate.part54 < 16 else estimate.part54, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part20 if estimate.part55 < 16 else estimate.part55, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part57", "min(tile.j, cdiv(gpu.warp_size * estimate.part24, tile.d))"),
+                (
+                    "estimate.part58",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part57)) +"
+                        " (fitted.nest_across_warps if estimate.part38 > estimate.part57 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+                        " (fitted.nest_issue * float(estimate.part39 * estimate.part26 * estimate.part27 * 3 +"
+                        " estimate.part34 + estimate.part39 * estimate.part27) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part34, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part34))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part39 * estimate.part27, estimate.part37)) +"
+                        " (0.0 if min(estimate.part37, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part39 * estimate.part27)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part52 > 1 else 0.0))) +"
+                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.j, estimate.part38) * estimate.part26 + estimate.part42 *"
+                        " (13 + (2 if given.bias else 0) + (29 if given.cap else 0)) + estimate.part46 +"
+                        " estimate.part47 * 8) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.j, estimate.part38) * estimate.part26, estimate.part40)) +"
+                        " (0.0 if min(estimate.part40, cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part42, estimate.part23)) if given.bias else 0.0)"
+                        " + (fitted.nest_access * float(cdiv(estimate.part46, estimate.part45)) +"
+                        " (0.0 if min(estimate.part45, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46)))) + (0.0 + float(estimate.part42) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part24)))) +"
+                        " (fitted.nest_across_warps if estimate.part33 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part24)) else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part27 * 20 + estimate.part25 * estimate.part26 *"
+                        " estimate.part27 * 9 + estimate.part26 * estimate.part27) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part26 * estimate.part27,"
+                        " estimate.part56)) + (0.0 if min(estimate.part56,"
+                        " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part24"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28))) +"
+                        " (0.0 + float(estimate.part26 * estimate.part27) * estimate.part58 + estimate.part28 *"
+                        " estimate.part58) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part52 - 1) * (0.0 + estimate.part11 + estimate.part13), 0.0 *"
+                        " (0.0 + estimate.part14 + (estimate.part15 if given.bias else 0.0) + estimate.part17)), 0.0),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part62", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part63",
+                    (
+                        "0.0 + float(estimate.part7) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part52 - 1)))) + float(cdiv(J, tile.j))"
+                        " * (1.0 / estimate.part62) + 1.0 * (0.0 / estimate.part62)"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "(estimate.part61 * (estimate.part63 * fitted.nest_memory_latency +"
+                        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part33))) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part38)) + log2(float(estimate.part38)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part59 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
+                        " max(estimate.part61 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part65", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("invariance.columns", "E"),
             ),
@@ -1471,7 +1719,7 @@ DESCRIPTION = runtime.Description(
                     " next_power_of_2(G * R)) <= launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(

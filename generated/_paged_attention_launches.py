@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="2e89570a8e73",
+    digest="aa8c693f6fc6",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="e06534376eef",
+            digest="dc276853e459",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -159,9 +159,9 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + ((fitted.stream_launch + estimate.part3) / rate.clock +"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " ((fitted.stream_launch + estimate.part3) / rate.clock +"
                 " overlapped(0.0 + estimate.part22 * estimate.part24 / rate.clock + estimate.part22 * estimate.part26"
                 " / rate.clock + estimate.part22 * estimate.part29 / rate.clock + estimate.part22 * estimate.part31 /"
                 " rate.clock + estimate.part22 * estimate.part35 / rate.clock,"
@@ -174,23 +174,13 @@ DESCRIPTION = runtime.Description(
                 " estimate.part25)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part44 + estimate.part44 +"
-                " max(float(min(estimate.part45 * split.j, estimate.part43 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18"
-                " else float(min(estimate.part45, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part47, gpu.sms)) * estimate.part57 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part47, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part70 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part47, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part56 * float(estimate.part42 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part42 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part41, estimate.part67))) +"
-                " log2(float(min(estimate.part41, estimate.part67))) + log2(float(estimate.part69)))) +"
-                " estimate.part70 * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part57 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part47) *"
-                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part46 + estimate.part46 +"
+                " estimate.part48 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0), 0.0) +"
+                " (estimate.part49 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(estimate.part47, N * G * R * E) * 2))) / rate.memory, estimate.part80,"
+                " estimate.part87, estimate.part90, estimate.part91) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part80 + estimate.part87 + estimate.part90 + estimate.part91) if split.j > 1"
+                " else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -279,7 +269,7 @@ DESCRIPTION = runtime.Description(
                         " and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part1", "float(N) * float(G * R)"),
+                ("estimate.part1", "float(N) * float(G * R) * float(D)"),
                 (
                     "estimate.part2",
                     (
@@ -477,168 +467,252 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part41", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part42", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
-                ("estimate.part43", "split.j * G * R * N"),
+                ("estimate.part43", "float(min(1, B + 1) * 4)"),
+                ("estimate.part44", "split.j * G * R * N"),
+                ("estimate.part45", "float(min(G * R * N * split.j, estimate.part44) * 4)"),
                 (
-                    "estimate.part44",
+                    "estimate.part46",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part43) * 4) - fitted.nest_l2_share *"
-                        " rate.l2_bytes, 0.0)"
+                        "estimate.part45 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part45", "G * R * E * N"),
-                ("estimate.part46", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
-                ("estimate.part47", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part48", "float(max(G * R, 1))"),
-                ("estimate.part49", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part47", "G * R * E * N"),
+                ("estimate.part48", "float(min(estimate.part47 * split.j, estimate.part44 * E) * 4)"),
+                ("estimate.part49", "float(G * R * 4)"),
+                ("estimate.part50", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part51", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part52", "float(max(G * R, 1))"),
+                ("estimate.part53", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part50",
-                    "1.0 * (estimate.part48 / estimate.part48) * estimate.part49 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part54",
+                    "1.0 * (estimate.part52 / estimate.part52) * estimate.part53 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part52", "1.0 * estimate.part51 * (estimate.part48 / estimate.part48) * estimate.part49"),
-                ("estimate.part53", "cdiv(fit(E, config.merge) * estimate.part41, estimate.part42 * gpu.warp_size)"),
-                ("estimate.part54", "cdiv(1, estimate.part42 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part55", "fitted.nest_l1_hit if estimate.part45 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part56", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part57", "1.0 * estimate.part56 * (estimate.part52 / estimate.part52) * estimate.part53"),
+                ("estimate.part58", "estimate.part57 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part59", "1.0 * (estimate.part52 / estimate.part52) * 4.0"),
+                ("estimate.part60", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part55",
+                    "estimate.part61",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part42 * gpu.warp_size) +"
-                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) +"
-                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) + estimate.part53 +"
-                        " (cdiv(1, estimate.part42 * gpu.warp_size) if given.sink else 0) + estimate.part54) + 0.0) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "0.0 + 1.0 * (32.0 + estimate.part50 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part48 / estimate.part48 *"
-                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part50 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part48 / estimate.part48 *"
-                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part52 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part48 / estimate.part48 *"
-                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part51 *"
-                        " (estimate.part49 if estimate.part51 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part48 / estimate.part48) * 4.0 *"
-                        " max(32.0 / ((estimate.part48 / estimate.part48 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part52 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part49 if stride3.o == 1"
-                        " else 1.0, estimate.part48 / estimate.part48 *"
-                        " (estimate.part49 if estimate.part48 / estimate.part48 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part51 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part51 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55 - estimate.part56) * float(estimate.part42 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part58", "cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)"),
-                ("estimate.part59", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part60", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part61", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part62", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part63", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part64", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part66", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part67",
-                    (
-                        "estimate.part42 * gpu.warp_size *"
-                        " max(min(estimate.part65, cdiv(estimate.part41 * fit(E, config.merge), estimate.part42 *"
-                        " gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "float(cdiv(min(estimate.part41, estimate.part67), estimate.part42 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part41, estimate.part67)))"
-                    ),
-                ),
-                ("estimate.part69", "min(estimate.part41, cdiv(estimate.part67, fit(E, config.merge)))"),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part42 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
-                        " estimate.part58 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
-                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) * 14 + estimate.part53 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part42 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part41, estimate.part42 * gpu.warp_size),"
-                        " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
                         " if stride3.partial_max == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part41, estimate.part42 * gpu.warp_size),"
-                        " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " if stride1.partial_max == 1 else 1, 1))"
+                    ),
+                ),
+                ("estimate.part62", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part63", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part64", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part65", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                (
+                    "estimate.part66",
+                    (
+                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part41),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "max(min(estimate.part66, estimate.part41 * fit(E, config.merge) //"
+                        " (estimate.part42 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part68", "cdiv(estimate.part42 * gpu.warp_size * estimate.part67, fit(E, config.merge))"),
+                ("estimate.part69", "cdiv(1, min(1, estimate.part68)) * cdiv(1, min(1, estimate.part68))"),
+                ("estimate.part70", "estimate.part69 * cdiv(estimate.part41, min(estimate.part41, estimate.part68))"),
+                ("estimate.part71", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part72",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
                         " if stride3.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part53, estimate.part65) +"
-                        " (cdiv(cdiv(1, estimate.part42 * gpu.warp_size),"
-                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, 1)) if given.sink else 0) + estimate.part54 +"
-                        " cdiv(estimate.part58, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 8) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part68 + estimate.part68 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part69, estimate.part42 * gpu.warp_size)) *"
-                        " log2(float(estimate.part69)))))"
+                        " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
+                (
+                    "estimate.part73",
+                    (
+                        "cdiv(fit(E, config.merge), min(estimate.part42 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part67))) * cdiv(1, min(1, estimate.part68)) *"
+                        " cdiv(1, min(1, estimate.part68))"
+                    ),
+                ),
+                ("estimate.part74", "estimate.part73 * cdiv(estimate.part41, min(estimate.part41, estimate.part68))"),
+                (
+                    "estimate.part75",
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
+                ),
+                ("estimate.part76", "float(cdiv(1, min(1, estimate.part68)))"),
+                (
+                    "estimate.part77",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
+                        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
+                        " (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) * float(estimate.part74) +"
+                        " ((1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) * estimate.part76"
+                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part70, estimate.part74,"
+                        " cdiv(1, min(1, estimate.part68)), estimate.part73))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part78",
+                    "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part79",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+                        " (fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0),"
+                        " estimate.part52 / estimate.part52 *"
+                        " (float(max(split.j, 1)) if estimate.part52 / estimate.part52 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part53 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part55 + estimate.part54"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0),"
+                        " estimate.part52 / estimate.part52 *"
+                        " (float(max(split.j, 1)) if estimate.part52 / estimate.part52 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part53 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part55 + estimate.part58"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
+                        " estimate.part52 / estimate.part52 *"
+                        " (float(max(split.j, 1)) if estimate.part52 / estimate.part52 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part53 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part53 if estimate.part56 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 +"
+                        " (estimate.part59 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part52 / estimate.part52 if stride1.sink == 1 else 1.0) * 4.0))"
+                        " if given.sink else 0.0) * (fitted.nest_l1_hit"
+                        " if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (estimate.part51 if given.v_scale else 0.0) *"
+                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part57"
+                        " * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part53 if stride3.o == 1 else 1.0), estimate.part52 /"
+                        " estimate.part52 * (estimate.part53"
+                        " if estimate.part52 / estimate.part52 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part56 * (estimate.part52 / estimate.part52"
+                        " if estimate.part56 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part77 - estimate.part78) *"
+                        " float(estimate.part42 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part80", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part79 / rate.clock"),
+                ("estimate.part81", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
+                ("estimate.part82", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part83",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
+                        " else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part67, fit(E, config.merge)))",
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part84)) +"
+                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part68) > estimate.part84"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part68)) * 2 + 2 + estimate.part73 *"
+                        " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part69 *"
+                        " (3 + (37 if given.sink else 0)) + estimate.part70 * 16 + estimate.part74 * 4) +"
+                        " (0.0 + fitted.nest_access * 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part61)) +"
+                        " (0.0 if min(estimate.part61, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
+                        " else estimate.part81)) + (fitted.nest_access * float(cdiv(estimate.part70, estimate.part72))"
+                        " + (0.0 if min(estimate.part72, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
+                        " else estimate.part81)) + fitted.nest_access * float(cdiv(estimate.part74, estimate.part66))"
+                        " + (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part68)), estimate.part75)) +"
+                        " (0.0 if min(estimate.part75, cdiv(1, estimate.part42 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76) if given.sink"
+                        " else 0.0) + (fitted.nest_access * 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part83)) +"
+                        " (0.0 if min(estimate.part83, cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)) =="
+                        " estimate.part67 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part73)))) + (0.0 + float(estimate.part69) * estimate.part85 +"
+                        " float(estimate.part69) * estimate.part85 + float(estimate.part73) * estimate.part85) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "float(cdiv(estimate.part50, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part86 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "max(float(cdiv(estimate.part50, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part78, rate.threads) /"
+                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part54 + estimate.part54 + estimate.part58 +"
+                        " (estimate.part59 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part89", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part90",
+                    (
+                        "(estimate.part88 * (estimate.part89 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part68))) +"
+                        " log2(float(min(estimate.part41, estimate.part68))) +"
+                        " log2(float(min(estimate.part41, estimate.part68))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part86 * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part79) + max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part91", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -656,11 +730,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
@@ -762,6 +851,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -914,7 +1004,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a944b05712e9",
+            digest="f69ba941b467",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
@@ -1337,6 +1427,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1422,7 +1513,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d58d512a4007",
+            digest="da9811bb6415",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1430,247 +1521,407 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.kc > 1 or stride1.vc > 1"
+                            " or 4 * E < 3 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.h",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), G * R * (B + 1) * cdiv(E, tile.e) //"
-                        " (2 * gpu.sms)))"
+                    "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
+                    alternatives=(
+                        "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                        "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e),"
+                            " gpu.tile // 2 // max(tile.h * tile.d, tile.h * tile.e)))"
+                        ),
+                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(128, 2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e))",
+                    alternatives=(
+                        (
+                            "fit(128, min(2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e),"
+                            " gpu.tile // 2 // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))"
+                        ),
+                        "fit(128, 4 * (2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))",
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms //"
+                            " max((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if ((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e) * split.t *"
+                        " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " and (B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e) * split.t *"
+                        " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(min(G * R * N * D, N * G * R * D) * 2 +"
-                " min(G * R * (B + 1) * 128 * D, P * S * G * D) * bytes_of(C) +"
-                " min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C) + min((B + 1) * 128, B * W) * 4 +"
-                " (G * R * 4 if given.sink else 0) + (4 if given.v_scale else 0) + min(B + 1, B) * 4 + (B + 1) * 4 +"
-                " (4 if given.k_scale else 0) + (G * R * 4 if given.slope else 0) + min(G * R * E * N, N * G * R * E)"
-                " * 2) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part20 / fitted.nest_cache_bytes"
-                " / rate.clock, float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35"
-                " * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part0, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part19 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part2) * (estimate.part36 + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part8 * (estimate.part36 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part28)))) + float(estimate.part1) *"
-                " ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                " if config.stages > 1 else 0.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part31)) + log2(float(estimate.part33)) + log2(float(estimate.part31))))"
-                " + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part35 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part2 +"
+                " estimate.part3 + (estimate.part4 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " estimate.part5 + float((B + 1) * 4) + (float(4) if given.k_scale else 0.0) +"
+                " (estimate.part4 if given.slope else 0.0) + (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) /"
+                " rate.memory, estimate.part47, estimate.part57, estimate.part61, estimate.part62) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part47 + estimate.part57 + estimate.part61 +"
+                " estimate.part62))"
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
-                ("estimate.part0", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)"),
-                ("estimate.part1", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part2", "estimate.part1 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part4", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part5", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part6", "float(estimate.part5) / float(cdiv(estimate.part5, tile.t))"),
-                ("estimate.part7", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part8", "float(estimate.part1 * cdiv(128, tile.j))"),
-                ("estimate.part9", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part10", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
-                ("estimate.part11", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
-                ("estimate.part12", "cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part13", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part14", "cdiv(tile.d * tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part15", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part16", "cdiv(tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part17", "cdiv(tile.e * tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * 2)"),
+                ("estimate.part1", "float(min(G * R * (B + 1) * 128 * D, P * S * G * D) * bytes_of(C))"),
+                ("estimate.part2", "float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C))"),
+                ("estimate.part3", "float(min((B + 1) * 128, B * W) * 4)"),
+                ("estimate.part4", "float(G * R * 4)"),
+                ("estimate.part5", "float(min(B + 1, B) * 4)"),
+                ("estimate.part6", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)"),
+                ("estimate.part7", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part8", "estimate.part7 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part9", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part10", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part11", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part12", "float(estimate.part11) / float(cdiv(estimate.part11, tile.t))"),
+                ("estimate.part13", "1.0 * estimate.part9 * estimate.part10 * estimate.part12 * 2.0"),
+                ("estimate.part14", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part15", "1.0 * estimate.part9 * estimate.part10 * estimate.part14 * float(bytes_of(C))"),
+                ("estimate.part16", "float(estimate.part7 * cdiv(128, tile.j))"),
+                ("estimate.part17", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part18", "1.0 * estimate.part17 * estimate.part10 * estimate.part14 * float(bytes_of(C))"),
+                ("estimate.part19", "fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part20", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part21", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part22", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"),
+                ("estimate.part23", "min(estimate.part22 if stride1.sink == 1 else 1, tile.h)"),
                 (
-                    "estimate.part18",
-                    (
-                        "16.0 + (fitted.nest_registers * float((cdiv(tile.h, config.warps * gpu.warp_size)"
-                        " if given.sink else 0) + estimate.part10 + cdiv(1, config.warps * gpu.warp_size) +"
-                        " cdiv(1, config.warps * gpu.warp_size) + estimate.part11 +"
-                        " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0)) + 0.0) +"
-                        " max(max(fitted.nest_registers * float(estimate.part12 + estimate.part13) +"
-                        " float(estimate.part14), fitted.nest_registers *"
-                        " float(estimate.part15 + cdiv(tile.j, config.warps * gpu.warp_size)) +"
-                        " float(estimate.part16 + estimate.part17 + estimate.part16)), fitted.nest_registers * 0.0 +"
-                        " 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "0.0 + float(estimate.part2) * (0.0 + 1.0 * estimate.part3 * estimate.part4 * estimate.part6 *"
-                        " 2.0 * max(32.0 / (max(max(estimate.part6 if stride3.q == 1"
-                        " else 1.0, estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 2.0), 1.0) + 1.0 * estimate.part3 * estimate.part4 * estimate.part7 * float(bytes_of(C)) *"
-                        " max(32.0 / ((estimate.part3 if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
-                        " estimate.part8 * (0.0 + 1.0 * estimate.part9 * estimate.part4 * estimate.part7 *"
-                        " float(bytes_of(C)) * max(32.0 /"
-                        " ((estimate.part9 if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0) + 1.0 *"
-                        " estimate.part7 * 4.0 * 8.0) + float(estimate.part1) *"
-                        " (0.0 + 1.0 * estimate.part9 * estimate.part4 * estimate.part6 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part6 if stride3.o == 1"
-                        " else 1.0, estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part4 if estimate.part9 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * 2.0), 1.0)) + 1.0 * (0.0 + (1.0 * estimate.part4 * 4.0 *"
-                        " max(32.0 / ((estimate.part4 if stride1.sink == 1 else 1.0) * 4.0), 1.0) if given.sink"
-                        " else 0.0) + (32.0 if given.v_scale else 0.0) + 32.0 + 32.0 +"
-                        " (32.0 if given.k_scale else 0.0) +"
-                        " (1.0 * estimate.part4 * 4.0 * max(32.0 /"
-                        " ((estimate.part4 if stride1.slope == 1 else 1.0) * 4.0), 1.0) if given.slope else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2, estimate.part1 * cdiv(128, tile.j), estimate.part1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
+                    "estimate.part24",
                     (
                         "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride4.vc,"
                         " stride3.vc, stride2.vc, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part22", "estimate.part21 if estimate.part21 < 16 else 1"),
-                ("estimate.part23", "gcd(16, stride3.q, stride1.q, G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part22 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
-                        " min(min(estimate.part22 if estimate.part23 < 16 else estimate.part23, 16, 8)"
-                        " if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part22 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                ("estimate.part26", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                ("estimate.part25", "estimate.part24 if estimate.part24 < 16 else 1"),
+                ("estimate.part26", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
                     "estimate.part27",
                     (
-                        "max(min(estimate.part24, cdiv(max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h"
-                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part25 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
+                        " min(min(estimate.part25 if estimate.part26 < 16 else estimate.part26, 16, 8)"
+                        " if stride2.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part25 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part28", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part27))"),
-                ("estimate.part29", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part30", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part31",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part27, tile.h * tile.t))",
+                    "estimate.part28",
+                    (
+                        "max(min(estimate.part27, max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h *"
+                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
+                    ),
                 ),
+                (
+                    "estimate.part29",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part28, tile.d)))",
+                ),
+                ("estimate.part30", "min(estimate.part22 if stride1.slope == 1 else 1, tile.h)"),
+                ("estimate.part31", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part28))"),
                 (
                     "estimate.part32",
-                    (
-                        "float(cdiv(tile.h * tile.t * estimate.part31, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part31))"
-                    ),
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part28, tile.h * tile.d)))",
                 ),
-                (
-                    "estimate.part33",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part27, tile.e * tile.h * tile.t))",
-                ),
-                ("estimate.part34", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"),
+                ("estimate.part33", "cdiv(tile.d, estimate.part31) * estimate.part29 * estimate.part32"),
+                ("estimate.part34", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
                 (
                     "estimate.part35",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (float(estimate.part14 * 2 + estimate.part12 + estimate.part13 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part24) +"
-                        " cdiv(estimate.part13, min(min(estimate.part22 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, tile.d))) +"
-                        " fitted.nest_shuffle * 0.0) + estimate.part8 *"
-                        " (float(cdiv(tile.j, config.warps * gpu.warp_size) * 41 +"
-                        " cdiv(tile.t * tile.j, config.warps * gpu.warp_size) * 6 + estimate.part16 *"
-                        " (16 + (1 if given.slope else 0) + (29 if given.cap else 0) + (1 if given.sink else 0)) +"
-                        " estimate.part15 * 2 + estimate.part17 * 12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part15, min(min(estimate.part22 if estimate.part26 < 16"
-                        " else estimate.part26, 16, 16 // bytes_of(C)) if stride1.vc == 1 else 1, tile.e)) +"
-                        " cdiv(tile.j, config.warps * gpu.warp_size)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.h * tile.t * tile.j * estimate.part28, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part28)))) + float(estimate.part1) *"
-                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 7 + estimate.part29 *"
-                        " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
-                        " cdiv(tile.h * tile.t, config.warps * gpu.warp_size) * (1 + (39 if given.sink else 0))) +"
-                        " fitted.nest_access * float(cdiv(estimate.part29,"
-                        " max(min(min(estimate.part22 if gcd(16, stride2.o, stride1.o) < 16"
-                        " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part22 if estimate.part30 < 16 else estimate.part30, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part22 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e)))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part32 +"
-                        " float(cdiv(tile.e * tile.h * tile.t * estimate.part33, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part33)) + estimate.part32)) + 1.0 *"
-                        " (float(cdiv(1, config.warps * gpu.warp_size) * 8 +"
-                        " cdiv(tile.h, config.warps * gpu.warp_size) * 22) + fitted.nest_access *"
-                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
-                        " min(estimate.part34 if stride1.sink == 1 else 1, tile.h)) if given.sink else 0) +"
-                        " estimate.part10 + cdiv(1, config.warps * gpu.warp_size) +"
-                        " cdiv(1, config.warps * gpu.warp_size) + estimate.part11 +"
-                        " (cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
-                        " min(estimate.part34 if stride1.slope == 1 else 1, tile.h)) if given.slope else 0)) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        "min(min(estimate.part25 if estimate.part34 < 16 else estimate.part34, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.d)"
                     ),
                 ),
                 (
                     "estimate.part36",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part28, tile.t * tile.h * tile.d))",
+                ),
+                ("estimate.part37", "cdiv(tile.d, estimate.part31) * estimate.part29 * cdiv(tile.j, estimate.part36)"),
+                ("estimate.part38", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part39",
                     (
-                        "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
+                        "min(min(estimate.part25 if estimate.part38 < 16 else estimate.part38, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.e)"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part40",
+                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part28))) * estimate.part29",
+                ),
+                ("estimate.part41", "float(estimate.part40 * cdiv(tile.j, estimate.part36))"),
+                ("estimate.part42", "estimate.part29 * estimate.part32 * cdiv(tile.j, estimate.part36)"),
+                ("estimate.part43", "estimate.part40 * estimate.part32 * cdiv(tile.j, estimate.part36)"),
+                (
+                    "estimate.part44",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29) if given.sink else 0.0) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+                        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part29)"
+                        " if given.slope else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part29, 1))) +"
+                        " max(max(0.0 + (0.5 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + (float(bytes_of(C)) / 4.0 if estimate.part35 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part37) +"
+                        " float(estimate.part33 * cdiv(tile.j, estimate.part36)) + fitted.nest_registers *"
+                        " float(max(estimate.part33, estimate.part37)), 0.0 +"
+                        " (float(bytes_of(C)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part41 + fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part36)) +"
+                        " float(estimate.part42 + estimate.part43 + estimate.part42) + fitted.nest_registers *"
+                        " float(max(estimate.part40 * cdiv(tile.j, estimate.part36), cdiv(tile.j, estimate.part36)))),"
+                        " 0.0 + fitted.nest_registers * float(estimate.part40 * estimate.part32))"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    "min(min(estimate.part44, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + float(estimate.part8) * (0.0 + estimate.part13 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12 if stride3.q == 1 else 1.0),"
+                        " estimate.part10 * (estimate.part12 if estimate.part10 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part15 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9 if stride1.kc == 1 else 1.0) * float(bytes_of(C)))) *"
+                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " estimate.part16 * (0.0 + estimate.part18 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part17 if stride1.vc == 1 else 1.0) *"
+                        " float(bytes_of(C)))) * (fitted.nest_l1_hit"
+                        " if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) + 1.0 * estimate.part14 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " float(estimate.part7) * (0.0 + 1.0 * estimate.part17 * estimate.part10 * estimate.part12 *"
+                        " 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part12 if stride3.o == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part12 if estimate.part10 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part17 * (estimate.part10 if estimate.part17 >= float(stride2.o)"
+                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.sink == 1 else 1.0) *"
+                        " 4.0)) if given.sink else 0.0) * estimate.part19 +"
+                        " (estimate.part20 if given.v_scale else 0.0) * estimate.part21 + estimate.part20 *"
+                        " (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part20 * fitted.nest_l1_hit + (estimate.part20 if given.k_scale else 0.0) *"
+                        " estimate.part21 + (1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.slope == 1 else 1.0) *"
+                        " 4.0)) if given.slope else 0.0) * estimate.part19) + fitted.nest_spill_bytes *"
+                        " ((estimate.part44 - estimate.part45) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part8, estimate.part7 * cdiv(128, tile.j), estimate.part7, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part47", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part48", "config.stages if estimate.part28 > 1 else 1"),
+                ("estimate.part49", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(min(estimate.part25 if gcd(16, stride2.o, stride1.o) < 16"
+                        " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
+                        " min(min(estimate.part25 if estimate.part49 < 16 else estimate.part49, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part25 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part51", "min(tile.j, cdiv(gpu.warp_size * estimate.part28, tile.t * tile.h * tile.d))"),
+                (
+                    "estimate.part52",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part51)) +"
+                        " (fitted.nest_across_warps if estimate.part36 > estimate.part51 else 0.0)"
+                    ),
+                ),
+                ("estimate.part53", "float(estimate.part29 * estimate.part32) * estimate.part52"),
+                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29)"),
+                (
+                    "estimate.part55",
+                    (
+                        "fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
+                        " (fitted.nest_issue * float(estimate.part33 * cdiv(tile.j, estimate.part36) * 3 +"
+                        " estimate.part33 + estimate.part37 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part33, estimate.part27)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part37, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
+                        " == estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part37)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part48 > 1 else 0.0))) +"
+                        " estimate.part16 * (fitted.nest_issue *"
+                        " float(cdiv(tile.j, estimate.part36) * 41 + estimate.part32 * cdiv(tile.j, estimate.part36) *"
+                        " 6 + estimate.part42 * (12 + (1 if given.slope else 0) + (29 if given.cap else 0) +"
+                        " (2 if given.sink else 0)) + estimate.part40 * cdiv(tile.j, estimate.part36) * 2 +"
+                        " estimate.part43 * 8) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part40 * cdiv(tile.j, estimate.part36), estimate.part39)) +"
+                        " (0.0 if min(estimate.part39, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size))"
+                        " == estimate.part28 else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) +"
+                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part36)) +"
+                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.j, estimate.part36))))) +"
+                        " (0.0 + float(estimate.part42) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part28)))) +"
+                        " (fitted.nest_across_warps if estimate.part31 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part28)) else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part7) *"
+                        " (fitted.nest_issue * float(estimate.part32 * 7 + estimate.part40 * estimate.part32 *"
+                        " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part29 *"
+                        " estimate.part32 * (1 + (39 if given.sink else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40 * estimate.part32, estimate.part50))"
+                        " + (0.0 if min(estimate.part50, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
+                        " == estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part40 * estimate.part32)))) +"
+                        " (0.0 + estimate.part53 + float(estimate.part40 * estimate.part32) * estimate.part52 +"
+                        " estimate.part53) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(8 + estimate.part29 * 22) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part54) if given.sink else 0.0) +"
+                        " (fitted.nest_access * 1.0 if given.v_scale else 0.0) + estimate.part55 + estimate.part55 +"
+                        " (fitted.nest_access * 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part29, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part54) if given.slope else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part56 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part48 - 1) * (0.0 + estimate.part13 + estimate.part15), 0.0"
+                        " * (0.0 + estimate.part18 + 1.0 * estimate.part14 * 4.0)), 0.0), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part10 * 4.0 if given.sink else 0.0) +"
+                        " (4.0 if given.v_scale else 0.0) + 4.0 + 4.0 + (4.0 if given.k_scale else 0.0) +"
+                        " (1.0 * estimate.part10 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0),"
+                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+                    ),
+                ),
+                ("estimate.part59", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part60",
+                    (
+                        "0.0 + float(estimate.part8) * (3.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part48 - 1)))) + estimate.part16 *"
+                        " (3.0 / estimate.part59) + float(estimate.part7) * (0.0 / estimate.part59) + 1.0 *"
+                        " (1.0 / estimate.part59)"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "(estimate.part58 * (estimate.part60 * fitted.nest_memory_latency +"
+                        " (0.0 + estimate.part16 * (0.0 + log2(float(estimate.part31))) + float(estimate.part7) *"
+                        " (0.0 + log2(float(estimate.part36)) + log2(float(estimate.part36)) +"
+                        " log2(float(estimate.part36))) + 0.0) * fitted.nest_shuffle_latency + estimate.part56 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+                        " max(estimate.part58 * estimate.part60 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part62", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
                 ("invariance.columns", "E"),
             ),
@@ -1691,7 +1942,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -1751,6 +2002,10 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.e, E)",
                         "tile.t",
+                        "config.stages",
+                        "gcd(16, E, stride3.o, stride2.o) if gcd(16, E, stride3.o, stride2.o) < 16 else 1",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                         "given.sink",
                         "given.v_scale",
                         "tile.j",
@@ -1758,11 +2013,8 @@ DESCRIPTION = runtime.Description(
                         "given.slope",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "tile.d",
-                        "config.stages",
                         "divides(tile.d, D)",
-                        "dtype(T)",
                         "given.cap",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),

@@ -41,7 +41,8 @@ def rms_norm_split_partials(
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
-    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -50,22 +51,27 @@ def rms_norm_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN) + (PEEL - 1)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        total_acc += tl.where(n_mask, x * x, 0.0)
+        x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + n_start * x_stride_1) + n_lanes * x_stride_1
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        total_acc = tl.where(n_mask, total_acc + x * x, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
@@ -77,9 +83,9 @@ def rms_norm_split(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -88,25 +94,30 @@ def rms_norm_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * x_stride_1) + n_lanes * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
     total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
@@ -114,9 +125,12 @@ def rms_norm_split(
     u = x * tl.rsqrt(total_plus_eps)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+    y_ptrs = (
+        y_ptr + (kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + pid_n * BLOCK_N * y_stride_1)
+        + n_lanes * y_stride_1
+    )
     y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
-    tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -125,30 +139,34 @@ def rms_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
     total = tl.sum(tl.where(n_mask, x * x, 0.0), 1, keep_dims=True)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
@@ -156,9 +174,9 @@ def rms_norm_row(
     u = x * tl.rsqrt(total_plus_eps)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + n * y_stride_1
     y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
-    tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -168,47 +186,58 @@ def rms_norm_looped(
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
-    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_N: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    m_multiple_of = kl.multiple_of(m_unfold, ROW_ALIGN)
+    x_offset = n_lanes * x_stride_1
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-        total_acc += tl.where(n_mask, x * x, 0.0)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, "").to(tl.float32)
+        total_acc = tl.where(n_mask, total_acc + x * x, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
         # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
 
         # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
         u = x * tl.rsqrt(total_plus_eps)
 
         # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+        y_ptrs = (
+            y_ptr + (kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + n_start * y_stride_1) + n_lanes * y_stride_1
+        )
         y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
-        tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+        kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="59e780b58fd7")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="49ade23da7c0")

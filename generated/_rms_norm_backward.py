@@ -46,23 +46,23 @@ def rms_norm_backward_columns_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
     N, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
-    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, USED_N: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx,
     partial_sum."""
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
     if OVERLAP == "prefetch":
-        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (m_part == 0))
     kl.pdl_wait(OVERLAP)
@@ -96,7 +96,7 @@ def rms_norm_backward_columns_partials(
         u = x * r
 
         # dw[n] = sum(m: dy[m, n] * u)
-        total_acc += tl.where(m_mask, dy * u, 0.0)
+        total_acc = tl.where(m_mask, total_acc + dy * u, total_acc)
 
         # dx[m, n] = r * (g - u * mean(n: g * u))
         dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
@@ -138,8 +138,8 @@ def rms_norm_backward_split_partials(
     partial_sum_2_stride_0, partial_sum_2_stride_1,
     n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
-    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    gemma: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
     pid = tl.program_id(0).to(INT)
@@ -148,34 +148,42 @@ def rms_norm_backward_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        m_unfold_2 = kl.unfold(m, dy_stride_0)
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN) + (PEEL - 1)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold_2 = kl.unfold(m, dy_stride_0)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + n_start * x_stride_1) + n_lanes * x_stride_1
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
-        total_acc += tl.where(n_mask, x * x, 0.0)
+        dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + n_start * dy_stride_1) + n_lanes * dy_stride_1
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
+        total_acc = tl.where(n_mask, total_acc + x * x, total_acc)
         g = dy * (1.0 + w if gemma else w)
-        total_acc_2 += tl.where(n_mask, g * x, 0.0)
+        total_acc_2 = tl.where(n_mask, total_acc_2 + g * x, total_acc_2)
     total = tl.sum(total_acc, 1, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
@@ -204,13 +212,13 @@ def rms_norm_backward_split_partials_2(
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
-        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -236,7 +244,7 @@ def rms_norm_backward_split_partials_2(
         u = x * r
 
         # dw[n] = sum(m: dy[m, n] * u)
-        total_acc += tl.where(m_mask, dy * u, 0.0)
+        total_acc = tl.where(m_mask, total_acc + dy * u, total_acc)
     total = tl.sum(total_acc, 0, keep_dims=True)
     partial_sum_3_ptrs = (
         partial_sum_3_ptr + kl.multiple_of(m_part * partial_sum_3_stride_0, ALIGN) + n * partial_sum_3_stride_1
@@ -251,9 +259,9 @@ def rms_norm_backward_split(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -262,29 +270,36 @@ def rms_norm_backward_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    m_unfold = kl.unfold(m, dy_stride_0)
+    n_shift = m_unfold % PEEL
+    n_2 = n - n_shift if PEEL > 1 else n
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        m_unfold_2 = kl.unfold(m, x_stride_0)
+        x_ptrs = x_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
+    dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * dy_stride_1) + n_lanes * dy_stride_1
+    dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
 
     # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    m_unfold_2 = kl.unfold(m, x_stride_0)
+    x_ptrs = x_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + pid_n * BLOCK_N * x_stride_1) + n_lanes * x_stride_1
+    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
     partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
@@ -300,10 +315,13 @@ def rms_norm_backward_split(
     total = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
 
     # dx[m, n] = r * (g - u * mean(n: g * u))
-    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+    dx_ptrs = (
+        dx_ptr + (kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + pid_n * BLOCK_N * dx_stride_1)
+        + n_lanes * dx_stride_1
+    )
     total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
     total_term = total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
-    tl.store(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    kl.store_row(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["split_m"])
@@ -336,39 +354,51 @@ def rms_norm_backward_looped(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
-    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, gemma: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_N: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    gemma: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, x_stride_0)
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        m_unfold = kl.unfold(m, dy_stride_0)
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    m_unfold = kl.unfold(m, x_stride_0)
+    n_shift = m_unfold % PEEL
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_multiple_of = kl.multiple_of(m_unfold, ROW_ALIGN)
+    x_offset = n_lanes * x_stride_1
+    m_unfold = kl.unfold(m, dy_stride_0)
+    m_multiple_of_2 = kl.multiple_of(m_unfold, ROW_ALIGN)
+    dy_offset = n_lanes * dy_stride_1
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, "").to(tl.float32)
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
-        total_acc += tl.where(n_mask, x * x, 0.0)
+        dy_ptrs = dy_ptr + (m_multiple_of_2 + n_start * dy_stride_1) + dy_offset
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, "").to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
+        total_acc = tl.where(n_mask, total_acc + x * x, total_acc)
         g = dy * (1.0 + w if gemma else w)
-        total_acc_2 += tl.where(n_mask, g * x, 0.0)
+        total_acc_2 = tl.where(n_mask, total_acc_2 + g * x, total_acc_2)
     total = tl.sum(total_acc, 1, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
 
@@ -376,18 +406,20 @@ def rms_norm_backward_looped(
     r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
     total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total_2 * r, 0.0)
     total_term = total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2 = n - n_shift if PEEL > 1 else n
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
+        dy_ptrs = dy_ptr + (m_multiple_of_2 + n_start * dy_stride_1) + dy_offset
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        x_ptrs = x_ptr + (m_multiple_of + n_start * x_stride_1) + x_offset
+        x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
         g = dy * (1.0 + w if gemma else w)
@@ -396,8 +428,11 @@ def rms_norm_backward_looped(
         u = x * r
 
         # dx[m, n] = r * (g - u * mean(n: g * u))
-        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
-        tl.store(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        dx_ptrs = (
+            dx_ptr + (kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + n_start * dx_stride_1)
+            + n_lanes * dx_stride_1
+        )
+        kl.store_row(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -415,13 +450,13 @@ def rms_norm_backward_looped_2(
     n_2 = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask_2 = (n_2 < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
+        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        x_ptrs_3 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs_3, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_3 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_3, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for m_start in range(0, M, BLOCK_M):
@@ -443,7 +478,7 @@ def rms_norm_backward_looped_2(
             # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
             x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
             x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-            total_acc += tl.where(n_mask, x * x, 0.0)
+            total_acc = tl.where(n_mask, total_acc + x * x, total_acc)
         total = tl.sum(total_acc, 1, keep_dims=True)
         r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
@@ -451,11 +486,11 @@ def rms_norm_backward_looped_2(
         u = x_2 * r
 
         # dw[n] = sum(m: dy[m, n] * u)
-        total_acc_2 += tl.where(m_mask, dy * u, 0.0)
+        total_acc_2 = tl.where(m_mask, total_acc_2 + dy * u, total_acc_2)
     total = tl.sum(total_acc_2, 0, keep_dims=True)
 
     # dw[n] = sum(m: dy[m, n] * u)
     tl.store(dw_ptr + n_2 * dw_stride_0, total.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="4ced1a6c47b4")
+KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="562418ca83cb")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="4ced1a6c47b4",
+    digest="562418ca83cb",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,18 +29,24 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="cae88eac1046",
-            preferred="next_power_of_2(N) <= 16384",
+            digest="674a40a58ade",
+            preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, 2 * gpu.tile // next_power_of_2(N))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // next_power_of_2(N), gpu.tile // 2 // next_power_of_2(N)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(M, tile.m), 2 * gpu.sms)",
+                    alternatives=(
+                        "fit(cdiv(M, tile.m), 2 * gpu.sms // 2)",
+                    ),
                     splits_batch=True,
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -48,220 +54,374 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.pdl else 'none'",
+                    (
+                        "('late' if (split.m * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(M, tile.m), split.m) > 2)"
+                        " and split.m * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(estimate.part0 + estimate.part0 + N * bytes_of(W) +"
-                " estimate.part0) + max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) /"
-                " rate.memory, estimate.part1 * estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part1 / max(min(min(rate.registers //"
-                " (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part2 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part15)) + log2(float(estimate.part15)))) +"
-                " 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part18)))) + estimate.part19 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(split.m, 1)) * fitted.nest_dispatch /"
-                " rate.clock)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part21)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 +"
-                " max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
-                " float(N * bytes_of(W))) / rate.memory, estimate.part22 * estimate.part27 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(N, estimate.part20), gpu.sms) * estimate.part21 * gpu.warp_size) *"
-                " estimate.part30 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part22 / max(min(min(rate.registers //"
-                " (estimate.part26 * float(estimate.part21 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part21 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part29)))) + estimate.part30 *"
-                " max(float(estimate.part21) / 4.0, fitted.nest_instruction_latency) + estimate.part27 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part20)) * fitted.nest_dispatch /"
-                " rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
+                " (0.0 + estimate.part0 + estimate.part1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0))) / rate.memory,"
+                " estimate.part2 * estimate.part19 / rate.clock, estimate.part31, estimate.part35, estimate.part36) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part2 * estimate.part19 / rate.clock + estimate.part31"
+                " + estimate.part35 + estimate.part36)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part40 * estimate.part50 / rate.clock,"
+                " estimate.part54, estimate.part56, estimate.part57) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part40 * estimate.part50 / rate.clock + estimate.part54 + estimate.part56 +"
+                " estimate.part57))"
             ),
             terms=(
                 ("stride2.partial_sum", "N if split.m > 1 else 0"),
                 ("stride1.partial_sum", "1 if N > 1 else 0"),
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "M * N * bytes_of(T)"),
-                ("estimate.part1", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
-                ("estimate.part2", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part3", "1.0 * float(max(N, 1))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part7", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part8",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part6) + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part7 + estimate.part7) + float(estimate.part7))"
-                    ),
-                ),
+                ("estimate.part0", "float(M * N * bytes_of(T))"),
+                ("estimate.part1", "float(split.m * N * 4)"),
+                ("estimate.part2", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
+                ("estimate.part3", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part4", "1.0 * float(max(N, 1))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "estimate.part4 * estimate.part5 * float(bytes_of(T))"),
+                ("estimate.part7", "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"),
+                ("estimate.part8", "estimate.part7 if estimate.part7 < 16 else 1"),
                 (
                     "estimate.part9",
-                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, next_power_of_2(N))"
+                    ),
                 ),
                 (
                     "estimate.part10",
                     (
-                        "0.0 + estimate.part2 * (0.0 + estimate.part5 *"
-                        " max(32.0 / (max(estimate.part4 if folded2.dy == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(folded2.dy)"
-                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part5 *"
-                        " max(32.0 / (max(estimate.part4 if folded2.x == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(folded2.x)"
-                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part5 *"
-                        " max(32.0 / (max(estimate.part4 if folded2.dx == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(folded2.dx)"
-                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
-                        " (0.0 + estimate.part3 * float(bytes_of(W)) *"
-                        " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part3 * 4.0 * max(32.0 /"
-                        " ((float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part8 - estimate.part9) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"),
-                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, folded2.x, N) < 16"
+                        " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, next_power_of_2(N)))"
                     ),
                 ),
                 (
-                    "estimate.part14",
-                    "max(min(estimate.part13, cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)",
+                    "estimate.part11",
+                    "max(min(estimate.part10, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part14))"),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
                 (
-                    "estimate.part16",
+                    "estimate.part13",
                     (
-                        "float(cdiv(tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part15))"
+                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                        " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), estimate.part12)"
                     ),
                 ),
-                ("estimate.part17", "gcd(16, stride2.partial_sum, N) < 16"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(N)))",
+                ),
+                ("estimate.part16", "float(estimate.part13 * cdiv(tile.m, estimate.part15))"),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13)) + (0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part16 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part16 + estimate.part16 +"
+                        " fitted.nest_registers * estimate.part16)"
+                    ),
+                ),
                 (
                     "estimate.part18",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(N)))",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part19",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part2 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (26 + (1 if N > 0 else 0)) +"
-                        " estimate.part7 * 13) + fitted.nest_access *"
-                        " float(cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)))) + cdiv(estimate.part7, estimate.part13) +"
-                        " cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part16 + estimate.part16)) + 1.0 *"
-                        " (float(estimate.part6 * 3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part6, min(min(estimate.part12 if gcd(16, N) < 16"
-                        " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N))) +"
-                        " cdiv(estimate.part6, min(min(estimate.part12 if estimate.part17"
-                        " else gcd(16, stride2.partial_sum, N), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, next_power_of_2(N)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(next_power_of_2(N) * estimate.part18, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part18)))))"
+                        "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.x == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if folded2.dx == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
+                        " (0.0 + estimate.part4 * float(bytes_of(W)) *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W)))) * (fitted.nest_l1_hit"
+                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part4 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part21", "fit(8, next_power_of_2(split.m) * estimate.part20 // 512)"),
-                ("estimate.part22", "float(cdiv(tiles(N, estimate.part20), gpu.sms))"),
-                ("estimate.part23", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part20))"),
+                ("estimate.part20", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part24",
-                    "cdiv(estimate.part20 * next_power_of_2(split.m), estimate.part21 * gpu.warp_size)",
-                ),
-                ("estimate.part25", "16.0 + (fitted.nest_registers * float(estimate.part24) + 0.0) + 1.0"),
-                (
-                    "estimate.part26",
-                    "min(min(estimate.part25, 255.0), rate.registers / float(estimate.part21 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part27",
+                    "estimate.part21",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part23 * float(max(split.m, 1)) * 4.0 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part23 * (float(max(split.m, 1))"
-                        " if estimate.part23 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part23 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part23 if stride1.dw == 1 else 1.0) * float(bytes_of(W))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part25 - estimate.part26) *"
-                        " float(estimate.part21 * gpu.warp_size) * 1.0)"
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
+                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
+                (
+                    "estimate.part23",
+                    (
+                        "float(cdiv(tile.m, estimate.part15)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part22 else 0.0))"
+                    ),
+                ),
+                ("estimate.part24", "config.stages if estimate.part11 > 1 else 1"),
+                ("estimate.part25", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part26", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
+                ("estimate.part27", "gcd(16, stride2.partial_sum, N) < 16"),
                 (
                     "estimate.part28",
+                    (
+                        "min(min(estimate.part8 if estimate.part27 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, next_power_of_2(N))"
+                    ),
+                ),
+                ("estimate.part29", "min(tile.m, cdiv(gpu.warp_size * estimate.part11, next_power_of_2(N)))"),
+                (
+                    "estimate.part30",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part15) * (26 + (1 if N > 0 else 0)) +"
+                        " estimate.part13 * cdiv(tile.m, estimate.part15) * 16) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15),"
+                        " estimate.part14)) + (0.0 if min(estimate.part14, estimate.part20) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) + fitted.nest_access"
+                        " * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15), estimate.part10)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15),"
+                        " estimate.part21)) + (0.0 if min(estimate.part21, estimate.part20) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16))) +"
+                        " (0.0 + estimate.part23 + estimate.part23) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part13 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part9)) +"
+                        " (0.0 if min(estimate.part9, estimate.part25) == estimate.part11 else estimate.part26)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26))) +"
+                        " (0.0 + float(estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part29)) +"
+                        " (fitted.nest_across_warps if estimate.part15 > estimate.part29 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0 *"
+                        " (0.0 + estimate.part4 * float(bytes_of(W)))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part33", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part34",
+                    (
+                        "0.0 + estimate.part3 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + estimate.part33"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "(estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
+                        " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part12)) + log2(float(estimate.part12)))"
+                        " + 1.0 * (0.0 + log2(float(estimate.part15)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part30 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part19) + max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part36", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part37", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part38", "fit(8, next_power_of_2(split.m) * estimate.part37 // 512)"),
+                ("estimate.part39", "float(min(N * split.m, split.m * N) * 4)"),
+                ("estimate.part40", "float(cdiv(tiles(N, estimate.part37), gpu.sms))"),
+                ("estimate.part41", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part37))"),
+                ("estimate.part42", "1.0 * estimate.part41 * float(max(split.m, 1)) * 4.0"),
+                (
+                    "estimate.part43",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
                         " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
                         " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part17 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part20))"
+                        " min(min(1 if estimate.part27 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part37))"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part44",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part21 * gpu.warp_size *"
-                        " max(min(estimate.part28, cdiv(next_power_of_2(split.m) * estimate.part20, estimate.part21 *"
-                        " gpu.warp_size)), 1), estimate.part20))"
+                        "max(min(estimate.part43, next_power_of_2(split.m) * estimate.part37 //"
+                        " (estimate.part38 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part45",
+                    (
+                        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size,"
+                        " cdiv(estimate.part37, estimate.part44)))"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part38 * gpu.warp_size * estimate.part44,"
+                        " estimate.part37))"
+                    ),
+                ),
+                ("estimate.part47", "estimate.part45 * cdiv(next_power_of_2(split.m), estimate.part46)"),
+                (
+                    "estimate.part48",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47, estimate.part45))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
+                        " (float(max(split.m, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 + 1.0 * estimate.part41 *"
+                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part41 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) *"
+                        " float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
+                        " else 1, estimate.part37)"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part44, estimate.part37))",
+                ),
+                (
+                    "estimate.part53",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part24 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part24, estimate.part28) +"
-                        " cdiv(cdiv(estimate.part20, estimate.part21 * gpu.warp_size),"
-                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
-                        " else 1, estimate.part20))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(estimate.part20 * estimate.part29, estimate.part21 * gpu.warp_size)) *"
-                        " log2(float(estimate.part29)))))"
+                        " (fitted.nest_issue * float(estimate.part47 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) =="
+                        " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45)))) + (0.0 + float(estimate.part45) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+                        " (fitted.nest_across_warps if estimate.part46 > estimate.part52 else 0.0))) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part54",
+                    (
+                        "float(cdiv(tiles(N, estimate.part37), gpu.sms) * estimate.part38 * gpu.warp_size) *"
+                        " estimate.part53 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "max(estimate.part40 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "(estimate.part55 * ((0.0 + estimate.part33) * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part53 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part50) + max(estimate.part55 * (0.0 + estimate.part33) - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part57", "float(tiles(N, estimate.part37)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -274,7 +434,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(M)) <= launch.elements",
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.m", "N"), role="scratch"),
@@ -297,7 +457,14 @@ DESCRIPTION = runtime.Description(
                             "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"
                             " if gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum) < 16 else 1"
                         ),
-                        "divides(next_power_of_2(N), N)",
+                        (
+                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N), N)"
+                        ),
+                        (
+                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N) else next_power_of_2(N)"
+                        ),
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
                         "cdiv(next_power_of_2(N), 16)",
@@ -334,98 +501,104 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="620388513363",
-            preferred="M < 4 * gpu.sms and N > 16384",
+            digest="644d2a8caad7",
+            preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(N, tile.n), 1))",
+                    alternatives=(
+                        "fit(cdiv(M, tile.m), 4 * (4 * gpu.sms // max(cdiv(N, tile.n), 1)))",
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 2048 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.pdl else 'none'",
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 + estimate.part1 + N * bytes_of(W)) + estimate.part2 + estimate.part2) /"
-                " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part15 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part13, 255.0), estimate.part14) *"
-                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part4 * (estimate.part29 + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part25)) + log2(float(estimate.part25)))) + estimate.part27 *"
-                " estimate.part30 + estimate.part15 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
-                " fitted.nest_dispatch / rate.clock)) +"
+                " (0.0 + estimate.part1 + estimate.part1 + float(N * bytes_of(W)) +"
+                " (0.0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part34, estimate.part43,"
+                " estimate.part48, estimate.part49) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part34 + estimate.part43 + estimate.part48 + estimate.part49)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part31 + estimate.part31) + estimate.part32 +"
-                " max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
-                " float(cdiv(estimate.part33, gpu.sms)) * estimate.part39 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part33, gpu.sms) * config.warps * gpu.warp_size) * estimate.part48 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part33, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part38, 255.0), estimate.part14) *"
-                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part34 * (estimate.part29 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part45)))) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part47)))) + estimate.part48 * estimate.part30 + estimate.part39 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part33) * fitted.nest_dispatch / rate.clock))"
-                " + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part32 + float(estimate.part1) + float(N * bytes_of(W)) + float(estimate.part1) +"
-                " estimate.part32 + float(estimate.part1)) / rate.memory, float(cdiv(estimate.part49, gpu.sms)) *"
-                " estimate.part51 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part56 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part49, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part50, 255.0), estimate.part14) *"
-                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)))) + estimate.part56 *"
-                " estimate.part30 + estimate.part51 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part49) *"
-                " fitted.nest_dispatch / rate.clock)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part58)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
-                " float(N * bytes_of(W))) / rate.memory, estimate.part59 * estimate.part64 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(N, estimate.part57), gpu.sms) * estimate.part58 * gpu.warp_size) *"
-                " estimate.part67 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part59 / max(min(min(rate.registers //"
-                " (estimate.part63 * float(estimate.part58 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part58 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part66)))) + estimate.part67 *"
-                " max(float(estimate.part58) / 4.0, fitted.nest_instruction_latency) + estimate.part64 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part57)) * fitted.nest_dispatch /"
-                " rate.clock))"
+                " (0.0 + estimate.part51 + estimate.part51 + estimate.part53 +"
+                " (0.0 + estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
+                " 0.0))) / rate.memory, estimate.part74, estimate.part82, estimate.part85, estimate.part86) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part74 + estimate.part82 + estimate.part85 +"
+                " estimate.part86)) + (estimate.part0 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part53 + estimate.part87 + float(N * bytes_of(W)) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * bytes_of(W)), 1.0), 0.0) +"
+                " estimate.part87 + estimate.part53 + (0.0 + estimate.part1)) / rate.memory, estimate.part104,"
+                " estimate.part111, estimate.part114, estimate.part115) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part104 + estimate.part111 + estimate.part114 + estimate.part115)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part117)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part118 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part118, 1.0), 0.0) +"
+                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part119 * estimate.part129 / rate.clock,"
+                " estimate.part133, estimate.part135, estimate.part136) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part119 * estimate.part129 / rate.clock + estimate.part133 + estimate.part135 +"
+                " estimate.part136))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -436,366 +609,716 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_sum_3", "1 if N > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "M * N * bytes_of(T)"),
-                ("estimate.part2", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part4", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part5", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "float(split.n * M * 4)"),
                 (
-                    "estimate.part8",
-                    (
-                        "estimate.part7 * max(32.0 / (max(estimate.part6 if folded2.x == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
+                    "estimate.part3",
+                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
                 ),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part5", "stride1.x == 1 and aligned.x > 0"),
+                ("estimate.part6", "stride1.dy == 1 and aligned.dy > 0"),
+                ("estimate.part7", "folded2.dy % (16 // bytes_of(T))"),
+                ("estimate.part8", "folded2.x % (16 // bytes_of(T))"),
                 (
                     "estimate.part9",
                     (
-                        "estimate.part7 * max(32.0 / (max(estimate.part6 if folded2.dy == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and estimate.part5 and folded2.x >= 0 and estimate.part6 and folded2.dy >= 0"
+                        " and estimate.part7 == estimate.part8 else 1"
                     ),
                 ),
+                ("estimate.part10", "cdiv(cdiv(N + (estimate.part9 - 1), tile.n), split.n)"),
+                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part12", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part13", "1.0 * estimate.part11 * estimate.part12 * float(bytes_of(T))"),
                 (
-                    "estimate.part10",
+                    "estimate.part14",
                     (
-                        "1.0 * estimate.part5 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part5 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part12 if folded2.x == 1 else 1.0), estimate.part11 *"
+                        " (estimate.part12 if estimate.part11 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
-                ("estimate.part11", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
-                ("estimate.part12", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part11 + (fitted.nest_registers *"
-                        " float(estimate.part12 + estimate.part12 + cdiv(tile.n, config.warps * gpu.warp_size)) +"
-                        " float(estimate.part12 + estimate.part12))"
-                    ),
-                ),
-                ("estimate.part14", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part15",
                     (
-                        "0.0 + estimate.part4 * (0.0 + estimate.part8 + estimate.part9 + estimate.part10) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
-                        " max(32.0 / ((estimate.part6 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part6 * 4.0 * max(32.0 /"
-                        " ((estimate.part6 if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part13 -"
-                        " min(min(estimate.part13, 255.0), estimate.part14)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part12 if folded2.dy == 1 else 1.0), estimate.part11 *"
+                        " (estimate.part12 if estimate.part11 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
-                ("estimate.part16", "cdiv(tile.n, config.warps * gpu.warp_size) * 3"),
-                ("estimate.part17", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part16", "1.0 * estimate.part11 * float(bytes_of(W))"),
                 (
-                    "estimate.part18",
-                    "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1",
-                ),
-                ("estimate.part19", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part20",
+                    "estimate.part17",
                     (
-                        "max(min(min(estimate.part18 if estimate.part17"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part18 if estimate.part19"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        "estimate.part16 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part11 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
                     ),
                 ),
-                ("estimate.part21", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part22", "gcd(16, folded2.dy, N) < 16"),
+                ("estimate.part18", "gcd(16, stride1.x, M) < 16"),
                 (
-                    "estimate.part23",
+                    "estimate.part19",
+                    (
+                        "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
+                        " and estimate.part9 <= 1 else 1"
+                    ),
+                ),
+                ("estimate.part20", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part21", "min(estimate.part9, 16 // bytes_of(T))"),
+                (
+                    "estimate.part22",
+                    (
+                        "max(min(min(estimate.part19 if estimate.part18"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part19 if estimate.part20"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part21)"
+                    ),
+                ),
+                ("estimate.part23", "max(min(estimate.part22, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part24",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.n)))",
+                ),
+                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part23))"),
+                ("estimate.part26", "float(cdiv(tile.n, estimate.part25) * estimate.part24)"),
+                ("estimate.part27", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part28", "gcd(16, folded2.dy, N) < 16"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(estimate.part19 if estimate.part27"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part19 if estimate.part28"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part21)"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "min(min(estimate.part19 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part24)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part26 + (float(bytes_of(T)) / 4.0 if estimate.part29 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part26 +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.n, estimate.part25)) +"
+                        " float(cdiv(tile.n, estimate.part25) * estimate.part24 + cdiv(tile.n, estimate.part25) *"
+                        " estimate.part24) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.n, estimate.part25) * estimate.part24, cdiv(tile.n, estimate.part25))))"
+                    ),
+                ),
+                ("estimate.part32", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part33",
+                    (
+                        "(0.0 + float(estimate.part10) * (0.0 + estimate.part14 + estimate.part15 + estimate.part17) +"
+                        " 1.0 * (0.0 + 1.0 * estimate.part12 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part12 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part31 - min(min(estimate.part31, 255.0), estimate.part32)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part10, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part34", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part33 / rate.clock"),
+                ("estimate.part35", "fitted.nest_peeled * estimate.part26 if estimate.part9 > 1 else 0.0"),
+                ("estimate.part36", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part37", "config.stages if estimate.part23 > 1 else 1"),
+                (
+                    "estimate.part38",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
+                ("estimate.part39", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24)"),
                 (
-                    "estimate.part24",
+                    "estimate.part40",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
                         " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part41",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part20, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "float(estimate.part24) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part23)))) +"
+                        " (fitted.nest_across_warps if estimate.part25 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part23)) else 0.0))"
                     ),
                 ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(tile.m * estimate.part25, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part25))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(estimate.part16 + estimate.part12 * 7) + fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part20) +"
-                        " cdiv(estimate.part12, max(min(min(estimate.part18 if estimate.part21"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part18 if estimate.part22"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part18 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " estimate.part23) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part24)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part26 + estimate.part26)))"
-                    ),
-                ),
-                ("estimate.part28", "rate.threads // float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part29",
-                    (
-                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
-                    ),
-                ),
-                ("estimate.part30", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part31", "min(N * M, M * N) * bytes_of(T)"),
-                (
-                    "estimate.part32",
-                    "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
-                ),
-                ("estimate.part33", "tiles(N, tile.n) * tiles(split.m, 1)"),
-                ("estimate.part34", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part35", "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0"),
-                (
-                    "estimate.part36",
-                    (
-                        "estimate.part35 * max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
-                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part37", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part38",
-                    (
-                        "estimate.part11 + (fitted.nest_registers *"
-                        " float(estimate.part12 + estimate.part12 + estimate.part37) + float(estimate.part12))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "0.0 + estimate.part34 * (0.0 + estimate.part9 + estimate.part8 + estimate.part36) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
-                        " max(32.0 / ((estimate.part5 if stride1.partial_sum_3 == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part38 -"
-                        " min(min(estimate.part38, 255.0), estimate.part14)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
-                    ),
-                ),
-                ("estimate.part40", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"),
-                ("estimate.part41", "estimate.part40 if estimate.part40 < 16 else 1"),
                 (
                     "estimate.part42",
                     (
-                        "max(min(min(estimate.part41 if estimate.part21"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part41 if estimate.part22"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part25) * 3 + cdiv(tile.n, estimate.part25)"
+                        " * estimate.part24 * 9) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25) * estimate.part24,"
+                        " estimate.part22)) + estimate.part35) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25) * estimate.part24,"
+                        " estimate.part29)) + estimate.part35 +"
+                        " (0.0 if min(estimate.part29, estimate.part36) == estimate.part23"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25), estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part23"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.n, estimate.part25))))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part37 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part39)) + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part40))"
+                        " + (0.0 if min(estimate.part40, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part39))) + (0.0 + estimate.part41 + estimate.part41) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part43",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part23)"
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part42 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "max(min(estimate.part42, cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n),"
-                        " config.warps * gpu.warp_size)), 1)"
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part31, 255.0), estimate.part32),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part37 - 1) *"
+                        " (0.0 + estimate.part13 + estimate.part13 + estimate.part16), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
+                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part45",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part44))",
+                    "estimate.part46",
+                    (
+                        "0.0 + float(estimate.part10) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part45)"
+                    ),
                 ),
-                ("estimate.part46", "gcd(16, stride2.partial_sum_3, N) < 16"),
-                ("estimate.part47", "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part44, tile.n))"),
+                ("estimate.part47", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
                     "estimate.part48",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part34 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part12 * 5 +"
-                        " estimate.part37 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part42) +"
-                        " cdiv(estimate.part12, max(min(min(estimate.part41 if estimate.part17"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part41 if estimate.part19"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
-                        " cdiv(estimate.part37, estimate.part43)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part45, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part45)))) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part41 if estimate.part46 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, tile.n))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * estimate.part47, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part47)))))"
+                        "(estimate.part44 * (estimate.part46 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) + log2(float(estimate.part25)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part42 * estimate.part47 + estimate.part33) +"
+                        " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
                     ),
                 ),
-                ("estimate.part49", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                (
-                    "estimate.part50",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part37 + estimate.part12 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part12 + estimate.part37) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part49", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part50", "float(min(N * M, M * N) * bytes_of(T))"),
                 (
                     "estimate.part51",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part36 + estimate.part9 + estimate.part10 + estimate.part8 +"
-                        " estimate.part35 * max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum_2 == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
-                        " if estimate.part6 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0) + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if folded2.dx == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - min(min(estimate.part50, 255.0), estimate.part14)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "estimate.part50 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part52", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                ("estimate.part53", "estimate.part52 if estimate.part52 < 16 else 1"),
+                ("estimate.part52", "float(min(M * split.n, split.n * M) * 4)"),
                 (
-                    "estimate.part54",
+                    "estimate.part53",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part43,"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "estimate.part52 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part52, 1.0),"
+                        " 0.0)"
                     ),
                 ),
+                ("estimate.part54", "float(split.m * N * 4)"),
+                ("estimate.part55", "tiles(N, tile.n) * tiles(split.m, 1)"),
+                ("estimate.part56", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part57", "1.0 * float(max(split.n, 1)) * estimate.part12 * 4.0"),
+                ("estimate.part58", "fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part55",
+                    "estimate.part59",
                     (
-                        "float(cdiv(tile.m * estimate.part54, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part54))"
+                        "estimate.part57 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part12"
+                        " * (float(max(split.n, 1)) if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part58"
                     ),
                 ),
+                ("estimate.part60", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"),
+                ("estimate.part61", "estimate.part60 if estimate.part60 < 16 else 1"),
                 (
-                    "estimate.part56",
+                    "estimate.part62",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (26 + (1 if N > 0 else 0)) +"
-                        " estimate.part16 + estimate.part12 * 7 + estimate.part37 * 4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part37, estimate.part43) +"
-                        " cdiv(estimate.part12, max(min(min(estimate.part53 if estimate.part21"
+                        "max(min(min(estimate.part61 if estimate.part27"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part53 if estimate.part22"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part53 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) +"
-                        " cdiv(estimate.part12, max(min(min(estimate.part53 if estimate.part17"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part53 if estimate.part19"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
-                        " cdiv(estimate.part37, max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part24)) +"
-                        " cdiv(estimate.part12, max(min(min(estimate.part53 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part53 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part55 + estimate.part55)))"
+                        " min(min(estimate.part61 if estimate.part28"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part57", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part58", "fit(8, next_power_of_2(split.m) * estimate.part57 // 512)"),
-                ("estimate.part59", "float(cdiv(tiles(N, estimate.part57), gpu.sms))"),
-                ("estimate.part60", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part57))"),
-                (
-                    "estimate.part61",
-                    "cdiv(estimate.part57 * next_power_of_2(split.m), estimate.part58 * gpu.warp_size)",
-                ),
-                ("estimate.part62", "16.0 + (fitted.nest_registers * float(estimate.part61) + 0.0) + 1.0"),
                 (
                     "estimate.part63",
-                    "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part58 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part64",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part60 * float(max(split.m, 1)) * 4.0 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum_3 == 1"
-                        " else 1.0, estimate.part60 * (float(max(split.m, 1))"
-                        " if estimate.part60 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part60 *"
-                        " float(bytes_of(W)) * max(32.0 /"
-                        " ((estimate.part60 if stride1.dw == 1 else 1.0) * float(bytes_of(W))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part62 - estimate.part63) *"
-                        " float(estimate.part58 * gpu.warp_size) * 1.0)"
+                        "max(min(estimate.part62, max(tile.m * next_power_of_2(split.n), tile.m * tile.n) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part64", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part63)))"),
+                (
+                    "estimate.part65",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part63, next_power_of_2(split.n)))",
+                ),
+                ("estimate.part66", "float(estimate.part64 * cdiv(tile.m, estimate.part65))"),
+                (
+                    "estimate.part67",
+                    (
+                        "max(min(min(estimate.part61 if estimate.part18"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part61 if estimate.part20"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part68",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part38)"
+                    ),
+                ),
+                ("estimate.part69", "1.0 if estimate.part68 > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part70",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part63))",
+                ),
+                ("estimate.part71", "cdiv(next_power_of_2(split.n), estimate.part70) * cdiv(tile.m, estimate.part65)"),
+                (
+                    "estimate.part72",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part64)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part66 + (float(bytes_of(T)) / 4.0 if estimate.part67 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part66 + estimate.part69 *"
+                        " float(estimate.part71) + estimate.part66 + fitted.nest_registers *"
+                        " float(max(estimate.part64 * cdiv(tile.m, estimate.part65), estimate.part71)))"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "(0.0 + estimate.part56 * (0.0 + estimate.part15 + estimate.part14 + estimate.part59) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum_3 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part72 - min(min(estimate.part72, 255.0), estimate.part32)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part74", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part73 / rate.clock"),
+                ("estimate.part75", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part76", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part63))"),
+                ("estimate.part77", "config.stages if estimate.part63 > 1 else 1"),
+                ("estimate.part78", "gcd(16, stride2.partial_sum_3, N) < 16"),
+                (
+                    "estimate.part79",
+                    (
+                        "min(min(estimate.part61 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, tile.n)"
+                    ),
+                ),
+                ("estimate.part80", "min(tile.m, cdiv(gpu.warp_size * estimate.part63, next_power_of_2(split.n)))"),
+                (
+                    "estimate.part81",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part56 *"
+                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part65) * 17 + estimate.part64 *"
+                        " cdiv(tile.m, estimate.part65) * 6 + estimate.part71 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65),"
+                        " estimate.part62)) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65), estimate.part67)) +"
+                        " (0.0 if min(estimate.part67, estimate.part36) == estimate.part63"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, estimate.part75) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)))) +"
+                        " (0.0 + float(cdiv(tile.m, estimate.part65)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part76)) +"
+                        " (fitted.nest_across_warps if estimate.part70 > estimate.part76 else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part77 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part79)) +"
+                        " (0.0 if min(estimate.part79, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part63"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)))) +"
+                        " (0.0 + float(estimate.part64) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part80)) +"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part80 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part82",
+                    (
+                        "float(cdiv(estimate.part55, gpu.sms) * config.warps * gpu.warp_size) * estimate.part81 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part72, 255.0), estimate.part32),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part77 - 1) *"
+                        " (0.0 + estimate.part13 + estimate.part13 + estimate.part57), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "0.0 + estimate.part56 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part77 - 1)))) + 1.0 * (0.0 / estimate.part45)"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "(estimate.part83 * (estimate.part84 * fitted.nest_memory_latency +"
+                        " (0.0 + estimate.part56 * (0.0 + log2(float(estimate.part70))) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part65)))) * fitted.nest_shuffle_latency + estimate.part81 *"
+                        " estimate.part47 + estimate.part73) + max(estimate.part83 * estimate.part84 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part86", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part87",
+                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and estimate.part6 and folded2.dy >= 0 and estimate.part5 and folded2.x >= 0"
+                        " and estimate.part8 == estimate.part7 and stride1.dx == 1 and aligned.dx > 0"
+                        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part7 else 1"
+                    ),
+                ),
+                ("estimate.part89", "tiles(M, tile.m) * tiles(N + (estimate.part88 - 1), tile.n)"),
+                (
+                    "estimate.part90",
+                    (
+                        "max(min(estimate.part68, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part90))",
+                ),
+                (
+                    "estimate.part92",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part90, tile.n)))",
+                ),
+                ("estimate.part93", "cdiv(next_power_of_2(split.n), estimate.part91) * estimate.part92"),
+                ("estimate.part94", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
+                ("estimate.part95", "estimate.part94 if estimate.part94 < 16 and estimate.part88 <= 1 else 1"),
+                ("estimate.part96", "min(estimate.part88, 16 // bytes_of(T))"),
+                (
+                    "estimate.part97",
+                    (
+                        "max(min(min(estimate.part95 if estimate.part27"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part95 if estimate.part28"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part96)"
+                    ),
+                ),
+                ("estimate.part98", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part90)))"),
+                (
+                    "estimate.part99",
+                    (
+                        "min(min(estimate.part95 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "max(min(min(estimate.part95 if estimate.part18"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part95 if estimate.part20"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part96)"
+                    ),
+                ),
+                (
+                    "estimate.part101",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part40)"
+                    ),
+                ),
+                (
+                    "estimate.part102",
+                    (
+                        "16.0 + (0.0 + estimate.part69 * float(estimate.part93) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part98 * estimate.part92) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part99 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part98) + (float(bytes_of(T)) / 4.0 if estimate.part100 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part98 * estimate.part92) +"
+                        " (1.0 if estimate.part101 > 1 else fitted.nest_scalar_registers) * float(estimate.part93) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part93, estimate.part98 * estimate.part92,"
+                        " estimate.part98))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part103",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part59 + estimate.part15 + estimate.part17 + estimate.part14 +"
+                        " estimate.part57 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
+                        " estimate.part12 * (float(max(split.n, 1))"
+                        " if estimate.part12 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part58 + estimate.part13 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part12 if folded2.dx == 1 else 1.0),"
+                        " estimate.part11 * (estimate.part12 if estimate.part11 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part102 - min(min(estimate.part102, 255.0), estimate.part32)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part104", "float(cdiv(estimate.part89, gpu.sms)) * estimate.part103 / rate.clock"),
+                (
+                    "estimate.part105",
+                    "fitted.nest_peeled * float(estimate.part98 * estimate.part92) if estimate.part88 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part106",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part98 * estimate.part92)",
+                ),
+                (
+                    "estimate.part107",
+                    (
+                        "max(min(min(estimate.part95 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part95 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part96)"
+                    ),
+                ),
+                ("estimate.part108", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part90))"),
+                (
+                    "estimate.part109",
+                    (
+                        "float(estimate.part92) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
+                        " (fitted.nest_across_warps if estimate.part91 > estimate.part108 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part110",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part92 * (26 + (1 if N > 0 else 0)) + estimate.part98 *"
+                        " 3 + estimate.part98 * estimate.part92 * 7 + estimate.part93 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part93, estimate.part68)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part97)) +"
+                        " estimate.part105 + (0.0 if min(estimate.part97, estimate.part36) == estimate.part90"
+                        " else estimate.part106)) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part98, estimate.part99)) +"
+                        " (0.0 if min(estimate.part99, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part90"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part98))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part100)) +"
+                        " estimate.part105 + (0.0 if min(estimate.part100, estimate.part36) == estimate.part90"
+                        " else estimate.part106)) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part93, estimate.part101)) +"
+                        " (0.0 if min(estimate.part101, estimate.part75) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part93))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part107)) +"
+                        " estimate.part105 + (0.0 if min(estimate.part107, estimate.part36) == estimate.part90"
+                        " else estimate.part106))) + (0.0 + estimate.part109 + estimate.part109) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part111",
+                    (
+                        "float(cdiv(estimate.part89, gpu.sms) * config.warps * gpu.warp_size) * estimate.part110 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part112",
+                    (
+                        "max(float(cdiv(estimate.part89, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part102, 255.0), estimate.part32),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part57 + estimate.part13 + estimate.part16 + estimate.part13 +"
+                        " estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part113", "0.0 + 1.0 * (1.0 / estimate.part45)"),
+                (
+                    "estimate.part114",
+                    (
+                        "(estimate.part112 * (estimate.part113 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part91)) + log2(float(estimate.part91)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part110 * estimate.part47 + estimate.part103) +"
+                        " max(estimate.part112 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part115", "float(estimate.part89) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part116", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part117", "fit(8, next_power_of_2(split.m) * estimate.part116 // 512)"),
+                ("estimate.part118", "float(min(N * split.m, split.m * N) * 4)"),
+                ("estimate.part119", "float(cdiv(tiles(N, estimate.part116), gpu.sms))"),
+                ("estimate.part120", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part116))"),
+                ("estimate.part121", "1.0 * estimate.part120 * float(max(split.m, 1)) * 4.0"),
+                (
+                    "estimate.part122",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
                         " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part46 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part57))"
+                        " min(min(1 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part116))"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part123",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part58 * gpu.warp_size *"
-                        " max(min(estimate.part65, cdiv(next_power_of_2(split.m) * estimate.part57, estimate.part58 *"
-                        " gpu.warp_size)), 1), estimate.part57))"
+                        "max(min(estimate.part122, next_power_of_2(split.m) * estimate.part116 //"
+                        " (estimate.part117 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part124",
+                    (
+                        "cdiv(estimate.part116, min(estimate.part117 * gpu.warp_size,"
+                        " cdiv(estimate.part116, estimate.part123)))"
+                    ),
+                ),
+                (
+                    "estimate.part125",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part117 * gpu.warp_size * estimate.part123,"
+                        " estimate.part116))"
+                    ),
+                ),
+                ("estimate.part126", "estimate.part124 * cdiv(next_power_of_2(split.m), estimate.part125)"),
+                (
+                    "estimate.part127",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part122 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part126) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part126, estimate.part124))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part128",
+                    "min(min(estimate.part127, 255.0), rate.registers / float(estimate.part117 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part129",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part121 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part120 *"
+                        " (float(max(split.m, 1)) if estimate.part120 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 + 1.0 * estimate.part120 *"
+                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part120 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part127 - estimate.part128) *"
+                        " float(estimate.part117 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part130",
+                    (
+                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
+                        " else 1, estimate.part116)"
+                    ),
+                ),
+                (
+                    "estimate.part131",
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part123, estimate.part116))",
+                ),
+                (
+                    "estimate.part132",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part61 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part61, estimate.part65) +"
-                        " cdiv(cdiv(estimate.part57, estimate.part58 * gpu.warp_size),"
-                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
-                        " else 1, estimate.part57))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(estimate.part57 * estimate.part66, estimate.part58 * gpu.warp_size)) *"
-                        " log2(float(estimate.part66)))))"
+                        " (fitted.nest_issue * float(estimate.part126 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part126, estimate.part122)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part124, estimate.part130)) +"
+                        " (0.0 if min(estimate.part130, cdiv(estimate.part116, estimate.part117 * gpu.warp_size)) =="
+                        " estimate.part123 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part124)))) + (0.0 + float(estimate.part124) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part131)) +"
+                        " (fitted.nest_across_warps if estimate.part125 > estimate.part131 else 0.0))) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                (
+                    "estimate.part133",
+                    (
+                        "float(cdiv(tiles(N, estimate.part116), gpu.sms) * estimate.part117 * gpu.warp_size) *"
+                        " estimate.part132 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part134",
+                    (
+                        "max(estimate.part119 / max(min(min(min(rate.registers / estimate.part128, rate.threads) /"
+                        " float(estimate.part117 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part121), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part135",
+                    (
+                        "(estimate.part134 * (estimate.part113 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part125)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part132 * max(float(estimate.part117) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part129) + max(estimate.part134 * estimate.part113 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part136", "float(tiles(N, estimate.part116)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -810,7 +1333,7 @@ DESCRIPTION = runtime.Description(
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
@@ -833,12 +1356,43 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1",
+                        (
+                            "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
-                        "tiles(N, tile.n) == split.n",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n) == split.n"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                     ),
@@ -874,27 +1428,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "rms_norm_backward_split",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
+                        " if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1"
+                        " and aligned.x > 0 and folded2.x >= 0"
+                        " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2"),
                     scalars=("eps",),
                     values=(
-                        "tiles(N, tile.n)",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n)"
+                        ),
                         "N",
                         "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
+                        ),
                         "tile.n",
                         (
                             "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "cdiv(tile.n, 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                         "dtype(T)",
@@ -926,296 +1529,533 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="c91baadfa875",
+            digest="3820f3c9f6ac",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 4096 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part9 + estimate.part9 +"
-                " (float(N * bytes_of(W)) + float(N * bytes_of(W)) *"
+                " (0.0 + estimate.part31 + estimate.part31 +"
+                " (float(N * bytes_of(W)) + 1.0 * float(N * bytes_of(W)) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (float(N * bytes_of(W)) * min(estimate.part7 / estimate.part8, 1.0)), 0.0)) + estimate.part1) /"
-                " rate.memory, estimate.part8 * estimate.part17 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 *"
-                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part8 / estimate.part7, 1.0) *"
-                " (0.0 + estimate.part33 + estimate.part33 + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part29)))) + estimate.part31 *"
-                " estimate.part34 + estimate.part17 / fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) *"
-                " fitted.nest_dispatch / rate.clock)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part35 + estimate.part35 *"
+                " max(float(N * bytes_of(W)) * min(estimate.part29 / estimate.part30, 1.0), 1.0), 0.0)) +"
+                " (0.0 + estimate.part1)) / rate.memory, estimate.part30 * estimate.part36 / rate.clock,"
+                " estimate.part47, estimate.part53, estimate.part54) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part30 * estimate.part36 / rate.clock + estimate.part47 + estimate.part53 +"
+                " estimate.part54)) + (estimate.part0 +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part56 + 1.0 * estimate.part55 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (estimate.part35 * min(estimate.part37 / estimate.part38, 1.0)), 0.0)) + estimate.part35 +"
-                " float(N * bytes_of(W))) / rate.memory, estimate.part38 * estimate.part40 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part46"
-                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part38 / estimate.part37, 1.0) *"
-                " (0.0 + float(estimate.part39) * (estimate.part32 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(M, tile.m)) * (estimate.part32 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part44)))) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part45)))) + estimate.part46 * estimate.part34 + estimate.part40 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock))"
+                " max(estimate.part55 * min(estimate.part67 / estimate.part68, 1.0), 1.0), 0.0)) + estimate.part56 +"
+                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part68 * estimate.part70 / rate.clock,"
+                " estimate.part75, estimate.part77, estimate.part78) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part68 * estimate.part70 / rate.clock + estimate.part75 + estimate.part77 +"
+                " estimate.part78))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
-                ("estimate.part3", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part2", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part3", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
+                ("estimate.part4", "folded2.x % (16 // bytes_of(T))"),
                 (
-                    "estimate.part4",
+                    "estimate.part5",
                     (
-                        "estimate.part2 + max(fitted.nest_registers *"
-                        " float(estimate.part3 + estimate.part3 + cdiv(tile.n, config.warps * gpu.warp_size)) +"
-                        " float(estimate.part3 + estimate.part3), fitted.nest_registers *"
-                        " float(estimate.part3 + cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part3) + 0.0)"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1"
+                        " and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
                     ),
                 ),
-                ("estimate.part5", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part6", "rate.threads // float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(rate.registers // (min(min(estimate.part4, 255.0), estimate.part5) *"
-                        " float(config.warps * gpu.warp_size)), estimate.part6), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part8", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part6", "estimate.part3 if estimate.part3 < 16 and estimate.part5 <= 1 else 1"),
+                ("estimate.part7", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part8", "min(estimate.part5, 16 // bytes_of(T))"),
                 (
                     "estimate.part9",
                     (
-                        "estimate.part1 + estimate.part1 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " (estimate.part1 * min(estimate.part7 / estimate.part8, 1.0)), 0.0)"
+                        "max(min(min(estimate.part6 if estimate.part2"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if estimate.part7 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.n), estimate.part8)"
                     ),
                 ),
-                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
+                ("estimate.part10", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("estimate.part11", "cdiv(tile.n, max(min(estimate.part9, estimate.part10), 1))"),
+                ("estimate.part12", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part11))"),
                 (
                     "estimate.part13",
                     (
-                        "estimate.part12 * max(32.0 / (max(estimate.part11 if folded2.x == 1"
-                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.x)"
-                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part9, estimate.part10), 1), tile.n)))"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "estimate.part12 * max(32.0 / (max(estimate.part11 if folded2.dy == 1"
-                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.dy)"
-                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12 * estimate.part13)"
                     ),
                 ),
-                ("estimate.part15", "1.0 * estimate.part10 * float(bytes_of(W))"),
-                (
-                    "estimate.part16",
-                    (
-                        "estimate.part15 * max(32.0 / ((estimate.part10 if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W))), 1.0)"
-                    ),
-                ),
+                ("estimate.part15", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part16", "gcd(16, folded2.dy, N) < 16"),
                 (
                     "estimate.part17",
                     (
-                        "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part13 + estimate.part14 + estimate.part16) +"
-                        " float(cdiv(N, tile.n)) * (0.0 + estimate.part14 + estimate.part16 + estimate.part13 +"
-                        " estimate.part12 * max(32.0 / (max(estimate.part11 if folded2.dx == 1"
-                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.dx)"
-                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part4 -"
-                        " min(min(estimate.part4, 255.0), estimate.part5)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(N, tile.n), 1)))"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(tile.n, config.warps * gpu.warp_size) * 3 + estimate.part3 * 7)"),
-                ("estimate.part19", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part20", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
-                ("estimate.part21", "estimate.part20 if estimate.part20 < 16 else 1"),
-                ("estimate.part22", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part19"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part21 if estimate.part22"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part24", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part25", "gcd(16, folded2.dy, N) < 16"),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(estimate.part3, max(min(min(estimate.part21 if estimate.part24"
+                        "max(min(min(estimate.part6 if estimate.part15"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part21 if estimate.part25"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n)))"
+                        " min(min(estimate.part6 if estimate.part16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part8)"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part18",
                     (
-                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part21 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n))"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12 * estimate.part13)"
                     ),
                 ),
-                ("estimate.part28", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part19",
+                    (
+                        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(float(bytes_of(W)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    "fitted.nest_registers * float(max(estimate.part12 * estimate.part13, estimate.part12))",
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(0.0 + estimate.part14 + estimate.part18 + estimate.part20 +"
+                        " float(estimate.part12 * estimate.part13 + estimate.part12 * estimate.part13) +"
+                        " estimate.part21, 0.0 + estimate.part18 + estimate.part20 + estimate.part14 + 0.0 +"
+                        " estimate.part21)"
+                    ),
+                ),
+                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part24", "config.stages if max(min(estimate.part9, estimate.part10), 1) > 1 else 1"),
+                ("estimate.part25", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part26", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part27", "1.0 * estimate.part25 * estimate.part26 * float(bytes_of(T))"),
+                ("estimate.part28", "1.0 * estimate.part25 * float(bytes_of(W))"),
                 (
                     "estimate.part29",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part23, estimate.part28), 1)))",
-                ),
-                (
-                    "estimate.part30",
                     (
-                        "float(cdiv(tile.m * estimate.part29, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part29))"
+                        "max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part24 - 1) *"
+                        " (0.0 + estimate.part27 + estimate.part27 + estimate.part28), float(estimate.part24 - 1) *"
+                        " (0.0 + estimate.part27 + estimate.part28 + estimate.part27)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
+                ("estimate.part30", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
                     "estimate.part31",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (estimate.part18 + fitted.nest_access *"
-                        " float(cdiv(estimate.part3, estimate.part23) + estimate.part26 + estimate.part27) +"
-                        " fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
-                        " (estimate.part18 + fitted.nest_access *"
-                        " float(estimate.part26 + estimate.part27 + cdiv(estimate.part3, estimate.part23) +"
-                        " cdiv(estimate.part3, max(min(min(estimate.part21 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part21 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (26 + (1 if N > 0 else 0))) +"
-                        " fitted.nest_access * 0.0 + fitted.nest_shuffle * (0.0 + estimate.part30 + estimate.part30)))"
+                        "estimate.part1 + 1.0 * estimate.part1 *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part1 * min(estimate.part29 / estimate.part30, 1.0), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part32", "cdiv(N + (estimate.part5 - 1), tile.n)"),
+                (
+                    "estimate.part33",
+                    (
+                        "estimate.part27 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part26 if folded2.x == 1 else 1.0), estimate.part25 *"
+                        " (estimate.part26 if estimate.part25 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part34",
                     (
-                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                        "estimate.part27 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part26 if folded2.dy == 1 else 1.0), estimate.part25 *"
+                        " (estimate.part26 if estimate.part25 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
-                ("estimate.part33", "float(cdiv(N, tile.n)) * (estimate.part32 + fitted.nest_shuffle_latency * 0.0)"),
-                ("estimate.part34", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part35", "float(min(N * M, M * N) * bytes_of(T))"),
+                (
+                    "estimate.part35",
+                    (
+                        "estimate.part28 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part25 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part36",
                     (
-                        "estimate.part2 + max(fitted.nest_registers * float(estimate.part3) + float(estimate.part3),"
-                        " fitted.nest_registers * float(estimate.part3 + estimate.part3) + float(estimate.part3))"
+                        "(0.0 + float(estimate.part32) * (0.0 + estimate.part33 + estimate.part34 + estimate.part35) +"
+                        " float(estimate.part32) * (0.0 + estimate.part34 + estimate.part35 + estimate.part33 +"
+                        " estimate.part27 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part26 if folded2.dx == 1 else 1.0), estimate.part25 *"
+                        " (estimate.part26 if estimate.part25 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
+                        " else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part32, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part37",
+                    "fitted.nest_peeled * float(estimate.part12 * estimate.part13) if estimate.part5 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part38",
                     (
-                        "max(min(min(rate.registers // (min(min(estimate.part36, 255.0), estimate.part5) *"
-                        " float(config.warps * gpu.warp_size)), estimate.part6), 32.0), 1.0)"
+                        "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9)) +"
+                        " estimate.part37"
                     ),
                 ),
-                ("estimate.part38", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
-                ("estimate.part39", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
+                ("estimate.part39", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part40",
-                    (
-                        "0.0 + float(estimate.part39) * (0.0 + estimate.part13) + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part14 + estimate.part13) + 1.0 *"
-                        " (0.0 + estimate.part15 * max(32.0 /"
-                        " ((estimate.part10 if stride1.dw == 1 else 1.0) * float(bytes_of(W))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part36 -"
-                        " min(min(estimate.part36, 255.0), estimate.part5)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part39, cdiv(M, tile.m), 1)))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part13)",
                 ),
                 (
                     "estimate.part41",
-                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part17)) +"
+                        " estimate.part37 + (0.0 if min(estimate.part17, estimate.part39) =="
+                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part40)"
+                    ),
                 ),
                 (
                     "estimate.part42",
                     (
-                        "cdiv(estimate.part3, max(min(min(estimate.part41 if estimate.part19"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part41 if estimate.part22"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))"
+                        "fitted.nest_access * float(cdiv(estimate.part12, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part9, estimate.part10), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))"
                     ),
                 ),
                 (
                     "estimate.part43",
-                    (
-                        "max(min(min(estimate.part41 if estimate.part24"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part41 if estimate.part25"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0)",
                 ),
                 (
                     "estimate.part44",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part43, estimate.part28), 1)))",
+                    (
+                        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part8)"
+                    ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part43, estimate.part28), 1), tile.n))"
+                        "float(estimate.part13) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, estimate.part11))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part11) >"
+                        " min(gpu.warp_size, estimate.part11) else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part39) *"
-                        " (float(estimate.part3 * 3) + fitted.nest_access * float(estimate.part42) +"
-                        " fitted.nest_shuffle * 0.0) + float(cdiv(M, tile.m)) *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part3 * 5) +"
-                        " fitted.nest_access * float(cdiv(estimate.part3, estimate.part43) + estimate.part42) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part44, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part44)))) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part41 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.dw == 1 else 1, tile.n))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * estimate.part45, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part45)))))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part32) *"
+                        " (fitted.nest_issue * float(estimate.part12 * 3 + estimate.part12 * estimate.part13 * 9) +"
+                        " (0.0 + estimate.part38 + estimate.part41 + estimate.part42) + 0.0 + estimate.part43) +"
+                        " float(estimate.part32) * (fitted.nest_issue *"
+                        " float(estimate.part12 * 3 + estimate.part12 * estimate.part13 * 7) +"
+                        " (0.0 + estimate.part41 + estimate.part42 + estimate.part38 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part44)) +"
+                        " estimate.part37 + (0.0 if min(estimate.part44, estimate.part39) =="
+                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part40))) + 0.0 +"
+                        " estimate.part43) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part13 * (26 + (1 if N > 0 else 0))) + 0.0 +"
+                        " (0.0 + estimate.part45 + estimate.part45) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_instruction_latency", "2.0"),
+                (
+                    "estimate.part47",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "float(estimate.part32) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1))))"
+                    ),
+                ),
+                ("estimate.part49", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part50", "0.0 + estimate.part48 + estimate.part48 + 1.0 * (0.0 / estimate.part49)"),
+                ("estimate.part51", "log2(float(min(config.warps * gpu.warp_size, estimate.part11)))"),
+                ("estimate.part52", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part53",
+                    (
+                        "(max(estimate.part30 / estimate.part29, 1.0) *"
+                        " (estimate.part50 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + estimate.part51 + estimate.part51)) * fitted.nest_shuffle_latency +"
+                        " estimate.part46 * estimate.part52 + estimate.part36) +"
+                        " max(max(estimate.part30 / estimate.part29, 1.0) * estimate.part50 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part54", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part55", "float(min(N * M, M * N) * bytes_of(T))"),
+                (
+                    "estimate.part56",
+                    (
+                        "estimate.part55 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "max(min(min(estimate.part57 if estimate.part15"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part57 if estimate.part16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part59", "cdiv(tile.n, max(min(estimate.part58, estimate.part10), 1))"),
+                ("estimate.part60", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part59))"),
+                (
+                    "estimate.part61",
+                    (
+                        "max(min(min(estimate.part57 if estimate.part2"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part57 if estimate.part7 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part58, estimate.part10), 1), tile.n))"
+                    ),
+                ),
+                ("estimate.part63", "float(estimate.part60 * cdiv(tile.m, estimate.part62))"),
+                (
+                    "estimate.part64",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part63"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part60)) +"
+                        " max(0.0 + estimate.part64 + estimate.part63 + fitted.nest_registers * estimate.part63, 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part63 + estimate.part64 + estimate.part63 + fitted.nest_registers *"
+                        " estimate.part63)"
+                    ),
+                ),
+                ("estimate.part66", "config.stages if max(min(estimate.part58, estimate.part10), 1) > 1 else 1"),
+                (
+                    "estimate.part67",
+                    (
+                        "max(min(min(min(rate.registers / min(min(estimate.part65, 255.0), estimate.part23),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part66 - 1) * (0.0 + estimate.part27), 0.0 *"
+                        " (0.0 + estimate.part27 + estimate.part27)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part68", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
+                ("estimate.part69", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
+                (
+                    "estimate.part70",
+                    (
+                        "(0.0 + float(estimate.part69) * (0.0 + estimate.part33) + float(cdiv(M, tile.m)) *"
+                        " (0.0 + estimate.part34 + estimate.part33) + 1.0 *"
+                        " (0.0 + estimate.part28 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part25 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part65 -"
+                        " min(min(estimate.part65, 255.0), estimate.part23)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part69, cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62),"
+                        " estimate.part61)) + (0.0 if min(estimate.part61, estimate.part39) =="
+                        " max(min(estimate.part58, estimate.part10), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "min(min(estimate.part57 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.dw == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part58, estimate.part10), 1), tile.n))",
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part69) *"
+                        " (fitted.nest_issue * float(estimate.part60 * cdiv(tile.m, estimate.part62) * 4) +"
+                        " (0.0 + estimate.part71) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part66 > 1 else 0.0))) +"
+                        " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.m, estimate.part62) * 17 + estimate.part60 * cdiv(tile.m, estimate.part62) *"
+                        " 6) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62), estimate.part58)) +"
+                        " estimate.part71) + (0.0 + float(cdiv(tile.m, estimate.part62)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part59))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part59) >"
+                        " min(gpu.warp_size, estimate.part59) else 0.0))) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part72)) +"
+                        " (0.0 if min(estimate.part72, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part58, estimate.part10), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)))) +"
+                        " (0.0 + float(estimate.part60) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part73)) +"
+                        " (fitted.nest_across_warps if estimate.part62 > estimate.part73 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part75",
+                    (
+                        "float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part74 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part76",
+                    (
+                        "0.0 + float(estimate.part69) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66 - 1)))) + float(cdiv(M, tile.m))"
+                        " * (1.0 / estimate.part49) + 1.0 * (0.0 / estimate.part49)"
+                    ),
+                ),
+                (
+                    "estimate.part77",
+                    (
+                        "(max(estimate.part68 / estimate.part67, 1.0) *"
+                        " (estimate.part76 * fitted.nest_memory_latency +"
+                        " (0.0 + float(cdiv(M, tile.m)) *"
+                        " (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part59)))) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part62)))) * fitted.nest_shuffle_latency + estimate.part74 *"
+                        " estimate.part52 + estimate.part70) +"
+                        " max(max(estimate.part68 / estimate.part67, 1.0) * estimate.part76 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part78", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1228,7 +2068,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -1246,12 +2086,44 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "gemma",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",

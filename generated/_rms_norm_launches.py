@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm",
-    digest="59e780b58fd7",
+    digest="49ade23da7c0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,58 +35,79 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="b577e0a64216",
-            preferred=(
-                "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
-            ),
+            digest="55de22cb6783",
+            preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
-                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))"),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 16, 64),
+                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
+                ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (2, 4, 8, 16),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 3"
+                        " if launch.elements <= 4096 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+                        " - 1), tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part1 + max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) /"
-                " rate.memory, float(cdiv(estimate.part2, gpu.sms)) * estimate.part11 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part2, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part9, 255.0), estimate.part10) *"
-                " float(config.warps * gpu.warp_size)), estimate.part19), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part3 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 * estimate.part20 + estimate.part11 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part2) * fitted.nest_dispatch / rate.clock)) +"
+                " (0.0 + estimate.part1 + (0.0 + estimate.part2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
+                " estimate.part23, estimate.part27, estimate.part32, estimate.part33) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part23 + estimate.part27 + estimate.part32 + estimate.part33)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part1 + max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + float(N * bytes_of(W)) + estimate.part1) / rate.memory,"
-                " float(cdiv(estimate.part21, gpu.sms)) * estimate.part24 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part21, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part21, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part23, 255.0), estimate.part10) *"
-                " float(config.warps * gpu.warp_size)), estimate.part19), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part27)))) + estimate.part28 * estimate.part20 + estimate.part24 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part21) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0),"
+                " 0.0) + estimate.part34 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0),"
+                " 0.0) + float(N * bytes_of(W)) + (0.0 + estimate.part1)) / rate.memory, estimate.part51,"
+                " estimate.part56, estimate.part59, estimate.part60) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part51 + estimate.part56 + estimate.part59 + estimate.part60))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -94,42 +115,29 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part3", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                (
-                    "estimate.part7",
-                    (
-                        "0.0 + estimate.part6 * max(32.0 /"
-                        " (max(estimate.part5 if folded2.x == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
-                ),
-                ("estimate.part8", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part9",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part8) + float(estimate.part8))"
-                    ),
-                ),
-                ("estimate.part10", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part2", "float(split.n * M * 4)"),
+                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part4", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
+                ("estimate.part5", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
+                ("estimate.part6", "16 // bytes_of(T) if estimate.part4 and estimate.part5 else 1"),
+                ("estimate.part7", "cdiv(cdiv(N + (estimate.part6 - 1), tile.n), split.n)"),
+                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
                 (
                     "estimate.part11",
                     (
-                        "0.0 + estimate.part3 * estimate.part7 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
-                        " max(32.0 / ((estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part9 -"
-                        " min(min(estimate.part9, 255.0), estimate.part10)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                        "0.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if folded2.x == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 ("estimate.part12", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part13", "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"),
+                (
+                    "estimate.part13",
+                    "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 and estimate.part6 <= 1 else 1",
+                ),
                 ("estimate.part14", "gcd(16, folded2.x, N) < 16"),
                 (
                     "estimate.part15",
@@ -137,128 +145,291 @@ DESCRIPTION = runtime.Description(
                         "max(min(min(estimate.part13 if estimate.part12"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
                         " min(min(estimate.part13 if estimate.part14"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " min(estimate.part6, 16 // bytes_of(T)))"
                     ),
                 ),
+                ("estimate.part16", "max(min(estimate.part15, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.n)))",
+                ),
+                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part16))"),
+                ("estimate.part19", "float(cdiv(tile.n, estimate.part18) * estimate.part17)"),
+                (
+                    "estimate.part20",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part19 + estimate.part19 + fitted.nest_registers * estimate.part19)"
+                    ),
+                ),
+                ("estimate.part21", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part22",
+                    (
+                        "(0.0 + float(estimate.part7) * estimate.part11 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part20 - min(min(estimate.part20, 255.0), estimate.part21)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part7, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part23", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part22 / rate.clock"),
+                ("estimate.part24", "config.stages if estimate.part16 > 1 else 1"),
+                (
+                    "estimate.part25",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part17",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part15, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (float(estimate.part8 * 3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part8, estimate.part15)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " estimate.part16)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part17)))))"
-                    ),
-                ),
-                ("estimate.part19", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part20", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part21", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part22", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part8 + estimate.part22 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "0.0 + 1.0 * (estimate.part7 + 1.0 * float(max(split.n, 1)) * estimate.part5 * 4.0 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part5 * (float(max(split.n, 1))"
-                        " if estimate.part5 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part4 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part4 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part6 * max(32.0 / (max(estimate.part5 if folded2.y == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part10)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
-                (
                     "estimate.part26",
                     (
-                        "max(min(min(estimate.part25 if estimate.part12"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part25 if estimate.part14"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part18) * estimate.part17 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part17,"
+                        " estimate.part15)) + (fitted.nest_peeled * estimate.part19 if estimate.part6 > 1 else 0.0)))"
+                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part24 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17)))) +"
+                        " (0.0 + float(estimate.part17) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part16)))) +"
+                        " (fitted.nest_across_warps if estimate.part18 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part16)) else 0.0))) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part26,"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) * 2 + estimate.part8 *"
-                        " (3 + (1 if gemma else 0) + (2 if not gemma else 0)) + estimate.part22 * 2) +"
-                        " fitted.nest_access * float(cdiv(estimate.part8, estimate.part26) +"
-                        " cdiv(estimate.part22, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part16)) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part25 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) +"
-                        " cdiv(estimate.part8, max(min(min(estimate.part25 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part25 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part27, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part27)))))"
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part20, 255.0), estimate.part21),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
+                ("estimate.part29", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part30",
                     (
-                        "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576"
-                        " and N * bytes_of(T) <= 524288 else 0"
+                        "0.0 + float(estimate.part7) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part29)"
                     ),
                 ),
+                ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part32",
+                    (
+                        "(estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part26 * estimate.part31 + estimate.part22) +"
+                        " max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part33", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part34", "float(min(M * split.n, split.n * M) * 4)"),
+                (
+                    "estimate.part35",
+                    (
+                        "16 // bytes_of(T) if estimate.part4 and estimate.part5 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
+                ("estimate.part36", "tiles(M, tile.m) * tiles(N + (estimate.part35 - 1), tile.n)"),
+                ("estimate.part37", "1.0 * float(max(split.n, 1)) * estimate.part9 * 4.0"),
+                ("estimate.part38", "1.0 * estimate.part8 * float(bytes_of(W))"),
+                (
+                    "estimate.part39",
+                    (
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                        " and estimate.part35 <= 1 else 1"
+                    ),
+                ),
+                ("estimate.part40", "min(estimate.part35, 16 // bytes_of(T))"),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(estimate.part39 if estimate.part12"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part39 if estimate.part14"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part40)"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(estimate.part41, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part43", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part42)))"),
+                (
+                    "estimate.part44",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.n)))",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part25)"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part42))",
+                ),
+                ("estimate.part47", "cdiv(next_power_of_2(split.n), estimate.part46) * estimate.part44"),
+                (
+                    "estimate.part48",
+                    (
+                        "min(min(estimate.part39 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part41 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part43 * estimate.part44) +"
+                        " (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * float(estimate.part47) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part43 * estimate.part44, estimate.part47, estimate.part43))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "(0.0 + 1.0 * (estimate.part11 + estimate.part37 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.n, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part38 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part8 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part10 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part9 if folded2.y == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0)"
+                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49 - min(min(estimate.part49, 255.0), estimate.part21)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part51", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part50 / rate.clock"),
+                (
+                    "estimate.part52",
+                    "fitted.nest_peeled * float(estimate.part43 * estimate.part44) if estimate.part35 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(estimate.part39 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part39 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
+                        " estimate.part40)"
+                    ),
+                ),
+                ("estimate.part54", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part42))"),
+                (
+                    "estimate.part55",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part44 * 17 + estimate.part43 * 2 + estimate.part43 *"
+                        " estimate.part44 * (3 + (1 if gemma else 0) + (2 if not gemma else 0)) + estimate.part47 * 3)"
+                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part43 * estimate.part44,"
+                        " estimate.part41)) + estimate.part52) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part45)) +"
+                        " (0.0 if min(estimate.part45, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part43, estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part42"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part43 * estimate.part44, estimate.part53)) +"
+                        " estimate.part52 + (0.0 if min(estimate.part53,"
+                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part42"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part43 * estimate.part44)))) +"
+                        " (0.0 + float(estimate.part44) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
+                        " (fitted.nest_across_warps if estimate.part46 > estimate.part54 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "float(cdiv(estimate.part36, gpu.sms) * config.warps * gpu.warp_size) * estimate.part55 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part49, 255.0), estimate.part21),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part10 + estimate.part37 + estimate.part38), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part58", "0.0 + 1.0 * (1.0 / estimate.part29)"),
+                (
+                    "estimate.part59",
+                    (
+                        "(estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part55 * estimate.part31 + estimate.part50) +"
+                        " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part60", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.238"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -273,7 +444,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
@@ -287,32 +458,100 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1", "tile.n", "cdiv(tile.n, 16)",
-                        "tiles(N, tile.n) == split.n", "config.stages", "divides(tile.n, N)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "rms_norm_split",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "y", "partial_sum"),
-                    scalars=("eps",),
-                    values=(
-                        "tiles(N, tile.n)",
+                        "tiles(split.n, 1)",
                         "N",
                         "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
+                        "config.overlap",
+                        (
+                            "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " else 1) <= 1 else 1"
+                        ),
                         "tile.n",
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "cdiv(tile.n, 16)",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " else 1) - 1), tile.n) == split.n"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " else 1, gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " else 1) <= 1 else 1)"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "rms_norm_split",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
+                        " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "w", "y", "partial_sum"),
+                    scalars=("eps",),
+                    values=(
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n)"
+                        ),
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
+                        "tile.n",
+                        (
+                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "config.overlap",
                         "cdiv(tile.n, 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                         "dtype(T)",
@@ -323,134 +562,238 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="0f7a11a0f1ba",
-            preferred="next_power_of_2(N) <= 16384",
+            digest="25173c8d8b12",
+            preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 16, 64),
                     "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
+                            " gpu.tile // 2 // next_power_of_2(N)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (2, 4, 8, 16),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(estimate.part0 + N * bytes_of(W) + estimate.part0) /"
-                " rate.memory, estimate.part1 * estimate.part9 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part1 / max(min(min(rate.registers //"
-                " (estimate.part8 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part12)))) + estimate.part13 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part9 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (estimate.part0 + float(N * bytes_of(W)) + estimate.part0) /"
+                " rate.memory, estimate.part1 * estimate.part16 / rate.clock, estimate.part21, estimate.part24,"
+                " estimate.part25) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part1 * estimate.part16 / rate.clock + estimate.part21 + estimate.part24 +"
+                " estimate.part25))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
-                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "1.0 * float(max(N, 1))"),
                 ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part6", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part7",
-                    "16.0 + (fitted.nest_registers * float(estimate.part5 + estimate.part6) + 0.0) + 1.0",
+                    "estimate.part5",
+                    (
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                    ),
                 ),
                 (
+                    "estimate.part6",
+                    (
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                        " and estimate.part5 <= 1 else 1"
+                    ),
+                ),
+                ("estimate.part7", "min(estimate.part5, 16 // bytes_of(T))"),
+                (
                     "estimate.part8",
-                    "min(min(estimate.part7, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)), estimate.part7)"
+                    ),
                 ),
                 (
                     "estimate.part9",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " max(32.0 / (max(estimate.part3 if folded2.x == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x)"
-                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part2 *"
-                        " float(bytes_of(W)) * max(32.0 /"
-                        " ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) + estimate.part4"
-                        " * max(32.0 / (max(estimate.part3 if folded2.y == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.y)"
-                        " else 1.0) if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes"
-                        " * ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
+                    "max(min(estimate.part8, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part10", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
                 (
                     "estimate.part11",
                     (
-                        "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
+                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part5 - 1 == 0"
+                        " else next_power_of_2(N), estimate.part10)"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part11,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        " next_power_of_2(N))))"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part6 * 2 + estimate.part5"
-                        " * (5 + (1 if gemma else 0) + (2 if not gemma else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part11) +"
-                        " cdiv(estimate.part6, min(min(estimate.part10 if gcd(16, N) < 16"
-                        " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N))) +"
-                        " cdiv(estimate.part5, max(min(min(estimate.part10 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part12, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part12)))))"
+                        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part14",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11 * estimate.part12, estimate.part11))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part2 *"
+                        " float(bytes_of(W)) * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0), float(max(N, 1)) *"
+                        " (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0) if stride1.y == 1"
+                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "fitted.nest_peeled * float(estimate.part11 * estimate.part12) if estimate.part5 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N)), estimate.part7)"
+                    ),
+                ),
+                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
+                (
+                    "estimate.part20",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * 17 + estimate.part11 * 2 + estimate.part11 *"
+                        " estimate.part12 * (6 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part8))"
+                        " + estimate.part17) + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part13)) +"
+                        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
+                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part11 * estimate.part12, estimate.part18)) + estimate.part17 +"
+                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(N) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11 * estimate.part12)))) +"
+                        " (0.0 + float(estimate.part12) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part19 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part4 + estimate.part2 * float(bytes_of(W))), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part24",
+                    (
+                        "(estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part16) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part25", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -463,7 +806,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -478,11 +821,59 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "next_power_of_2(N)",
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
-                        "divides(next_power_of_2(N), N)",
+                        (
+                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
+                        (
+                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N), N)"
+                        ),
+                        (
+                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)"
+                        ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                         "dtype(T)",
@@ -493,172 +884,289 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="e9cc89d108da",
-            preferred="True",
+            digest="b06ad5a260ad",
+            preferred="N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "launch.l2_tile if launch.l2_tile else fit(N, 2 * gpu.tile)",
+                    "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
-                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))"),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 16, 64),
+                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
+                ),
                 runtime.Knob(
                     "warps",
                     (2, 4, 8, 16),
-                    (
-                        "32 if launch.elements == launch.l2_tile"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4),
-                    "1 if launch.elements == launch.l2_tile else 3 if launch.elements <= 8192 else 1",
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1 else 3"
+                        " if launch.elements <= 8192 else 1"
+                    ),
                 ),
                 runtime.Knob(
                     "cache",
                     ("default", "stream", "bypass"),
-                    "'bypass' if launch.elements == launch.l2_tile else 'default'",
+                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
+                        " > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + estimate.part0 *"
+                " (estimate.part0 + 1.0 * estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) + float(N * bytes_of(W)) +"
-                " estimate.part0) / rate.memory, estimate.part5 * estimate.part10 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part14"
-                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part15 + estimate.part15 + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part13)))) + estimate.part14 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " max(estimate.part0 * min(estimate.part18 / estimate.part19, 1.0), 1.0), 0.0)) +"
+                " float(N * bytes_of(W)) + (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 /"
+                " rate.clock, estimate.part27, estimate.part30, estimate.part31) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part27 + estimate.part30 +"
+                " estimate.part31))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part1",
+                    (
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
                 (
                     "estimate.part2",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1),"
-                        " fitted.nest_registers * float(estimate.part1 + cdiv(tile.n, config.warps * gpu.warp_size)) +"
-                        " 0.0)"
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                        " and estimate.part1 <= 1 else 1"
                     ),
                 ),
-                (
-                    "estimate.part3",
-                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
                 (
                     "estimate.part4",
                     (
-                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part3)"
                     ),
                 ),
-                ("estimate.part5", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                ("estimate.part5", "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))"),
+                (
+                    "estimate.part7",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
+                ),
+                ("estimate.part8", "float(cdiv(tile.n, estimate.part6) * estimate.part7)"),
                 (
                     "estimate.part9",
                     (
-                        "0.0 + estimate.part8 * max(32.0 /"
-                        " (max(estimate.part7 if folded2.x == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part8"
                     ),
                 ),
                 (
                     "estimate.part10",
                     (
-                        "0.0 + float(cdiv(N, tile.n)) * estimate.part9 + float(cdiv(N, tile.n)) *"
-                        " (estimate.part9 + 1.0 * estimate.part6 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part8 * max(32.0 / (max(estimate.part7 if folded2.y == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(N, tile.n), 1)))"
+                        "min(min(estimate.part2 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
-                ("estimate.part11", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
+                (
+                    "estimate.part11",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(estimate.part9 + estimate.part8 + fitted.nest_registers * estimate.part8, estimate.part9"
+                        " + (float(bytes_of(W)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.n, estimate.part6)) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(tile.n, estimate.part6) * estimate.part7, cdiv(tile.n, estimate.part6))))"
+                    ),
+                ),
                 (
                     "estimate.part12",
+                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part13", "config.stages if estimate.part5 > 1 else 1"),
+                ("estimate.part14", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part15", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part16", "1.0 * estimate.part14 * estimate.part15 * float(bytes_of(T))"),
+                ("estimate.part17", "1.0 * estimate.part14 * float(bytes_of(W))"),
+                (
+                    "estimate.part18",
                     (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part11 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        "max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part13 - 1) * (0.0 + estimate.part16), float(estimate.part13 - 1)"
+                        " * (0.0 + estimate.part16 + estimate.part17)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part19", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part20", "cdiv(N + (estimate.part1 - 1), tile.n)"),
+                (
+                    "estimate.part21",
+                    (
+                        "0.0 + estimate.part16 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15 if folded2.x == 1 else 1.0), estimate.part14 *"
+                        " (estimate.part15 if estimate.part14 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part22",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part12, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "(0.0 + float(estimate.part20) * estimate.part21 + float(estimate.part20) *"
+                        " (estimate.part21 + estimate.part17 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part14 if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W)))) * (fitted.nest_l1_hit"
+                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part16 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part15 if folded2.y == 1 else 1.0),"
+                        " estimate.part14 * (estimate.part15 if estimate.part14 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part20, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part23", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
+                (
+                    "estimate.part24",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
+                        " estimate.part4)) + estimate.part23)"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part25",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part1 * 3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(N, tile.n)) * (float(cdiv(tile.n, config.warps * gpu.warp_size) * 2 +"
-                        " estimate.part1 * (3 + (1 if gemma else 0) + (2 if not gemma else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part12) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part11 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)) +"
-                        " cdiv(estimate.part1, max(min(min(estimate.part11 if gcd(16, stride1.y, M) < 16"
+                        "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part11 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17) + fitted.nest_access * 0.0 +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part13, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part13)))))"
+                        " min(min(estimate.part2 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
+                        " estimate.part3)"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part26",
                     (
-                        "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                        " fitted.nest_shuffle_latency * 0.0)"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part20) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 4) +"
+                        " estimate.part24 + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part13 > 1 else 0.0))) + float(estimate.part20) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * 2 + cdiv(tile.n, estimate.part6) *"
+                        " estimate.part7 * (3 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
+                        " (estimate.part24 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.n, estimate.part6), estimate.part10)) +"
+                        " (0.0 if min(estimate.part10, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6))))"
+                        " + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
+                        " estimate.part25)) + estimate.part23 +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
+                        " estimate.part5 else fitted.nest_conversion + fitted.nest_converted * estimate.part8))) + 0.0"
+                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part13 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(estimate.part7 * 17) + 0.0 +"
+                        " (0.0 + float(estimate.part7) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
+                        " (fitted.nest_across_warps if estimate.part6 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0))) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part27",
                     (
-                        "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576"
-                        " and N * bytes_of(T) <= 524288 else 0"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
+                (
+                    "estimate.part28",
+                    (
+                        "float(estimate.part20) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part13 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "0.0 + estimate.part28 + estimate.part28 + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "(max(estimate.part19 / estimate.part18, 1.0) *"
+                        " (estimate.part29 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part22) + max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part29 - 1.0,"
+                        " 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -672,7 +1180,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -688,11 +1196,36 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        (
+                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                         "dtype(T)",

@@ -37,8 +37,8 @@ def rope_tiled(
     pos_stride_0, table_stride_0, table_stride_1,
     i_tiles, h_tiles, R, N, H, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, neox: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, neox: tl.constexpr, I_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each program computes one tile. Writes x."""
     pid = tl.program_id(0).to(INT)
@@ -52,19 +52,20 @@ def rope_tiled(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = (i < kl.multiple_of(R, ALIGN)) | EVEN_I
     if OVERLAP == "prefetch":
-        i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
 
-        # let a = i if neox else 2 * i
-        a = i_sector if neox else 2 * i_sector
-        x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + a * x_stride_2
-        kl.prefetch(x_ptrs, t_mask & h_mask & (i_sector < kl.multiple_of(R, ALIGN)))
-        pos_ptrs = pos_ptr + t * pos_stride_0
-        kl.prefetch(pos_ptrs, t_mask)
+            # let a = i if neox else 2 * i
+            a = i_sector if neox else 2 * i_sector
+            x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + a * x_stride_2
+            kl.prefetch(x_ptrs, t_mask & h_mask & (i_sector < kl.multiple_of(R, ALIGN)))
+            pos_ptrs = pos_ptr + t * pos_stride_0
+            kl.prefetch(pos_ptrs, t_mask)
 
-        # let b = i + R if neox else 2 * i + 1
-        b = i_sector + kl.multiple_of(R, ALIGN) if neox else 2 * i_sector + 1
-        x_b_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + b * x_stride_2
-        kl.prefetch(x_b_ptrs, t_mask & h_mask & (i_sector < kl.multiple_of(R, ALIGN)))
+            # let b = i + R if neox else 2 * i + 1
+            b = i_sector + kl.multiple_of(R, ALIGN) if neox else 2 * i_sector + 1
+            x_b_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + b * x_stride_2
+            kl.prefetch(x_b_ptrs, t_mask & h_mask & (i_sector < kl.multiple_of(R, ALIGN)))
     kl.pdl_wait(OVERLAP)
     i_pairs = 2 * (pid_i * BLOCK_I) + tl.arange(0, 2 * BLOCK_I).to(INT)[None, None, :]
     x_pair_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + i_pairs * x_stride_2
@@ -125,4 +126,4 @@ def rope_tiled(
         tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="6644aa29de8c")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="c43b17f72803")

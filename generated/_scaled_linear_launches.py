@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="0e152ff2b386",
+    digest="f61aac4af525",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="2119a8a124bb",
+            digest="43da69269d46",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
@@ -256,9 +256,10 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory * float(M * K + N * K + M * N * 2) /"
-                " rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
-                " rate.clock if config.tail == 'halved' else 0.0) +"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(M * K) + 1.0 * float(N * K) + 1.0 * float(M * N * 2)) / rate.memory)) +"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
@@ -613,6 +614,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -640,6 +642,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
@@ -859,7 +862,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="084fb8dd46e9",
+            digest="84591431522f",
             applies=(
                 "gpu.capability == 90 and Q != 'i8' and gpu.tma"
                 " and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
@@ -985,7 +988,8 @@ DESCRIPTION = runtime.Description(
                 " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0"
                 " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                 " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) / rate.clock,"
-                " fitted.gemm_memory * float(M * K + N * K + M * N * 2) / rate.memory))"
+                " fitted.gemm_memory * (0.0 + 1.0 * float(M * K) + 1.0 * float(N * K) + 1.0 * float(M * N * 2)) /"
+                " rate.memory))"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -1145,6 +1149,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
@@ -1172,6 +1177,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
@@ -1275,7 +1281,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ca8c20a45df6",
+            digest="533c8f899bbc",
             applies="not (K < 131072 or Q != 'i8')",
             preferred="True",
             knobs=(
@@ -1291,142 +1297,256 @@ DESCRIPTION = runtime.Description(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k))",
+                    alternatives=(
+                        "fit(N, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k), 256))",
+                        "fit(N, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k), 64))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k), M *"
+                            " cdiv(N, tile.n) // (2 * gpu.sms)))"
+                        ),
+                        "fit(M, 4 * min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * tile.k > 16384 * gpu.sms"
+                        " or cdiv(K, tile.k) > 2) and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * tile.k <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(M * K + N * K + M * 4 + N * 4 + M * N * 2) / rate.memory,"
-                " float(cdiv(estimate.part0, gpu.sms)) * estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part0, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(cdiv(K, tile.k)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * K) + float(N * K) + float(M * 4) + float(N * 4) +"
+                " (0.0 + float(M * N * 2))) / rate.memory, estimate.part21, estimate.part25, estimate.part28,"
+                " estimate.part29) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part21 + estimate.part25 + estimate.part28 + estimate.part29))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
                 ("estimate.part0", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("estimate.part1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part3", "1.0 * estimate.part1 * estimate.part2 * 1.0"),
+                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part5", "1.0 * estimate.part1 * estimate.part4 * 1.0"),
                 (
-                    "estimate.part4",
-                    "cdiv(tile.m, config.warps * gpu.warp_size) + cdiv(tile.n, config.warps * gpu.warp_size)",
+                    "estimate.part6",
+                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4) if stride1.x_scale == 1 else 1, tile.m)",
                 ),
-                ("estimate.part5", "cdiv(tile.k * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part6", "cdiv(tile.k * tile.n, config.warps * gpu.warp_size)"),
-                ("estimate.part7", "cdiv(tile.k * tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part8",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part4) + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part5 + estimate.part6) + float(estimate.part7))"
-                    ),
-                ),
+                ("estimate.part7", "gcd(16, K, N, stride2.x, stride2.w, stride2.y)"),
+                ("estimate.part8", "estimate.part7 if estimate.part7 < 16 else 1"),
                 (
                     "estimate.part9",
-                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part10",
                     (
-                        "0.0 + float(cdiv(K, tile.k)) * (0.0 + 1.0 * estimate.part1 * estimate.part2 * 1.0 *"
-                        " max(32.0 / (max(estimate.part2 if stride2.x == 1"
-                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * 1.0), 1.0) + 1.0 * estimate.part1 * estimate.part3 * 1.0 *"
-                        " max(32.0 / (max(estimate.part3 if stride2.w == 1"
-                        " else 1.0, estimate.part1 * (estimate.part3 if estimate.part1 >= float(stride2.w) else 1.0)"
-                        " if stride1.w == 1 else 1.0) * 1.0), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part2 * 4.0 *"
-                        " max(32.0 / ((estimate.part2 if stride1.x_scale == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part3 * 4.0 * max(32.0 / ((estimate.part3 if stride1.w_scale == 1 else 1.0) * 4.0),"
-                        " 1.0) + 1.0 * estimate.part3 * estimate.part2 * 2.0 *"
-                        " max(32.0 / (max(estimate.part2 if stride2.y == 1"
-                        " else 1.0, estimate.part3 * (estimate.part2 if estimate.part3 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.k), 1)))"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, K, N, stride2.x, stride2.w, stride2.y)"),
-                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16)"
+                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16)"
                         " if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.x, K) < 16 else gcd(16, stride2.x, K), 16)"
+                        " min(min(estimate.part8 if gcd(16, stride2.x, K) < 16 else gcd(16, stride2.x, K), 16)"
                         " if stride1.x == 1 else 1, tile.k))"
                     ),
                 ),
-                ("estimate.part14", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part10",
+                    "max(min(estimate.part9, tile.m * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part11",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n * tile.k)))",
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 4)"
+                        " if stride1.w_scale == 1 else 1, tile.n)"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.k)))",
+                ),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part10))"),
                 (
                     "estimate.part15",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.k, max(min(estimate.part13,"
-                        " cdiv(tile.m * tile.n * tile.k, config.warps * gpu.warp_size)), 1)))"
+                        "max(min(min(estimate.part8 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
+                        " if stride2.w == 1 else 1, tile.n),"
+                        " min(min(estimate.part8 if gcd(16, stride2.w, K) < 16 else gcd(16, stride2.w, K), 16)"
+                        " if stride1.w == 1 else 1, tile.k))"
+                    ),
+                ),
+                ("estimate.part16", "float(cdiv(tile.k, estimate.part14) * estimate.part13)"),
+                ("estimate.part17", "cdiv(tile.k, estimate.part14) * estimate.part13 * estimate.part11"),
+                (
+                    "estimate.part18",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11, estimate.part13, estimate.part13 * estimate.part11))) +"
+                        " (0.0 + (0.25 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.k, estimate.part14) * estimate.part11) +"
+                        " (0.25 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
+                        " float(estimate.part17) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.k, estimate.part14) * estimate.part11, cdiv(tile.k, estimate.part14) *"
+                        " estimate.part13)))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
-                        " (float(estimate.part7 * 3 + estimate.part5 + estimate.part6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part13) +"
-                        " cdiv(estimate.part6, max(min(min(estimate.part12 if gcd(16, stride1.w, N) < 16"
-                        " else gcd(16, stride1.w, N), 16) if stride2.w == 1 else 1, tile.n),"
-                        " min(min(estimate.part12 if gcd(16, stride2.w, K) < 16 else gcd(16, stride2.w, K), 16)"
-                        " if stride1.w == 1 else 1, tile.k)))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(estimate.part4 + estimate.part14 * 4) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4) if stride1.x_scale == 1"
-                        " else 1, tile.m)) + cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(min(estimate.part12 if gcd(16, N) < 16 else gcd(16, N), 16, 4)"
-                        " if stride1.w_scale == 1 else 1, tile.n)) +"
-                        " cdiv(estimate.part14, max(min(min(estimate.part12 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 8) if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.y, N) < 16 else gcd(16, stride2.y, N), 16, 8)"
-                        " if stride1.y == 1 else 1, tile.n)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part15)))))"
+                        "(0.0 + float(cdiv(K, tile.k)) * (0.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if stride2.x == 1 else 1.0),"
+                        " estimate.part1 * (estimate.part2 if estimate.part1 >= float(stride2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * 1.0)) *"
+                        " (fitted.nest_l1_hit if float(M * K) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part5 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part4 if stride2.w == 1 else 1.0), estimate.part1 *"
+                        " (estimate.part4 if estimate.part1 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
+                        " * 1.0)) * (fitted.nest_l1_hit if float(N * K) <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " 1.0 * (0.0 + 1.0 * estimate.part2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if stride1.x_scale == 1 else 1.0) *"
+                        " 4.0)) * (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) + 1.0"
+                        " * estimate.part4 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4 if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(N * 4) <= float(gpu.shared_bytes // 2) else 1.0) + 1.0 *"
+                        " estimate.part4 * estimate.part2 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.y == 1 else 1.0),"
+                        " estimate.part4 * (estimate.part2 if estimate.part4 >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.k), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("estimate.part21", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part20 / rate.clock"),
+                ("estimate.part22", "config.stages if estimate.part10 > 1 else 1"),
+                (
+                    "estimate.part23",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 8)"
+                        " if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, stride2.y, N) < 16 else gcd(16, stride2.y, N), 16, 8)"
+                        " if stride1.y == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
+                        " (fitted.nest_issue * float(estimate.part17 * 3 + cdiv(tile.k, estimate.part14) *"
+                        " estimate.part11 + cdiv(tile.k, estimate.part14) * estimate.part13) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.k, estimate.part14) * estimate.part11,"
+                        " estimate.part9)) + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.k, estimate.part14) * estimate.part13, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.k * tile.n, config.warps * gpu.warp_size)) =="
+                        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted * estimate.part16))) +"
+                        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0)))"
+                        " + 1.0 * (fitted.nest_issue * float(estimate.part11 + estimate.part13 + estimate.part13 *"
+                        " estimate.part11 * 4) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part11, estimate.part6)) +"
+                        " (0.0 if min(estimate.part6, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part12)) +"
+                        " (0.0 if min(estimate.part12, cdiv(tile.n, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part11, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13 * estimate.part11)))) +"
+                        " (0.0 + float(estimate.part13 * estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part10)))) +"
+                        " (fitted.nest_across_warps if estimate.part14 >"
+                        " min(gpu.warp_size, cdiv(tile.k, estimate.part10)) else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part22 - 1) * (0.0 + estimate.part3 + estimate.part5), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part2 * 4.0 + 1.0 * estimate.part4 * 4.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "0.0 + float(cdiv(K, tile.k)) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) + 1.0 *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "(estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part20) + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part29", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -1441,7 +1561,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="f601876b178d",
+    digest="2aca49acd094",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="20c4fce615e5",
+            digest="111a199432d8",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -174,8 +174,8 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(D) if abs(estimate.part0 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) *"
+                " 2.0 / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
@@ -200,21 +200,12 @@ DESCRIPTION = runtime.Description(
                 " min(max(estimate.part5, estimate.part7, estimate.part8) + stream.rows, stream.columns) *"
                 " estimate.part21)) / rate.memory)) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " max(float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share"
-                " * rate.l2_bytes, 0.0) + (estimate.part37 if abs(estimate.part37) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * E * 2))) / rate.memory, float(cdiv(estimate.part38, gpu.sms)) *"
-                " estimate.part46 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part38, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part56 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part38, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part45 * float(estimate.part36 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part36 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part55)))) + estimate.part56 *"
-                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part46 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part38) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part56, estimate.part63,"
+                " estimate.part66, estimate.part67) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part56 + estimate.part63 + estimate.part66 + estimate.part67) if split.j > 1"
+                " else 0.0)"
             ),
             terms=(
                 ("stride5.partial_sum", "B * G * R * I * E if split.j > 1 else 0"),
@@ -415,7 +406,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
-                ("estimate.part0", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
                 ("estimate.part1", "B * G * R * I"),
                 ("estimate.part2", "float(B * G) * float(J)"),
                 (
@@ -569,112 +560,167 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part35", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part36", "fit(8, estimate.part35 * fit(E, config.merge) // 1024)"),
-                ("estimate.part37", "estimate.part0 * float(E) * 2.0"),
+                ("estimate.part37", "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)"),
                 ("estimate.part38", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
                 ("estimate.part39", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
                 ("estimate.part40", "float(max(I, 1)) / float(max(I, 1))"),
                 ("estimate.part41", "float(max(G * R, 1))"),
                 ("estimate.part42", "1.0 * estimate.part39 * estimate.part40 * (estimate.part41 / estimate.part41)"),
-                ("estimate.part43", "cdiv(fit(E, config.merge) * estimate.part35, estimate.part36 * gpu.warp_size)"),
-                ("estimate.part44", "16.0 + (fitted.nest_registers * float(estimate.part43) + 0.0) + 1.0"),
+                ("estimate.part43", "estimate.part42 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part45",
-                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part42 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
-                        " else 1.0, estimate.part41 / estimate.part41 if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part40 * (estimate.part41 / estimate.part41"
-                        " if estimate.part40 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part39 * (estimate.part40"
-                        " if estimate.part39 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part42 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part41 / estimate.part41 if stride3.o == 1"
-                        " else 1.0, estimate.part40 * (estimate.part41 / estimate.part41"
-                        " if estimate.part40 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - estimate.part45) * float(estimate.part36 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
+                    "estimate.part44",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part45",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part46",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part50",
+                    "estimate.part47",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part48",
                     (
-                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        "max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
                         " if stride5.partial_sum == 1 else 1, estimate.part35),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
                         " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part52", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part53", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part54", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part49",
+                    (
+                        "max(min(estimate.part48, estimate.part35 * fit(E, config.merge) //"
+                        " (estimate.part36 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part50", "cdiv(estimate.part36 * gpu.warp_size * estimate.part49, fit(E, config.merge))"),
+                (
+                    "estimate.part51",
+                    (
+                        "cdiv(fit(E, config.merge), min(estimate.part36 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part49))) * cdiv(1, min(1, estimate.part50)) *"
+                        " cdiv(1, min(1, estimate.part50))"
+                    ),
+                ),
+                ("estimate.part52", "estimate.part51 * cdiv(estimate.part35, min(estimate.part35, estimate.part50))"),
+                (
+                    "estimate.part53",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part52, estimate.part51))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part55",
                     (
-                        "min(estimate.part35, cdiv(estimate.part36 * gpu.warp_size *"
-                        " max(min(estimate.part51, cdiv(estimate.part35 * fit(E, config.merge), estimate.part36 *"
-                        " gpu.warp_size)), 1), fit(E, config.merge)))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part41 / estimate.part41"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 + estimate.part42 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41"
+                        " if stride3.o == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part53 - estimate.part54) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part56", "float(cdiv(estimate.part38, gpu.sms)) * estimate.part55 / rate.clock"),
+                ("estimate.part57", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part58", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part59", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 8)"
+                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part61",
+                    "min(estimate.part35, cdiv(gpu.warp_size * estimate.part49, fit(E, config.merge)))",
+                ),
+                (
+                    "estimate.part62",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part43 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part43, estimate.part51) +"
-                        " cdiv(cdiv(fit(E, config.merge), estimate.part36 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8)"
-                        " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part55, estimate.part36 * gpu.warp_size))"
-                        " * log2(float(estimate.part55)))))"
+                        " (fitted.nest_issue * float(estimate.part52 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part48)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(fit(E, config.merge), estimate.part36 * gpu.warp_size)) =="
+                        " estimate.part49 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part51)))) + (0.0 + float(estimate.part51) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part61)) +"
+                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part50) > estimate.part61"
+                        " else 0.0))) + 0.0))"
                     ),
                 ),
+                (
+                    "estimate.part63",
+                    (
+                        "float(cdiv(estimate.part38, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part62 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "max(float(cdiv(estimate.part38, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part54, rate.threads) /"
+                        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part65", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part66",
+                    (
+                        "(estimate.part64 * (estimate.part65 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part50))))) *"
+                        " fitted.nest_shuffle_latency + estimate.part62 *"
+                        " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
+                        " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part67", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -691,11 +737,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
@@ -832,6 +892,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -874,6 +935,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -916,6 +978,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -1012,7 +1075,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="4d951393838b",
+            digest="9b26f00efa40",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1696,6 +1759,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1738,6 +1802,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -1780,6 +1845,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -1853,7 +1919,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="07e4e8a57370",
+            digest="756d6b4fdfc7",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1861,16 +1927,28 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(D, min(2 * gpu.tile, 256))",
+                        "fit(D, min(2 * gpu.tile, 16))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, min(2 * gpu.tile, 256))",
+                        "fit(E, min(2 * gpu.tile, 64))",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
+                    alternatives=(
+                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                        "fit(J, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.i",
@@ -1878,6 +1956,16 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R *"
                         " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                            " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(I, 4 * min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R *"
+                            " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -1887,192 +1975,294 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R"
                         " * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
+                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B *"
+                            " cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
+                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) > 16384 * gpu.sms"
+                        " or cdiv(J, tile.j) > 2) and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
+                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18"
-                " else float(estimate.part3 * D * 2 + min(B * G * R * J * D, B * G * J * D) * 2 +"
-                " min(B * G * R * E * J, B * G * J * E) * 2 + estimate.part3 * E * 2)) / rate.memory,"
-                " float(cdiv(estimate.part4, gpu.sms)) * estimate.part18 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part4, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part17 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part5) * (estimate.part36 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(J, tile.j)) * (estimate.part36 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part30)))) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part34)))) + estimate.part35 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part4) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
+                " (0.0 + float(estimate.part0 * E * 2))) / rate.memory, estimate.part40, estimate.part49,"
+                " estimate.part53, estimate.part54) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part40 + estimate.part49 + estimate.part53 + estimate.part54))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
-                ("estimate.part0", "float(B) * float(G * R)"),
-                ("estimate.part1", "float(B * G) * float(J)"),
-                (
-                    "estimate.part2",
-                    (
-                        "estimate.part0 * float(I) * float(D) * 2.0 +"
-                        " min(estimate.part0 * float(J) * float(D), estimate.part1 * float(D)) * 2.0 +"
-                        " min(estimate.part0 * float(E) * float(J), estimate.part1 * float(E)) * 2.0 + estimate.part0"
-                        " * float(I) * float(E) * 2.0"
-                    ),
-                ),
-                ("estimate.part3", "B * G * R * I"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "float(estimate.part0 * D * 2)"),
+                ("estimate.part2", "float(min(B * G * R * J * D, B * G * J * D) * 2)"),
+                ("estimate.part3", "float(min(B * G * R * E * J, B * G * J * E) * 2)"),
                 ("estimate.part4", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
                 ("estimate.part5", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
                 ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
                 ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
                 ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part10", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part11", "cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part12", "cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part13", "cdiv(tile.d * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part14", "cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part15", "cdiv(tile.e * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
+                ("estimate.part10", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
+                ("estimate.part11", "1.0 * estimate.part6 * estimate.part10 * estimate.part8 * 2.0"),
+                ("estimate.part12", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part13", "1.0 * estimate.part12 * estimate.part10 * estimate.part8 * 2.0"),
+                ("estimate.part14", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
                 (
-                    "estimate.part16",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part11 + estimate.part12) +"
-                        " float(estimate.part13), fitted.nest_registers * float(estimate.part14) +"
-                        " float(estimate.part15))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "0.0 + float(estimate.part5) * (0.0 + 1.0 * estimate.part6 * estimate.part7 * estimate.part8 *"
-                        " 2.0 * max(32.0 / (max(max(estimate.part8 if stride3.q == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 2.0), 1.0) + 1.0 * estimate.part6 * estimate.part9 * estimate.part8 * 2.0 *"
-                        " max(32.0 / (max(estimate.part9 if stride2.k == 1"
-                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * 2.0), 1.0)) + float(cdiv(J, tile.j)) *"
-                        " (0.0 + 1.0 * estimate.part10 * estimate.part9 * estimate.part8 * 2.0 *"
-                        " max(32.0 / (max(estimate.part9 if stride2.v == 1"
-                        " else 1.0, estimate.part10 * (estimate.part9 if estimate.part10 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part10 * estimate.part7 * estimate.part8 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part8 if stride3.o == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part7 if estimate.part10 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, cdiv(J, tile.j), 1)))"
-                    ),
-                ),
-                ("estimate.part19", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                (
-                    "estimate.part20",
+                    "estimate.part15",
                     (
                         "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
                         " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part21", "estimate.part20 if estimate.part20 < 16 else 1"),
-                ("estimate.part22", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part23", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                ("estimate.part16", "estimate.part15 if estimate.part15 < 16 else 1"),
+                ("estimate.part17", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part18", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
                 (
-                    "estimate.part24",
+                    "estimate.part19",
                     (
-                        "max(min(min(estimate.part21 if estimate.part19 < 16 else estimate.part19, 16, 8)"
+                        "max(min(min(estimate.part16 if estimate.part14 < 16 else estimate.part14, 16, 8)"
                         " if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part21 if estimate.part22 < 16 else estimate.part22, 16, 8)"
+                        " min(min(estimate.part16 if estimate.part17 < 16 else estimate.part17, 16, 8)"
                         " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part21 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+                        " min(min(estimate.part16 if estimate.part18 < 16 else estimate.part18, 16, 8)"
                         " if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part25", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part26", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                ("estimate.part27", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part28", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(estimate.part19, max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j *"
+                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part21", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part20)))"),
+                (
+                    "estimate.part22",
+                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.j * tile.d)))",
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i * tile.j"
+                        " * tile.d)))"
+                    ),
+                ),
+                ("estimate.part24", "float(estimate.part21 * estimate.part22 * estimate.part23)"),
+                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part20))"),
+                ("estimate.part26", "cdiv(tile.d, estimate.part25) * estimate.part22 * estimate.part23"),
+                ("estimate.part27", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part28", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
                 (
                     "estimate.part29",
                     (
-                        "max(min(estimate.part24, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j"
-                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part16 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+                        " if stride2.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part16 if estimate.part28 < 16 else estimate.part28, 16, 8)"
+                        " if stride1.k == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part29))"),
-                ("estimate.part31", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part32", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part33", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                ("estimate.part34", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.e))"),
+                ("estimate.part30", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.d))"),
+                ("estimate.part31", "cdiv(tile.d, estimate.part25) * cdiv(tile.j, estimate.part30)"),
+                ("estimate.part32", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part33", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
                 (
-                    "estimate.part35",
+                    "estimate.part34",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (float(estimate.part13 * 2 + estimate.part11 + estimate.part12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part11, estimate.part24) +"
-                        " cdiv(estimate.part12, max(min(min(estimate.part21 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 8) if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part21 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0) + float(cdiv(J, tile.j)) *"
-                        " (float(cdiv(tile.j * tile.i, config.warps * gpu.warp_size) * 2 + estimate.part15 * 2 +"
-                        " cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size) * 19 + estimate.part14) +"
-                        " fitted.nest_access * float(cdiv(estimate.part14,"
-                        " max(min(min(estimate.part21 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+                        "max(min(min(estimate.part16 if estimate.part32 < 16 else estimate.part32, 16, 8)"
                         " if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part21 if estimate.part28 < 16 else estimate.part28, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part30, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part30)))) + 1.0 *"
-                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) * 20 +"
-                        " cdiv(tile.i, config.warps * gpu.warp_size) * 2) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size),"
-                        " max(min(min(estimate.part21 if estimate.part31 < 16 else estimate.part31, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part21 if estimate.part32 < 16 else estimate.part32, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part21 if estimate.part33 < 16 else estimate.part33, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.e * tile.i * tile.h * estimate.part34, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part34)))))"
+                        " min(min(estimate.part16 if estimate.part33 < 16 else estimate.part33, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.e))"
                     ),
                 ),
+                ("estimate.part35", "estimate.part21 * cdiv(tile.j, estimate.part30) * estimate.part23"),
                 (
                     "estimate.part36",
+                    "estimate.part21 * cdiv(tile.j, estimate.part30) * estimate.part22 * estimate.part23",
+                ),
+                (
+                    "estimate.part37",
                     (
-                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part24) +"
+                        " max(0.0 + (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26) + (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31 * estimate.part23) +"
+                        " float(estimate.part31 * estimate.part22 * estimate.part23) + fitted.nest_registers *"
+                        " float(max(estimate.part26, estimate.part31 * estimate.part23)), 0.0 +"
+                        " (0.5 if estimate.part34 > 1 else fitted.nest_scalar_registers) * float(estimate.part35) +"
+                        " float(estimate.part36) + fitted.nest_registers * float(estimate.part35))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                (
+                    "estimate.part38",
+                    "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.q == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part11 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if stride2.k == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part10 if estimate.part6 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
+                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " float(cdiv(J, tile.j)) * (0.0 + estimate.part13 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.v == 1 else 1.0),"
+                        " estimate.part12 * (estimate.part10 if estimate.part12 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part12 * estimate.part7 * estimate.part8 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.o == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part7 if estimate.part12 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+                        " * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part37 - estimate.part38) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part5, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part40", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part39 / rate.clock"),
+                ("estimate.part41", "config.stages if estimate.part20 > 1 else 1"),
+                ("estimate.part42", "cdiv(tile.j, estimate.part30) * estimate.part22 * estimate.part23"),
+                ("estimate.part43", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part44", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part45", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part46",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part43 < 16 else estimate.part43, 16, 8)"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part16 if estimate.part44 < 16 else estimate.part44, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part16 if estimate.part45 < 16 else estimate.part45, 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part47", "min(tile.j, cdiv(gpu.warp_size * estimate.part20, tile.d))"),
+                (
+                    "estimate.part48",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (fitted.nest_issue * float(estimate.part31 * estimate.part22 * estimate.part23 * 3 +"
+                        " estimate.part26 + estimate.part31 * estimate.part23) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part26, estimate.part19)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31 * estimate.part23, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part31 * estimate.part23)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
+                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.j, estimate.part30) * estimate.part22 * 2 + estimate.part36 * 3 +"
+                        " estimate.part42 * 19 + estimate.part35) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part35, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part35)))) + (0.0 + float(estimate.part42) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part20)))) +"
+                        " (fitted.nest_across_warps if estimate.part25 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part20)) else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part23 * 20 + estimate.part22 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part22 * estimate.part23,"
+                        " estimate.part46)) + (0.0 if min(estimate.part46,"
+                        " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part20"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24))) +"
+                        " (0.0 + estimate.part24 * (fitted.nest_shuffle * log2(float(estimate.part47)) +"
+                        " (fitted.nest_across_warps if estimate.part30 > estimate.part47 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part48 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part38, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part9 + estimate.part11), 0.0 *"
+                        " (0.0 + estimate.part13)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part51", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part52",
+                    (
+                        "0.0 + float(estimate.part5) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + float(cdiv(J, tile.j))"
+                        " * (1.0 / estimate.part51) + 1.0 * (0.0 / estimate.part51)"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "(estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
+                        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part25))) + 1.0 *"
+                        " (0.0 + log2(float(estimate.part30)))) * fitted.nest_shuffle_latency + estimate.part48 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
+                        " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part54", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("invariance.columns", "E"),
             ),
@@ -2092,7 +2282,7 @@ DESCRIPTION = runtime.Description(
                     " next_power_of_2(G * R)) <= launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(

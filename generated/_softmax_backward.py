@@ -37,7 +37,8 @@ def softmax_backward_split_partials(
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
-    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -46,26 +47,33 @@ def softmax_backward_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, dy_stride_0)
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        y_ptrs_2 = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
+        m_unfold_2 = kl.unfold(m, y_stride_0)
+        y_ptrs_2 = y_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * y_stride_1
         kl.prefetch(y_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN) + (PEEL - 1)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold = kl.unfold(m, dy_stride_0)
+    n_shift = m_unfold % PEEL
+    m_unfold_2 = kl.unfold(m, y_stride_0)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
-        y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        total_acc += tl.where(n_mask, dy * y, 0.0)
+        dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + n_start * dy_stride_1) + n_lanes * dy_stride_1
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        y_ptrs = y_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + n_start * y_stride_1) + n_lanes * y_stride_1
+        y = kl.load_row(y_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        total_acc = tl.where(n_mask, total_acc + dy * y, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
@@ -77,9 +85,9 @@ def softmax_backward_split(
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_N: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVEN_N: tl.constexpr, PEEL: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -87,28 +95,38 @@ def softmax_backward_split(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     pid_n = pid % n_tiles
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
+        n_shift = kl.unfold(m, y_stride_0)
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(n_shift, ALIGN) + n_sector * y_stride_1
         kl.prefetch(y_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        m_unfold = kl.unfold(m, dy_stride_0)
+        dy_ptrs = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
+    n_shift = kl.unfold(m, y_stride_0)
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    y_ptrs = y_ptr + (kl.multiple_of(n_shift, ROW_ALIGN) + pid_n * BLOCK_N * y_stride_1) + n_lanes * y_stride_1
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_shift = n_shift % PEEL
+    _, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
-    y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    y = kl.load_row(y_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    m_unfold = kl.unfold(m, dy_stride_0)
+    dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * dy_stride_1) + n_lanes * dy_stride_1
+    dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
-    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
-    tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    dx_ptrs = (
+        dx_ptr + (kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + pid_n * BLOCK_N * dx_stride_1)
+        + n_lanes * dx_stride_1
+    )
+    kl.store_row(dx_ptrs, (y * (dy - total)).to(T), m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -117,30 +135,36 @@ def softmax_backward_row(
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    USED_N: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N) & (n < USED_N)
+    m_unfold = kl.unfold(m, y_stride_0)
+    n_shift = m_unfold % PEEL
+    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * y_stride_1
         kl.prefetch(y_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        m_unfold_2 = kl.unfold(m, dy_stride_0)
+        dy_ptrs = dy_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
-    y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    y_ptrs = y_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * y_stride_1
+    y = kl.load_row(y_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    m_unfold_2 = kl.unfold(m, dy_stride_0)
+    dy_ptrs = dy_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN) + n * dy_stride_1
+    dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
     total = tl.sum(tl.where(n_mask, dy * y, 0.0), 1, keep_dims=True)
-    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
-    tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + n * dx_stride_1
+    kl.store_row(dx_ptrs, (y * (dy - total)).to(T), m_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -149,43 +173,58 @@ def softmax_backward_looped(
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
-    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    BLOCK_N: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
+        m_unfold = kl.unfold(m, dy_stride_0)
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        y_ptrs_2 = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
+        m_unfold_2 = kl.unfold(m, y_stride_0)
+        y_ptrs_2 = y_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * y_stride_1
         kl.prefetch(y_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    m_unfold_2 = kl.unfold(m, y_stride_0)
+    n_shift = m_unfold_2 % PEEL
+    m_unfold = kl.unfold(m, dy_stride_0)
+    m_multiple_of = kl.multiple_of(m_unfold, ROW_ALIGN)
+    dy_offset = n_lanes * dy_stride_1
+    m_multiple_of_2 = kl.multiple_of(m_unfold_2, ROW_ALIGN)
+    y_offset = n_lanes * y_stride_1
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_mask, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
-        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
-        y = tl.load(y_ptrs, m_mask & n_mask).to(tl.float32)
-        total_acc += tl.where(n_mask, dy * y, 0.0)
+        dy_ptrs = dy_ptr + (m_multiple_of + n_start * dy_stride_1) + dy_offset
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, "").to(tl.float32)
+        y_ptrs = y_ptr + (m_multiple_of_2 + n_start * y_stride_1) + y_offset
+        y = kl.load_row(y_ptrs, m_mask, n_tile, "").to(tl.float32)
+        total_acc = tl.where(n_mask, total_acc + dy * y, total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN) + (PEEL - 1), BLOCK_N, num_stages=STAGES):
+        y_ptrs = y_ptr + (m_multiple_of_2 + n_start * y_stride_1) + y_offset
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        _, n_tile = kl.peel(n_test, n_start, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
 
         # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
-        y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
-        tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        y = kl.load_row(y_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        dy_ptrs = dy_ptr + (m_multiple_of + n_start * dy_stride_1) + dy_offset
+        dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+        dx_ptrs = (
+            dx_ptr + (kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + n_start * dx_stride_1)
+            + n_lanes * dx_stride_1
+        )
+        kl.store_row(dx_ptrs, (y * (dy - total)).to(T), m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="3221eff92822")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="66d49e75ee3d")

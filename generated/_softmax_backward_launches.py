@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_backward",
-    digest="3221eff92822",
+    digest="66d49e75ee3d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,253 +21,441 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="1d7ce79e1b62",
-            preferred=(
-                "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
-            ),
+            digest="98e401c8d1d7",
+            preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 2730 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 + estimate.part1) +"
-                " max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
-                " float(cdiv(estimate.part2, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part2, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part3 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part20)))) + estimate.part21 * estimate.part23 + estimate.part12 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part2) * fitted.nest_dispatch / rate.clock)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 + estimate.part1) +"
-                " max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
-                " float(estimate.part1)) / rate.memory, float(cdiv(estimate.part24, gpu.sms)) * estimate.part27 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part24, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part24, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part26, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part31)))) + estimate.part32 * estimate.part23 + estimate.part27 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part24) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + estimate.part1 + estimate.part1 +"
+                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0),"
+                " 0.0))) / rate.memory, estimate.part30, estimate.part36, estimate.part41, estimate.part42) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part30 + estimate.part36 + estimate.part41 +"
+                " estimate.part42)) + (estimate.part0 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 + estimate.part44 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
+                " (0.0 + estimate.part1)) / rate.memory, estimate.part61, estimate.part67, estimate.part70,"
+                " estimate.part71) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part61 + estimate.part67 + estimate.part70 + estimate.part71))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
                 ("stride1.partial_sum", "1 if M > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "M * N * bytes_of(T)"),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part3", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                (
-                    "estimate.part7",
-                    (
-                        "estimate.part6 * max(32.0 / (max(estimate.part5 if folded2.dy == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
-                ),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "float(split.n * M * 4)"),
+                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part4", "stride1.dy == 1 and aligned.dy > 0"),
+                ("estimate.part5", "stride1.y == 1 and aligned.y > 0"),
+                ("estimate.part6", "folded2.y % (16 // bytes_of(T))"),
+                ("estimate.part7", "folded2.dy % (16 // bytes_of(T))"),
                 (
                     "estimate.part8",
                     (
-                        "estimate.part6 * max(32.0 / (max(estimate.part5 if folded2.y == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and estimate.part4 and folded2.dy >= 0 and estimate.part5 and folded2.y >= 0"
+                        " and estimate.part6 == estimate.part7 else 1"
                     ),
                 ),
-                ("estimate.part9", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)"),
+                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
                 (
-                    "estimate.part10",
+                    "estimate.part13",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part9 + estimate.part9) + float(estimate.part9))"
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11 if folded2.dy == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
-                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part12",
-                    (
-                        "0.0 + estimate.part3 * (0.0 + estimate.part7 + estimate.part8) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
-                        " max(32.0 / ((estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part10 -"
-                        " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride1.dy, M) < 16"),
                 (
                     "estimate.part14",
-                    "gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1",
+                    (
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0) if stride1.y == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                    ),
                 ),
-                ("estimate.part15", "gcd(16, folded2.dy, N) < 16"),
+                ("estimate.part15", "gcd(16, stride1.dy, M) < 16"),
                 (
                     "estimate.part16",
                     (
-                        "max(min(min(estimate.part14 if estimate.part13"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if estimate.part15"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                        "gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16"
+                        " and estimate.part8 <= 1 else 1"
                     ),
                 ),
-                ("estimate.part17", "gcd(16, stride1.y, M) < 16"),
-                ("estimate.part18", "gcd(16, folded2.y, N) < 16"),
+                ("estimate.part17", "gcd(16, folded2.dy, N) < 16"),
+                ("estimate.part18", "min(estimate.part8, 16 // bytes_of(T))"),
                 (
                     "estimate.part19",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part15"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part17"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part18)"
+                    ),
+                ),
+                ("estimate.part20", "max(min(estimate.part19, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part21",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.n)))",
+                ),
+                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part20))"),
+                ("estimate.part23", "float(cdiv(tile.n, estimate.part22) * estimate.part21)"),
+                ("estimate.part24", "gcd(16, stride1.y, M) < 16"),
+                ("estimate.part25", "gcd(16, folded2.y, N) < 16"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part24"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part25"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
+                        " estimate.part18)"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part21)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part23 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part23 + estimate.part23 +"
+                        " fitted.nest_registers * estimate.part23)"
+                    ),
+                ),
+                ("estimate.part28", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part29",
+                    (
+                        "(0.0 + float(estimate.part9) * (0.0 + estimate.part13 + estimate.part14) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part28)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part30", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part29 / rate.clock"),
+                ("estimate.part31", "fitted.nest_peeled * estimate.part23 if estimate.part8 > 1 else 0.0"),
+                ("estimate.part32", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part33", "config.stages if estimate.part20 > 1 else 1"),
+                (
+                    "estimate.part34",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part35",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part16, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * estimate.part21 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
+                        " estimate.part19)) + estimate.part31) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
+                        " estimate.part26)) + estimate.part31 +"
+                        " (0.0 if min(estimate.part26, estimate.part32) == estimate.part20"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21)))) +"
+                        " (0.0 + float(estimate.part21) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part20)))) +"
+                        " (fitted.nest_across_warps if estimate.part22 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part20)) else 0.0))) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part36",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (float(estimate.part9 * 4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part16) +"
-                        " cdiv(estimate.part9, max(min(min(estimate.part14 if estimate.part17"
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part27, 255.0), estimate.part28),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part33 - 1) * (0.0 + estimate.part12 + estimate.part12), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part39",
+                    (
+                        "0.0 + float(estimate.part9) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part38)"
+                    ),
+                ),
+                ("estimate.part40", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part41",
+                    (
+                        "(estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part35 * estimate.part40 + estimate.part29) +"
+                        " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part42", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part43",
+                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
+                ),
+                ("estimate.part44", "float(min(M * split.n, split.n * M) * 4)"),
+                (
+                    "estimate.part45",
+                    (
+                        "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and estimate.part5 and folded2.y >= 0 and estimate.part4 and folded2.dy >= 0"
+                        " and estimate.part7 == estimate.part6 and stride1.dx == 1 and aligned.dx > 0"
+                        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part6 else 1"
+                    ),
+                ),
+                ("estimate.part46", "tiles(M, tile.m) * tiles(N + (estimate.part45 - 1), tile.n)"),
+                ("estimate.part47", "1.0 * float(max(split.n, 1)) * estimate.part11 * 4.0"),
+                ("estimate.part48", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
+                ("estimate.part49", "estimate.part48 if estimate.part48 < 16 and estimate.part45 <= 1 else 1"),
+                ("estimate.part50", "min(estimate.part45, 16 // bytes_of(T))"),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(min(estimate.part49 if estimate.part24"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if estimate.part18"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " estimate.part19)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part20, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part20)))))"
+                        " min(min(estimate.part49 if estimate.part25"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
+                        " estimate.part50)"
                     ),
                 ),
-                ("estimate.part22", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part24", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part25", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part26",
+                    "estimate.part52",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part9 + estimate.part25) +"
-                        " 0.0) + 1.0"
+                        "max(min(estimate.part51, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part53",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.n)))",
+                ),
+                (
+                    "estimate.part54",
+                    "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part52))) * estimate.part53",
+                ),
+                (
+                    "estimate.part55",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part8 + estimate.part7 + 1.0 * float(max(split.n, 1)) *"
-                        " estimate.part5 * 4.0 * max(32.0 /"
-                        " (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part5 * (float(max(split.n, 1))"
-                        " if estimate.part5 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part6 *"
-                        " max(32.0 / (max(estimate.part5 if folded2.dx == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part26 - min(min(estimate.part26, 255.0), estimate.part11)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "max(min(min(estimate.part49 if estimate.part15"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part49 if estimate.part17"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part50)"
                     ),
                 ),
-                ("estimate.part28", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                ("estimate.part29", "estimate.part28 if estimate.part28 < 16 else 1"),
                 (
-                    "estimate.part30",
+                    "estimate.part56",
                     (
-                        "max(min(min(estimate.part29 if estimate.part17"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part29 if estimate.part18"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part34)"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part57",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part52))",
+                ),
+                ("estimate.part58", "cdiv(next_power_of_2(split.n), estimate.part57) * estimate.part53"),
+                (
+                    "estimate.part59",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part30,"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part51 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part54) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part54, estimate.part58))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part60",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part13 + estimate.part47 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
+                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part12 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part11 if folded2.dx == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
+                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part59 - min(min(estimate.part59, 255.0), estimate.part28)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part61", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part60 / rate.clock"),
+                ("estimate.part62", "fitted.nest_peeled * float(estimate.part54) if estimate.part45 > 1 else 0.0"),
+                ("estimate.part63", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part54)"),
+                (
+                    "estimate.part64",
+                    (
+                        "max(min(min(estimate.part49 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part49 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part50)"
+                    ),
+                ),
+                ("estimate.part65", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part52))"),
+                (
+                    "estimate.part66",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part9 * 4 + estimate.part25 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part30) +"
-                        " cdiv(estimate.part9, max(min(min(estimate.part29 if estimate.part13"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part29 if estimate.part15"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
-                        " cdiv(estimate.part25, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part19)) +"
-                        " cdiv(estimate.part9, max(min(min(estimate.part29 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part29 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part31, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part31)))))"
+                        " (fitted.nest_issue * float(estimate.part54 * 4 + estimate.part58 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part51)) +"
+                        " estimate.part62) + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55)) +"
+                        " estimate.part62 + (0.0 if min(estimate.part55, estimate.part32) == estimate.part52"
+                        " else estimate.part63)) + (fitted.nest_access * float(cdiv(estimate.part58, estimate.part56))"
+                        " + (0.0 if min(estimate.part56, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part58))) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part54, estimate.part64)) + estimate.part62 +"
+                        " (0.0 if min(estimate.part64, estimate.part32) == estimate.part52 else estimate.part63))) +"
+                        " (0.0 + float(estimate.part53) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+                        " (fitted.nest_across_warps if estimate.part57 > estimate.part65 else 0.0))) + 0.0))"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part67",
                     (
-                        "(32768 if max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 2 else 16384)"
-                        " if gpu.capability and max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 4"
-                        " and divides(16, N) and N > 24576 and N * (bytes_of(T) + bytes_of(T)) <= 524288 else 0"
+                        "float(cdiv(estimate.part46, gpu.sms) * config.warps * gpu.warp_size) * estimate.part66 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
+                (
+                    "estimate.part68",
+                    (
+                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part59, 255.0), estimate.part28),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part12 + estimate.part12 + estimate.part47), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part69", "0.0 + 1.0 * (1.0 / estimate.part38)"),
+                (
+                    "estimate.part70",
+                    (
+                        "(estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part66 * estimate.part40 + estimate.part60) +"
+                        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part71", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.238"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -281,7 +469,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
@@ -302,38 +490,117 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1",
+                        (
+                            "gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
-                        "tiles(N, tile.n) == split.n",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n) == split.n"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
                     "softmax_backward_split",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
+                        " if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1), tile.n)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "y", "dx", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n)"
+                        ),
                         "N",
                         "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
-                        "tile.n",
-                        (
-                            "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "config.overlap",
+                        (
+                            "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
+                        "tile.n",
                         "cdiv(tile.n, 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
+                        "divides(tile.n, N)",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -343,137 +610,227 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="b6506e36c2ca",
-            preferred="next_power_of_2(N) <= 16384",
+            digest="9a0654549cd3",
+            preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
+                            " gpu.tile // 2 // next_power_of_2(N)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(estimate.part0 + estimate.part0 + estimate.part0) / rate.memory,"
-                " estimate.part1 * estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part12 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part1 / max(min(min(rate.registers //"
-                " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part11)))) + estimate.part12 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + estimate.part0)) /"
+                " rate.memory, estimate.part1 * estimate.part17 / rate.clock, estimate.part24, estimate.part27,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27 +"
+                " estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
-                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part0", "float(M * N * bytes_of(T))"),
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part3", "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part5",
-                    "16.0 + (fitted.nest_registers * float(estimate.part4 + estimate.part4) + 0.0) + 1.0",
-                ),
+                ("estimate.part4", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
+                ("estimate.part5", "folded2.y % (16 // bytes_of(T))"),
                 (
                     "estimate.part6",
-                    "min(min(estimate.part5, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part7",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if folded2.y == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y)"
-                        " else 1.0) if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if folded2.dy == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dy)"
-                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if folded2.dx == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dx)"
-                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part5 - estimate.part6) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part5 and stride1.dx == 1"
+                        " and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part5 else 1"
                     ),
                 ),
-                ("estimate.part8", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                ("estimate.part9", "estimate.part8 if estimate.part8 < 16 else 1"),
+                ("estimate.part7", "estimate.part4 if estimate.part4 < 16 and estimate.part6 <= 1 else 1"),
+                ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N)), estimate.part8)"
+                    ),
+                ),
                 (
                     "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
+                    "max(min(estimate.part9, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                (
-                    "estimate.part11",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part10,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
-                    ),
-                ),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
                 (
                     "estimate.part12",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part4 * 6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part4, estimate.part10) +"
-                        " cdiv(estimate.part4, max(min(min(estimate.part9 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)))) +"
-                        " cdiv(estimate.part4, max(min(min(estimate.part9 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part11, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part11)))))"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        " next_power_of_2(N))))"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part6 - 1 == 0"
+                        " else next_power_of_2(N), estimate.part11) * estimate.part12"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, next_power_of_2(N)), estimate.part8)"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + 0.0 + fitted.nest_registers * float(estimate.part13)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.dy == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dx == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part18", "fitted.nest_peeled * float(estimate.part13) if estimate.part6 > 1 else 0.0"),
+                ("estimate.part19", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part20", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, next_power_of_2(N)), estimate.part8)"
+                    ),
+                ),
+                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
+                (
+                    "estimate.part23",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13 * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part9)) + estimate.part18)"
+                        " + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) + estimate.part18 +"
+                        " (0.0 if min(estimate.part14, estimate.part19) == estimate.part10 else estimate.part20)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part21)) + estimate.part18 +"
+                        " (0.0 if min(estimate.part21, estimate.part19) == estimate.part10 else estimate.part20))) +"
+                        " (0.0 + float(estimate.part12) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part22 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part27",
+                    (
+                        "(estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part17) + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -485,7 +842,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -503,11 +860,70 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(N)",
                         (
                             "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
                         ),
-                        "divides(next_power_of_2(N), N)",
+                        (
+                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N), N)"
+                        ),
+                        (
+                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -517,192 +933,317 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="e9c07a174095",
-            preferred="True",
+            digest="ce12eb93715d",
+            preferred="N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "launch.l2_tile if launch.l2_tile else fit(N, 2 * gpu.tile)",
+                    "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    (
-                        "32 if launch.elements == launch.l2_tile"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4),
-                    "1 if launch.elements == launch.l2_tile else 3 if launch.elements <= 4096 else 1",
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                        " else 3 if launch.elements <= 4096 else 1"
+                    ),
                 ),
                 runtime.Knob(
                     "cache",
                     ("default", "stream", "bypass"),
-                    "'bypass' if launch.elements == launch.l2_tile else 'default'",
+                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1),"
+                        " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part7 + estimate.part7 + estimate.part0) /"
-                " rate.memory, estimate.part6 * estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 *"
-                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part6 / estimate.part5, 1.0) *"
-                " (0.0 + estimate.part20 + estimate.part20 + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part18)))) + estimate.part19 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part13 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part22 + estimate.part22 + (0.0 + estimate.part0)) /"
+                " rate.memory, estimate.part21 * estimate.part26 / rate.clock, estimate.part34, estimate.part37,"
+                " estimate.part38) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part21 * estimate.part26 / rate.clock + estimate.part34 + estimate.part37 +"
+                " estimate.part38))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part2", "fitted.nest_registers * float(estimate.part1 + estimate.part1)"),
+                ("estimate.part1", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
+                ("estimate.part2", "folded2.y % (16 // bytes_of(T))"),
                 (
                     "estimate.part3",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(estimate.part2 + float(estimate.part1), estimate.part2 + 0.0)"
+                        "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part2 and stride1.dx == 1"
+                        " and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part2 else 1"
                     ),
                 ),
+                ("estimate.part4", "estimate.part1 if estimate.part1 < 16 and estimate.part3 <= 1 else 1"),
+                ("estimate.part5", "min(estimate.part3, 16 // bytes_of(T))"),
                 (
-                    "estimate.part4",
-                    "min(min(estimate.part3, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part5",
+                    "estimate.part6",
                     (
-                        "max(min(min(rate.registers // (estimate.part4 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                        "max(min(min(estimate.part4 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part4 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part5)"
                     ),
                 ),
-                ("estimate.part6", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
                     "estimate.part7",
                     (
-                        "estimate.part0 + estimate.part0 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " (estimate.part0 * min(estimate.part5 / estimate.part6, 1.0)), 0.0)"
+                        "max(min(min(estimate.part4 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part4 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
+                        " estimate.part5)"
                     ),
                 ),
-                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
+                ("estimate.part8", "max(min(estimate.part7, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part8))"),
                 (
-                    "estimate.part11",
-                    (
-                        "estimate.part10 * max(32.0 / (max(estimate.part9 if folded2.dy == 1"
-                        " else 1.0, estimate.part8 * (estimate.part9 if estimate.part8 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
+                    "estimate.part10",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n)))",
                 ),
+                ("estimate.part11", "float(cdiv(tile.n, estimate.part9) * estimate.part10)"),
                 (
                     "estimate.part12",
                     (
-                        "estimate.part10 * max(32.0 / (max(estimate.part9 if folded2.y == 1"
-                        " else 1.0, estimate.part8 * (estimate.part9 if estimate.part8 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part11"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part11 + estimate.part12) +"
-                        " float(cdiv(N, tile.n)) * (0.0 + estimate.part12 + estimate.part11 + estimate.part10 *"
-                        " max(32.0 / (max(estimate.part9 if folded2.dx == 1"
-                        " else 1.0, estimate.part8 * (estimate.part9 if estimate.part8 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part3 - estimate.part4) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(N, tile.n), 1)))"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                ("estimate.part15", "estimate.part14 if estimate.part14 < 16 else 1"),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(estimate.part1, max(min(min(estimate.part15 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part15 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n)))"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part11"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part14",
                     (
-                        "max(min(min(estimate.part15 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part15 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(0.0 + estimate.part12 + estimate.part13 + estimate.part11 + fitted.nest_registers *"
+                        " estimate.part11, 0.0 + estimate.part13 + estimate.part12 + 0.0 + fitted.nest_registers *"
+                        " estimate.part11)"
                     ),
                 ),
                 (
-                    "estimate.part18",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part17, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
-                    ),
+                    "estimate.part15",
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
-                (
-                    "estimate.part19",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part1 * 4) + fitted.nest_access *"
-                        " float(estimate.part16 + cdiv(estimate.part1, estimate.part17)) + fitted.nest_shuffle * 0.0)"
-                        " + float(cdiv(N, tile.n)) * (float(estimate.part1 * 4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part17) + estimate.part16 +"
-                        " cdiv(estimate.part1, max(min(min(estimate.part15 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part15 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part18, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part18)))))"
-                    ),
-                ),
+                ("estimate.part16", "config.stages if estimate.part8 > 1 else 1"),
+                ("estimate.part17", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
                 (
                     "estimate.part20",
                     (
-                        "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                        " fitted.nest_shuffle_latency * 0.0)"
+                        "max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part19 + estimate.part19), 0.0), 1.0)),"
+                        " 32.0), 1.0)"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                ("estimate.part21", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part22",
                     (
-                        "(32768 if max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 2 else 16384)"
-                        " if gpu.capability and max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 4"
-                        " and divides(16, N) and N > 24576 and N * (bytes_of(T) + bytes_of(T)) <= 524288 else 0"
+                        "estimate.part0 + 1.0 * estimate.part0 *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part0 * min(estimate.part20 / estimate.part21, 1.0), 1.0), 0.0)"
                     ),
                 ),
+                ("estimate.part23", "cdiv(N + (estimate.part3 - 1), tile.n)"),
+                (
+                    "estimate.part24",
+                    (
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if folded2.dy == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if folded2.y == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(folded2.y) else 1.0) if stride1.y == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "(0.0 + float(estimate.part23) * (0.0 + estimate.part24 + estimate.part25) +"
+                        " float(estimate.part23) * (0.0 + estimate.part25 + estimate.part24 + estimate.part19 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if folded2.dx == 1 else 1.0),"
+                        " estimate.part17 * (estimate.part18 if estimate.part17 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part23, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part27", "fitted.nest_peeled * estimate.part11 if estimate.part3 > 1 else 0.0"),
+                ("estimate.part28", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part29",
+                    (
+                        "fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
+                        " estimate.part6)) + estimate.part27 +"
+                        " (0.0 if min(estimate.part6, estimate.part28) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
+                        " estimate.part7)) + estimate.part27"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part16 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(estimate.part4 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part4 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part5)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part23) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part9) * estimate.part10 * 5) +"
+                        " (0.0 + estimate.part29 + estimate.part30) + 0.0 + estimate.part31) + float(estimate.part23)"
+                        " * (fitted.nest_issue * float(cdiv(tile.n, estimate.part9) * estimate.part10 * 4) +"
+                        " (0.0 + estimate.part30 + estimate.part29 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
+                        " estimate.part32)) + estimate.part27 +"
+                        " (0.0 if min(estimate.part32, estimate.part28) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11))) + 0.0 +"
+                        " estimate.part31) + 1.0 * (fitted.nest_issue * 0.0 + 0.0 +"
+                        " (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part8)))) +"
+                        " (fitted.nest_across_warps if estimate.part9 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part8)) else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "float(estimate.part23) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "0.0 + estimate.part35 + estimate.part35 + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "(max(estimate.part21 / estimate.part20, 1.0) *"
+                        " (estimate.part36 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)))) * fitted.nest_shuffle_latency +"
+                        " estimate.part33 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part26) + max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part36 - 1.0,"
+                        " 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part38", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -715,7 +1256,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -733,12 +1274,44 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax",
-    digest="b450e9608676",
+    digest="63f858f3aa5a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -23,63 +23,77 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="5fa13e7396e6",
-            preferred=(
-                "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
-            ),
+            digest="289aef7d42f8",
+            preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 3"
+                        " if launch.elements <= 2730 else 1"
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+                        " - 1), tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part1 + estimate.part2 + estimate.part2) / rate.memory,"
-                " float(cdiv(estimate.part3, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) + estimate.part21 *"
-                " estimate.part23 + estimate.part12 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
-                " fitted.nest_dispatch / rate.clock)) +"
+                " (0.0 + estimate.part1 + (0.0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part24,"
+                " estimate.part31, estimate.part36, estimate.part37) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part24 + estimate.part31 + estimate.part36 + estimate.part37)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part1 + estimate.part24 + estimate.part24 + estimate.part1) / rate.memory,"
-                " float(cdiv(estimate.part25, gpu.sms)) * estimate.part29 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part25, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part25, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part28, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part32)) + log2(float(estimate.part32)))) + estimate.part34 *"
-                " estimate.part23 + estimate.part29 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part25) *"
-                " fitted.nest_dispatch / rate.clock))"
+                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0),"
+                " 0.0) + estimate.part39 + estimate.part39 + (0.0 + estimate.part1)) / rate.memory, estimate.part56,"
+                " estimate.part64, estimate.part67, estimate.part68) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part56 + estimate.part64 + estimate.part67 + estimate.part68))"
             ),
             terms=(
                 ("stride2.partial_max", "M if split.n > 1 else 0"),
@@ -89,45 +103,33 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part4", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part5", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                ("estimate.part2", "float(split.n * M * 4)"),
                 (
-                    "estimate.part8",
-                    (
-                        "0.0 + estimate.part7 * max(32.0 /"
-                        " (max(estimate.part6 if folded2.x == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
+                    "estimate.part3",
+                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
                 ),
-                ("estimate.part9", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part10",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part9) + float(estimate.part9 + estimate.part9))"
-                    ),
-                ),
-                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part5", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
+                ("estimate.part6", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
+                ("estimate.part7", "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1"),
+                ("estimate.part8", "cdiv(cdiv(N + (estimate.part7 - 1), tile.n), split.n)"),
+                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
                 (
                     "estimate.part12",
                     (
-                        "0.0 + estimate.part4 * estimate.part8 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
-                        " max(32.0 / ((estimate.part6 if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
-                        " estimate.part6 * 4.0 * max(32.0 /"
-                        " ((estimate.part6 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part10 -"
-                        " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                        "0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if folded2.x == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
                 ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part14", "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"),
+                (
+                    "estimate.part14",
+                    "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 and estimate.part7 <= 1 else 1",
+                ),
                 ("estimate.part15", "gcd(16, folded2.x, N) < 16"),
                 (
                     "estimate.part16",
@@ -135,154 +137,315 @@ DESCRIPTION = runtime.Description(
                         "max(min(min(estimate.part14 if estimate.part13"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
                         " min(min(estimate.part14 if estimate.part15"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " min(estimate.part7, 16 // bytes_of(T)))"
                     ),
                 ),
+                ("estimate.part17", "max(min(estimate.part16, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.n)))",
+                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part17))"),
+                ("estimate.part20", "float(cdiv(tile.n, estimate.part19) * estimate.part18)"),
+                (
+                    "estimate.part21",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part20 + float(cdiv(tile.n, estimate.part19) * estimate.part18 +"
+                        " cdiv(tile.n, estimate.part19) * estimate.part18) + fitted.nest_registers * estimate.part20)"
+                    ),
+                ),
+                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part23",
+                    (
+                        "(0.0 + float(estimate.part8) * estimate.part12 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_max == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part8, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part24", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock"),
+                ("estimate.part25", "config.stages if estimate.part17 > 1 else 1"),
+                (
+                    "estimate.part26",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, M) < 16"
                         " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, tile.m)"
                     ),
                 ),
+                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
                 (
-                    "estimate.part18",
+                    "estimate.part28",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part19",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part16, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "float(cdiv(tile.m * estimate.part19, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part19))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(estimate.part9 * 14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part16)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " estimate.part17) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part18)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part20 + estimate.part20)))"
-                    ),
-                ),
-                ("estimate.part22", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part24",
-                    "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
-                ),
-                ("estimate.part25", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part26", "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0"),
-                ("estimate.part27", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part27 + estimate.part27) +"
-                        " 0.0) + 1.0"
-                    ),
-                ),
-                (
                     "estimate.part29",
                     (
-                        "0.0 + 1.0 * (estimate.part8 + estimate.part26 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_max == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
-                        " if estimate.part6 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part26 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
-                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if folded2.y == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part11)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "float(estimate.part18) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part17)))) +"
+                        " (fitted.nest_across_warps if estimate.part19 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part17)) else 0.0))"
                     ),
                 ),
-                ("estimate.part30", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
+                (
+                    "estimate.part30",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part19) * estimate.part18 * 11) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part19) * estimate.part18,"
+                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)))"
+                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part27)) + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28))"
+                        " + (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part27))) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part31",
                     (
-                        "max(min(min(estimate.part30 if estimate.part13"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part30 if estimate.part15"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part31,"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part11), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part33",
-                    (
-                        "float(cdiv(tile.m * estimate.part32, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part32))"
-                    ),
-                ),
+                ("estimate.part33", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part34",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 4 + estimate.part9 * 18 +"
-                        " estimate.part27 * 14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part31) +"
-                        " cdiv(estimate.part27, max(min(min(1 if gcd(16, stride1.partial_max, split.n) < 16"
-                        " else gcd(16, stride1.partial_max, split.n), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part17)) +"
-                        " cdiv(estimate.part27, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part18)) +"
-                        " cdiv(estimate.part9, max(min(min(estimate.part30 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part30 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part33 + estimate.part33)))"
+                        "0.0 + float(estimate.part8) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part33)"
                     ),
                 ),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
+                ("estimate.part35", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part36",
                     (
-                        "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 2) <= 4 and divides(16, N) and N > 24576"
-                        " and N * bytes_of(T) <= 524288 else 0"
+                        "(estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part30 * estimate.part35 + estimate.part23) +"
+                        " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
                     ),
                 ),
+                ("estimate.part37", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38", "float(min(M * split.n, split.n * M) * 4)"),
+                (
+                    "estimate.part39",
+                    (
+                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "16 // bytes_of(T) if estimate.part5 and estimate.part6 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
+                ("estimate.part41", "tiles(M, tile.m) * tiles(N + (estimate.part40 - 1), tile.n)"),
+                ("estimate.part42", "1.0 * float(max(split.n, 1)) * estimate.part10 * 4.0"),
+                ("estimate.part43", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part44",
+                    (
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                        " and estimate.part40 <= 1 else 1"
+                    ),
+                ),
+                ("estimate.part45", "min(estimate.part40, 16 // bytes_of(T))"),
+                (
+                    "estimate.part46",
+                    (
+                        "max(min(min(estimate.part44 if estimate.part13"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part44 if estimate.part15"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part45)"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "max(min(estimate.part46, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.n)))",
+                ),
+                (
+                    "estimate.part49",
+                    "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part47))) * estimate.part48",
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_max, split.n) < 16"
+                        " else gcd(16, stride1.partial_max, split.n), 16, 4) if stride2.partial_max == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part26)"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part47))",
+                ),
+                ("estimate.part52", "cdiv(next_power_of_2(split.n), estimate.part51) * estimate.part48"),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part28)"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part49) +"
+                        " (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) +"
+                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part49, estimate.part52))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "(0.0 + 1.0 * (estimate.part12 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part10 *"
+                        " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
+                        " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 + estimate.part11 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if folded2.y == 1 else 1.0),"
+                        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part56", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part55 / rate.clock"),
+                ("estimate.part57", "fitted.nest_peeled * float(estimate.part49) if estimate.part40 > 1 else 0.0"),
+                ("estimate.part58", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part59", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(min(estimate.part44 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part44 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
+                        " estimate.part45)"
+                    ),
+                ),
+                ("estimate.part61", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part47))"),
+                (
+                    "estimate.part62",
+                    (
+                        "float(estimate.part48) * (fitted.nest_shuffle * log2(float(estimate.part61)) +"
+                        " (fitted.nest_across_warps if estimate.part51 > estimate.part61 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part48 * 4 + estimate.part49 * 18 + estimate.part52 *"
+                        " 16) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part46)) +"
+                        " estimate.part57) + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, estimate.part58) == 0 else estimate.part59)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part53)) +"
+                        " (0.0 if min(estimate.part53, estimate.part58) == 0 else estimate.part59)) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part60)) + estimate.part57 +"
+                        " (0.0 if min(estimate.part60, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
+                        " estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part49)))) + (0.0 + estimate.part62 + estimate.part62) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size) * estimate.part63 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part54, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part11 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part66", "0.0 + 1.0 * (1.0 / estimate.part33)"),
+                (
+                    "estimate.part67",
+                    (
+                        "(estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) + log2(float(estimate.part51)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part63 * estimate.part35 + estimate.part55) +"
+                        " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part68", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.238"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -296,7 +459,7 @@ DESCRIPTION = runtime.Description(
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.n", "M"), role="scratch"),
@@ -318,39 +481,99 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1",
+                        (
+                            "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " else 1) <= 1 else 1"
+                        ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
-                        "tiles(N, tile.n) == split.n",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " else 1) - 1), tile.n) == split.n"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1"
+                        ),
                         (
                             "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
-                            " and divides(16, N) else 1"
+                            " and (divides(8, N) or (16 // bytes_of(T)"
+                            " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) - 1 > 0) else 1"
                         ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " else 1, gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " else 1) <= 1 else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
                     "softmax_split",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
+                        " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "y", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)",
+                        (
+                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
+                            " tile.n)"
+                        ),
                         "N",
                         "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
-                        "tile.n",
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
-                        "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "config.overlap",
+                        (
+                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
+                        "tile.n",
                         "cdiv(tile.n, 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
+                        "divides(tile.n, N)",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -360,130 +583,217 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="7c3b94ae067f",
-            preferred="next_power_of_2(N) <= 16384",
+            digest="f8c64771a0fc",
+            preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
+                            " gpu.tile // 2 // next_power_of_2(N)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(estimate.part0 + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part12 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part1 / max(min(min(rate.registers //"
-                " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part10)) + log2(float(estimate.part10)))) + estimate.part12 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory, estimate.part1 *"
+                " estimate.part14 / rate.clock, estimate.part20, estimate.part23, estimate.part24) +"
+                " fitted.nest_not_overlapped * (0.0 + estimate.part1 * estimate.part14 / rate.clock + estimate.part20"
+                " + estimate.part23 + estimate.part24))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                (
-                    "launch.crowds",
-                    (
-                        "cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
-                ),
-                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part3", "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part5", "16.0 + (fitted.nest_registers * float(estimate.part4) + 0.0) + 1.0"),
                 (
-                    "estimate.part6",
-                    "min(min(estimate.part5, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part4",
+                    (
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                    ),
                 ),
+                (
+                    "estimate.part5",
+                    (
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                        " and estimate.part4 <= 1 else 1"
+                    ),
+                ),
+                ("estimate.part6", "min(estimate.part4, 16 // bytes_of(T))"),
                 (
                     "estimate.part7",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if folded2.x == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.x)"
-                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if folded2.y == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y)"
-                        " else 1.0) if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes"
-                        " * ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part8", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
+                        " min(min(estimate.part5 if gcd(16, folded2.x, N) < 16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
+                        " else 1, next_power_of_2(N)), estimate.part6)"
                     ),
                 ),
+                (
+                    "estimate.part8",
+                    "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
                 (
                     "estimate.part10",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part9,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8,"
+                        " next_power_of_2(N))))"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "float(cdiv(tile.m * estimate.part10, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part10))"
+                        "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part4 - 1 == 0"
+                        " else next_power_of_2(N), estimate.part9) * estimate.part10"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part4 * 20) + fitted.nest_access *"
-                        " float(cdiv(estimate.part4, estimate.part9) +"
-                        " cdiv(estimate.part4, max(min(min(estimate.part8 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part11 + estimate.part11)))"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part11)) + 1.0"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part13",
+                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
+                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part15", "fitted.nest_peeled * float(estimate.part11) if estimate.part4 > 1 else 0.0"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N)), estimate.part6)"
+                    ),
+                ),
+                ("estimate.part17", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
+                (
+                    "estimate.part18",
+                    (
+                        "float(estimate.part10) * (fitted.nest_shuffle * log2(float(estimate.part17)) +"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part17 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 * 22) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part7)) + estimate.part15)"
+                        " + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part16)) + estimate.part15 +"
+                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(N) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)))) +"
+                        " (0.0 + estimate.part18 + estimate.part18) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part22", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part23",
+                    (
+                        "(estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) + log2(float(estimate.part9)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part19 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14) +"
+                        " max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part24", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -495,7 +805,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -511,10 +821,58 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "next_power_of_2(N)",
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
-                        "divides(next_power_of_2(N), N)",
+                        (
+                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
+                        (
+                            "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N), N)"
+                        ),
+                        (
+                            "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
+                            " if next_power_of_2(N) >= 1024 and divides(64, N)"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
+                            " else next_power_of_2(N)"
+                        ),
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -524,176 +882,280 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="f97ddb0caa62",
-            preferred="True",
+            digest="47c42d610657",
+            preferred="N > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "launch.l2_tile if launch.l2_tile else fit(N, 2 * gpu.tile)",
+                    "fit(N, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    (
-                        "32 if launch.elements == launch.l2_tile"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4),
-                    "1 if launch.elements == launch.l2_tile else 3 if launch.elements <= 8192 else 1",
+                    (
+                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1 else 3"
+                        " if launch.elements <= 8192 else 1"
+                    ),
                 ),
                 runtime.Knob(
                     "cache",
                     ("default", "stream", "bypass"),
-                    "'bypass' if launch.elements == launch.l2_tile else 'default'",
+                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
+                        " > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + estimate.part0 *"
+                " (estimate.part0 + 1.0 * estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) + estimate.part0) / rate.memory,"
-                " estimate.part5 * estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part15 *"
-                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part16 + estimate.part16 + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) + estimate.part15 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " max(estimate.part0 * min(estimate.part16 / estimate.part17, 1.0), 1.0), 0.0)) +"
+                " (0.0 + estimate.part0)) / rate.memory, estimate.part17 * estimate.part20 / rate.clock,"
+                " estimate.part27, estimate.part30, estimate.part31) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part27 + estimate.part30 +"
+                " estimate.part31))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part1",
+                    (
+                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                    ),
+                ),
                 (
                     "estimate.part2",
                     (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1 + estimate.part1),"
-                        " fitted.nest_registers * float(estimate.part1) + 0.0)"
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                        " and estimate.part1 <= 1 else 1"
                     ),
                 ),
-                (
-                    "estimate.part3",
-                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
                 (
                     "estimate.part4",
                     (
-                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
-                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part3)"
                     ),
                 ),
-                ("estimate.part5", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                ("estimate.part5", "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))"),
+                (
+                    "estimate.part7",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
+                ),
+                ("estimate.part8", "float(cdiv(tile.n, estimate.part6) * estimate.part7)"),
                 (
                     "estimate.part9",
                     (
-                        "0.0 + estimate.part8 * max(32.0 /"
-                        " (max(estimate.part7 if folded2.x == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part8"
                     ),
                 ),
                 (
                     "estimate.part10",
                     (
-                        "0.0 + float(cdiv(N, tile.n)) * estimate.part9 + float(cdiv(N, tile.n)) *"
-                        " (estimate.part9 + estimate.part8 *"
-                        " max(32.0 / (max(estimate.part7 if folded2.y == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(N, tile.n), 1)))"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part11 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(estimate.part9 + float(cdiv(tile.n, estimate.part6) * estimate.part7 +"
+                        " cdiv(tile.n, estimate.part6) * estimate.part7) + fitted.nest_registers * estimate.part8,"
+                        " estimate.part9 + 0.0 + fitted.nest_registers * estimate.part8)"
                     ),
                 ),
                 (
-                    "estimate.part13",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part12, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
-                    ),
+                    "estimate.part11",
+                    "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
-                (
-                    "estimate.part14",
-                    (
-                        "float(cdiv(tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part13))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part1 * 14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(N, tile.n)) * (float(estimate.part1 * 18) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part12) +"
-                        " cdiv(estimate.part1, max(min(min(estimate.part11 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part11 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 3) + fitted.nest_access * 0.0 +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part14 + estimate.part14)))"
-                    ),
-                ),
+                ("estimate.part12", "config.stages if estimate.part5 > 1 else 1"),
+                ("estimate.part13", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part14", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(T))"),
                 (
                     "estimate.part16",
                     (
-                        "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                        " fitted.nest_shuffle_latency * 0.0)"
+                        "max(min(min(min(rate.registers / estimate.part11, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part12 - 1) * (0.0 + estimate.part15), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
+                ("estimate.part17", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part18", "cdiv(N + (estimate.part1 - 1), tile.n)"),
                 (
-                    "launch.l2_tile",
+                    "estimate.part19",
                     (
-                        "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 2) <= 4 and divides(16, N) and N > 24576"
-                        " and N * bytes_of(T) <= 524288 else 0"
+                        "0.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part14 if folded2.x == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0"
                     ),
                 ),
+                (
+                    "estimate.part20",
+                    (
+                        "(0.0 + float(estimate.part18) * estimate.part19 + float(estimate.part18) *"
+                        " (estimate.part19 + estimate.part15 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if folded2.y == 1 else 1.0),"
+                        " estimate.part13 * (estimate.part14 if estimate.part13 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part10 - estimate.part11) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part18, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part21", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
+                (
+                    "estimate.part22",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
+                        " estimate.part4)) + estimate.part21)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part12 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part2 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
+                        " estimate.part3)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "float(estimate.part7) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
+                        " (fitted.nest_across_warps if estimate.part6 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part18) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 11) +"
+                        " estimate.part22 + 0.0 + estimate.part23) + float(estimate.part18) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 18) +"
+                        " (estimate.part22 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part24)) +"
+                        " estimate.part21 + (0.0 if min(estimate.part24,"
+                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part5"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part8))) + 0.0 +"
+                        " estimate.part23) + 1.0 * (fitted.nest_issue * float(estimate.part7 * 3) + 0.0 +"
+                        " (0.0 + estimate.part25 + estimate.part25) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "float(estimate.part18) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part12 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "0.0 + estimate.part28 + estimate.part28 + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "(max(estimate.part17 / estimate.part16, 1.0) *"
+                        " (estimate.part29 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) + log2(float(estimate.part6)))) *"
+                        " fitted.nest_shuffle_latency + estimate.part26 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
+                        " max(max(estimate.part17 / estimate.part16, 1.0) * estimate.part29 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_peeled", "4.0"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -706,7 +1168,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m <= next_power_of_2(M)",
                 "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -722,15 +1184,45 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        (
+                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1"
+                        ),
                         "cdiv(tile.n, 16)",
                         (
                             "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
-                            " and divides(16, N) else 1"
+                            " and (divides(8, N) or (16 // bytes_of(T)"
+                            " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 > 0)"
+                            " else 1"
                         ),
                         "tile.n",
+                        (
+                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        ),
                         "config.stages",
                         "divides(tile.n, N)",
+                        (
+                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
+                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
+                            " else 1)"
+                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

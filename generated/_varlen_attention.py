@@ -59,7 +59,7 @@ def varlen_attention_stream_align(
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
     i2_tiles, i1_tiles, D, N, G, R,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -73,9 +73,10 @@ def varlen_attention_stream_align(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
-        kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
+            kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     q_aligned_ptrs = (
         q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
@@ -93,7 +94,7 @@ def varlen_attention_stream_align_2(
     k_aligned_stride_0, k_aligned_stride_1, k_aligned_stride_2,
     i2_tiles, i1_tiles, D, L, G,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes k_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -107,9 +108,10 @@ def varlen_attention_stream_align_2(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2_sector * k_stride_2
-        kl.prefetch(k_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2_sector * k_stride_2
+            kl.prefetch(k_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     k_aligned_ptrs = (
         k_aligned_ptr + kl.multiple_of(i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1, ALIGN)
@@ -127,7 +129,7 @@ def varlen_attention_stream_align_3(
     v_aligned_stride_0, v_aligned_stride_1, v_aligned_stride_2,
     i2_tiles, i1_tiles, E, L, G,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
     """Copies an operand, so that its rows are contiguous and aligned. Writes v_aligned."""
     pid = tl.program_id(0).to(INT)
@@ -141,9 +143,10 @@ def varlen_attention_stream_align_3(
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
     i2_mask = (i2 < kl.multiple_of(E, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
-        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
-        v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2_sector * v_stride_2
-        kl.prefetch(v_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(E, ALIGN)))
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2_sector * v_stride_2
+            kl.prefetch(v_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_aligned_ptrs = (
         v_aligned_ptr + kl.multiple_of(i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1, ALIGN)
@@ -1437,10 +1440,10 @@ def varlen_attention_looped(
     o_stride_0, o_stride_1, o_stride_2,
     t_part_tiles, b_tiles, e_tiles, E, B, D, checkers, checks_end, points, N, L, G, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
-    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
-    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     checker = tl.program_id(0).to(INT)
@@ -1478,6 +1481,25 @@ def varlen_attention_looped(
     b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        cu_q_next_index = b + 1
+
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_first = cu_q + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+
+            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+            o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN_2) + e * o_stride_2
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
+        return
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     cu_q_next_index = b + 1
 
@@ -1520,7 +1542,7 @@ def varlen_attention_looped(
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
                 k_ptrs = k_ptr + kl.multiple_of(j * k_stride_0 + h // R * k_stride_1, ALIGN) + d * k_stride_2
                 k = tl.load(k_ptrs, j_mask & h_mask & d_mask).to(tl.float32)
-                total_acc += tl.where(d_mask, q * k, 0.0)
+                total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
             total = tl.sum(total_acc, 3, keep_dims=True)
 
             # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
@@ -1546,4 +1568,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="a0748da09880")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="fd22ed9235cc")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="a0748da09880",
+    digest="fd22ed9235cc",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="674cd9df55e0",
+            digest="c77339fbdb21",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -163,10 +163,10 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
                 " rate.memory if config.operands == 'aligned' and estimate.part2 else 0.0) +"
                 " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
@@ -184,22 +184,12 @@ DESCRIPTION = runtime.Description(
                 " estimate.part36)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part53 + estimate.part53 +"
-                " max(float(min(estimate.part54 * split.j, estimate.part52 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part55 if abs(estimate.part55) >= 4.611686018427388e+18"
-                " else float(min(estimate.part54, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part56, gpu.sms)) * estimate.part65 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part56, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part78 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part56, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part64 * float(estimate.part51 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part51 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part50, estimate.part75))) +"
-                " log2(float(min(estimate.part50, estimate.part75))) + log2(float(estimate.part77)))) +"
-                " estimate.part78 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part65 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part56) *"
-                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part52 + estimate.part55 + estimate.part55 +"
+                " estimate.part57 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part57, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part56, N * G * R * E) * 2))) / rate.memory, estimate.part84,"
+                " estimate.part91, estimate.part94, estimate.part95) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part84 + estimate.part91 + estimate.part94 + estimate.part95) if split.j > 1"
+                " else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -393,7 +383,7 @@ DESCRIPTION = runtime.Description(
                         " and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part1", "float(N) * float(G * R)"),
+                ("estimate.part1", "float(N) * float(G * R) * float(D)"),
                 (
                     "estimate.part2",
                     (
@@ -608,159 +598,231 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part50", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
                 ("estimate.part51", "fit(8, estimate.part50 * fit(E, config.merge) // 1024)"),
-                ("estimate.part52", "split.j * G * R * N"),
+                ("estimate.part52", "float(min(1, B + 1) * 4)"),
+                ("estimate.part53", "split.j * G * R * N"),
+                ("estimate.part54", "float(min(G * R * N * split.j, estimate.part53) * 4)"),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part52) * 4) - fitted.nest_l2_share *"
-                        " rate.l2_bytes, 0.0)"
+                        "estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
+                        " 0.0)"
                     ),
                 ),
-                ("estimate.part54", "G * R * E * N"),
-                ("estimate.part55", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
-                ("estimate.part56", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part57", "float(max(G * R, 1))"),
-                ("estimate.part58", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part56", "G * R * E * N"),
+                ("estimate.part57", "float(min(estimate.part56 * split.j, estimate.part53 * E) * 4)"),
+                ("estimate.part58", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part59", "float(max(G * R, 1))"),
+                ("estimate.part60", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part59",
-                    "1.0 * (estimate.part57 / estimate.part57) * estimate.part58 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part61",
+                    "1.0 * (estimate.part59 / estimate.part59) * estimate.part60 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part60", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part61", "1.0 * estimate.part60 * (estimate.part57 / estimate.part57) * estimate.part58"),
-                ("estimate.part62", "cdiv(fit(E, config.merge) * estimate.part50, estimate.part51 * gpu.warp_size)"),
+                ("estimate.part62", "fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part63", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part64", "1.0 * estimate.part63 * (estimate.part59 / estimate.part59) * estimate.part60"),
+                ("estimate.part65", "estimate.part64 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part66", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part63",
+                    "estimate.part67",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part51 * gpu.warp_size) +"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) +"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) + estimate.part62) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "0.0 + 1.0 * (32.0 + estimate.part59 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part57 / estimate.part57 *"
-                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part59 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part57 / estimate.part57 *"
-                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part61 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part57 / estimate.part57 *"
-                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part58 if estimate.part60 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part61 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part58 if stride3.o == 1"
-                        " else 1.0, estimate.part57 / estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 / estimate.part57 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part60 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part51 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part66", "cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)"),
-                ("estimate.part67", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part68", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part69", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part70", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part71", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part72", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part73",
-                    (
-                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part74", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part75",
-                    (
-                        "estimate.part51 * gpu.warp_size *"
-                        " max(min(estimate.part73, cdiv(estimate.part50 * fit(E, config.merge), estimate.part51 *"
-                        " gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    (
-                        "float(cdiv(min(estimate.part50, estimate.part75), estimate.part51 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part50, estimate.part75)))"
-                    ),
-                ),
-                ("estimate.part77", "min(estimate.part50, cdiv(estimate.part75, fit(E, config.merge)))"),
-                (
-                    "estimate.part78",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part51 * gpu.warp_size) * 4 + estimate.part66 * 10 +"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) * 14 + estimate.part62 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part51 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part50, estimate.part51 * gpu.warp_size),"
-                        " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
                         " if stride3.partial_max == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part50, estimate.part51 * gpu.warp_size),"
-                        " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " if stride1.partial_max == 1 else 1, 1))"
+                    ),
+                ),
+                ("estimate.part68", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part69", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part70", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part71", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                (
+                    "estimate.part72",
+                    (
+                        "max(min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part50),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "max(min(estimate.part72, estimate.part50 * fit(E, config.merge) //"
+                        " (estimate.part51 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part74", "cdiv(estimate.part51 * gpu.warp_size * estimate.part73, fit(E, config.merge))"),
+                ("estimate.part75", "cdiv(1, min(1, estimate.part74)) * cdiv(1, min(1, estimate.part74))"),
+                ("estimate.part76", "estimate.part75 * cdiv(estimate.part50, min(estimate.part50, estimate.part74))"),
+                ("estimate.part77", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part78",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
                         " if stride3.partial_sum == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part62, estimate.part73) +"
-                        " cdiv(estimate.part66, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 8) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part76 + estimate.part76 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part77, estimate.part51 * gpu.warp_size)) *"
-                        " log2(float(estimate.part77)))))"
+                        " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
+                (
+                    "estimate.part79",
+                    (
+                        "cdiv(fit(E, config.merge), min(estimate.part51 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part73))) * cdiv(1, min(1, estimate.part74)) *"
+                        " cdiv(1, min(1, estimate.part74))"
+                    ),
+                ),
+                ("estimate.part80", "estimate.part79 * cdiv(estimate.part50, min(estimate.part50, estimate.part74))"),
+                (
+                    "estimate.part81",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
+                        " (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
+                        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part80) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part76, estimate.part80,"
+                        " estimate.part79))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part82",
+                    "min(min(estimate.part81, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part61 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0),"
+                        " estimate.part59 / estimate.part59 *"
+                        " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part60 *"
+                        " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part62 + estimate.part61"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0),"
+                        " estimate.part59 / estimate.part59 *"
+                        " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part60 *"
+                        " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part62 + estimate.part65"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
+                        " estimate.part59 / estimate.part59 *"
+                        " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part60 *"
+                        " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part63 *"
+                        " (estimate.part60 if estimate.part63 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 + estimate.part64 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part60 if stride3.o == 1"
+                        " else 1.0), estimate.part59 / estimate.part59 *"
+                        " (estimate.part60 if estimate.part59 / estimate.part59 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part63 *"
+                        " (estimate.part59 / estimate.part59 if estimate.part63 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part81 - estimate.part82) * float(estimate.part51 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part84", "float(cdiv(estimate.part58, gpu.sms)) * estimate.part83 / rate.clock"),
+                ("estimate.part85", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part76)"),
+                ("estimate.part86", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part87",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
+                        " else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part73, fit(E, config.merge)))",
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part88)) +"
+                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part74) > estimate.part88"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part74)) + 1 + estimate.part79 * 10 +"
+                        " estimate.part75 * 2 + estimate.part76 * 16 + estimate.part80 * 4) +"
+                        " (0.0 + fitted.nest_access * 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part67)) +"
+                        " (0.0 if min(estimate.part67, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0"
+                        " else estimate.part85)) + (fitted.nest_access * float(cdiv(estimate.part76, estimate.part78))"
+                        " + (0.0 if min(estimate.part78, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0"
+                        " else estimate.part85)) + fitted.nest_access * float(cdiv(estimate.part80, estimate.part72))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part79, estimate.part87)) +"
+                        " (0.0 if min(estimate.part87, cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)) =="
+                        " estimate.part73 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part79)))) + (0.0 + float(estimate.part75) * estimate.part89 +"
+                        " float(estimate.part75) * estimate.part89 + float(estimate.part79) * estimate.part89) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "float(cdiv(estimate.part58, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part90 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part92",
+                    (
+                        "max(float(cdiv(estimate.part58, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part82, rate.threads) /"
+                        " float(estimate.part51 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part61 + estimate.part61 + estimate.part65), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part93", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part94",
+                    (
+                        "(estimate.part92 * (estimate.part93 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part74))) +"
+                        " log2(float(min(estimate.part50, estimate.part74))) +"
+                        " log2(float(min(estimate.part50, estimate.part74))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part90 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part83) + max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing)"
+                        " / rate.clock"
+                    ),
+                ),
+                ("estimate.part95", "float(estimate.part58) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_l2_share", "0.6"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_l2_share", "0.439"),
+                ("fitted.nest_not_overlapped", "0.162"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -777,11 +839,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "N + G + R + L + B"),
             ),
             legal=(
@@ -914,6 +991,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -950,6 +1028,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -986,6 +1065,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -1146,7 +1226,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a672ee93cc2d",
+            digest="c51be606fc65",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1787,6 +1867,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
@@ -1823,6 +1904,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
@@ -1859,6 +1941,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
                         "config.overlap",
+                        "gpu.sms * 16",
                         "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
@@ -1974,7 +2057,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="6be8f2497e46",
+            digest="0caadb8d75e3",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1982,82 +2065,111 @@ DESCRIPTION = runtime.Description(
                     "tile.d",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        (
+                            "fit(E, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.k > 1 or stride1.v > 1"
+                            " or 4 * E < 3 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.h",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), G * R * cdiv(E, tile.e) * (B + 1) //"
-                        " (2 * gpu.sms)))"
+                    "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
+                    alternatives=(
+                        "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                        "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    alternatives=(
+                        (
+                            "fit(L, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            " max(tile.h * tile.d, tile.h * tile.e)))"
+                        ),
+                        "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))",
+                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))",
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
+                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile // 2 //"
+                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                        ),
+                        (
+                            "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile //"
+                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1), 1))",
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms //"
+                            " max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1), 1)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1) * split.t *"
+                        " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " and cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1) * split.t *"
+                        " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part4 if abs(estimate.part4) >= 4.611686018427388e+18"
-                " else float(min(G * R * N * D, N * G * R * D) * 2 + min(G * R * L * D, L * G * D) * 2 +"
-                " min(G * R * E * L, L * G * E) * 2 + (B + 1) * 4 + (B + 1) * 4 + estimate.part3 +"
-                " min(G * R * E * N, N * G * R * E) * 2)) / rate.memory, float(cdiv(estimate.part5, gpu.sms)) *"
-                " estimate.part24 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part5, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part23 * float(config.warps * gpu.warp_size)), rate.threads"
-                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part7) * (estimate.part36 + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part13 * (estimate.part36 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part30)))) + float(estimate.part6) *"
-                " ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                " if config.stages > 1 else 0.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part33)) + log2(float(estimate.part34)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part35 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part5) * fitted.nest_dispatch / rate.clock))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part2 +"
+                " estimate.part3 + estimate.part3 + (estimate.part4 if given.slope else 0.0) +"
+                " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) / rate.memory, estimate.part40,"
+                " estimate.part48, estimate.part52, estimate.part53) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part40 + estimate.part48 + estimate.part52 + estimate.part53))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
-                ("estimate.part0", "float(N) * float(G * R)"),
-                ("estimate.part1", "float(G * R) * float(E)"),
-                ("estimate.part2", "float((B + 1) * 4)"),
-                ("estimate.part3", "G * R * 4 if given.slope else 0"),
-                (
-                    "estimate.part4",
-                    (
-                        "min(float(G * R) * float(N) * float(D), estimate.part0 * float(D)) * 2.0 +"
-                        " min(float(G * R) * float(L) * float(D), float(L * G) * float(D)) * 2.0 +"
-                        " min(estimate.part1 * float(L), float(L * G) * float(E)) * 2.0 + estimate.part2 +"
-                        " estimate.part2 + float(estimate.part3) +"
-                        " min(estimate.part1 * float(N), estimate.part0 * float(E)) * 2.0"
-                    ),
-                ),
+                ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * 2)"),
+                ("estimate.part1", "float(min(G * R * L * D, L * G * D) * 2)"),
+                ("estimate.part2", "float(min(G * R * E * L, L * G * E) * 2)"),
+                ("estimate.part3", "float((B + 1) * 4)"),
+                ("estimate.part4", "float(G * R * 4)"),
                 ("estimate.part5", "tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B + 1, 1) * tiles(split.t, 1)"),
                 ("estimate.part6", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
                 ("estimate.part7", "estimate.part6 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
@@ -2065,154 +2177,279 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part9", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
                 ("estimate.part10", "max(cdiv(N, max(B, 1)), 1)"),
                 ("estimate.part11", "float(estimate.part10) / float(cdiv(estimate.part10, tile.t))"),
-                ("estimate.part12", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
-                ("estimate.part13", "float(estimate.part6 * cdiv(L, tile.j))"),
-                ("estimate.part14", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part15", "cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size)"),
-                ("estimate.part16", "cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part17", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part18", "cdiv(tile.d * tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part19", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part20", "cdiv(tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part21", "cdiv(tile.e * tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * estimate.part11 * 2.0"),
+                ("estimate.part13", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
+                ("estimate.part14", "1.0 * estimate.part8 * estimate.part9 * estimate.part13 * 2.0"),
+                ("estimate.part15", "float(estimate.part6 * cdiv(L, tile.j))"),
+                ("estimate.part16", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part17", "1.0 * estimate.part16 * estimate.part9 * estimate.part13 * 2.0"),
+                ("estimate.part18", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit"),
                 (
-                    "estimate.part22",
+                    "estimate.part19",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part15 +"
-                        " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0)) + 0.0) +"
-                        " max(max(fitted.nest_registers * float(estimate.part16 + estimate.part17) +"
-                        " float(estimate.part18), fitted.nest_registers * float(estimate.part19) +"
-                        " float(estimate.part20 + estimate.part21)), fitted.nest_registers * 0.0 + 0.0)"
+                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
+                        " else 1, tile.h)"
                     ),
                 ),
                 (
-                    "estimate.part23",
-                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "0.0 + float(estimate.part7) * (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part11"
-                        " * 2.0 * max(32.0 / (max(max(estimate.part11 if stride3.q == 1"
-                        " else 1.0, estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 2.0), 1.0) + 1.0 * estimate.part8 * estimate.part9 * estimate.part12 * 2.0 *"
-                        " max(32.0 / (max(estimate.part12 if stride3.k == 1 else 1.0, estimate.part8"
-                        " if stride1.k == 1 else 1.0) * 2.0), 1.0)) + estimate.part13 *"
-                        " (0.0 + 1.0 * estimate.part14 * estimate.part9 * estimate.part12 * 2.0 *"
-                        " max(32.0 / (max(estimate.part12 if stride3.v == 1 else 1.0, estimate.part14"
-                        " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + float(estimate.part6) *"
-                        " (0.0 + 1.0 * estimate.part14 * estimate.part9 * estimate.part11 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part11 if stride3.o == 1"
-                        " else 1.0, estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part14 *"
-                        " (estimate.part9 if estimate.part14 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * 2.0), 1.0)) + 1.0 * (64.0 + (1.0 * estimate.part9 * 4.0 *"
-                        " max(32.0 / ((estimate.part9 if stride1.slope == 1 else 1.0) * 4.0), 1.0) if given.slope"
-                        " else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part7, estimate.part6 * cdiv(L, tile.j), estimate.part6, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
+                    "estimate.part20",
                     (
                         "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.v, stride2.v, stride3.o,"
                         " stride2.o)"
                     ),
                 ),
-                ("estimate.part26", "estimate.part25 if estimate.part25 < 16 else 1"),
-                ("estimate.part27", "gcd(16, stride3.q, stride1.q, G * R)"),
+                ("estimate.part21", "estimate.part20 if estimate.part20 < 16 else 1"),
+                ("estimate.part22", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
-                    "estimate.part28",
+                    "estimate.part23",
                     (
-                        "max(min(min(estimate.part26 if gcd(16, stride2.q, stride1.q) < 16"
+                        "max(min(min(estimate.part21 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
-                        " min(min(estimate.part26 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+                        " min(min(estimate.part21 if estimate.part22 < 16 else estimate.part22, 16, 8)"
                         " if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part26 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " min(min(estimate.part21 if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
                 (
+                    "estimate.part24",
+                    (
+                        "max(min(estimate.part23, max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h *"
+                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.d)))",
+                ),
+                ("estimate.part26", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part24))"),
+                (
+                    "estimate.part27",
+                    (
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.j * tile.h"
+                        " * tile.d)))"
+                    ),
+                ),
+                ("estimate.part28", "cdiv(tile.d, estimate.part26) * estimate.part25 * estimate.part27"),
+                (
                     "estimate.part29",
                     (
-                        "max(min(estimate.part28, cdiv(max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h"
-                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part21 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part21 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part29))"),
-                ("estimate.part31", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part32", "gcd(16, stride3.o, stride1.o, G * R)"),
-                ("estimate.part33", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.h))"),
                 (
-                    "estimate.part34",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.e * tile.h))",
+                    "estimate.part30",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.h * tile.d))",
+                ),
+                ("estimate.part31", "cdiv(tile.d, estimate.part26) * estimate.part25 * cdiv(tile.j, estimate.part30)"),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(estimate.part21 if gcd(16, stride2.v, stride1.v) < 16"
+                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part21 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
+                    ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part33",
+                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part24))) * estimate.part25",
+                ),
+                ("estimate.part34", "float(estimate.part33 * cdiv(tile.j, estimate.part30))"),
+                ("estimate.part35", "estimate.part25 * cdiv(tile.j, estimate.part30) * estimate.part27"),
+                ("estimate.part36", "estimate.part33 * cdiv(tile.j, estimate.part30) * estimate.part27"),
+                (
+                    "estimate.part37",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part25)"
+                        " if given.slope else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part25))) +"
+                        " max(max(0.0 + (0.5 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28) + (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31) + float(estimate.part31 * estimate.part27) + fitted.nest_registers *"
+                        " float(max(estimate.part28, estimate.part31)), 0.0 +"
+                        " (0.5 if estimate.part32 > 1 else fitted.nest_scalar_registers) * estimate.part34 +"
+                        " float(estimate.part35 + estimate.part36) + fitted.nest_registers * estimate.part34), 0.0 +"
+                        " fitted.nest_registers * float(estimate.part33 * estimate.part27))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.q == 1 else 1.0),"
+                        " estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " estimate.part14 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part13 if stride3.k == 1 else 1.0), estimate.part8"
+                        " if stride1.k == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " estimate.part15 * (0.0 + estimate.part17 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride3.v == 1 else 1.0),"
+                        " estimate.part16 if stride1.v == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " float(estimate.part6) * (0.0 + 1.0 * estimate.part16 * estimate.part9 * estimate.part11 *"
+                        " 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part11 if stride3.o == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part11 if estimate.part9 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part16 * (estimate.part9 if estimate.part16 >= float(stride2.o)"
+                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
+                        " (0.0 + estimate.part18 + estimate.part18 +"
+                        " (1.0 * estimate.part9 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part37 - estimate.part38) *"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part7, estimate.part6 * cdiv(L, tile.j), estimate.part6, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part40", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part39 / rate.clock"),
+                ("estimate.part41", "config.stages if estimate.part24 > 1 else 1"),
+                ("estimate.part42", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(min(estimate.part21 if gcd(16, stride2.o, stride1.o) < 16"
+                        " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
+                        " min(min(estimate.part21 if estimate.part42 < 16 else estimate.part42, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part21 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part44", "min(tile.j, cdiv(gpu.warp_size * estimate.part24, tile.h * tile.d))"),
+                (
+                    "estimate.part45",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part44)) +"
+                        " (fitted.nest_across_warps if estimate.part30 > estimate.part44 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part47",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (float(estimate.part18 * 2 + estimate.part16 + estimate.part17) + fitted.nest_access *"
-                        " float(cdiv(estimate.part16, estimate.part28) +"
-                        " cdiv(estimate.part17, max(min(min(estimate.part26 if gcd(16, stride2.k, stride1.k) < 16"
-                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part26 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d)))) +"
-                        " fitted.nest_shuffle * 0.0) + estimate.part13 *"
-                        " (float(cdiv(tile.j * tile.t, config.warps * gpu.warp_size) * 11 + estimate.part20 *"
-                        " (16 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part19 +"
-                        " estimate.part21 * 12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part19, max(min(min(estimate.part26"
-                        " if gcd(16, stride2.v, stride1.v) < 16 else gcd(16, stride2.v, stride1.v), 16, 8)"
-                        " if stride3.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part26 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e)))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.j * tile.t * estimate.part30,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part30)))) + float(estimate.part6) *"
-                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 4 + estimate.part31 * 10 +"
-                        " cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part31, max(min(min(estimate.part26"
-                        " if gcd(16, stride2.o, stride1.o) < 16 else gcd(16, stride2.o, stride1.o), 16, 8)"
-                        " if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part26 if estimate.part32 < 16 else estimate.part32, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part26 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e)))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.t * estimate.part33, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part33)) +"
-                        " float(cdiv(tile.e * tile.h * tile.t * estimate.part34, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part34)))) + 1.0 *"
-                        " (float(cdiv(1, config.warps * gpu.warp_size) * 6 +"
-                        " cdiv(tile.h, config.warps * gpu.warp_size) * 21) + fitted.nest_access *"
-                        " float(estimate.part15 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
-                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
-                        " else 1, tile.h)) if given.slope else 0)) + fitted.nest_shuffle * 0.0))"
+                        " (fitted.nest_issue * float(estimate.part31 * estimate.part27 * 3 + estimate.part28 +"
+                        " estimate.part31) + (0.0 + fitted.nest_access * float(cdiv(estimate.part28, estimate.part23))"
+                        " + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
+                        " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part31)))) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
+                        " estimate.part15 * (fitted.nest_issue *"
+                        " float(cdiv(tile.j, estimate.part30) * estimate.part27 * 11 + estimate.part35 *"
+                        " (12 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part33 *"
+                        " cdiv(tile.j, estimate.part30) + estimate.part36 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * cdiv(tile.j, estimate.part30),"
+                        " estimate.part32)) + (0.0 if min(estimate.part32,"
+                        " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part24"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34))) +"
+                        " (0.0 + float(estimate.part35) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part24)))) +"
+                        " (fitted.nest_across_warps if estimate.part26 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part24)) else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part6) *"
+                        " (fitted.nest_issue * float(estimate.part27 * 4 + estimate.part33 * estimate.part27 * 10 +"
+                        " estimate.part25 * estimate.part27) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part27, estimate.part43))"
+                        " + (0.0 if min(estimate.part43, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
+                        " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part33 * estimate.part27)))) +"
+                        " (0.0 + float(estimate.part25 * estimate.part27) * estimate.part45 +"
+                        " float(estimate.part33 * estimate.part27) * estimate.part45) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(6 + estimate.part25 * 21) +"
+                        " (0.0 + estimate.part46 + estimate.part46 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))"
+                        " if given.slope else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part48",
                     (
-                        "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
-                        " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("fitted.nest_launch", "500.0"),
-                ("fitted.nest_warp_start", "4.0"),
-                ("fitted.nest_dram", "1.0"),
-                ("fitted.nest_cache_bytes", "56.0"),
-                ("fitted.nest_issue", "0.8"),
-                ("fitted.nest_shuffle_latency", "40.0"),
-                ("fitted.nest_memory_latency", "600.0"),
-                ("fitted.nest_pipelined", "0.8"),
-                ("fitted.nest_instruction_latency", "2.0"),
-                ("fitted.nest_dispatch", "1.0"),
-                ("fitted.nest_registers", "1.0"),
-                ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_prologue", "30.0"),
-                ("fitted.nest_access", "4.0"),
-                ("fitted.nest_shuffle", "3.0"),
+                (
+                    "estimate.part49",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part38, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part12 + estimate.part14), 0.0"
+                        " * (0.0 + estimate.part17)), 0.0), 0.0 *"
+                        " (8.0 + (1.0 * estimate.part9 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0),"
+                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+                    ),
+                ),
+                ("estimate.part50", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part51",
+                    (
+                        "0.0 + float(estimate.part7) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + estimate.part15 *"
+                        " (2.0 / estimate.part50) + float(estimate.part6) * (0.0 / estimate.part50) + 1.0 *"
+                        " (1.0 / estimate.part50)"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "(estimate.part49 * (estimate.part51 * fitted.nest_memory_latency +"
+                        " (0.0 + estimate.part15 * (0.0 + log2(float(estimate.part26))) + float(estimate.part6) *"
+                        " (0.0 + log2(float(estimate.part30)) + log2(float(estimate.part30))) + 0.0) *"
+                        " fitted.nest_shuffle_latency + estimate.part47 *"
+                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
+                        " max(estimate.part49 * estimate.part51 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                    ),
+                ),
+                ("estimate.part53", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "825.0"),
+                ("fitted.nest_warp_start", "3.96"),
+                ("fitted.nest_dram", "0.982"),
+                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_load_run", "68.8"),
+                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_scalar_registers", "2.02"),
+                ("fitted.nest_registers", "1.07"),
+                ("fitted.nest_store_run", "186.0"),
+                ("fitted.nest_spill_bytes", "1.94"),
+                ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_shuffle", "0.83"),
+                ("fitted.nest_across_warps", "18.8"),
+                ("fitted.nest_access", "5.14"),
+                ("fitted.nest_conversion", "7.54"),
+                ("fitted.nest_converted", "0.937"),
+                ("fitted.nest_prologue", "39.1"),
+                ("fitted.nest_issue", "0.442"),
+                ("fitted.nest_step", "22.4"),
+                ("fitted.nest_staged", "15.5"),
+                ("fitted.nest_pipelined", "0.538"),
+                ("fitted.nest_memory_latency", "145.0"),
+                ("fitted.nest_shuffle_latency", "13.1"),
+                ("fitted.nest_instruction_latency", "3.12"),
+                ("fitted.nest_queueing", "92.4"),
+                ("fitted.nest_dispatch", "1.32"),
                 ("invariance.batch", "N + G + R + L + B"),
                 ("invariance.columns", "E"),
             ),
@@ -2233,7 +2470,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
@@ -2277,18 +2514,19 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.e, E)",
                         "tile.t",
+                        "config.stages",
+                        "gcd(16, E, stride3.o, stride2.o) if gcd(16, E, stride3.o, stride2.o) < 16 else 1",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                         "tile.j",
                         "given.slope",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "tile.d",
-                        "config.stages",
                         "divides(tile.d, D)",
                         "causal",
                         "given.window",
                         "given.ahead",
                         "given.cap",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),

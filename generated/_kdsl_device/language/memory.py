@@ -50,6 +50,48 @@ def multiple_of(x: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def peel(
+    mask: tl.tensor, start: tl.tensor, lanes: tl.tensor, first: tl.tensor, count: tl.tensor, VECTOR: tl.constexpr
+) -> tuple[tl.tensor, tl.tuple]:
+    """For a row of `count` lanes from `first`: a tile's mask, and the tile as `load_row` and `store_row` take it.
+
+    Each vector has a bit for each of its lanes, so a lane's test takes one instruction and no register.
+    With a `VECTOR` of 1 nothing is peeled, and `mask` stands.
+    """
+    if VECTOR == 1:
+        return mask, (mask,)
+    else:
+        start, one = tl.cast(start, lanes.dtype), tl.full((), 1, tl.int32)
+        vector_start, bit = start + lanes // VECTOR * VECTOR, one << (lanes % VECTOR)
+        lo = tl.minimum(tl.maximum(first - vector_start, 0), VECTOR)
+        hi = tl.minimum(tl.maximum(first + count - vector_start, lo), VECTOR)
+        bits, is_whole = (one << hi) - (one << lo), hi - lo == VECTOR
+        has_ends = (start == 0) | (start + lanes.numel > count)
+        return (bits & bit) != 0, (is_whole, has_ends, tl.where(is_whole, 0, bits), bit)
+
+
+@triton.jit
+def load_row(pointers: tl.tensor, mask: tl.tensor, tile: tl.tuple, EVICT: tl.constexpr) -> tl.tensor:
+    """Whole vectors at once, and a peeled row's two ends one element at a time. `mask` is that of the other indices."""
+    OTHER: tl.constexpr = 0 if pointers.dtype.element_ty.is_int() else None
+    x = tl.load(pointers, tile[0] & mask, OTHER, eviction_policy=EVICT)
+    if len(tile) > 1:
+        is_whole, has_ends, ends, bit = tile
+        if has_ends:
+            x = tl.where(is_whole, x, tl.load(pointers, ((ends & bit) != 0) & mask, OTHER))
+    return x
+
+
+@triton.jit
+def store_row(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor, tile: tl.tuple, EVICT: tl.constexpr) -> None:
+    tl.store(pointers, x, tile[0] & mask, eviction_policy=EVICT)
+    if len(tile) > 1:
+        _, has_ends, ends, bit = tile
+        if has_ends:
+            tl.store(pointers, x, ((ends & bit) != 0) & mask)
+
+
+@triton.jit
 def clamp_offset(offset: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Broken offsets fail a bounds check. Until they do, this keeps every access inside its tensor."""
     return tl.minimum(tl.maximum(offset, 0), total)

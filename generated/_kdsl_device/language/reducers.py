@@ -80,19 +80,12 @@ def finish_exponentials(maxima: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor
 
 @triton.jit
 def add_deviations(
-    count: tl.tensor, total: tl.tensor, squares: tl.tensor, x: tl.tensor, mask: tl.tensor
+    count: tl.tensor, total: tl.tensor, squares: tl.tensor, more: tl.tensor, added: tl.tensor, own: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each lane's count, sum and squared deviations from its mean, in one pass, by Youngs and Cramer's update."""
-    deviation = x - total * (1 / tl.maximum(count, 1))
-    squares += tl.where(mask, deviation * (count / (count + 1)) * deviation, 0.0)
-    return count + tl.cast(mask, tl.float32), total + tl.where(mask, x, 0.0), squares
-
-
-@triton.jit
-def about_mean(count: tl.tensor, total: tl.tensor, squares: tl.tensor, mean: tl.tensor) -> tl.tensor:
-    """Each lane's squared deviations from the mean of all lanes, given those from its own."""
-    shift = total / tl.maximum(count, 1) - mean
-    return squares + count * shift * shift
+    """Chan's formula: a count, a sum and the squared deviations from the mean, with those of `more` points."""
+    shift = added * (1 / tl.maximum(more, 1)) - total * (1 / tl.maximum(count, 1))
+    weight = count * more / tl.maximum(count + more, 1)
+    return count + more, total + added, squares + own + weight * shift * shift
 
 
 @triton.jit
