@@ -7,7 +7,7 @@ from dataclasses import replace
 from kdsl.diagnostics import error
 from kdsl.ir import ops
 from kdsl.ir.statements import Return
-from kdsl.ir.values import TRUE, Type, Value
+from kdsl.ir.values import FALSE, TRUE, Type, Value
 from kdsl.lowering import latency, memory, pairs, reducers, stores, tiles
 from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
@@ -146,14 +146,15 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
     accumulators = outer | own
     carries = dict.fromkeys(variable for each in _updated(loop.body) for variable in accumulators[each].carries)
     stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
-    options = {"num_stages": stages}
+    options, is_whole = {"num_stages": stages}, FALSE
     if (steps := unrolled_steps(index, launch)) is not None:
         unroll = options["loop_unroll_factor"] = constant(f"UNROLL_{index.name.upper()}", steps)
-        bounds = bounds[0], ops.choose(unroll.eq(1), bounds[1], bounds[0] + unroll), bounds[2]
+        is_whole = unroll > 1
+        bounds = bounds[0], ops.choose(is_whole, bounds[0] + unroll, bounds[1]), bounds[2]
     with scope.builder.loop(f"{index.name}_start", *bounds, carries=carries, **options) as start:
         inner = scope.inner()
         inner.reread = scope.reread - {index} if is_last_pass else scope.reread | {index}
-        tiles.bind_tile(inner, index, start, hi, lo=lo if _is_tile(scope, index.lo) else None)
+        tiles.bind_tile(inner, index, start, hi, lo if _is_tile(scope, index.lo) else None, is_whole)
         _block(inner, loop.body, accumulators, is_last_pass, depth)
     for accumulator in dict.fromkeys(own.values()):
         accumulator.finish(scope)

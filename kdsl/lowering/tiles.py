@@ -1,7 +1,7 @@
 """Binds a loop nest's index to the lanes of a tile, with what Triton needs to know to move them in vectors."""
 
 from kdsl.ir import ops
-from kdsl.ir.values import BOOL, ZERO, Type, Value
+from kdsl.ir.values import BOOL, FALSE, ZERO, Type, Value
 from kdsl.lowering import memory
 from kdsl.lowering.parameters import INT, constant
 from kdsl.lowering.scope import PeeledTile, Scope
@@ -15,10 +15,12 @@ from kdsl.semantics.formula import cdiv, divides
 _PREFETCH_STEP = 16  # elements, which are a sector if they have two bytes
 
 
-def bind_tile(scope: Scope, index: Index, start: Value, hi: Value, lo: Value | None = None) -> None:
-    """Its lanes are in range below `hi`, and from `lo` if that is given."""
+def bind_tile(
+    scope: Scope, index: Index, start: Value, hi: Value, lo: Value | None = None, is_whole: Value = FALSE
+) -> None:
+    """Its lanes are in range below `hi`, and from `lo` if that is given. All are, if the tile `is_whole`."""
     launch, lanes = scope.launch, ops.named(index.name, start + scope.lanes(index))
-    mask = lanes < hi if lo is None else (lanes < hi) & (lanes >= lo)
+    mask = (lanes < hi if lo is None else (lanes < hi) & (lanes >= lo)) | is_whole
     # The length of a row is worth a compile of its own when tiles divide it. A batch size is not, nor is a split.
     is_row = index in launch.tiling.contiguous or index in launch.fusion.held
     if index.has_static_range and is_row and not is_part(index):

@@ -50,7 +50,8 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
     if fusion.has_loops and not taps_of(fusion):
         return 2 * gpu.tile
     work = likely_points(dict.fromkeys((*fusion.grid, *tiling.footprints[0])), fusion)
-    return minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
+    usual = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
+    return usual // len(fusion.equations) if taps_of(fusion) else usual  # each has an accumulator
 
 
 def _along_memory(
@@ -143,6 +144,8 @@ def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
             return column <= _LONGEST_HELD_COLUMN
         case "row" | "tokens_row" | "columns":
             return held <= _LONGEST_HELD_ROW
+        case "blocked":
+            return build.all_of(map(is_short, taps_of(last.fusion)))
         case "split" if "looped" in rivals:
             return _when_to_split(launches)
         case "looped" if "row" in rivals and not taps_of(last.fusion) and not _has_many_loads(last.fusion):

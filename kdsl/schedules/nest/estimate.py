@@ -116,7 +116,10 @@ class _Model:
             return if_present(access.tensor, traffic.tile_bytes(access, self.launch) * (1 + overhead / run))
 
         def in_level(level: Level) -> Formula:
-            loads = (cost(each, fitted.nest_load_run) * self.miss_share(each) for each in level.loads)
+            loads = (
+                cost(each, fitted.nest_load_run) * self.miss_share(each) / self.sharing(each, level)
+                for each in level.loads
+            )
             return build.total((*loads, *(cost(each, fitted.nest_store_run) for each in level.stores)))
 
         spilled = (self.registers - self.kept_registers) * self.threads.count * largest(map(self.steps, self.levels))
@@ -165,7 +168,10 @@ class _Model:
             count = _FOR_EACH_TERM.get(node.kind, 2) if isinstance(node, Reduce) else instructions(node)
             counts.setdefault(self.threads.share(_span(node)), Counter())[options] += count
         arithmetic = (share * build.total(where(*each, 0) for each in own.items()) for share, own in counts.items())
-        accesses = (if_present(each.tensor, self.access_instructions(each)) for each in level.accesses)
+        accesses = (
+            if_present(each.tensor, self.access_instructions(each) / self.sharing(each, level))
+            for each in level.accesses
+        )
         loop = fitted.nest_step / self.unrolled(level) if level.loops else ZERO
         loop += where(self.stages(level) > 1, fitted.nest_staged * len(level.loads), 0)
         reductions = build.total(map(self.reduction_instructions, level.results))
@@ -188,6 +194,11 @@ class _Model:
         within, along = (self.threads.along(reducer.indices, each) for each in (gpu.warp_size, self.threads.count))
         each = fitted.nest_shuffle * build.apply("log2", within) + where(along > within, fitted.nest_across_warps, 0)
         return self.threads.share(reducer.reach) * each
+
+    def sharing(self, access: Load, level: Level) -> Formula:
+        """In an unrolled loop, a window that is another's shifted by a step adds only one load to those of all steps."""
+        is_shared = level.loops and access in level.loads and traffic.is_shifted(access, self.fusion)
+        return unrolled_steps(level.loops[-1], self.launch) or ONE if is_shared else ONE
 
     def unrolled(self, level: Level) -> Formula:
         return build.product(unrolled_steps(index, self.launch) or ONE for index in level.loops)

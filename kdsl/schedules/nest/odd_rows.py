@@ -3,6 +3,8 @@
 Their tiles start at the boundary before the row. Whole vectors then move at once, and only the ends one by one.
 """
 
+import itertools
+
 from kdsl.schedules.nest import alignment
 from kdsl.schedules.plan import Launch, Peeling
 from kdsl.schedules.tma import fact, stride_of
@@ -26,7 +28,8 @@ def find_peeling(launch: Launch) -> Peeling | None:
     spans = [set(each.indices) for each in fusion.equations if index in each.indices]
     spans += [set(each.reach) for each in fusion.reducers if index in each.reach.union(each.indices)]
     # Each row has lanes of its own, so no result may combine several rows lane by lane.
-    if not rows.issubset(fusion.grid) or not all(rows <= span for span in spans):
+    outer = itertools.takewhile(lambda each: each is not index, fusion.grid)
+    if not rows.issubset(outer) or not all(rows <= span for span in spans):
         return None
     added_to = {each.destination for each in fusion.equations if each.accumulates}
     moved = tuple(each for each in along if each.subscripts == lead.subscripts and each not in added_to)

@@ -82,9 +82,14 @@ def overlaps_others(load: Load, fusion: Fusion) -> bool:
     """Whether it is a window that the next tap reads most of again, in a loop or written out."""
     taps = set(taps_of(fusion))
     slides = any(each.axes & taps and each.axes - taps and not loads_in(each) for each in load.subscripts)
+    return slides or is_shifted(load, fusion)
+
+
+def is_shifted(load: Load, fusion: Fusion) -> bool:
+    """Whether its subscripts are those of an earlier load, plus numbers."""
     first = next(each for each in fusion.loads if each.tensor == load.tensor and each.reach == load.reach)
     shifts = (polynomial(own) - polynomial(other) for own, other in zip(load.subscripts, first.subscripts, strict=True))
-    return slides or (first is not load and not any(each.atoms for each in shifts))
+    return first is not load and not any(each.atoms for each in shifts)
 
 
 def dependent_loads(load: Load) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.subscripts import every_element
 from kdsl.schedules.nest.alignment import is_contiguous
+from kdsl.schedules.nest.blocking import blocked
 from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, split_over_programs, unsplit_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
 from kdsl.schedules.nest.taps import taps_of
@@ -65,6 +66,9 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
         yield columns
     if (split := _split(equations, plain, rewriter)) is not None:
         yield split
+    if len(plain) == 1 and (copies := blocked(plain[0], rewriter)) is not None:
+        summary = "each thread works out several rows, whose windows share their loads"
+        yield Arrangement("blocked", summary, _looping(fuse_equations(copies, rewriter), rewriter))
     held = _holding_rows(equations, rewriter)
     if any(fusion.held for fusion in held) and columns is None:
         yield Arrangement("row", "each row is read once and held in registers", held)

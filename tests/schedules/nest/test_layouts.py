@@ -117,11 +117,11 @@ def test_an_empty_tile_loads_nothing(build, device, name, variant, monkeypatch):
         assert sum(each for each in touched if each > 1) == 3 * 5 * (2 if variant == "looped" else 1)
 
 
-@pytest.mark.parametrize("size", [1, 3, 5])
-def test_few_taps_are_unrolled(build, device, size):
+@pytest.mark.parametrize(("variant", "size"), [("looped", 3), ("blocked", 1), ("blocked", 5)])
+def test_few_taps_are_unrolled(build, device, variant, size):
     built = build(LAYOUTS)
-    (launch,) = check(built, "blur", inputs_of(built, "blur", device, C=2, H=6, W=5, K=size), device, "looped")
-    assert launch["UNROLL_J"] == size
+    (launch,) = check(built, "blur", inputs_of(built, "blur", device, C=2, H=6, W=5, K=size), device, variant)
+    assert launch["UNROLL_I" if variant == "blocked" else "UNROLL_J"] == size
 
 
 WIDE = """
