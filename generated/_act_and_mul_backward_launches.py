@@ -88,7 +88,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part4 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), estimate.part2 *"
                         " (estimate.part3 if estimate.part2 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0"
+                        " * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -163,8 +163,8 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.dy == 1 else 1.0),"
                         " estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part5 + estimate.part5"
-                        " + estimate.part6 + estimate.part6) + fitted.nest_spill_bytes *"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 +"
+                        " estimate.part5 + estimate.part6 + estimate.part6) + fitted.nest_spill_bytes *"
                         " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
@@ -202,16 +202,16 @@ DESCRIPTION = runtime.Description(
                         " (17 + (21 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
                         " (38 if act != 'silu' and act == 'gelu' else 0) +"
                         " (34 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part9)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part9)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part10 else estimate.part22)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part21) == estimate.part10 else estimate.part22)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part21) == estimate.part10 else estimate.part22)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part21) == estimate.part10 else estimate.part22))) +"
-                        " 0.0 + 0.0))"
+                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part10 else estimate.part22)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, estimate.part21) == estimate.part10 else estimate.part22)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, estimate.part21) == estimate.part10 else estimate.part22)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part21) == estimate.part10 else estimate.part22)) /"
+                        " 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (

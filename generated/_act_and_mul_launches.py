@@ -86,7 +86,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part3 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0), estimate.part1 *"
                         " (estimate.part2 if estimate.part1 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0"
+                        " * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 ("estimate.part5", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
@@ -165,12 +165,12 @@ DESCRIPTION = runtime.Description(
                         " (7 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
                         " (27 if act != 'silu' and act == 'gelu' else 0) +"
                         " (27 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part8)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part8)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, estimate.part17) == estimate.part9 else estimate.part18)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, estimate.part17) == estimate.part9 else estimate.part18))) +"
-                        " 0.0 + 0.0))"
+                        " (0.0 if min(estimate.part12, estimate.part17) == estimate.part9 else estimate.part18)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, estimate.part17) == estimate.part9 else estimate.part18)) /"
+                        " 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (

@@ -142,8 +142,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part11",
                     (
-                        "0.0 + estimate.part8 * (1.0 + fitted.nest_load_run / estimate.part9) * 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part10) * 1.0"
+                        "0.0 + estimate.part8 * (1.0 + fitted.nest_load_run / estimate.part9) * 1.0 / 1.0 +"
+                        " estimate.part8 * (1.0 + fitted.nest_load_run / estimate.part10) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -226,16 +226,16 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
                         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part18) * estimate.part16 * 7) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part16,"
-                        " estimate.part14)) + estimate.part26) +"
+                        " estimate.part14)) + estimate.part26) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part16,"
                         " estimate.part20)) + estimate.part26 +"
                         " (0.0 if estimate.part27 == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19))) + 0.0 +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part29)) +"
                         " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) +"
                         " (0.0 + float(estimate.part16) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part15)))) +"
                         " (fitted.nest_across_warps if estimate.part18 >"
@@ -338,11 +338,11 @@ DESCRIPTION = runtime.Description(
                         " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
                         " (float(max(split.n, 1)) if estimate.part7 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part42 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) +"
-                        " estimate.part8 * (1.0 + fitted.nest_store_run / estimate.part10) + estimate.part8 *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part8 * (1.0 + fitted.nest_store_run / estimate.part10) + estimate.part8 *"
                         " (1.0 + fitted.nest_store_run / estimate.part9)) + fitted.nest_spill_bytes *"
                         " ((estimate.part50 - min(min(estimate.part50, 255.0), estimate.part23)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
@@ -356,17 +356,17 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part54",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part14)) +"
-                        " estimate.part53"
+                        "(fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part14)) +"
+                        " estimate.part53) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part55",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part20)) +"
+                        "(fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part20)) +"
                         " estimate.part53 + (0.0 if estimate.part27 == estimate.part43"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44 * estimate.part45))"
+                        " float(estimate.part44 * estimate.part45))) / 1.0"
                     ),
                 ),
                 ("estimate.part56", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part43))"),
@@ -380,10 +380,10 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part46)) +"
                         " (0.0 if min(estimate.part46, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
                         " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part48))) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part44, estimate.part49)) +"
+                        " float(estimate.part48))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part49)) +"
                         " (0.0 if min(estimate.part49, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part43"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) / 1.0 +"
                         " estimate.part55 + estimate.part54) +"
                         " (0.0 + float(estimate.part45) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part56)) +"
@@ -751,12 +751,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part5) * 1.0 +"
-                        " estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 + estimate.part2 *"
-                        " float(bytes_of(W)) * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) +"
-                        " estimate.part4 * (1.0 + fitted.nest_store_run / estimate.part6) + estimate.part4 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part5) * 1.0 /"
+                        " 1.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 / 1.0 +"
+                        " estimate.part2 * float(bytes_of(W)) *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W)))) * (fitted.nest_l1_hit"
+                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part4 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part6) + estimate.part4 *"
                         " (1.0 + fitted.nest_store_run / estimate.part5)) + fitted.nest_spill_bytes *"
                         " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
@@ -769,18 +770,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part21",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) +"
-                        " estimate.part20"
+                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) +"
+                        " estimate.part20) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part15)) +"
+                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part15)) +"
                         " estimate.part20 + (0.0 if min(estimate.part15,"
                         " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part11"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13 * estimate.part14))"
+                        " float(estimate.part13 * estimate.part14))) / 1.0"
                     ),
                 ),
                 ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
@@ -793,7 +794,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part16)) +"
                         " (0.0 if min(estimate.part16, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
                         " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) + estimate.part22 + estimate.part21) +"
+                        " float(estimate.part13))) / 1.0 + estimate.part22 + estimate.part21) +"
                         " (0.0 + float(estimate.part14) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
                         " (fitted.nest_across_warps if estimate.part12 > estimate.part23 else 0.0))) + 0.0))"
@@ -1134,8 +1135,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25",
                     (
-                        "0.0 + estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part23) * 1.0 +"
-                        " estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part24) * 1.0"
+                        "0.0 + estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part23) * 1.0 / 1.0 +"
+                        " estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part24) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -1145,8 +1146,8 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part25 + estimate.part18 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part15 if stride1.w == 1 else 1.0) *"
                         " float(bytes_of(W)))) * (fitted.nest_l1_hit"
-                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part17 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part24) + estimate.part17 *"
+                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part17"
+                        " * (1.0 + fitted.nest_store_run / estimate.part24) + estimate.part17 *"
                         " (1.0 + fitted.nest_store_run / estimate.part23)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part22, 1)))) / fitted.nest_sm_bytes"
@@ -1157,17 +1158,17 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29",
                     (
-                        "fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part4)) + estimate.part28"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
+                        " estimate.part4)) + estimate.part28) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
                         " estimate.part9)) + estimate.part28 +"
                         " (0.0 if min(estimate.part9, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part5 else fitted.nest_conversion + fitted.nest_converted * estimate.part8)"
+                        " estimate.part5 else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0"
                     ),
                 ),
                 (
@@ -1182,7 +1183,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6), estimate.part11)) +"
                         " (0.0 if min(estimate.part11, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
                         " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6))))"
-                        " + estimate.part30 + estimate.part29) + 0.0 +"
+                        " / 1.0 + estimate.part30 + estimate.part29) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part14 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * float(estimate.part7 * 17) + 0.0 +"
                         " (0.0 + float(estimate.part7) * (fitted.nest_shuffle *"

@@ -126,7 +126,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part11 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part10 if folded2.logits == 1 else 1.0), estimate.part9 *"
                         " (estimate.part10 if estimate.part9 >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 ("estimate.part13", "gcd(16, stride1.logits, M) < 16"),
@@ -207,15 +207,16 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
                         " (fitted.nest_issue * float(cdiv(tile.v, estimate.part19) * estimate.part18 * 11) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part19) * estimate.part18,"
-                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)))"
-                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
                         " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
                         " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28))"
-                        " + (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27))) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
+                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part18, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part27)) / 1.0) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
                     ),
                 ),
                 (
@@ -348,19 +349,19 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part10 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) + 1.0"
-                        " * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part10 if folded1.dloss == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) +"
-                        " estimate.part12 + estimate.part42 *"
+                        " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + 1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if folded1.dloss == 1 else 1.0) *"
+                        " 4.0)) * (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part12 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
                         " if stride2.partial_max == 1 else 1.0), estimate.part10 *"
                         " (float(max(split.v, 1)) if estimate.part10 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 + estimate.part42 *"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
                         " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
                         " (float(max(split.v, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 + estimate.part11 *"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part11 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if folded2.dlogits == 1"
                         " else 1.0), estimate.part9 * (estimate.part10"
                         " if estimate.part9 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
@@ -399,17 +400,19 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part50 * 24 + estimate.part52 * 17 + estimate.part55 *"
                         " 16) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part50, estimate.part45)) +"
                         " (0.0 if min(estimate.part45, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part60)) + (fitted.nest_access * float(cdiv(estimate.part50, estimate.part51))"
-                        " + (0.0 if min(estimate.part51, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part60)) + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part48))"
-                        " + estimate.part61) + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, estimate.part62) == 0 else estimate.part63)) +"
+                        " else estimate.part60)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part50, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part60)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part52, estimate.part48)) + estimate.part61) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
+                        " (0.0 if min(estimate.part53, estimate.part62) == 0 else estimate.part63)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, estimate.part62) == 0 else estimate.part63)) +"
+                        " (0.0 if min(estimate.part56, estimate.part62) == 0 else estimate.part63)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part64)) + estimate.part61 +"
                         " (0.0 if min(estimate.part64, cdiv(tile.v * tile.m, config.warps * gpu.warp_size)) =="
                         " estimate.part49 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part52)))) + (0.0 + estimate.part66 + estimate.part66) + 0.0))"
+                        " float(estimate.part52))) / 1.0) + (0.0 + estimate.part66 + estimate.part66) + 0.0))"
                     ),
                 ),
                 (
@@ -747,12 +750,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part2 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 + 1.0 * estimate.part2 * 4.0 *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.dloss == 1 else 1.0) *"
-                        " 4.0)) * 1.0 + estimate.part3 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part2 if folded2.logits == 1 else 1.0), float(max(V, 1)) *"
-                        " (estimate.part2 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part3 *"
+                        " 4.0)) * 1.0 / 1.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.logits == 1 else 1.0),"
+                        " float(max(V, 1)) * (estimate.part2 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dlogits == 1"
                         " else 1.0), float(max(V, 1)) * (estimate.part2"
                         " if float(max(V, 1)) >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
@@ -788,13 +791,15 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part11 * 24 + estimate.part14 * 29) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part5)) +"
                         " (0.0 if min(estimate.part5, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part12))"
-                        " + (0.0 if min(estimate.part12, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part18)) + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9))"
-                        " + estimate.part19) + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part20)) +"
-                        " estimate.part19 + (0.0 if min(estimate.part20,"
-                        " cdiv(next_power_of_2(V) * tile.m, config.warps * gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)))) +"
+                        " else estimate.part18)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part11, estimate.part12)) +"
+                        " (0.0 if min(estimate.part12, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part18)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part14, estimate.part9)) + estimate.part19) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part20)) + estimate.part19 +"
+                        " (0.0 if min(estimate.part20, cdiv(next_power_of_2(V) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part10"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
                         " (0.0 + estimate.part22 + estimate.part22) + 0.0))"
                     ),
                 ),
@@ -1111,7 +1116,7 @@ DESCRIPTION = runtime.Description(
                         "0.0 + estimate.part18 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part17 if folded2.logits == 1 else 1.0), estimate.part16 *"
                         " (estimate.part17 if estimate.part16 >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -1124,9 +1129,9 @@ DESCRIPTION = runtime.Description(
                         " if estimate.part16 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + 1.0 * (0.0 + 1.0 * estimate.part17 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part17 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 + 1.0 * estimate.part17 * 4.0 *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part17 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part17 if folded1.dloss == 1 else 1.0) *"
-                        " 4.0)) * 1.0) + fitted.nest_spill_bytes *"
+                        " 4.0)) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
                         " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part21, 1)))) / fitted.nest_sm_bytes"
                     ),
@@ -1136,7 +1141,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part25",
                     (
                         "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8,"
-                        " estimate.part6)) + estimate.part24)"
+                        " estimate.part6)) + estimate.part24) / 1.0"
                     ),
                 ),
                 (
@@ -1174,13 +1179,14 @@ DESCRIPTION = runtime.Description(
                         " float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8, estimate.part27)) +"
                         " estimate.part24 + (0.0 if min(estimate.part27,"
                         " cdiv(tile.v * tile.m, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11))) + 0.0 +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0) + 0.0 +"
                         " estimate.part26) + 1.0 * (fitted.nest_issue * float(estimate.part8 * 24) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
                         " (0.0 if min(estimate.part2, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
+                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part8, estimate.part9)) +"
                         " (0.0 if min(estimate.part9, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28))) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
+                        " else estimate.part28)) / 1.0) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
                     ),
                 ),
                 (

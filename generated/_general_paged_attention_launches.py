@@ -195,13 +195,13 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part87, 1.0), 0.0) +"
                 " (estimate.part88 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " (0.0 + float(min(estimate.part86, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part124,"
-                " estimate.part131, estimate.part134, estimate.part135) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part124 + estimate.part131 + estimate.part134 + estimate.part135)"
-                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part136))"
+                " estimate.part132, estimate.part135, estimate.part136) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part124 + estimate.part132 + estimate.part135 + estimate.part136)"
+                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part137))"
                 " / rate.clock + overlapped(fitted.nest_dram *"
                 " (estimate.part85 + (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory,"
-                " estimate.part151, estimate.part158, estimate.part160, estimate.part161) + fitted.nest_not_overlapped"
-                " * (0.0 + estimate.part151 + estimate.part158 + estimate.part160 + estimate.part161)"
+                " estimate.part152, estimate.part159, estimate.part161, estimate.part162) + fitted.nest_not_overlapped"
+                " * (0.0 + estimate.part152 + estimate.part159 + estimate.part161 + estimate.part162)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -697,7 +697,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part91",
                     (
                         "0.0 + estimate.part90 * (fitted.nest_l1_hit"
-                        " if estimate.part81 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " if estimate.part81 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 ("estimate.part92", "float(max(G * R, 1))"),
@@ -839,12 +839,12 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + 1.0 * (estimate.part91 + estimate.part94 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part93 *"
                         " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part96 + estimate.part94"
-                        " * (1.0 + fitted.nest_load_run /"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part96 / 1.0 +"
+                        " estimate.part94 * (1.0 + fitted.nest_load_run /"
                         " (max(estimate.part97, estimate.part93 *"
                         " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part96 + estimate.part100"
-                        " * (1.0 + fitted.nest_load_run /"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part96 / 1.0 +"
+                        " estimate.part100 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
                         " estimate.part92 / estimate.part92 *"
                         " (float(max(split.j, 1)) if estimate.part92 / estimate.part92 >= float(stride4.partial_acc)"
@@ -852,88 +852,88 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride3.partial_acc)"
                         " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part98 *"
                         " (estimate.part93 if estimate.part98 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 +"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (estimate.part101 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part92 / estimate.part92 if stride1.sink == 1 else 1.0) * 4.0))"
                         " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part88 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " if estimate.part88 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " (estimate.part90 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part99"
-                        " * float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part93 if stride3.o == 1 else 1.0), estimate.part92 /"
-                        " estimate.part92 * (estimate.part93"
-                        " if estimate.part92 / estimate.part92 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part98 * (estimate.part92 / estimate.part92"
-                        " if estimate.part98 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part99 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part93 if stride3.o == 1"
+                        " else 1.0), estimate.part92 / estimate.part92 *"
+                        " (estimate.part93 if estimate.part92 / estimate.part92 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part98 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part98 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
                         " ((estimate.part121 - estimate.part122) * float(estimate.part80 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part124", "float(cdiv(estimate.part89, gpu.sms)) * estimate.part123 / rate.clock"),
-                ("estimate.part125", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part113)"),
-                ("estimate.part126", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part125", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part126", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part113)"),
+                ("estimate.part127", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part127",
+                    "estimate.part128",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part126 < 16 else estimate.part126, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part127 < 16 else estimate.part127, 16, 16 // bytes_of(T))"
                         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part128",
-                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part110, fit(E, config.merge)))",
-                ),
-                (
                     "estimate.part129",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part128)) +"
-                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part111) > estimate.part128"
-                        " else 0.0)"
-                    ),
+                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part110, fit(E, config.merge)))",
                 ),
                 (
                     "estimate.part130",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part111)) * 2 + 2 + estimate.part117 * 11"
-                        " + estimate.part112 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
-                        " estimate.part113 * 16 + estimate.part118 * 4) +"
-                        " (0.0 + fitted.nest_access * 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part113,"
-                        " max(estimate.part103, min(estimate.part104, 1)))) +"
-                        " (0.0 if min(max(estimate.part103, min(estimate.part104, 1)),"
-                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size)) == 0 else estimate.part125)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part113,"
-                        " max(estimate.part115, min(estimate.part116, 1)))) +"
-                        " (0.0 if min(max(estimate.part115, min(estimate.part116, 1)),"
-                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size)) == 0 else estimate.part125)) +"
-                        " fitted.nest_access * float(cdiv(estimate.part118, estimate.part109)) +"
-                        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part111)), estimate.part119)) +"
-                        " (0.0 if min(estimate.part119, cdiv(1, estimate.part80 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part120) if given.sink"
-                        " else 0.0) + (fitted.nest_access * 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part117, estimate.part127)) +"
-                        " (0.0 if min(estimate.part127, cdiv(fit(E, config.merge), estimate.part80 * gpu.warp_size))"
-                        " == estimate.part110 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part117)))) + (0.0 + float(estimate.part112) * estimate.part129 +"
-                        " float(estimate.part112) * estimate.part129 + float(estimate.part117) * estimate.part129) +"
-                        " 0.0))"
+                        "fitted.nest_shuffle * log2(float(estimate.part129)) +"
+                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part111) > estimate.part129"
+                        " else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part131",
                     (
-                        "float(cdiv(estimate.part89, gpu.sms) * estimate.part80 * gpu.warp_size) * estimate.part130 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part111)) * 2 + 2 + estimate.part117 * 11"
+                        " + estimate.part112 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
+                        " estimate.part113 * 16 + estimate.part118 * 4) +"
+                        " (estimate.part125 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part113, max(estimate.part103, min(estimate.part104, 1)))) +"
+                        " (0.0 if min(max(estimate.part103, min(estimate.part104, 1)),"
+                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size)) == 0 else estimate.part126)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part113,"
+                        " max(estimate.part115, min(estimate.part116, 1)))) +"
+                        " (0.0 if min(max(estimate.part115, min(estimate.part116, 1)),"
+                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size)) == 0 else estimate.part126)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part118, estimate.part109)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part111)), estimate.part119)) +"
+                        " (0.0 if min(estimate.part119, cdiv(1, estimate.part80 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part120)) / 1.0"
+                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part117, estimate.part128)) +"
+                        " (0.0 if min(estimate.part128, cdiv(fit(E, config.merge), estimate.part80 * gpu.warp_size))"
+                        " == estimate.part110 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part117))) / 1.0) +"
+                        " (0.0 + float(estimate.part112) * estimate.part130 + float(estimate.part112) *"
+                        " estimate.part130 + float(estimate.part117) * estimate.part130) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part132",
+                    (
+                        "float(cdiv(estimate.part89, gpu.sms) * estimate.part80 * gpu.warp_size) * estimate.part131 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part133",
                     (
                         "max(float(cdiv(estimate.part89, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part122, rate.threads) /"
@@ -943,149 +943,148 @@ DESCRIPTION = runtime.Description(
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part133", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part134", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part134",
+                    "estimate.part135",
                     (
-                        "(estimate.part132 * (estimate.part133 * fitted.nest_memory_latency +"
+                        "(estimate.part133 * (estimate.part134 * fitted.nest_memory_latency +"
                         " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part111))) +"
                         " log2(float(min(estimate.part79, estimate.part111))) +"
                         " log2(float(min(estimate.part79, estimate.part111))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part130 * max(float(estimate.part80) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part123) + max(estimate.part132 * estimate.part133 - 1.0, 0.0) *"
+                        " estimate.part131 * max(float(estimate.part80) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part123) + max(estimate.part133 * estimate.part134 - 1.0, 0.0) *"
                         " fitted.nest_queueing) / rate.clock"
                     ),
                 ),
-                ("estimate.part135", "float(estimate.part89) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part136", "fit(8, estimate.part79 * fit(N, config.merge) // 1024)"),
-                ("estimate.part137", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part138", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part139", "1.0 * estimate.part138 * (estimate.part92 / estimate.part92)"),
-                ("estimate.part140", "estimate.part139 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part141", "max(estimate.part103, min(estimate.part104, fit(N, config.merge)))"),
-                (
-                    "estimate.part142",
-                    (
-                        "max(min(estimate.part141, estimate.part79 * fit(N, config.merge) //"
-                        " (estimate.part136 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part136", "float(estimate.part89) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part137", "fit(8, estimate.part79 * fit(N, config.merge) // 1024)"),
+                ("estimate.part138", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part139", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part140", "1.0 * estimate.part139 * (estimate.part92 / estimate.part92)"),
+                ("estimate.part141", "estimate.part140 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part142", "max(estimate.part103, min(estimate.part104, fit(N, config.merge)))"),
                 (
                     "estimate.part143",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part136 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part142)))"
+                        "max(min(estimate.part142, estimate.part79 * fit(N, config.merge) //"
+                        " (estimate.part137 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part144", "cdiv(estimate.part136 * gpu.warp_size * estimate.part142, fit(N, config.merge))"),
-                ("estimate.part145", "estimate.part143 * cdiv(1, min(1, estimate.part144))"),
                 (
-                    "estimate.part146",
-                    "estimate.part145 * cdiv(estimate.part79, min(estimate.part79, estimate.part144))",
-                ),
-                ("estimate.part147", "max(estimate.part115, min(estimate.part116, fit(N, config.merge)))"),
-                (
-                    "estimate.part148",
+                    "estimate.part144",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part141 > 1 else fitted.nest_scalar_registers) * float(estimate.part146) +"
-                        " (1.0 if estimate.part147 > 1 else fitted.nest_scalar_registers) * float(estimate.part146) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part146, estimate.part145))) + 1.0"
+                        "cdiv(fit(N, config.merge), min(estimate.part137 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part143)))"
                     ),
                 ),
+                ("estimate.part145", "cdiv(estimate.part137 * gpu.warp_size * estimate.part143, fit(N, config.merge))"),
+                ("estimate.part146", "estimate.part144 * cdiv(1, min(1, estimate.part145))"),
+                (
+                    "estimate.part147",
+                    "estimate.part146 * cdiv(estimate.part79, min(estimate.part79, estimate.part145))",
+                ),
+                ("estimate.part148", "max(estimate.part115, min(estimate.part116, fit(N, config.merge)))"),
                 (
                     "estimate.part149",
-                    "min(min(estimate.part148, 255.0), rate.registers / float(estimate.part136 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part142 > 1 else fitted.nest_scalar_registers) * float(estimate.part147) +"
+                        " (1.0 if estimate.part148 > 1 else fitted.nest_scalar_registers) * float(estimate.part147) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part147, estimate.part146))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part150",
+                    "min(min(estimate.part149, 255.0), rate.registers / float(estimate.part137 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part151",
                     (
-                        "(0.0 + 1.0 * (estimate.part91 + estimate.part140 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part138 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part138 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 + estimate.part140 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part97, estimate.part138 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part138 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 +"
-                        " (estimate.part139 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        "(0.0 + 1.0 * (estimate.part91 + estimate.part141 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part139 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part139 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part141 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part97, estimate.part139 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part139 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part140 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, estimate.part92 / estimate.part92 if stride2.lse == 1 else 1.0),"
-                        " estimate.part138 * (estimate.part92 / estimate.part92"
-                        " if estimate.part138 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " estimate.part139 * (estimate.part92 / estimate.part92"
+                        " if estimate.part139 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part148 - estimate.part149) * float(estimate.part136 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part149 - estimate.part150) * float(estimate.part137 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part151", "float(cdiv(estimate.part137, gpu.sms)) * estimate.part150 / rate.clock"),
-                ("estimate.part152", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part153", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part152", "float(cdiv(estimate.part138, gpu.sms)) * estimate.part151 / rate.clock"),
+                ("estimate.part153", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part154", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part154",
+                    "estimate.part155",
                     (
-                        "max(min(min(1 if estimate.part152 < 16 else estimate.part152, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part153 < 16 else estimate.part153, 16, 4)"
+                        "max(min(min(1 if estimate.part153 < 16 else estimate.part153, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part154 < 16 else estimate.part154, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part155",
-                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part142, fit(N, config.merge)))",
-                ),
-                (
                     "estimate.part156",
-                    (
-                        "float(estimate.part145) * (fitted.nest_shuffle * log2(float(estimate.part155)) +"
-                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part144) > estimate.part155"
-                        " else 0.0))"
-                    ),
+                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part143, fit(N, config.merge)))",
                 ),
                 (
                     "estimate.part157",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part143 + 1 + estimate.part145 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part146 * (5 + (11 if with_lse else 0))) +"
-                        " (0.0 + fitted.nest_access * 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part146, estimate.part141)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part146, estimate.part147)) +"
-                        " (0.0 if min(estimate.part147, cdiv(fit(N, config.merge) * estimate.part79, estimate.part136"
-                        " * gpu.warp_size)) == estimate.part142"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part146))) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part145, estimate.part154)) +"
-                        " (0.0 if min(estimate.part154, cdiv(fit(N, config.merge), estimate.part136 * gpu.warp_size))"
-                        " == estimate.part142 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part145)) if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part156 + estimate.part156) + 0.0))"
+                        "float(estimate.part146) * (fitted.nest_shuffle * log2(float(estimate.part156)) +"
+                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part145) > estimate.part156"
+                        " else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part158",
                     (
-                        "float(cdiv(estimate.part137, gpu.sms) * estimate.part136 * gpu.warp_size) * estimate.part157"
-                        " / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part144 + 1 + estimate.part146 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part147 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part125 + fitted.nest_access * float(cdiv(estimate.part147, estimate.part142)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part147, estimate.part148)) +"
+                        " (0.0 if min(estimate.part148, cdiv(fit(N, config.merge) * estimate.part79, estimate.part137"
+                        " * gpu.warp_size)) == estimate.part143"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part147))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part146, estimate.part155)) +"
+                        " (0.0 if min(estimate.part155, cdiv(fit(N, config.merge), estimate.part137 * gpu.warp_size))"
+                        " == estimate.part143 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part146))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part157 + estimate.part157) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part159",
                     (
-                        "max(float(cdiv(estimate.part137, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part149, rate.threads) /"
-                        " float(estimate.part136 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part140 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part138, gpu.sms) * estimate.part137 * gpu.warp_size) * estimate.part158"
+                        " / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part160",
                     (
-                        "(estimate.part159 * (estimate.part133 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part144))) +"
-                        " log2(float(min(estimate.part79, estimate.part144))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part157 * max(float(estimate.part136) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part150) + max(estimate.part159 * estimate.part133 - 1.0, 0.0) *"
+                        "max(float(cdiv(estimate.part138, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part150, rate.threads) /"
+                        " float(estimate.part137 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part141 + estimate.part141), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part161",
+                    (
+                        "(estimate.part160 * (estimate.part134 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part145))) +"
+                        " log2(float(min(estimate.part79, estimate.part145))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part158 * max(float(estimate.part137) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part151) + max(estimate.part160 * estimate.part134 - 1.0, 0.0) *"
                         " fitted.nest_queueing) / rate.clock"
                     ),
                 ),
-                ("estimate.part161", "float(estimate.part137) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part162", "float(estimate.part138) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
@@ -1119,13 +1118,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "186.0"),
                 ("fitted.nest_spill_bytes", "1.94"),
                 ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_access", "5.14"),
                 ("fitted.nest_conversion", "7.54"),
                 ("fitted.nest_converted", "0.937"),
                 ("fitted.nest_shuffle", "0.83"),
                 ("fitted.nest_across_warps", "18.8"),
                 ("fitted.nest_prologue", "39.1"),
                 ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
                 ("fitted.nest_pipelined", "0.538"),
                 ("fitted.nest_memory_latency", "145.0"),
                 ("fitted.nest_shuffle_latency", "13.1"),
@@ -1794,10 +1793,10 @@ DESCRIPTION = runtime.Description(
                         " (max(max(max(1.0, estimate.part39 if stride3.q == 1 else 1.0), estimate.part40 *"
                         " (estimate.part39 if estimate.part40 >= float(stride3.q) else 1.0) if stride2.q == 1"
                         " else 1.0), estimate.part37 * (estimate.part40 if estimate.part37 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part43 *"
+                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part43 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part37 if stride1.kc == 1 else 1.0) *"
                         " float(bytes_of(C)))) * (fitted.nest_l1_hit"
-                        " if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 (
@@ -1808,14 +1807,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part69",
                     (
-                        "0.0 + (estimate.part67 if given.k_scales else 0.0) * estimate.part68 + 1.0 * estimate.part42"
-                        " * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        "0.0 + (estimate.part67 if given.k_scales else 0.0) * estimate.part68 / 1.0 + 1.0 *"
+                        " estimate.part42 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " (estimate.part45 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part39 if stride2.bias == 1 else 1.0), estimate.part42 *"
                         " (estimate.part39 if estimate.part42 >= float(stride2.bias) else 1.0)"
                         " if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " (fitted.nest_l1_hit if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 ("estimate.part70", "float(cdiv(E, tile.e) * estimate.part63)"),
@@ -1830,8 +1829,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part72",
                     (
                         "0.0 + estimate.part71 * (fitted.nest_l1_hit"
-                        " if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part71 *"
-                        " fitted.nest_l1_hit"
+                        " if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part71 * fitted.nest_l1_hit / 1.0"
                     ),
                 ),
                 ("estimate.part73", "estimate.part63 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
@@ -1846,8 +1845,8 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part69 + estimate.part48 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part47 if stride1.vc == 1 else 1.0) *"
                         " float(bytes_of(C)))) * (fitted.nest_l1_hit"
-                        " if estimate.part58 <= float(gpu.shared_bytes // 2) else 1.0) +"
-                        " (estimate.part67 if given.v_scales else 0.0) * estimate.part68) + estimate.part70 *"
+                        " if estimate.part58 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part67 if given.v_scales else 0.0) * estimate.part68 / 1.0) + estimate.part70 *"
                         " (estimate.part72 + 1.0 * estimate.part47 * estimate.part39 * estimate.part40 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
                         " (max(max(max(1.0, estimate.part39 if stride3.o == 1 else 1.0), estimate.part40 *"
@@ -1862,19 +1861,20 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (1.0 * estimate.part40 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40 if stride1.sink == 1 else 1.0) *"
                         " 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) +"
-                        " (estimate.part75 if given.v_scale else 0.0) * estimate.part76 +"
-                        " (estimate.part75 if given.first else 0.0) * estimate.part77 +"
-                        " (estimate.part75 if given.is_causal else 0.0) * estimate.part77 + estimate.part75 *"
-                        " estimate.part77 + estimate.part75 * fitted.nest_l1_hit +"
-                        " (estimate.part75 if given.prefix else 0.0) * estimate.part77 +"
-                        " (estimate.part75 if given.k_scale else 0.0) * estimate.part76 +"
+                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part75 if given.v_scale else 0.0) * estimate.part76 / 1.0 +"
+                        " (estimate.part75 if given.first else 0.0) * estimate.part77 / 1.0 +"
+                        " (estimate.part75 if given.is_causal else 0.0) * estimate.part77 / 1.0 + estimate.part75 *"
+                        " estimate.part77 / 1.0 + estimate.part75 * fitted.nest_l1_hit / 1.0 +"
+                        " (estimate.part75 if given.prefix else 0.0) * estimate.part77 / 1.0 +"
+                        " (estimate.part75 if given.k_scale else 0.0) * estimate.part76 / 1.0 +"
                         " (1.0 * estimate.part40 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part40 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part75 * (fitted.nest_l1_hit"
-                        " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
+                        " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+                        " fitted.nest_spill_bytes * ((estimate.part34 - estimate.part35) *"
+                        " float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part64 * cdiv(D, tile.d), estimate.part64, cdiv(E, tile.e) *"
                         " estimate.part63, cdiv(E, tile.e), estimate.part73, estimate.part63 * cdiv(128, tile.j),"
                         " estimate.part63, 1)))) / fitted.nest_sm_bytes"
@@ -1888,11 +1888,11 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_issue * float(estimate.part16 * estimate.part11 * estimate.part7 *"
                         " (3 if estimate.part80 else 0) + estimate.part12 + estimate.part16 * estimate.part7 *"
                         " (2 if estimate.part80 else 0)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part5)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part5)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part7, estimate.part14)) +"
                         " (0.0 if min(estimate.part14, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16 * estimate.part7)))) + 0.0 +"
+                        " float(estimate.part16 * estimate.part7))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))"
                     ),
                 ),
@@ -1915,9 +1915,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part86",
                     (
-                        "fitted.nest_access * estimate.part17 +"
+                        "(fitted.nest_access * estimate.part17 +"
                         " (0.0 if min(1, cdiv(tile.j * tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0"
                     ),
                 ),
                 (
@@ -1927,11 +1927,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(tile.j, estimate.part15)) +"
                         " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part15))))"
-                        " + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part15) * estimate.part11,"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part15) * estimate.part11,"
                         " estimate.part20)) + (0.0 if min(estimate.part20,"
                         " cdiv(tile.j * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21) if given.bias"
-                        " else 0.0)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0"
+                        " if given.bias else 0.0)"
                     ),
                 ),
                 (
@@ -1948,12 +1948,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part91",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part30)) +"
+                        "0.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part30)) +"
                         " (0.0 if min(estimate.part30, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part90) if given.span else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part32)) +"
+                        " else estimate.part90)) / 1.0 if given.span else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part32)) +"
                         " (0.0 if min(estimate.part32, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part90) if given.span else 0.0)"
+                        " else estimate.part90)) / 1.0 if given.span else 0.0)"
                     ),
                 ),
                 ("estimate.part92", "gcd(16, stride3.o, stride1.o, G * R)"),
@@ -1993,8 +1993,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part102",
                     (
-                        "fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)"
+                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
                     ),
                 ),
                 (
@@ -2007,16 +2007,16 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part87 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part24)) +"
                         " (0.0 if min(estimate.part24, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26))) + (estimate.part86 if given.v_scales else 0.0)) + estimate.part88 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part70 *"
+                        " float(estimate.part26))) / 1.0 + (estimate.part86 if given.v_scales else 0.0)) +"
+                        " estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part70 *"
                         " (fitted.nest_issue * float(estimate.part89 + estimate.part25 * estimate.part11 *"
                         " estimate.part7 * 11 + estimate.part11 * estimate.part7 *"
                         " (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) +"
                         " (estimate.part91 + (fitted.nest_access *"
                         " float(cdiv(estimate.part25 * estimate.part11 * estimate.part7, estimate.part93)) +"
                         " (0.0 if min(estimate.part93, cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted * estimate.part94))) +"
-                        " (0.0 + estimate.part97 + estimate.part94 * estimate.part96 + estimate.part97) +"
+                        " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted * estimate.part94)) /"
+                        " 1.0) + (0.0 + estimate.part97 + estimate.part94 * estimate.part96 + estimate.part97) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
                         " float(estimate.part73) * estimate.part81 + estimate.part74 *"
@@ -2024,23 +2024,23 @@ DESCRIPTION = runtime.Description(
                         " * estimate.part83) + estimate.part87 + estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) +"
                         " float(estimate.part63) * (fitted.nest_issue *"
                         " float(estimate.part89 + estimate.part11 * estimate.part7 * ((2 if with_lse else 0) + 21)) +"
-                        " (estimate.part91 + (fitted.nest_access *"
+                        " (estimate.part91 + ((fitted.nest_access *"
                         " float(cdiv(estimate.part11 * estimate.part7, estimate.part100)) +"
                         " (0.0 if min(estimate.part100, cdiv(tile.t * tile.h, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part7)) if with_lse else 0.0)) +"
+                        " float(estimate.part11 * estimate.part7))) / 1.0 if with_lse else 0.0)) +"
                         " (0.0 + estimate.part97 + estimate.part97) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(17 + estimate.part7 * (2 + (20 if estimate.part80 else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part1)) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part1)) +"
                         " (0.0 if min(estimate.part1, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part101) if given.sink else 0.0) +"
-                        " (fitted.nest_access * 1.0 if given.v_scale else 0.0) +"
+                        " else estimate.part101)) / 1.0 if given.sink else 0.0) +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
                         " (estimate.part102 if given.first else 0.0) + (estimate.part102 if given.is_causal else 0.0)"
                         " + estimate.part102 + estimate.part102 + (estimate.part102 if given.prefix else 0.0) +"
-                        " (fitted.nest_access * 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part7, estimate.part9)) +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part9)) +"
                         " (0.0 if min(estimate.part9, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part101) if given.slope else 0.0) + estimate.part102) + 0.0 + 0.0))"
+                        " else estimate.part101)) / 1.0 if given.slope else 0.0) + estimate.part102) + 0.0 + 0.0))"
                     ),
                 ),
                 (

@@ -190,13 +190,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (estimate.part56 + estimate.part58 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part58, 1.0), 0.0) +"
                 " (0.0 + float(min(estimate.part57, N * G * R * E) * 2))) / rate.memory, estimate.part90,"
-                " estimate.part97, estimate.part100, estimate.part101) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part90 + estimate.part97 + estimate.part100 + estimate.part101) if split.j > 1"
-                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part102)) / rate.clock +"
+                " estimate.part98, estimate.part101, estimate.part102) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part90 + estimate.part98 + estimate.part101 + estimate.part102) if split.j > 1"
+                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part103)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part56 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part117,"
-                " estimate.part124, estimate.part126, estimate.part127) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part117 + estimate.part124 + estimate.part126 + estimate.part127) if split.j > 1"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part118,"
+                " estimate.part125, estimate.part127, estimate.part128) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part118 + estimate.part125 + estimate.part127 + estimate.part128) if split.j > 1"
                 " and with_lse else 0.0)"
             ),
             terms=(
@@ -624,7 +624,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part60",
                     (
                         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 ("estimate.part61", "float(max(G * R, 1))"),
@@ -751,12 +751,12 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + 1.0 * (estimate.part60 + estimate.part63 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part62 *"
                         " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part65 + estimate.part63"
-                        " * (1.0 + fitted.nest_load_run /"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part65 / 1.0 +"
+                        " estimate.part63 * (1.0 + fitted.nest_load_run /"
                         " (max(estimate.part66, estimate.part62 *"
                         " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part65 + estimate.part69"
-                        " * (1.0 + fitted.nest_load_run /"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part65 / 1.0 +"
+                        " estimate.part69 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
                         " estimate.part61 / estimate.part61 *"
                         " (float(max(split.j, 1)) if estimate.part61 / estimate.part61 >= float(stride4.partial_acc)"
@@ -764,7 +764,7 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride3.partial_acc)"
                         " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part67 *"
                         " (estimate.part62 if estimate.part67 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 + estimate.part68 * 2.0 *"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part68 * 2.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part62 if stride3.o == 1"
                         " else 1.0), estimate.part61 / estimate.part61 *"
                         " (estimate.part62 if estimate.part61 / estimate.part61 >= float(stride3.o) else 1.0)"
@@ -776,63 +776,64 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part90", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part89 / rate.clock"),
-                ("estimate.part91", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part81)"),
-                ("estimate.part92", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part91", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part92", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part81)"),
+                ("estimate.part93", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part93",
+                    "estimate.part94",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part94",
-                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part78, fit(E, config.merge)))",
-                ),
-                (
                     "estimate.part95",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part94)) +"
-                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part79) > estimate.part94"
-                        " else 0.0)"
-                    ),
+                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part78, fit(E, config.merge)))",
                 ),
                 (
                     "estimate.part96",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part79)) + 1 + estimate.part85 * 10 +"
-                        " estimate.part80 * 2 + estimate.part81 * 16 + estimate.part86 * 4) +"
-                        " (0.0 + fitted.nest_access * 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part81,"
-                        " max(estimate.part71, min(estimate.part72, 1)))) +"
-                        " (0.0 if min(max(estimate.part71, min(estimate.part72, 1)),"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0 else estimate.part91)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part81,"
-                        " max(estimate.part83, min(estimate.part84, 1)))) +"
-                        " (0.0 if min(max(estimate.part83, min(estimate.part84, 1)),"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0 else estimate.part91)) +"
-                        " fitted.nest_access * float(cdiv(estimate.part86, estimate.part77)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part93)) +"
-                        " (0.0 if min(estimate.part93, cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)) =="
-                        " estimate.part78 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part85)))) + (0.0 + float(estimate.part80) * estimate.part95 +"
-                        " float(estimate.part80) * estimate.part95 + float(estimate.part85) * estimate.part95) + 0.0))"
+                        "fitted.nest_shuffle * log2(float(estimate.part95)) +"
+                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part79) > estimate.part95"
+                        " else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part97",
                     (
-                        "float(cdiv(estimate.part59, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part96 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part79)) + 1 + estimate.part85 * 10 +"
+                        " estimate.part80 * 2 + estimate.part81 * 16 + estimate.part86 * 4) +"
+                        " (estimate.part91 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part81, max(estimate.part71, min(estimate.part72, 1)))) +"
+                        " (0.0 if min(max(estimate.part71, min(estimate.part72, 1)),"
+                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0 else estimate.part92)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part81,"
+                        " max(estimate.part83, min(estimate.part84, 1)))) +"
+                        " (0.0 if min(max(estimate.part83, min(estimate.part84, 1)),"
+                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0 else estimate.part92)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part86, estimate.part77)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part94)) +"
+                        " (0.0 if min(estimate.part94, cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)) =="
+                        " estimate.part78 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part85))) / 1.0) +"
+                        " (0.0 + float(estimate.part80) * estimate.part96 + float(estimate.part80) * estimate.part96 +"
+                        " float(estimate.part85) * estimate.part96) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part98",
+                    (
+                        "float(cdiv(estimate.part59, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part97 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part99",
                     (
                         "max(float(cdiv(estimate.part59, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part88, rate.threads) /"
@@ -841,149 +842,148 @@ DESCRIPTION = runtime.Description(
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part99", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part100", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part100",
+                    "estimate.part101",
                     (
-                        "(estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
+                        "(estimate.part99 * (estimate.part100 * fitted.nest_memory_latency +"
                         " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part79))) +"
                         " log2(float(min(estimate.part50, estimate.part79))) +"
                         " log2(float(min(estimate.part50, estimate.part79))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part96 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part89) + max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
+                        " estimate.part97 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part89) + max(estimate.part99 * estimate.part100 - 1.0, 0.0) *"
+                        " fitted.nest_queueing) / rate.clock"
                     ),
                 ),
-                ("estimate.part101", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part102", "fit(8, estimate.part50 * fit(N, config.merge) // 1024)"),
-                ("estimate.part103", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part104", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part105", "1.0 * estimate.part104 * (estimate.part61 / estimate.part61)"),
-                ("estimate.part106", "estimate.part105 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part107", "max(estimate.part71, min(estimate.part72, fit(N, config.merge)))"),
-                (
-                    "estimate.part108",
-                    (
-                        "max(min(estimate.part107, estimate.part50 * fit(N, config.merge) //"
-                        " (estimate.part102 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part102", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part103", "fit(8, estimate.part50 * fit(N, config.merge) // 1024)"),
+                ("estimate.part104", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part105", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part106", "1.0 * estimate.part105 * (estimate.part61 / estimate.part61)"),
+                ("estimate.part107", "estimate.part106 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part108", "max(estimate.part71, min(estimate.part72, fit(N, config.merge)))"),
                 (
                     "estimate.part109",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part102 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part108)))"
+                        "max(min(estimate.part108, estimate.part50 * fit(N, config.merge) //"
+                        " (estimate.part103 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part110", "cdiv(estimate.part102 * gpu.warp_size * estimate.part108, fit(N, config.merge))"),
-                ("estimate.part111", "estimate.part109 * cdiv(1, min(1, estimate.part110))"),
                 (
-                    "estimate.part112",
-                    "estimate.part111 * cdiv(estimate.part50, min(estimate.part50, estimate.part110))",
-                ),
-                ("estimate.part113", "max(estimate.part83, min(estimate.part84, fit(N, config.merge)))"),
-                (
-                    "estimate.part114",
+                    "estimate.part110",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
-                        " (1.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part112, estimate.part111))) + 1.0"
+                        "cdiv(fit(N, config.merge), min(estimate.part103 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part109)))"
                     ),
                 ),
+                ("estimate.part111", "cdiv(estimate.part103 * gpu.warp_size * estimate.part109, fit(N, config.merge))"),
+                ("estimate.part112", "estimate.part110 * cdiv(1, min(1, estimate.part111))"),
+                (
+                    "estimate.part113",
+                    "estimate.part112 * cdiv(estimate.part50, min(estimate.part50, estimate.part111))",
+                ),
+                ("estimate.part114", "max(estimate.part83, min(estimate.part84, fit(N, config.merge)))"),
                 (
                     "estimate.part115",
-                    "min(min(estimate.part114, 255.0), rate.registers / float(estimate.part102 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) * float(estimate.part113) +"
+                        " (1.0 if estimate.part114 > 1 else fitted.nest_scalar_registers) * float(estimate.part113) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part113, estimate.part112))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part116",
+                    "min(min(estimate.part115, 255.0), rate.registers / float(estimate.part103 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part117",
                     (
-                        "(0.0 + 1.0 * (estimate.part60 + estimate.part106 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part104 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part104 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 + estimate.part106 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part66, estimate.part104 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part104 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 +"
-                        " (estimate.part105 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        "(0.0 + 1.0 * (estimate.part60 + estimate.part107 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part105 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part105 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part107 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part66, estimate.part105 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part105 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, estimate.part61 / estimate.part61 if stride2.lse == 1 else 1.0),"
-                        " estimate.part104 * (estimate.part61 / estimate.part61"
-                        " if estimate.part104 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " estimate.part105 * (estimate.part61 / estimate.part61"
+                        " if estimate.part105 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part114 - estimate.part115) * float(estimate.part102 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part115 - estimate.part116) * float(estimate.part103 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part117", "float(cdiv(estimate.part103, gpu.sms)) * estimate.part116 / rate.clock"),
-                ("estimate.part118", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part119", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part118", "float(cdiv(estimate.part104, gpu.sms)) * estimate.part117 / rate.clock"),
+                ("estimate.part119", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part120", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part120",
+                    "estimate.part121",
                     (
-                        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4)"
+                        "max(min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part121",
-                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part108, fit(N, config.merge)))",
-                ),
-                (
                     "estimate.part122",
-                    (
-                        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part121)) +"
-                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part110) > estimate.part121"
-                        " else 0.0))"
-                    ),
+                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part109, fit(N, config.merge)))",
                 ),
                 (
                     "estimate.part123",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part109 + 1 + estimate.part111 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part112 * (5 + (11 if with_lse else 0))) +"
-                        " (0.0 + fitted.nest_access * 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part112, estimate.part107)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part112, estimate.part113)) +"
-                        " (0.0 if min(estimate.part113, cdiv(fit(N, config.merge) * estimate.part50, estimate.part102"
-                        " * gpu.warp_size)) == estimate.part108"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part112))) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part111, estimate.part120)) +"
-                        " (0.0 if min(estimate.part120, cdiv(fit(N, config.merge), estimate.part102 * gpu.warp_size))"
-                        " == estimate.part108 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part111)) if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part122 + estimate.part122) + 0.0))"
+                        "float(estimate.part112) * (fitted.nest_shuffle * log2(float(estimate.part122)) +"
+                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part111) > estimate.part122"
+                        " else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part124",
                     (
-                        "float(cdiv(estimate.part103, gpu.sms) * estimate.part102 * gpu.warp_size) * estimate.part123"
-                        " / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part110 + 1 + estimate.part112 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part113 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part91 + fitted.nest_access * float(cdiv(estimate.part113, estimate.part108)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part113, estimate.part114)) +"
+                        " (0.0 if min(estimate.part114, cdiv(fit(N, config.merge) * estimate.part50, estimate.part103"
+                        " * gpu.warp_size)) == estimate.part109"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part113))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part112, estimate.part121)) +"
+                        " (0.0 if min(estimate.part121, cdiv(fit(N, config.merge), estimate.part103 * gpu.warp_size))"
+                        " == estimate.part109 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part112))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part123 + estimate.part123) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part125",
                     (
-                        "max(float(cdiv(estimate.part103, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part115, rate.threads) /"
-                        " float(estimate.part102 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part106 + estimate.part106), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part104, gpu.sms) * estimate.part103 * gpu.warp_size) * estimate.part124"
+                        " / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part126",
                     (
-                        "(estimate.part125 * (estimate.part99 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part110))) +"
-                        " log2(float(min(estimate.part50, estimate.part110))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part123 * max(float(estimate.part102) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part116) + max(estimate.part125 * estimate.part99 - 1.0, 0.0) *"
+                        "max(float(cdiv(estimate.part104, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part116, rate.threads) /"
+                        " float(estimate.part103 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part107 + estimate.part107), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part127",
+                    (
+                        "(estimate.part126 * (estimate.part100 * fitted.nest_memory_latency +"
+                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part111))) +"
+                        " log2(float(min(estimate.part50, estimate.part111))))) * fitted.nest_shuffle_latency +"
+                        " estimate.part124 * max(float(estimate.part103) / 4.0, fitted.nest_instruction_latency) +"
+                        " estimate.part117) + max(estimate.part126 * estimate.part100 - 1.0, 0.0) *"
                         " fitted.nest_queueing) / rate.clock"
                     ),
                 ),
-                ("estimate.part127", "float(estimate.part103) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part128", "float(estimate.part104) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "1740.0"),
@@ -1016,13 +1016,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "186.0"),
                 ("fitted.nest_spill_bytes", "1.94"),
                 ("fitted.nest_sm_bytes", "70.1"),
+                ("fitted.nest_access", "5.14"),
                 ("fitted.nest_conversion", "7.54"),
                 ("fitted.nest_converted", "0.937"),
                 ("fitted.nest_shuffle", "0.83"),
                 ("fitted.nest_across_warps", "18.8"),
                 ("fitted.nest_prologue", "39.1"),
                 ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
                 ("fitted.nest_pipelined", "0.538"),
                 ("fitted.nest_memory_latency", "145.0"),
                 ("fitted.nest_shuffle_latency", "13.1"),
@@ -2503,15 +2503,15 @@ DESCRIPTION = runtime.Description(
                         " (max(max(max(1.0, estimate.part26 if stride3.q == 1 else 1.0), estimate.part24 *"
                         " (estimate.part26 if estimate.part24 >= float(stride3.q) else 1.0) if stride2.q == 1"
                         " else 1.0), estimate.part23 * (estimate.part24 if estimate.part23 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) * 1.0 + estimate.part29 *"
+                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part29 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part28 if stride3.k == 1 else 1.0),"
                         " estimate.part23 if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " (fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 ("estimate.part43", "float(cdiv(E, tile.e) * estimate.part39)"),
                 ("estimate.part44", "estimate.part39 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part45", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit"),
+                ("estimate.part45", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
                 (
                     "estimate.part46",
                     (
@@ -2519,7 +2519,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part28 if stride3.v == 1 else 1.0), estimate.part30"
                         " if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " estimate.part43 * (0.0 + 1.0 * estimate.part30 * estimate.part24 * estimate.part26 * 2.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part26 if stride3.o == 1"
                         " else 1.0), estimate.part24 * (estimate.part26 if estimate.part24 >= float(stride3.o)"
@@ -2534,7 +2534,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part45 + estimate.part45 +"
                         " (1.0 * estimate.part24 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part24 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part20 - estimate.part21) *"
                         " float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part40 * cdiv(D, tile.d), estimate.part40, cdiv(E, tile.e) *"
@@ -2548,10 +2548,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_issue * float(estimate.part14 * estimate.part10 * 3 + estimate.part11 +"
                         " estimate.part14) + (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6))"
-                        " + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
                         " (0.0 if min(estimate.part12, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
                         " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14)))) + 0.0 +"
+                        " float(estimate.part14))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))"
                     ),
                 ),
@@ -2601,8 +2601,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part61",
                     (
-                        "fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)"
+                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
                     ),
                 ),
                 (
@@ -2614,14 +2614,14 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.j, estimate.part13),"
                         " estimate.part15)) + (0.0 if min(estimate.part15,"
                         " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17))) + estimate.part51 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part43 *"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0) +"
+                        " estimate.part51 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part43 *"
                         " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part16 * estimate.part10 * 10 +"
                         " estimate.part8 * estimate.part10) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part10, estimate.part53))"
                         " + (0.0 if min(estimate.part53, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16 * estimate.part10)))) +"
+                        " float(estimate.part16 * estimate.part10))) / 1.0) +"
                         " (0.0 + estimate.part56 + float(estimate.part16 * estimate.part10) * estimate.part55) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
@@ -2631,16 +2631,16 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part39) *"
                         " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part8 * estimate.part10 *"
                         " (23 if with_lse else 0)) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part8 * estimate.part10, estimate.part60)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8 * estimate.part10, estimate.part60)) +"
                         " (0.0 if min(estimate.part60, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8 * estimate.part10)) if with_lse else 0.0)) +"
+                        " float(estimate.part8 * estimate.part10))) / 1.0 if with_lse else 0.0)) +"
                         " (0.0 + estimate.part56 + estimate.part56) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(6 + estimate.part8 * 21) +"
                         " (0.0 + estimate.part61 + estimate.part61 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part8, estimate.part4)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part4)) +"
                         " (0.0 if min(estimate.part4, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8))) / 1.0"
                         " if given.slope else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),

@@ -170,21 +170,22 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part6 *"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.x == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part6 *"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if folded2.dx == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
                         " (0.0 + estimate.part4 * float(bytes_of(W)) *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
                         " float(bytes_of(W)))) * (fitted.nest_l1_hit"
-                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) + estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) / fitted.nest_sm_bytes"
+                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part4 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part17 - estimate.part18) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part20", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
@@ -227,19 +228,20 @@ DESCRIPTION = runtime.Description(
                         " estimate.part13 * cdiv(tile.m, estimate.part15) * 16) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15),"
                         " estimate.part14)) + (0.0 if min(estimate.part14, estimate.part20) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) + fitted.nest_access"
-                        " * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15), estimate.part10)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15),"
-                        " estimate.part21)) + (0.0 if min(estimate.part21, estimate.part20) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15),"
+                        " estimate.part10)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part13 * cdiv(tile.m, estimate.part15), estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, estimate.part20) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0) +"
                         " (0.0 + estimate.part23 + estimate.part23) +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * float(estimate.part13 * 3) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, estimate.part25) == estimate.part11 else estimate.part26)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26))) +"
-                        " (0.0 + float(estimate.part13) *"
+                        " (0.0 if min(estimate.part9, estimate.part25) == estimate.part11 else estimate.part26)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26)) /"
+                        " 1.0) + (0.0 + float(estimate.part13) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part29)) +"
                         " (fitted.nest_across_warps if estimate.part15 > estimate.part29 else 0.0))) + 0.0))"
                     ),
@@ -337,7 +339,7 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
                         " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
                         " (float(max(split.m, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 + 1.0 * estimate.part41 *"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part41 *"
                         " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part41 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
                         " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) *"
@@ -360,11 +362,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part47 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
                         " (0.0 if min(estimate.part51, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) =="
                         " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45)))) + (0.0 + float(estimate.part45) *"
+                        " float(estimate.part45))) / 1.0) +"
+                        " (0.0 + float(estimate.part45) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
                         " (fitted.nest_across_warps if estimate.part46 > estimate.part52 else 0.0))) + 0.0))"
                     ),
@@ -638,7 +641,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part13 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part12 if folded2.x == 1 else 1.0), estimate.part11 *"
                         " (estimate.part12 if estimate.part11 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -647,7 +650,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part13 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part12 if folded2.dy == 1 else 1.0), estimate.part11 *"
                         " (estimate.part12 if estimate.part11 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 ("estimate.part16", "1.0 * estimate.part11 * float(bytes_of(W))"),
@@ -656,7 +659,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part16 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part11 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 ("estimate.part18", "gcd(16, stride1.x, M) < 16"),
@@ -768,22 +771,23 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part25) * 3 + cdiv(tile.n, estimate.part25)"
                         " * estimate.part24 * 9) + (0.0 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25) * estimate.part24,"
-                        " estimate.part22)) + estimate.part35) +"
+                        " estimate.part22)) + estimate.part35) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25) * estimate.part24,"
                         " estimate.part29)) + estimate.part35 +"
                         " (0.0 if min(estimate.part29, estimate.part36) == estimate.part23"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25), estimate.part30)) +"
                         " (0.0 if min(estimate.part30, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part23"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.n, estimate.part25))))) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part37 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part25))))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 3.0 if estimate.part37 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part38)) +"
                         " (0.0 if min(estimate.part38, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part39)) + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part40))"
-                        " + (0.0 if min(estimate.part40, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part39))) + (0.0 + estimate.part41 + estimate.part41) + 0.0))"
+                        " else estimate.part39)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part24, estimate.part40)) +"
+                        " (0.0 if min(estimate.part40, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part39)) / 1.0) + (0.0 + estimate.part41 + estimate.part41) + 0.0))"
                     ),
                 ),
                 (
@@ -850,7 +854,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part57 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part12"
                         " * (float(max(split.n, 1)) if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part58"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0"
                     ),
                 ),
                 ("estimate.part60", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"),
@@ -943,13 +947,13 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(cdiv(tile.m, estimate.part65) * 17 + estimate.part64 *"
                         " cdiv(tile.m, estimate.part65) * 6 + estimate.part71 * 3) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65),"
-                        " estimate.part62)) + (fitted.nest_access *"
+                        " estimate.part62)) / 1.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65), estimate.part67)) +"
                         " (0.0 if min(estimate.part67, estimate.part36) == estimate.part63"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part68)) +"
                         " (0.0 if min(estimate.part68, estimate.part75) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71))) / 1.0) +"
                         " (0.0 + float(cdiv(tile.m, estimate.part65)) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part76)) +"
                         " (fitted.nest_across_warps if estimate.part70 > estimate.part76 else 0.0))) +"
@@ -957,7 +961,7 @@ DESCRIPTION = runtime.Description(
                         " * (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part79)) +"
                         " (0.0 if min(estimate.part79, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part63"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
                         " (0.0 + float(estimate.part64) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part80)) +"
                         " (fitted.nest_across_warps if estimate.part65 > estimate.part80 else 0.0))) + 0.0))"
@@ -1089,7 +1093,7 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
                         " estimate.part12 * (float(max(split.n, 1))"
                         " if estimate.part12 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part58 + estimate.part13 *"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0 + estimate.part13 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part12 if folded2.dx == 1 else 1.0),"
                         " estimate.part11 * (estimate.part12 if estimate.part11 >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
@@ -1130,22 +1134,22 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part92 * (26 + (1 if N > 0 else 0)) + estimate.part98 *"
                         " 3 + estimate.part98 * estimate.part92 * 7 + estimate.part93 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part93, estimate.part68)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part93, estimate.part68)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part97)) +"
                         " estimate.part105 + (0.0 if min(estimate.part97, estimate.part36) == estimate.part90"
-                        " else estimate.part106)) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part98, estimate.part99)) +"
+                        " else estimate.part106)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part98, estimate.part99)) +"
                         " (0.0 if min(estimate.part99, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part90"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part98))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part98))) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part100)) +"
                         " estimate.part105 + (0.0 if min(estimate.part100, estimate.part36) == estimate.part90"
-                        " else estimate.part106)) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part93, estimate.part101)) +"
+                        " else estimate.part106)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part93, estimate.part101)) +"
                         " (0.0 if min(estimate.part101, estimate.part75) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part93))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part93))) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part107)) +"
                         " estimate.part105 + (0.0 if min(estimate.part107, estimate.part36) == estimate.part90"
-                        " else estimate.part106))) + (0.0 + estimate.part109 + estimate.part109) + 0.0))"
+                        " else estimate.part106)) / 1.0) + (0.0 + estimate.part109 + estimate.part109) + 0.0))"
                     ),
                 ),
                 (
@@ -1233,7 +1237,7 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
                         " if stride2.partial_sum_3 == 1 else 1.0), estimate.part120 *"
                         " (float(max(split.m, 1)) if estimate.part120 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 + 1.0 * estimate.part120 *"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part120 *"
                         " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part120 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
                         " fitted.nest_spill_bytes * ((estimate.part127 - estimate.part128) *"
@@ -1256,11 +1260,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part126 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part126, estimate.part122)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part126, estimate.part122)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part124, estimate.part130)) +"
                         " (0.0 if min(estimate.part130, cdiv(estimate.part116, estimate.part117 * gpu.warp_size)) =="
                         " estimate.part123 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part124)))) + (0.0 + float(estimate.part124) *"
+                        " float(estimate.part124))) / 1.0) +"
+                        " (0.0 + float(estimate.part124) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part131)) +"
                         " (fitted.nest_across_warps if estimate.part125 > estimate.part131 else 0.0))) + 0.0))"
                     ),
@@ -1737,7 +1742,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part27 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part26 if folded2.x == 1 else 1.0), estimate.part25 *"
                         " (estimate.part26 if estimate.part25 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -1746,7 +1751,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part27 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part26 if folded2.dy == 1 else 1.0), estimate.part25 *"
                         " (estimate.part26 if estimate.part25 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -1754,7 +1759,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part28 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part25 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 (
@@ -1777,8 +1782,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part38",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9)) +"
-                        " estimate.part37"
+                        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9)) +"
+                        " estimate.part37) / 1.0"
                     ),
                 ),
                 ("estimate.part39", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
@@ -1789,18 +1794,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part41",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part17)) +"
+                        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part17)) +"
                         " estimate.part37 + (0.0 if min(estimate.part17, estimate.part39) =="
-                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part40)"
+                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part40)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part42",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part12, estimate.part19)) +"
+                        "(fitted.nest_access * float(cdiv(estimate.part12, estimate.part19)) +"
                         " (0.0 if min(estimate.part19, cdiv(tile.n, config.warps * gpu.warp_size)) =="
                         " max(min(estimate.part9, estimate.part10), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0"
                     ),
                 ),
                 (
@@ -1837,7 +1842,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part41 + estimate.part42 + estimate.part38 +"
                         " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part44)) +"
                         " estimate.part37 + (0.0 if min(estimate.part44, estimate.part39) =="
-                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part40))) + 0.0 +"
+                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part40)) / 1.0) + 0.0 +"
                         " estimate.part43) + 1.0 * (fitted.nest_issue *"
                         " float(estimate.part13 * (26 + (1 if N > 0 else 0))) + 0.0 +"
                         " (0.0 + estimate.part45 + estimate.part45) + 0.0))"
@@ -1957,10 +1962,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part71",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62),"
+                        "(fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62),"
                         " estimate.part61)) + (0.0 if min(estimate.part61, estimate.part39) =="
                         " max(min(estimate.part58, estimate.part10), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0"
                     ),
                 ),
                 (
@@ -1984,7 +1989,7 @@ DESCRIPTION = runtime.Description(
                         " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
                         " float(cdiv(tile.m, estimate.part62) * 17 + estimate.part60 * cdiv(tile.m, estimate.part62) *"
                         " 6) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62), estimate.part58)) +"
+                        " float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62), estimate.part58)) / 1.0 +"
                         " estimate.part71) + (0.0 + float(cdiv(tile.m, estimate.part62)) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part59))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part59) >"
@@ -1993,7 +1998,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part72)) +"
                         " (0.0 if min(estimate.part72, cdiv(tile.n, config.warps * gpu.warp_size)) =="
                         " max(min(estimate.part58, estimate.part10), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60))) / 1.0) +"
                         " (0.0 + float(estimate.part60) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part73)) +"
                         " (fitted.nest_across_warps if estimate.part62 > estimate.part73 else 0.0))) + 0.0))"

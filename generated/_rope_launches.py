@@ -106,7 +106,7 @@ DESCRIPTION = runtime.Description(
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T))"
                     ),
                 ),
-                ("estimate.part7", "estimate.part5 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0"),
+                ("estimate.part7", "estimate.part5 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 / 1.0"),
                 ("estimate.part8", "1.0 * estimate.part2 * estimate.part4 * float(bytes_of(C))"),
                 (
                     "estimate.part9",
@@ -114,7 +114,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part8 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part2 if stride1.table == 1 else 1.0) * float(bytes_of(C)))) *"
                         " (fitted.nest_l1_hit if float(min(N * R, P * 2 * R) * bytes_of(C)) <="
-                        " float(gpu.shared_bytes // 2) else 1.0)"
+                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 ("estimate.part10", "estimate.part5 * (1.0 + fitted.nest_store_run / estimate.part6)"),
@@ -189,7 +189,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part7 + estimate.part9 + 1.0 * estimate.part4 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.pos == 1 else 1.0) * 8.0))"
-                        " * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part7 + estimate.part9 + estimate.part10 + estimate.part10) +"
                         " fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
@@ -205,9 +205,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30",
                     (
-                        "estimate.part27 + (0.0 if min(estimate.part13,"
+                        "(estimate.part27 + (0.0 if min(estimate.part13,"
                         " cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
                     ),
                 ),
                 (
@@ -216,16 +216,16 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part16 + estimate.part15 * 5 + estimate.part17 * 8 +"
                         " estimate.part15 * estimate.part16 * 2) +"
-                        " (0.0 + estimate.part27 + (fitted.nest_access *"
+                        " (0.0 + estimate.part27 / 1.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part15 * estimate.part16, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part28) == estimate.part14 else estimate.part29)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part21)) +"
+                        " (0.0 if min(estimate.part20, estimate.part28) == estimate.part14 else estimate.part29)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part21)) +"
                         " (0.0 if min(estimate.part21, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 +"
                         " estimate.part30 + (fitted.nest_access *"
                         " float(cdiv(estimate.part15 * estimate.part16, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part14 else estimate.part29)) +"
-                        " estimate.part27 + estimate.part30) + 0.0 + 0.0))"
+                        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part14 else estimate.part29)) /"
+                        " 1.0 + estimate.part27 / 1.0 + estimate.part30) + 0.0 + 0.0))"
                     ),
                 ),
                 (

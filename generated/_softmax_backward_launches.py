@@ -129,7 +129,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part12 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part11 if folded2.dy == 1 else 1.0), estimate.part10 *"
                         " (estimate.part11 if estimate.part10 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -138,7 +138,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part12 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0), estimate.part10 *"
                         " (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 ("estimate.part15", "gcd(16, stride1.dy, M) < 16"),
@@ -219,16 +219,16 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
                         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * estimate.part21 * 5) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
-                        " estimate.part19)) + estimate.part31) +"
+                        " estimate.part19)) + estimate.part31) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
                         " estimate.part26)) + estimate.part31 +"
                         " (0.0 if min(estimate.part26, estimate.part32) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23))) + 0.0 +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part34)) +"
                         " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21)))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) +"
                         " (0.0 + float(estimate.part21) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part20)))) +"
                         " (fitted.nest_across_warps if estimate.part22 >"
@@ -358,7 +358,7 @@ DESCRIPTION = runtime.Description(
                         " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
                         " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part12 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, estimate.part11 if folded2.dx == 1 else 1.0), estimate.part10 *"
                         " (estimate.part11 if estimate.part10 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
@@ -387,15 +387,16 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part54 * 4 + estimate.part58 * 3) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part51)) +"
-                        " estimate.part62) + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55)) +"
-                        " estimate.part62 + (0.0 if min(estimate.part55, estimate.part32) == estimate.part52"
-                        " else estimate.part63)) + (fitted.nest_access * float(cdiv(estimate.part58, estimate.part56))"
-                        " + (0.0 if min(estimate.part56, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
+                        " estimate.part62) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55))"
+                        " + estimate.part62 + (0.0 if min(estimate.part55, estimate.part32) == estimate.part52"
+                        " else estimate.part63)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part58, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
                         " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part54, estimate.part64)) + estimate.part62 +"
-                        " (0.0 if min(estimate.part64, estimate.part32) == estimate.part52 else estimate.part63))) +"
-                        " (0.0 + float(estimate.part53) *"
+                        " float(estimate.part58))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part64)) + estimate.part62 +"
+                        " (0.0 if min(estimate.part64, estimate.part32) == estimate.part52 else estimate.part63)) /"
+                        " 1.0) + (0.0 + float(estimate.part53) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
                         " (fitted.nest_across_warps if estimate.part57 > estimate.part65 else 0.0))) + 0.0))"
                     ),
@@ -740,10 +741,10 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + 1.0 * (0.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part3 *"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.dy == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part3 *"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dx == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
@@ -771,11 +772,12 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part13 * 7) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part9)) + estimate.part18)"
-                        " + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) + estimate.part18 +"
-                        " (0.0 if min(estimate.part14, estimate.part19) == estimate.part10 else estimate.part20)) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part21)) + estimate.part18 +"
-                        " (0.0 if min(estimate.part21, estimate.part19) == estimate.part10 else estimate.part20))) +"
-                        " (0.0 + float(estimate.part12) *"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
+                        " estimate.part18 + (0.0 if min(estimate.part14, estimate.part19) == estimate.part10"
+                        " else estimate.part20)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part21)) + estimate.part18 +"
+                        " (0.0 if min(estimate.part21, estimate.part19) == estimate.part10 else estimate.part20)) /"
+                        " 1.0) + (0.0 + float(estimate.part12) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
                         " (fitted.nest_across_warps if estimate.part11 > estimate.part22 else 0.0))) + 0.0))"
                     ),
@@ -1109,7 +1111,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part19 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part18 if folded2.dy == 1 else 1.0), estimate.part17 *"
                         " (estimate.part18 if estimate.part17 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -1118,7 +1120,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part19 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part18 if folded2.y == 1 else 1.0), estimate.part17 *"
                         " (estimate.part18 if estimate.part17 >= float(folded2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -1138,17 +1140,17 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29",
                     (
-                        "fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
                         " estimate.part6)) + estimate.part27 +"
                         " (0.0 if min(estimate.part6, estimate.part28) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
-                        " estimate.part7)) + estimate.part27"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
+                        " estimate.part7)) + estimate.part27) / 1.0"
                     ),
                 ),
                 (
@@ -1176,7 +1178,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
                         " estimate.part32)) + estimate.part27 +"
                         " (0.0 if min(estimate.part32, estimate.part28) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11))) + 0.0 +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0) + 0.0 +"
                         " estimate.part31) + 1.0 * (fitted.nest_issue * 0.0 + 0.0 +"
                         " (0.0 + float(estimate.part10) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part8)))) +"

@@ -122,7 +122,7 @@ DESCRIPTION = runtime.Description(
                         "0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part10 if folded2.x == 1 else 1.0), estimate.part9 *"
                         " (estimate.part10 if estimate.part9 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0"
+                        " * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
@@ -203,15 +203,16 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
                         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part19) * estimate.part18 * 11) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part19) * estimate.part18,"
-                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)))"
-                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
                         " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
                         " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28))"
-                        " + (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27))) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
+                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part18, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part27)) / 1.0) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
                     ),
                 ),
                 (
@@ -340,11 +341,11 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
                         " if stride2.partial_max == 1 else 1.0), estimate.part10 *"
                         " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 + estimate.part42 *"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
                         " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
                         " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 + estimate.part11 *"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part11 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if folded2.y == 1 else 1.0),"
                         " estimate.part9 * (estimate.part10 if estimate.part9 >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
@@ -380,14 +381,14 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part48 * 4 + estimate.part49 * 18 + estimate.part52 *"
                         " 16) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part46)) +"
-                        " estimate.part57) + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, estimate.part58) == 0 else estimate.part59)) +"
+                        " estimate.part57) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50))"
+                        " + (0.0 if min(estimate.part50, estimate.part58) == 0 else estimate.part59)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, estimate.part58) == 0 else estimate.part59)) +"
+                        " (0.0 if min(estimate.part53, estimate.part58) == 0 else estimate.part59)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part60)) + estimate.part57 +"
                         " (0.0 if min(estimate.part60, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
                         " estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49)))) + (0.0 + estimate.part62 + estimate.part62) + 0.0))"
+                        " float(estimate.part49))) / 1.0) + (0.0 + estimate.part62 + estimate.part62) + 0.0))"
                     ),
                 ),
                 (
@@ -703,7 +704,7 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + 1.0 * (0.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 + estimate.part3 *"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
@@ -736,10 +737,10 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part11 * 22) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part7)) + estimate.part15)"
-                        " + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part16)) + estimate.part15 +"
-                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)))) +"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part16)) +"
+                        " estimate.part15 + (0.0 if min(estimate.part16,"
+                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
                         " (0.0 + estimate.part18 + estimate.part18) + 0.0))"
                     ),
                 ),
@@ -1033,7 +1034,7 @@ DESCRIPTION = runtime.Description(
                         "0.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part14 if folded2.x == 1 else 1.0), estimate.part13 *"
                         " (estimate.part14 if estimate.part13 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -1053,7 +1054,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22",
                     (
                         "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part4)) + estimate.part21)"
+                        " estimate.part4)) + estimate.part21) / 1.0"
                     ),
                 ),
                 (
@@ -1090,7 +1091,7 @@ DESCRIPTION = runtime.Description(
                         " float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part24)) +"
                         " estimate.part21 + (0.0 if min(estimate.part24,"
                         " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part5"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part8))) + 0.0 +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0) + 0.0 +"
                         " estimate.part23) + 1.0 * (fitted.nest_issue * float(estimate.part7 * 3) + 0.0 +"
                         " (0.0 + estimate.part25 + estimate.part25) + 0.0))"
                     ),

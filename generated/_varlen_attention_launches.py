@@ -704,22 +704,22 @@ DESCRIPTION = runtime.Description(
                     "estimate.part83",
                     (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) +"
+                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part61 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0),"
                         " estimate.part59 / estimate.part59 *"
                         " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride3.partial_max)"
                         " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part60 *"
                         " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part62 + estimate.part61"
-                        " * (1.0 + fitted.nest_load_run /"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part62 / 1.0 +"
+                        " estimate.part61 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0),"
                         " estimate.part59 / estimate.part59 *"
                         " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride3.partial_sum)"
                         " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part60 *"
                         " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part62 + estimate.part65"
-                        " * (1.0 + fitted.nest_load_run /"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part62 / 1.0 +"
+                        " estimate.part65 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
                         " estimate.part59 / estimate.part59 *"
                         " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride4.partial_acc)"
@@ -727,7 +727,7 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride3.partial_acc)"
                         " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part63 *"
                         " (estimate.part60 if estimate.part63 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 + estimate.part64 * 2.0 *"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part64 * 2.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part60 if stride3.o == 1"
                         " else 1.0), estimate.part59 / estimate.part59 *"
                         " (estimate.part60 if estimate.part59 / estimate.part59 >= float(stride3.o) else 1.0)"
@@ -770,17 +770,20 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part74)) + 1 + estimate.part79 * 10 +"
                         " estimate.part75 * 2 + estimate.part76 * 16 + estimate.part80 * 4) +"
-                        " (0.0 + fitted.nest_access * 1.0 +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part67)) +"
                         " (0.0 if min(estimate.part67, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0"
-                        " else estimate.part85)) + (fitted.nest_access * float(cdiv(estimate.part76, estimate.part78))"
-                        " + (0.0 if min(estimate.part78, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0"
-                        " else estimate.part85)) + fitted.nest_access * float(cdiv(estimate.part80, estimate.part72))"
-                        " + (fitted.nest_access * float(cdiv(estimate.part79, estimate.part87)) +"
+                        " else estimate.part85)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part76, estimate.part78)) +"
+                        " (0.0 if min(estimate.part78, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0"
+                        " else estimate.part85)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part80, estimate.part72)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part79, estimate.part87)) +"
                         " (0.0 if min(estimate.part87, cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)) =="
                         " estimate.part73 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part79)))) + (0.0 + float(estimate.part75) * estimate.part89 +"
-                        " float(estimate.part75) * estimate.part89 + float(estimate.part79) * estimate.part89) + 0.0))"
+                        " float(estimate.part79))) / 1.0) +"
+                        " (0.0 + float(estimate.part75) * estimate.part89 + float(estimate.part75) * estimate.part89 +"
+                        " float(estimate.part79) * estimate.part89) + 0.0))"
                     ),
                 ),
                 (
@@ -2183,7 +2186,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part15", "float(estimate.part6 * cdiv(L, tile.j))"),
                 ("estimate.part16", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 ("estimate.part17", "1.0 * estimate.part16 * estimate.part9 * estimate.part13 * 2.0"),
-                ("estimate.part18", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit"),
+                ("estimate.part18", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
                 (
                     "estimate.part19",
                     (
@@ -2288,15 +2291,15 @@ DESCRIPTION = runtime.Description(
                         " estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), estimate.part8 *"
                         " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) +"
-                        " estimate.part14 * (1.0 + fitted.nest_load_run /"
+                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part14 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part13 if stride3.k == 1 else 1.0), estimate.part8"
                         " if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " estimate.part15 * (0.0 + estimate.part17 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride3.v == 1 else 1.0),"
                         " estimate.part16 if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " float(estimate.part6) * (0.0 + 1.0 * estimate.part16 * estimate.part9 * estimate.part11 *"
                         " 2.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(max(1.0, estimate.part11 if stride3.o == 1 else 1.0), estimate.part9 *"
@@ -2306,7 +2309,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part18 + estimate.part18 +"
                         " (1.0 * estimate.part9 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part9 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0)) +"
+                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part37 - estimate.part38) *"
                         " float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part7, estimate.part6 * cdiv(L, tile.j), estimate.part6, 1)))) /"
@@ -2338,8 +2341,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part46",
                     (
-                        "fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)"
+                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
                     ),
                 ),
                 (
@@ -2348,10 +2351,10 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
                         " (fitted.nest_issue * float(estimate.part31 * estimate.part27 * 3 + estimate.part28 +"
                         " estimate.part31) + (0.0 + fitted.nest_access * float(cdiv(estimate.part28, estimate.part23))"
-                        " + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
                         " (0.0 if min(estimate.part29, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
                         " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part31)))) + 0.0 +"
+                        " float(estimate.part31))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
                         " estimate.part15 * (fitted.nest_issue *"
                         " float(cdiv(tile.j, estimate.part30) * estimate.part27 * 11 + estimate.part35 *"
@@ -2360,7 +2363,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * cdiv(tile.j, estimate.part30),"
                         " estimate.part32)) + (0.0 if min(estimate.part32,"
                         " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part24"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34))) +"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0) +"
                         " (0.0 + float(estimate.part35) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part24)))) +"
                         " (fitted.nest_across_warps if estimate.part26 >"
@@ -2371,15 +2374,15 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part27, estimate.part43))"
                         " + (0.0 if min(estimate.part43, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part33 * estimate.part27)))) +"
+                        " float(estimate.part33 * estimate.part27))) / 1.0) +"
                         " (0.0 + float(estimate.part25 * estimate.part27) * estimate.part45 +"
                         " float(estimate.part33 * estimate.part27) * estimate.part45) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(6 + estimate.part25 * 21) +"
                         " (0.0 + estimate.part46 + estimate.part46 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part19)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part25, estimate.part19)) +"
                         " (0.0 if min(estimate.part19, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0"
                         " if given.slope else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
