@@ -42,10 +42,15 @@ def scratch_like(tensor: Tensor, name: str, element: Element) -> Tensor:
     return Tensor(name, element, tensor.shape, "scratch", condition=tensor.condition)
 
 
+def aligned_length(length: Expr) -> Expr:
+    """The next multiple of 16 elements, which is what TMA and vector loads need of a row's stride."""
+    return build.op("cdiv", length, _ALIGNMENT) * _ALIGNMENT
+
+
 def with_aligned_rows(tensor: Tensor, row: int) -> Tensor:
-    """The last `row` dimensions, if any, are padded as one to a multiple of 16 elements, for TMA and vector loads."""
+    """The last `row` dimensions, if any, are padded as one."""
     outer, inner = tensor.shape[: len(tensor.shape) - row], tensor.shape[len(tensor.shape) - row :]
-    pitch = build.op("cdiv", build.product(inner), _ALIGNMENT) * _ALIGNMENT if inner else ONE
+    pitch = aligned_length(build.product(inner)) if inner else ONE
     strides = [build.product((*outer[at + 1 :], pitch)) for at in range(len(outer))]
     return replace(tensor, strides=(*strides, *(build.product(inner[at + 1 :]) for at in range(len(inner)))))
 

@@ -24,7 +24,7 @@ from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Knob, Load, Ten
 from kdsl.semantics.formula import Formula, equal, fit, replaced, type_bytes, where
 from kdsl.semantics.kernel import Equation, Value
 from kdsl.transforms.rewriter import Rewriter
-from kdsl.transforms.scratch import scratch_like, with_aligned_rows
+from kdsl.transforms.scratch import aligned_length, scratch_like, with_aligned_rows
 
 OPERANDS = Knob("operands", ValueType.CHOICE)
 _TILE, _TRANSPOSE_EDGE = 2048, 64  # elements
@@ -95,8 +95,10 @@ def _suits(tensor: Tensor, may_transpose: Formula) -> Formula:
 
 
 def _copy_of(tensor: Tensor, exists: Formula, rewriter: Rewriter) -> Tensor:
+    """Its rows' padding is written too, since a mask that ends inside a vector makes stores several times slower."""
     copy = scratch_like(tensor, rewriter.fresh_name(f"{tensor.name}_aligned"), tensor.element)
-    return replace(with_aligned_rows(copy, 1), condition=exists)
+    padded = replace(copy, shape=(*tensor.shape[:-1], aligned_length(tensor.shape[-1])))
+    return replace(with_aligned_rows(padded, 0), condition=exists)
 
 
 def _facts(tensor: Tensor, copy: Tensor) -> Iterator[tuple[Term, Formula]]:
@@ -108,7 +110,7 @@ def _facts(tensor: Tensor, copy: Tensor) -> Iterator[tuple[Term, Formula]]:
 
 
 def _copy_launch(tensor: Tensor, copy: Tensor, span: Span) -> Launch:
-    indices = every_element(tensor)
+    indices = every_element(copy)
     equation = Equation(replace(copy, condition=TRUE), indices, Load(tensor, indices), indices, TRUE, False, span)
     fusion, tiling = tile_fusion(Fusion("align", (equation,), indices))
     tiles: dict[Index, Formula] = {}
