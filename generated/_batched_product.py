@@ -52,19 +52,20 @@ def batched_product_product_align(
     i1_mask = i1 < M
     pid_i2 = pid % i2_tiles
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
-    i2_mask = (i2 < kl.multiple_of(K, ALIGN)) | EVEN_I2
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
             a_ptrs = a_ptr + kl.multiple_of(kl.unfold(i0, a_stride_0) + i1 * a_stride_1, ALIGN) + i2_sector * a_stride_2
-            kl.prefetch(a_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(K, ALIGN)))
+            a_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN))
+            kl.prefetch(a_ptrs, a_mask & (i2_sector < K))
     kl.pdl_wait(OVERLAP)
     a_aligned_ptrs = (
         a_aligned_ptr + kl.multiple_of(i0 * a_aligned_stride_0 + i1 * a_aligned_stride_1, ALIGN)
         + i2 * a_aligned_stride_2
     )
     a_ptrs = a_ptr + kl.multiple_of(kl.unfold(i0, a_stride_0) + i1 * a_stride_1, ALIGN) + i2 * a_stride_2
-    a = tl.load(a_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    a = tl.load(a_ptrs, i0_mask & i1_mask & i2_mask & (i2 < K), other=0.0)
     tl.store(a_aligned_ptrs, a, i0_mask & i1_mask & i2_mask)
 
 
@@ -87,19 +88,20 @@ def batched_product_product_align_2(
     i1_mask = i1 < K
     pid_i2 = pid % i2_tiles
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
-    i2_mask = (i2 < kl.multiple_of(N, ALIGN)) | EVEN_I2
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(N, 16) * 16, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
             b_ptrs = b_ptr + kl.multiple_of(kl.unfold(i0, b_stride_0) + i1 * b_stride_1, ALIGN) + i2_sector * b_stride_2
-            kl.prefetch(b_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(N, ALIGN)))
+            b_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(N, 16) * 16, ALIGN))
+            kl.prefetch(b_ptrs, b_mask & (i2_sector < N))
     kl.pdl_wait(OVERLAP)
     b_aligned_ptrs = (
         b_aligned_ptr + kl.multiple_of(i0 * b_aligned_stride_0 + i1 * b_aligned_stride_1, ALIGN)
         + i2 * b_aligned_stride_2
     )
     b_ptrs = b_ptr + kl.multiple_of(kl.unfold(i0, b_stride_0) + i1 * b_stride_1, ALIGN) + i2 * b_stride_2
-    b = tl.load(b_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    b = tl.load(b_ptrs, i0_mask & i1_mask & i2_mask & (i2 < N), other=0.0)
     tl.store(b_aligned_ptrs, b, i0_mask & i1_mask & i2_mask)
 
 
@@ -393,4 +395,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="5ec4ecf27a61")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="9928d868f47b")

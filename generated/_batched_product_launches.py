@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="5ec4ecf27a61",
+    digest="9928d868f47b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="bbfa5680d09b",
+            digest="e74ae676d4e2",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -258,12 +258,12 @@ DESCRIPTION = runtime.Description(
                 ("bytes.a_aligned", "bytes_of(T)"),
                 ("stride3.a_aligned", "M * cdiv(K, 16) * 16 if B > 1 else 0"),
                 ("stride2.a_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.a_aligned", "1 if K > 1 else 0"),
+                ("stride1.a_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 ("aligned.b_aligned", "True"),
                 ("bytes.b_aligned", "bytes_of(T)"),
                 ("stride3.b_aligned", "K * cdiv(N, 16) * 16 if B > 1 else 0"),
                 ("stride2.b_aligned", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.b_aligned", "1 if N > 1 else 0"),
+                ("stride1.b_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.a",
                     (
@@ -303,7 +303,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.a",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
                         " and folded3.a * bytes.a % 16 == 0) else stride1.a"
@@ -348,7 +348,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.b",
                     (
-                        "(1 if N > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
                         " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                         " else stride1.b"
@@ -561,7 +561,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(B * M) * float(K)"),
                 ("estimate.part1", "float(B * K) * float(N)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_merge_cycles", "701.0"),
@@ -617,7 +617,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "a_aligned",
                     "T",
-                    ("B", "M", "K"),
+                    ("B", "M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -630,7 +630,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "b_aligned",
                     "T",
-                    ("B", "K", "N"),
+                    ("B", "K", "cdiv(N, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -646,10 +646,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "batched_product_product_align",
                     programs=(
-                        "tiles(B, fit(B, 2048 // (fit(K, 2048 if stride1.a == 1 else 64) *"
-                        " fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))))) *"
-                        " tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.a == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(B, fit(B, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64) *"
+                        " fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))))) *"
+                        " tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
                         " and folded3.a * bytes.a % 16 == 0) else 0"
@@ -659,35 +660,37 @@ DESCRIPTION = runtime.Description(
                     tensors=("a", "a_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.a == 1 else 64))",
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64)))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)))",
                         "K",
                         "B",
                         "M",
                         "dtype(call.int)",
                         (
-                            "fit(B, 2048 // (fit(K, 2048 if stride1.a == 1 else 64) *"
-                            " fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))))"
+                            "fit(B, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64) *"
+                            " fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))))"
                         ),
-                        "fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))",
-                        "fit(K, 2048 if stride1.a == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)",
                         (
-                            "gcd(16, K, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
-                            " if gcd(16, K, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.a == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.a == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "batched_product_product_align_2",
                     programs=(
-                        "tiles(B, fit(B, 2048 // (fit(N, 2048 if stride1.b == 1 else 64) *"
-                        " fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))))) *"
-                        " tiles(K, fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))) *"
-                        " tiles(N, fit(N, 2048 if stride1.b == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(B, fit(B, 2048 // (fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64) *"
+                        " fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))))) *"
+                        " tiles(K, fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))) *"
+                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
                         " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                         " else 0"
@@ -697,26 +700,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("b", "b_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(N, 2048 if stride1.b == 1 else 64))",
-                        "tiles(K, fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64)))",
+                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
+                        "tiles(K, fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)))",
                         "K",
                         "N",
                         "B",
                         "dtype(call.int)",
                         (
-                            "fit(B, 2048 // (fit(N, 2048 if stride1.b == 1 else 64) *"
-                            " fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))))"
+                            "fit(B, 2048 // (fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64) *"
+                            " fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))))"
                         ),
-                        "fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))",
-                        "fit(N, 2048 if stride1.b == 1 else 64)",
+                        "fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
+                        "fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)",
                         (
-                            "gcd(16, N, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
-                            " if gcd(16, N, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned) < 16 else 1"
+                            "gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
+                            " if gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(N, 2048 if stride1.b == 1 else 64), N)",
+                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), cdiv(N, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(N, 2048 if stride1.b == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -839,7 +843,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="8c8f0e3e9d1e",
+            digest="ba9d2095cdba",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
                 " and (1 if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
@@ -851,7 +855,7 @@ DESCRIPTION = runtime.Description(
                 " else stride2.a) if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a) == 1 else (1 if K > 1 else 0)"
+                " else stride2.a) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
                 " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
                 " else stride1.a) == 1 and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
@@ -865,7 +869,7 @@ DESCRIPTION = runtime.Description(
                 " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a) == 1 else M, ((1 if K > 1 else 0)"
+                " else stride2.a) == 1 else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
                 " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
                 " else stride1.a) if ((cdiv(K, 16) * 16 if M > 1 else 0)"
@@ -877,32 +881,32 @@ DESCRIPTION = runtime.Description(
                 " else stride2.a, bytes.a) and (1 if not"
                 " (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else aligned.b)"
-                " and (((1 if N > 1 else 0) if not (aligned.b"
-                " and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+                " and (((1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b)"
-                " if ((1 if N > 1 else 0) if not (aligned.b"
-                " and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+                " if ((1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1"
                 " else (cdiv(N, 16) * 16 if K > 1 else 0)"
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride2.b) == 1"
-                " and (N if ((1 if N > 1 else 0) if not"
-                " (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+                " and (N if ((1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1 else K) >"
                 " 0 and describable(B, (K * cdiv(N, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else folded3.b, bytes.b)"
-                " and describable(K if ((1 if N > 1 else 0)"
+                " and describable(K if ((1 if cdiv(N, 16) * 16 > 1 else 0)"
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1"
                 " else N, ((cdiv(N, 16) * 16 if K > 1 else 0)"
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride2.b)"
-                " if ((1 if N > 1 else 0) if not (aligned.b"
-                " and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+                " if ((1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1"
-                " else (1 if N > 1 else 0) if not (aligned.b"
-                " and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+                " else (1 if cdiv(N, 16) * 16 > 1 else 0)"
+                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b, bytes.b)"
                 " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                 " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
@@ -910,7 +914,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
                 " else stride2.a) == 1) and (bytes_of(T) == 2"
-                " or not (gpu.tma and ((1 if N > 1 else 0)"
+                " or not (gpu.tma and ((1 if cdiv(N, 16) * 16 > 1 else 0)"
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1))"
             ),
@@ -1021,12 +1025,12 @@ DESCRIPTION = runtime.Description(
                 ("bytes.a_aligned", "bytes_of(T)"),
                 ("stride3.a_aligned", "M * cdiv(K, 16) * 16 if B > 1 else 0"),
                 ("stride2.a_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.a_aligned", "1 if K > 1 else 0"),
+                ("stride1.a_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 ("aligned.b_aligned", "True"),
                 ("bytes.b_aligned", "bytes_of(T)"),
                 ("stride3.b_aligned", "K * cdiv(N, 16) * 16 if B > 1 else 0"),
                 ("stride2.b_aligned", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.b_aligned", "1 if N > 1 else 0"),
+                ("stride1.b_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.a",
                     (
@@ -1066,7 +1070,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.a",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
                         " and folded3.a * bytes.a % 16 == 0) else stride1.a"
@@ -1111,7 +1115,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.b",
                     (
-                        "(1 if N > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
                         " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                         " else stride1.b"
@@ -1121,7 +1125,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(B * M) * float(K)"),
                 ("estimate.part1", "float(B * K) * float(N)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_hopper_start_cycles", "974.0"),
                 ("fitted.gemm_hopper_steps", "1.05"),
@@ -1169,7 +1173,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "a_aligned",
                     "T",
-                    ("B", "M", "K"),
+                    ("B", "M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1182,7 +1186,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "b_aligned",
                     "T",
-                    ("B", "K", "N"),
+                    ("B", "K", "cdiv(N, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1197,10 +1201,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "batched_product_product_align",
                     programs=(
-                        "tiles(B, fit(B, 2048 // (fit(K, 2048 if stride1.a == 1 else 64) *"
-                        " fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))))) *"
-                        " tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.a == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(B, fit(B, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64) *"
+                        " fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))))) *"
+                        " tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
                         " and folded3.a * bytes.a % 16 == 0) else 0"
@@ -1210,35 +1215,37 @@ DESCRIPTION = runtime.Description(
                     tensors=("a", "a_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.a == 1 else 64))",
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64)))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)))",
                         "K",
                         "B",
                         "M",
                         "dtype(call.int)",
                         (
-                            "fit(B, 2048 // (fit(K, 2048 if stride1.a == 1 else 64) *"
-                            " fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))))"
+                            "fit(B, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64) *"
+                            " fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))))"
                         ),
-                        "fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))",
-                        "fit(K, 2048 if stride1.a == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)",
                         (
-                            "gcd(16, K, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
-                            " if gcd(16, K, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.a == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.a == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "batched_product_product_align_2",
                     programs=(
-                        "tiles(B, fit(B, 2048 // (fit(N, 2048 if stride1.b == 1 else 64) *"
-                        " fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))))) *"
-                        " tiles(K, fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))) *"
-                        " tiles(N, fit(N, 2048 if stride1.b == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(B, fit(B, 2048 // (fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64) *"
+                        " fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))))) *"
+                        " tiles(K, fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))) *"
+                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
                         " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                         " else 0"
@@ -1248,26 +1255,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("b", "b_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(N, 2048 if stride1.b == 1 else 64))",
-                        "tiles(K, fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64)))",
+                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
+                        "tiles(K, fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)))",
                         "K",
                         "N",
                         "B",
                         "dtype(call.int)",
                         (
-                            "fit(B, 2048 // (fit(N, 2048 if stride1.b == 1 else 64) *"
-                            " fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))))"
+                            "fit(B, 2048 // (fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64) *"
+                            " fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))))"
                         ),
-                        "fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))",
-                        "fit(N, 2048 if stride1.b == 1 else 64)",
+                        "fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
+                        "fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)",
                         (
-                            "gcd(16, N, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
-                            " if gcd(16, N, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned) < 16 else 1"
+                            "gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
+                            " if gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(N, 2048 if stride1.b == 1 else 64), N)",
+                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), cdiv(N, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(N, 2048 if stride1.b == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

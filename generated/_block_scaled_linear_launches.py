@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="b74d3dc6a394",
+    digest="e34d0996e36c",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="c0caca54f43d",
+            digest="f66f14a686b9",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -229,11 +229,11 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "1"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "1"),
                 ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if K > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -258,7 +258,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
                     ),
                 ),
@@ -286,7 +286,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
@@ -475,7 +475,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_tail_share", "0.621"),
@@ -533,7 +533,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "e4m3",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -545,7 +545,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "w_aligned",
                     "e4m3",
-                    ("N", "K"),
+                    ("N", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -560,8 +560,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
                     ),
                     warps="4",
@@ -569,27 +570,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "block_scaled_linear_product_align_2",
                     programs=(
-                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
                     ),
                     warps="4",
@@ -597,20 +599,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("w", "w_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "N",
                         "K",
                         "dtype(call.int)",
-                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
-                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -842,7 +844,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="018eabfc091d",
+            digest="911ae353677e",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
@@ -850,16 +852,18 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
                 " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else (1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride1.x) == 1 and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
+                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
                 " else 128) > 0 and describable(K / 128, 128 *"
-                " ((1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride1.x), bytes.x) and describable(128"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x), bytes.x)"
+                " and describable(128 if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else M, ((1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride1.x) if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
                 " else (cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
@@ -868,16 +872,18 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                 " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else (1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride1.w) == 1 and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
                 " else 128) > 0 and describable(K / 128, 128 *"
-                " ((1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride1.w), bytes.w) and describable(128"
-                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w), bytes.w)"
+                " and describable(128 if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else N, ((1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride1.w) if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
                 " else (cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
@@ -975,11 +981,11 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "1"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "1"),
                 ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if K > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -1004,7 +1010,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
                     ),
                 ),
@@ -1032,13 +1038,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_hopper_start_cycles", "974.0"),
                 ("fitted.gemm_hopper_steps", "1.05"),
@@ -1083,7 +1089,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "e4m3",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1095,7 +1101,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "w_aligned",
                     "e4m3",
-                    ("N", "K"),
+                    ("N", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1109,8 +1115,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
                     ),
                     warps="4",
@@ -1118,27 +1125,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "block_scaled_linear_product_align_2",
                     programs=(
-                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
                     ),
                     warps="4",
@@ -1146,20 +1154,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("w", "w_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "N",
                         "K",
                         "dtype(call.int)",
-                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
-                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

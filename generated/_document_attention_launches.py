@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="fbcbc7697e58",
+    digest="b501e828e7ca",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d5011061f9f0",
+            digest="c59312636d1f",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -220,19 +220,19 @@ DESCRIPTION = runtime.Description(
                 ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16 if B > 1 else 0"),
                 ("stride3.q_aligned", "N * cdiv(D, 16) * 16 if G * R > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
                 ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16 if B > 1 else 0"),
                 ("stride3.k_aligned", "N * cdiv(D, 16) * 16 if G > 1 else 0"),
                 ("stride2.k_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride1.k_aligned", "1 if D > 1 else 0"),
+                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
                 ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16 if B > 1 else 0"),
                 ("stride3.v_aligned", "N * cdiv(E, 16) * 16 if G > 1 else 0"),
                 ("stride2.v_aligned", "cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride1.v_aligned", "1 if E > 1 else 0"),
+                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -276,7 +276,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -324,7 +324,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -372,7 +372,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -819,7 +819,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part87", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
                 ("fitted.nest_launch", "825.0"),
@@ -914,7 +914,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("B", "G * R", "N", "D"),
+                    ("B", "G * R", "N", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -927,7 +927,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "k_aligned",
                     "T",
-                    ("B", "G", "N", "D"),
+                    ("B", "G", "N", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -940,7 +940,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "v_aligned",
                     "T",
-                    ("B", "G", "N", "E"),
+                    ("B", "G", "N", "cdiv(E, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -978,10 +978,11 @@ DESCRIPTION = runtime.Description(
                     "document_attention_stream_align",
                     programs=(
                         "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
                     ),
@@ -990,12 +991,12 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         (
                             "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
                         ),
                         "N",
                         "D",
@@ -1003,30 +1004,32 @@ DESCRIPTION = runtime.Description(
                         "R",
                         "dtype(call.int)",
                         (
-                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "document_attention_stream_align_2",
                     programs=(
                         "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
-                        " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                        " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
                     ),
@@ -1035,41 +1038,43 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "k_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
                         (
-                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                            " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
                         ),
                         "N",
                         "D",
                         "G",
                         "dtype(call.int)",
                         (
-                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                            " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
                         ),
-                        "fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
-                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
-                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "document_attention_stream_align_3",
                     programs=(
                         "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
-                        " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                        " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
                     ),
@@ -1078,31 +1083,32 @@ DESCRIPTION = runtime.Description(
                     tensors=("v", "v_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
                         (
-                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                            " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
                         ),
                         "N",
                         "E",
                         "G",
                         "dtype(call.int)",
                         (
-                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                            " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
                         ),
-                        "fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
-                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
-                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned)"
+                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
                         ),
-                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -1240,12 +1246,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="d9d5803162db",
+            digest="5873009b4709",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if D > 1 else 0) if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
                 " and (((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1287,7 +1294,8 @@ DESCRIPTION = runtime.Description(
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if D > 1 else 0) if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
                 " and (((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -1329,7 +1337,8 @@ DESCRIPTION = runtime.Description(
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if E > 1 else 0) if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
                 " and (((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
@@ -1522,19 +1531,19 @@ DESCRIPTION = runtime.Description(
                 ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16 if B > 1 else 0"),
                 ("stride3.q_aligned", "N * cdiv(D, 16) * 16 if G * R > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
                 ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16 if B > 1 else 0"),
                 ("stride3.k_aligned", "N * cdiv(D, 16) * 16 if G > 1 else 0"),
                 ("stride2.k_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride1.k_aligned", "1 if D > 1 else 0"),
+                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
                 ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16 if B > 1 else 0"),
                 ("stride3.v_aligned", "N * cdiv(E, 16) * 16 if G > 1 else 0"),
                 ("stride2.v_aligned", "cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride1.v_aligned", "1 if E > 1 else 0"),
+                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -1578,7 +1587,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1626,7 +1635,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -1674,7 +1683,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -1779,7 +1788,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part19", "2 * min(D, estimate.part15) + 2 * min(E, estimate.part16)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_hopper_launch", "12700.0"),
                 ("fitted.stream_hopper_tile", "71.8"),
                 ("fitted.stream_hopper_store", "14.0"),
@@ -1836,7 +1845,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("B", "G * R", "N", "D"),
+                    ("B", "G * R", "N", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1849,7 +1858,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "k_aligned",
                     "T",
-                    ("B", "G", "N", "D"),
+                    ("B", "G", "N", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1862,7 +1871,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "v_aligned",
                     "T",
-                    ("B", "G", "N", "E"),
+                    ("B", "G", "N", "cdiv(E, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1888,10 +1897,11 @@ DESCRIPTION = runtime.Description(
                     "document_attention_stream_align",
                     programs=(
                         "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
                     ),
@@ -1900,12 +1910,12 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         (
                             "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
                         ),
                         "N",
                         "D",
@@ -1913,30 +1923,32 @@ DESCRIPTION = runtime.Description(
                         "R",
                         "dtype(call.int)",
                         (
-                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "document_attention_stream_align_2",
                     programs=(
                         "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
-                        " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                        " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
                     ),
@@ -1945,41 +1957,43 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "k_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
                         (
-                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                            " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
                         ),
                         "N",
                         "D",
                         "G",
                         "dtype(call.int)",
                         (
-                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                            " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
                         ),
-                        "fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
-                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
-                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "document_attention_stream_align_3",
                     programs=(
                         "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
-                        " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                        " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
                     ),
@@ -1988,31 +2002,32 @@ DESCRIPTION = runtime.Description(
                     tensors=("v", "v_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
                         (
-                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                            " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
                         ),
                         "N",
                         "E",
                         "G",
                         "dtype(call.int)",
                         (
-                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                            " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
                         ),
-                        "fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
-                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
-                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned)"
+                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
                         ),
-                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

@@ -49,16 +49,18 @@ def expert_linear_product_align(
     i0_mask = i0 < M
     pid_i1 = pid % i1_tiles
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
-    i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
+    i1_mask = (i1 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
             x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1_sector * x_stride_1
-            kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+            x_mask = i0_mask & (i1_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) & (i1_sector < K)
+            kl.prefetch(x_ptrs, x_mask)
     kl.pdl_wait(OVERLAP)
     x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
     x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1 * x_stride_1
-    tl.store(x_aligned_ptrs, tl.load(x_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
+    x = tl.load(x_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
+    tl.store(x_aligned_ptrs, x, i0_mask & i1_mask)
 
 
 @triton.jit(do_not_specialize=["E"])
@@ -80,19 +82,20 @@ def expert_linear_product_align_2(
     i1_mask = i1 < N
     pid_i2 = pid % i2_tiles
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
-    i2_mask = (i2 < kl.multiple_of(K, ALIGN)) | EVEN_I2
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
             w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2_sector * w_stride_2
-            kl.prefetch(w_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(K, ALIGN)))
+            w_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN))
+            kl.prefetch(w_ptrs, w_mask & (i2_sector < K))
     kl.pdl_wait(OVERLAP)
     w_aligned_ptrs = (
         w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0 + i1 * w_aligned_stride_1, ALIGN)
         + i2 * w_aligned_stride_2
     )
     w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2 * w_stride_2
-    w = tl.load(w_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    w = tl.load(w_ptrs, i0_mask & i1_mask & i2_mask & (i2 < K), other=0.0)
     tl.store(w_aligned_ptrs, w, i0_mask & i1_mask & i2_mask)
 
 
@@ -351,4 +354,4 @@ def expert_linear_looped(
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="3eaeb4ab488e")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="0fbd3306dfc1")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="3eaeb4ab488e",
+    digest="0fbd3306dfc1",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="e086d496cfa8",
+            digest="09c6da230fc9",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -247,12 +247,12 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "2"),
                 ("stride3.w_aligned", "N * cdiv(K, 16) * 16 if E > 1 else 0"),
                 ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if K > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -280,7 +280,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
                         " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -324,7 +324,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
                         " else stride1.w"
@@ -487,7 +487,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part0", "float(E * N) * float(K)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_merge_cycles", "701.0"),
@@ -543,7 +543,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "T",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -556,7 +556,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "w_aligned",
                     "T",
-                    ("E", "N", "K"),
+                    ("E", "N", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -572,8 +572,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "expert_linear_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
                         " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
                     ),
@@ -582,29 +583,30 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "expert_linear_product_align_2",
                     programs=(
-                        "tiles(E, fit(E, 2048 // (fit(K, 2048 if stride1.w == 1 else 64) *"
-                        " fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
+                        " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
                         " else 0"
@@ -614,26 +616,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("w", "w_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64)))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
                         "N",
                         "K",
                         "E",
                         "dtype(call.int)",
                         (
-                            "fit(E, 2048 // (fit(K, 2048 if stride1.w == 1 else 64) *"
-                            " fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))))"
+                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
+                            " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
                         ),
-                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
-                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, K, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
-                            " if gcd(16, K, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

@@ -111,19 +111,20 @@ def general_paged_attention_stream_align(
     i1_mask = i1 < G * R
     pid_i2 = pid % i2_tiles
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
-    i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
             q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
-            kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+            q_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN))
+            kl.prefetch(q_ptrs, q_mask & (i2_sector < D))
     kl.pdl_wait(OVERLAP)
     q_aligned_ptrs = (
         q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
         + i2 * q_aligned_stride_2
     )
     q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2 * q_stride_2
-    q = tl.load(q_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    q = tl.load(q_ptrs, i0_mask & i1_mask & i2_mask & (i2 < D), other=0.0)
     tl.store(q_aligned_ptrs, q, i0_mask & i1_mask & i2_mask)
 
 
@@ -2099,4 +2100,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="55dfd7c26def")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="f17ecde9e04f")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="55dfd7c26def",
+    digest="f17ecde9e04f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="9a8db328ffe2",
+            digest="d8fcf9475c49",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -219,7 +219,7 @@ DESCRIPTION = runtime.Description(
                 ("bytes.q_aligned", "bytes_of(T)"),
                 ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -255,7 +255,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1086,7 +1086,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part162", "float(estimate.part138) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.nest_launch", "825.0"),
                 ("fitted.nest_warp_start", "3.96"),
@@ -1177,7 +1177,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("N", "G * R", "D"),
+                    ("N", "G * R", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1202,10 +1202,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "general_paged_attention_stream_align",
                     programs=(
-                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R else 0"
                     ),
@@ -1214,27 +1215,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         "G",
                         "R",
                         "D",
                         "N",
                         "dtype(call.int)",
                         (
-                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="660735bebbc8",
+    digest="8908123abea6",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="665f2960334f",
+            digest="d6c0993150cb",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -214,17 +214,17 @@ DESCRIPTION = runtime.Description(
                 ("bytes.q_aligned", "2"),
                 ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
                 ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
                 ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if D > 1 else 0"),
+                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
                 ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
                 ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if E > 1 else 0"),
+                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -260,7 +260,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -300,7 +300,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -340,7 +340,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -985,7 +985,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part128", "float(estimate.part104) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
                 ("fitted.nest_launch", "825.0"),
@@ -1080,7 +1080,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("N", "G * R", "D"),
+                    ("N", "G * R", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1093,7 +1093,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "k_aligned",
                     "T",
-                    ("L", "G", "D"),
+                    ("L", "G", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1106,7 +1106,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "v_aligned",
                     "T",
-                    ("L", "G", "E"),
+                    ("L", "G", "cdiv(E, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1131,10 +1131,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "general_varlen_attention_stream_align",
                     programs=(
-                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else 0"
                     ),
@@ -1143,36 +1144,38 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         "G",
                         "R",
                         "D",
                         "N",
                         "dtype(call.int)",
                         (
-                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "general_varlen_attention_stream_align_2",
                     programs=(
-                        "tiles(L, fit(L, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(L, fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else 0"
                     ),
@@ -1181,35 +1184,37 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "k_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
                         "G",
                         "D",
                         "L",
                         "dtype(call.int)",
                         (
-                            "fit(L, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                            "fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
                         ),
-                        "fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
-                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, D, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "general_varlen_attention_stream_align_3",
                     programs=(
-                        "tiles(L, fit(L, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(L, fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else 0"
                     ),
@@ -1218,26 +1223,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("v", "v_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
                         "G",
                         "E",
                         "L",
                         "dtype(call.int)",
                         (
-                            "fit(L, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                            "fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
                         ),
-                        "fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
-                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, E, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, E, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                            "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
+                            " if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -1427,12 +1433,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="5eb71d44de09",
+            digest="af693eb73d52",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if D > 1 else 0) if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
                 " and (((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1462,7 +1469,8 @@ DESCRIPTION = runtime.Description(
                 " and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if D > 1 else 0) if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
                 " and (((G * cdiv(D, 16) * 16 if L > 1 else 0)"
                 " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -1492,7 +1500,8 @@ DESCRIPTION = runtime.Description(
                 " and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if E > 1 else 0) if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
                 " and (((G * cdiv(E, 16) * 16 if L > 1 else 0)"
                 " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
@@ -1651,17 +1660,17 @@ DESCRIPTION = runtime.Description(
                 ("bytes.q_aligned", "2"),
                 ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
                 ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
                 ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if D > 1 else 0"),
+                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
                 ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
                 ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if E > 1 else 0"),
+                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -1697,7 +1706,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1737,7 +1746,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -1777,7 +1786,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -1926,7 +1935,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part32", "2 * min(D, estimate.part28) + 2 * min(E, estimate.part29)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_hopper_launch", "12700.0"),
                 ("fitted.stream_hopper_tile", "71.8"),
                 ("fitted.stream_hopper_store", "14.0"),
@@ -1981,7 +1990,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("N", "G * R", "D"),
+                    ("N", "G * R", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1994,7 +2003,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "k_aligned",
                     "T",
-                    ("L", "G", "D"),
+                    ("L", "G", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -2007,7 +2016,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "v_aligned",
                     "T",
-                    ("L", "G", "E"),
+                    ("L", "G", "cdiv(E, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -2038,10 +2047,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "general_varlen_attention_stream_align",
                     programs=(
-                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else 0"
                     ),
@@ -2050,36 +2060,38 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         "G",
                         "R",
                         "D",
                         "N",
                         "dtype(call.int)",
                         (
-                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "general_varlen_attention_stream_align_2",
                     programs=(
-                        "tiles(L, fit(L, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(L, fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else 0"
                     ),
@@ -2088,35 +2100,37 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "k_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
                         "G",
                         "D",
                         "L",
                         "dtype(call.int)",
                         (
-                            "fit(L, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                            "fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
                         ),
-                        "fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
-                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, D, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "general_varlen_attention_stream_align_3",
                     programs=(
-                        "tiles(L, fit(L, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(L, fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else 0"
                     ),
@@ -2125,26 +2139,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("v", "v_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
                         "G",
                         "E",
                         "L",
                         "dtype(call.int)",
                         (
-                            "fit(L, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                            "fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
                         ),
-                        "fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
-                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, E, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, E, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                            "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
+                            " if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="90df176c3eae",
+    digest="af8d9c651a70",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="bf333aa48149",
+            digest="6026fc76c8ff",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -239,7 +239,7 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -267,7 +267,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -427,7 +427,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part0", "min(N * K, K / Z * N)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_tail_share", "0.621"),
@@ -487,7 +487,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "T",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -503,8 +503,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "int4_linear_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
                     ),
@@ -513,20 +514,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -718,7 +719,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="5685d7d4ad0d",
+            digest="aa7588ed8c16",
             applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
             preferred="True",
             knobs=(
@@ -1161,7 +1162,7 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -1189,7 +1190,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -1372,7 +1373,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_tail_share", "0.621"),
@@ -1441,7 +1442,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "T",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1489,8 +1490,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "int4_linear_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
                     ),
@@ -1499,20 +1501,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -1724,7 +1726,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="af9a15cb74e7",
+            digest="8d3705ab69b2",
             applies=(
                 "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
                 " and gpu.tma and (1 if not (aligned.x"
@@ -1735,7 +1737,7 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
                 " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (1 if K > 1 else 0)"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
                 " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
                 " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
@@ -1744,8 +1746,8 @@ DESCRIPTION = runtime.Description(
                 " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else M, ((1 if K > 1 else 0) if not"
-                " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
                 " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
@@ -2061,7 +2063,7 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -2089,14 +2091,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
                 ),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_hopper_start_cycles", "974.0"),
                 ("fitted.gemm_hopper_steps", "1.05"),
@@ -2149,7 +2151,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "T",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -2196,8 +2198,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "int4_linear_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
                     ),
@@ -2206,20 +2209,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="03de9c69bca8",
+    digest="78a894c635de",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="ce8a29dad524",
+            digest="368598d6f7c7",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -187,7 +187,7 @@ DESCRIPTION = runtime.Description(
                 ("bytes.q_aligned", "2"),
                 ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -223,7 +223,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -578,7 +578,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part64", "float(estimate.part30) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
                 ("fitted.nest_launch", "825.0"),
@@ -667,7 +667,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("B", "H", "D"),
+                    ("B", "H", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -685,10 +685,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_stream_align",
                     programs=(
-                        "tiles(B, fit(B, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(H, fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(B, fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H and 0 < E else 0"
                     ),
@@ -697,26 +698,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(H, fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         "D",
                         "B",
                         "H",
                         "dtype(call.int)",
                         (
-                            "fit(B, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -794,12 +796,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="57319a930316",
+            digest="b1a9d5c98e3e",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if D > 1 else 0) if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
                 " and (((H * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -945,7 +948,7 @@ DESCRIPTION = runtime.Description(
                 ("bytes.q_aligned", "2"),
                 ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -981,7 +984,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1048,7 +1051,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part11", "2 * min(D, estimate.part7) + 2 * min(E, estimate.part8)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_hopper_launch", "12700.0"),
                 ("fitted.stream_hopper_tile", "71.8"),
                 ("fitted.stream_hopper_store", "14.0"),
@@ -1096,7 +1099,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("B", "H", "D"),
+                    ("B", "H", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1121,10 +1124,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_stream_align",
                     programs=(
-                        "tiles(B, fit(B, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(H, fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(B, fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H and 0 < E else 0"
                     ),
@@ -1133,26 +1137,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(H, fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         "D",
                         "B",
                         "H",
                         "dtype(call.int)",
                         (
-                            "fit(B, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

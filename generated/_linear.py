@@ -53,16 +53,18 @@ def linear_product_align(
     i0_mask = i0 < M
     pid_i1 = pid % i1_tiles
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
-    i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
+    i1_mask = (i1 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
             x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1_sector * x_stride_1
-            kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+            x_mask = i0_mask & (i1_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) & (i1_sector < K)
+            kl.prefetch(x_ptrs, x_mask)
     kl.pdl_wait(OVERLAP)
     x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
     x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1 * x_stride_1
-    tl.store(x_aligned_ptrs, tl.load(x_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
+    x = tl.load(x_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
+    tl.store(x_aligned_ptrs, x, i0_mask & i1_mask)
 
 
 @triton.jit
@@ -80,16 +82,18 @@ def linear_product_align_2(
     i0_mask = i0 < N
     pid_i1 = pid % i1_tiles
     i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
-    i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
+    i1_mask = (i1 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I1
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
             w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1_sector * w_stride_1
-            kl.prefetch(w_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+            w_mask = i0_mask & (i1_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) & (i1_sector < K)
+            kl.prefetch(w_ptrs, w_mask)
     kl.pdl_wait(OVERLAP)
     w_aligned_ptrs = w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0, ALIGN) + i1 * w_aligned_stride_1
     w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1 * w_stride_1
-    tl.store(w_aligned_ptrs, tl.load(w_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
+    w = tl.load(w_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
+    tl.store(w_aligned_ptrs, w, i0_mask & i1_mask)
 
 
 @triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
@@ -353,4 +357,4 @@ def linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="ceec8bd4bfaf")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="aa5434ca97f1")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="08417851ced6",
+    digest="01a0bcd1a514",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="33a2e607de6e",
+            digest="abd0ba68e42b",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -290,11 +290,11 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "bytes_of(T)"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "bytes_of(T)"),
                 ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if K > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -322,7 +322,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -360,7 +360,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
                         " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
@@ -926,7 +926,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part3", "1.0 * float(M * K * bytes_of(T))"),
                 ("estimate.part4", "estimate.part2 if act != 'identity' else 0.0"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_merge_cycles", "701.0"),
@@ -990,7 +990,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "T",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1003,7 +1003,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "w_aligned",
                     "T",
-                    ("N", "K"),
+                    ("N", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and"
@@ -1029,8 +1029,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_input_gradient_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
                     ),
@@ -1039,27 +1040,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "linear_input_gradient_product_align_2",
                     programs=(
-                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
                         " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
@@ -1070,20 +1072,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("w", "w_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "N",
                         "K",
                         "dtype(call.int)",
-                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
-                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

@@ -63,7 +63,7 @@ def masked_attention_stream_align(
     i2_mask = i2 < I
     pid_i3 = pid % i3_tiles
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
-    i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
+    i3_mask = (i3 < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
@@ -71,14 +71,15 @@ def masked_attention_stream_align(
                 q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN)
                 + i3_sector * q_stride_3
             )
-            kl.prefetch(q_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+            q_mask = i1_mask & i2_mask & (i3_sector < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN))
+            kl.prefetch(q_ptrs, q_mask & (i3_sector < D))
     kl.pdl_wait(OVERLAP)
     q_aligned_offset = i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1
     q_aligned_ptrs = (
         q_aligned_ptr + kl.multiple_of(q_aligned_offset + i2 * q_aligned_stride_2, ALIGN) + i3 * q_aligned_stride_3
     )
     q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN) + i3 * q_stride_3
-    q = tl.load(q_ptrs, i1_mask & i2_mask & i3_mask, other=0.0)
+    q = tl.load(q_ptrs, i1_mask & i2_mask & i3_mask & (i3 < D), other=0.0)
     tl.store(q_aligned_ptrs, q, i1_mask & i2_mask & i3_mask)
 
 
@@ -103,7 +104,7 @@ def masked_attention_stream_align_2(
     i2_mask = i2 < J
     pid_i3 = pid % i3_tiles
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
-    i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
+    i3_mask = (i3 < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
@@ -111,14 +112,15 @@ def masked_attention_stream_align_2(
                 k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN)
                 + i3_sector * k_stride_3
             )
-            kl.prefetch(k_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+            k_mask = i1_mask & i2_mask & (i3_sector < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN))
+            kl.prefetch(k_ptrs, k_mask & (i3_sector < D))
     kl.pdl_wait(OVERLAP)
     k_aligned_offset = i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1
     k_aligned_ptrs = (
         k_aligned_ptr + kl.multiple_of(k_aligned_offset + i2 * k_aligned_stride_2, ALIGN) + i3 * k_aligned_stride_3
     )
     k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN) + i3 * k_stride_3
-    k = tl.load(k_ptrs, i1_mask & i2_mask & i3_mask, other=0.0)
+    k = tl.load(k_ptrs, i1_mask & i2_mask & i3_mask & (i3 < D), other=0.0)
     tl.store(k_aligned_ptrs, k, i1_mask & i2_mask & i3_mask)
 
 
@@ -143,7 +145,7 @@ def masked_attention_stream_align_3(
     i2_mask = i2 < J
     pid_i3 = pid % i3_tiles
     i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
-    i3_mask = (i3 < kl.multiple_of(E, ALIGN)) | EVEN_I3
+    i3_mask = (i3 < kl.multiple_of(tl.cdiv(E, 16) * 16, ALIGN)) | EVEN_I3
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
@@ -151,14 +153,15 @@ def masked_attention_stream_align_3(
                 v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN)
                 + i3_sector * v_stride_3
             )
-            kl.prefetch(v_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(E, ALIGN)))
+            v_mask = i1_mask & i2_mask & (i3_sector < kl.multiple_of(tl.cdiv(E, 16) * 16, ALIGN))
+            kl.prefetch(v_ptrs, v_mask & (i3_sector < E))
     kl.pdl_wait(OVERLAP)
     v_aligned_offset = i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1
     v_aligned_ptrs = (
         v_aligned_ptr + kl.multiple_of(v_aligned_offset + i2 * v_aligned_stride_2, ALIGN) + i3 * v_aligned_stride_3
     )
     v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN) + i3 * v_stride_3
-    v = tl.load(v_ptrs, i1_mask & i2_mask & i3_mask, other=0.0)
+    v = tl.load(v_ptrs, i1_mask & i2_mask & i3_mask & (i3 < E), other=0.0)
     tl.store(v_aligned_ptrs, v, i1_mask & i2_mask & i3_mask)
 
 
@@ -790,4 +793,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="d35e0a268ae0")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="514690c5b402")

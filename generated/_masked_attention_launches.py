@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="d35e0a268ae0",
+    digest="514690c5b402",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="10a479bfca6b",
+            digest="e3bff3bfdf62",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -220,19 +220,19 @@ DESCRIPTION = runtime.Description(
                 ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
                 ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "bytes_of(T)"),
                 ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
                 ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
                 ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if D > 1 else 0"),
+                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "bytes_of(T)"),
                 ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
                 ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
                 ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if E > 1 else 0"),
+                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -276,7 +276,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -324,7 +324,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -372,7 +372,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -844,7 +844,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part89", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.nest_launch", "825.0"),
                 ("fitted.nest_warp_start", "3.96"),
@@ -940,7 +940,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("B", "G * R", "I", "D"),
+                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -953,7 +953,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "k_aligned",
                     "T",
-                    ("B", "G", "J", "D"),
+                    ("B", "G", "J", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -966,7 +966,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "v_aligned",
                     "T",
-                    ("B", "G", "J", "E"),
+                    ("B", "G", "J", "cdiv(E, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1004,10 +1004,11 @@ DESCRIPTION = runtime.Description(
                     "masked_attention_stream_align",
                     programs=(
                         "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
                     ),
@@ -1016,12 +1017,12 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         (
                             "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
                         ),
                         "D",
                         "G",
@@ -1029,30 +1030,32 @@ DESCRIPTION = runtime.Description(
                         "I",
                         "dtype(call.int)",
                         (
-                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "masked_attention_stream_align_2",
                     programs=(
                         "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
                     ),
@@ -1061,41 +1064,43 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "k_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
                         (
-                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
                         ),
                         "J",
                         "D",
                         "G",
                         "dtype(call.int)",
                         (
-                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
                         ),
-                        "fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
-                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
-                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "masked_attention_stream_align_3",
                     programs=(
                         "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
                     ),
@@ -1104,31 +1109,32 @@ DESCRIPTION = runtime.Description(
                     tensors=("v", "v_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
                         (
-                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
                         ),
                         "J",
                         "E",
                         "G",
                         "dtype(call.int)",
                         (
-                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
                         ),
-                        "fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
-                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
+                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
-                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned)"
+                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
                         ),
-                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

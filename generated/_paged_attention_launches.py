@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="aa8c693f6fc6",
+    digest="8405195017a3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="dc276853e459",
+            digest="c8bfca7cd1ad",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -197,7 +197,7 @@ DESCRIPTION = runtime.Description(
                 ("bytes.q_aligned", "2"),
                 ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -233,7 +233,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -709,7 +709,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part91", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.nest_launch", "825.0"),
                 ("fitted.nest_warp_start", "3.96"),
@@ -798,7 +798,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("N", "G * R", "D"),
+                    ("N", "G * R", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -823,10 +823,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "paged_attention_stream_align",
                     programs=(
-                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R and 0 < E else 0"
                     ),
@@ -835,27 +836,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         "D",
                         "N",
                         "G",
                         "R",
                         "dtype(call.int)",
                         (
-                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -1007,12 +1009,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="f69ba941b467",
+            digest="b6fa7ba162ff",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
                 " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else aligned.q) and ((1 if D > 1 else 0)"
+                " else aligned.q) and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
                 " and (((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
@@ -1168,7 +1170,7 @@ DESCRIPTION = runtime.Description(
                 ("bytes.q_aligned", "2"),
                 ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
                 ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if D > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -1204,7 +1206,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1325,7 +1327,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part24", "bytes_of(C) * min(D, estimate.part20) + bytes_of(C) * min(E, estimate.part21)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_hopper_launch", "12700.0"),
                 ("fitted.stream_hopper_tile", "71.8"),
                 ("fitted.stream_hopper_store", "14.0"),
@@ -1374,7 +1376,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "q_aligned",
                     "T",
-                    ("N", "G * R", "D"),
+                    ("N", "G * R", "cdiv(D, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1399,10 +1401,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "paged_attention_stream_align",
                     programs=(
-                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R and 0 < E else 0"
                     ),
@@ -1411,27 +1414,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "q_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
                         "D",
                         "N",
                         "G",
                         "R",
                         "dtype(call.int)",
                         (
-                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
                         ),
-                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
-                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " < 16 else 1"
                         ),
-                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

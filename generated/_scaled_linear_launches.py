@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="f61aac4af525",
+    digest="431ae87a43cb",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="43da69269d46",
+            digest="0b3505849c5f",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
@@ -267,11 +267,11 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "1"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "1"),
                 ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if K > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -296,7 +296,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
                     ),
                 ),
@@ -324,7 +324,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
@@ -506,7 +506,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_tail_share", "0.621"),
@@ -566,7 +566,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "Q",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -578,7 +578,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "w_aligned",
                     "Q",
-                    ("N", "K"),
+                    ("N", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -593,8 +593,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "scaled_linear_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
                     ),
                     warps="4",
@@ -602,27 +603,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "scaled_linear_product_align_2",
                     programs=(
-                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
                     ),
                     warps="4",
@@ -630,20 +632,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("w", "w_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "N",
                         "K",
                         "dtype(call.int)",
-                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
-                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -862,7 +864,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="84591431522f",
+            digest="5b486fa2f112",
             applies=(
                 "gpu.capability == 90 and Q != 'i8' and gpu.tma"
                 " and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
@@ -870,13 +872,15 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
                 " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else (1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride1.x) == 1 and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
+                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1 else K)"
                 " > 0 and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else M, ((1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride1.x) if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
                 " else (cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
@@ -885,13 +889,15 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                 " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else (1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride1.w) == 1 and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1 else K)"
                 " > 0 and describable(K if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else N, ((1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride1.w) if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
                 " else (cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
@@ -995,11 +1001,11 @@ DESCRIPTION = runtime.Description(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "1"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "1"),
                 ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if K > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -1024,7 +1030,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
                     ),
                 ),
@@ -1052,13 +1058,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.4"),
+                ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
                 ("fitted.gemm_hopper_start_cycles", "974.0"),
                 ("fitted.gemm_hopper_steps", "1.05"),
@@ -1102,7 +1108,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "x_aligned",
                     "Q",
-                    ("M", "K"),
+                    ("M", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1114,7 +1120,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "w_aligned",
                     "Q",
-                    ("N", "K"),
+                    ("N", "cdiv(K, 16) * 16"),
                     role="scratch",
                     exists=(
                         "config.operands == 'aligned' and not"
@@ -1128,8 +1134,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "scaled_linear_product_align",
                     programs=(
-                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
                     ),
                     warps="4",
@@ -1137,27 +1144,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "x_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
-                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "scaled_linear_product_align_2",
                     programs=(
-                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
                     ),
                     warps="4",
@@ -1165,20 +1173,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("w", "w_aligned"),
                     scalars=(),
                     values=(
-                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "N",
                         "K",
                         "dtype(call.int)",
-                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
-                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, K, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
-                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
                         "gpu.sms * 16",
-                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
                     ),
                 ),
                 runtime.Launch(

@@ -71,19 +71,20 @@ def varlen_attention_stream_align(
     i1_mask = i1 < G * R
     pid_i2 = pid % i2_tiles
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
-    i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
             q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
-            kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+            q_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN))
+            kl.prefetch(q_ptrs, q_mask & (i2_sector < D))
     kl.pdl_wait(OVERLAP)
     q_aligned_ptrs = (
         q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
         + i2 * q_aligned_stride_2
     )
     q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2 * q_stride_2
-    q = tl.load(q_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    q = tl.load(q_ptrs, i0_mask & i1_mask & i2_mask & (i2 < D), other=0.0)
     tl.store(q_aligned_ptrs, q, i0_mask & i1_mask & i2_mask)
 
 
@@ -106,19 +107,20 @@ def varlen_attention_stream_align_2(
     i1_mask = i1 < G
     pid_i2 = pid % i2_tiles
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
-    i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
             k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2_sector * k_stride_2
-            kl.prefetch(k_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+            k_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(D, 16) * 16, ALIGN))
+            kl.prefetch(k_ptrs, k_mask & (i2_sector < D))
     kl.pdl_wait(OVERLAP)
     k_aligned_ptrs = (
         k_aligned_ptr + kl.multiple_of(i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1, ALIGN)
         + i2 * k_aligned_stride_2
     )
     k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2 * k_stride_2
-    k = tl.load(k_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    k = tl.load(k_ptrs, i0_mask & i1_mask & i2_mask & (i2 < D), other=0.0)
     tl.store(k_aligned_ptrs, k, i0_mask & i1_mask & i2_mask)
 
 
@@ -141,19 +143,20 @@ def varlen_attention_stream_align_3(
     i1_mask = i1 < G
     pid_i2 = pid % i2_tiles
     i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
-    i2_mask = (i2 < kl.multiple_of(E, ALIGN)) | EVEN_I2
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(E, 16) * 16, ALIGN)) | EVEN_I2
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
             v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2_sector * v_stride_2
-            kl.prefetch(v_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(E, ALIGN)))
+            v_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(E, 16) * 16, ALIGN))
+            kl.prefetch(v_ptrs, v_mask & (i2_sector < E))
     kl.pdl_wait(OVERLAP)
     v_aligned_ptrs = (
         v_aligned_ptr + kl.multiple_of(i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1, ALIGN)
         + i2 * v_aligned_stride_2
     )
     v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2 * v_stride_2
-    v = tl.load(v_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    v = tl.load(v_ptrs, i0_mask & i1_mask & i2_mask & (i2 < E), other=0.0)
     tl.store(v_aligned_ptrs, v, i0_mask & i1_mask & i2_mask)
 
 
@@ -1568,4 +1571,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="fd22ed9235cc")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="040c10fd669e")
