@@ -47,7 +47,7 @@ class Settings:
     out: Path | None = None  # gets the stock table's entries, as measured again
     only: str = ""  # a regular expression that a case's group or label must contain
     workers: int = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    deadline: float = 300.0  # seconds to compile a case, and again to time it
+    deadline: float = 150.0  # seconds to compile a case, and again to time it
 
 
 @functools.cache
