@@ -59,6 +59,7 @@ _OF_THE_KERNEL: dict[str, Transform] = {
     "groups": groups.canonical_groups,
     "shared_values": names.unify_indices,  # again, since more ranges are now equal
     "softmax": sums.canonical_softmax,
+    "term_order": order.order_terms,
     "order": order.order_equations,
     **_OF_VALUES,
 }

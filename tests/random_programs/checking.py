@@ -40,6 +40,7 @@ _MOST_OPERATIONS = 3000  # about a second
 @dataclass
 class Outcome:
     schedule: str = "none"  # that the kernel landed on
+    offered: set = field(default_factory=set)  # that one, and those of its other plans
     configs: list = field(default_factory=list)  # that were tried; a fault is the last one's
     fault: str | None = None  # one line, and then the details
     crossed: tuple | None = None  # a threshold's condition, and 0 or 1 for the side below or above it
@@ -67,6 +68,7 @@ def _fault(program, device, folder, outcome):
     loaded, planner, rng = load_text(program.text), functools.cache(plan_kernel), random.Random(program.seed)
     kernel = loaded.kernel("random")
     outcome.schedule = planner(kernel).schedule
+    outcome.offered = {outcome.schedule, *(each.schedule for each in planner(kernel).variants)}
     with verifying():
         write_package(render_package(loaded, planner=planner), folder)
     described = _described(device, rng)

@@ -64,7 +64,8 @@ def test_the_hopper_variant_is_not_offered_empty_keys_whose_strides_it_would_not
     q, k = (torch.ones(1, 1, length, 64, dtype=torch.float16) for length in (16, keys))
     trial = stock().trial("attention", {"q": q, "k": k, "v": k})
     hopper = configs.variant_of({"variant": "hopper"}, trial.built.variants)
-    assert configs.applies(hopper, trial.binding.known | H100) == (keys > 0)
+    known = trial.binding.known | H100
+    assert configs.is_legal(hopper, configs.with_defaults(hopper, {"operands": "given"}, known), known) == (keys > 0)
 
 
 def test_a_sum_of_bytes_with_a_range_for_each_row_compiles(build):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import triton
 
+from kdsl.runtime import configs
 from kdsl.runtime.internals import assembler, compiler
 from kdsl.tuning.packages import built_kernel
 from tests.assembly import assembly, stray_descriptors
@@ -24,11 +25,14 @@ def saved_trial(build, path, device):
     (config,) = ast.literal_eval(next(line for line in text.splitlines() if line.startswith("# [{"))[2:])
     program = Program.read(text)
     built = build(program.text)
-    return StridedTrial(program, built.program.kernel("random"), built_kernel(built.folder, "random"), device), config
+    trial = StridedTrial(program, built.program.kernel("random"), built_kernel(built.folder, "random"), device)
+    variant = configs.variant_of(config, trial.built.variants)  # it may have gained knobs since
+    return trial, configs.with_defaults(variant, config, replace(trial.binding, gpu=HOPPER).known)
 
 
 def strays(trial, config):
-    step = trial.built.launches(replace(trial.binding, gpu=HOPPER), config).steps[0]
+    steps = trial.built.launches(replace(trial.binding, gpu=HOPPER), config).steps
+    step = next(each for each in steps if "_align" not in each.launch.function.__name__)  # copies come first
     return stray_descriptors(assembly(compiler.compile_request(step.request, HOPPER.target)))
 
 

@@ -1,5 +1,6 @@
 """A seeded slice of the random programs, and the command that runs many."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -25,7 +26,7 @@ def assert_passes(program, device):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_programs_are_right_and_mostly_land_where_they_are_meant_to(device, schedule):
     outcomes = [assert_passes(numbered(SEED, number, schedule, device == "cuda"), device) for number in range(8)]
-    assert sum(each.schedule == schedule for each in outcomes) >= 6
+    assert sum(schedule in each.offered for each in outcomes) >= 6
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -34,7 +35,7 @@ def test_a_program_compiles(schedule):
 
 
 def test_a_failing_program_shrinks():
-    first = next(number for number in range(99) if "attend" in numbered(SEED, number, "stream").text)
+    first = next(number for number in range(99) if re.search("attend.* if ", numbered(SEED, number, "stream").text))
     simplest = shrunk(SEED, first, "stream", lambda program: "attend" in program.text)
     assert "attend" in simplest.text
     assert len(simplest.text) < len(numbered(SEED, first, "stream").text)

@@ -248,6 +248,7 @@ family(
     "y[b, i, o] = sum(k if 1 <= i + k <= L: sum(c: w[o, k, c] * x[b, i - 1 + k, c]))",
     "y[b, i, o] = sum(c, k in maximum(0, 1 - i)..minimum(K, L + 1 - i): x[b, i + k - 1, c] * w[o, k, c])",
     "y[b, i, o] = sum(c, k: x[b, i + k - 1, c] * w[o, k, c] if 0 <= i + k - 1 < L else 0)",
+    "y[b, i, o] = sum(j in maximum(i - 1, 0)..minimum(i + K - 1, L), c: x[b, j, c] * w[o, j - i + 1, c])",
 )
 family(
     "gram_triangle",
@@ -265,6 +266,13 @@ family(
     "y[i, d] = sum(j <= i: a[i, j] * x[j, d])",
     "y[i, d] = sum(j if i >= j: x[j, d] * a[i, j])",
     "y[i, d] = sum(j: a[i, j] * x[j, d] if j < i + 1 else 0)",
+)
+family(
+    "banded_product",
+    FAMILIES["triangular_product"].signature,
+    "L = 4096, D = 1024",
+    "y[i, d] = sum(j in maximum(i - 511, 0)..i + 1: a[i, j] * x[j, d])",
+    "y[i, d] = sum(j if 0 <= i - j < 512: a[i, j] * x[j, d])",
 )
 family(
     "experts",

@@ -15,7 +15,7 @@ from tests.transforms.spellings import FAMILIES
 SEED = 22
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_spellings_of_a_real_kernel_get_one_plan(name):
     family = FAMILIES[name]
@@ -25,7 +25,7 @@ def test_the_spellings_of_a_real_kernel_get_one_plan(name):
         assert outline(kernel, kernel.cases[0]) == wanted, body
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(19)
 @pytest.mark.parametrize(("name", "at"), [(name, at) for name in FAMILIES for at in range(len(FAMILIES[name].bodies))])
 def test_a_spelling_gives_what_it_says(build, device, name, at):
     built = build(FAMILIES[name].spec(FAMILIES[name].bodies[at]))
@@ -33,7 +33,7 @@ def test_a_spelling_gives_what_it_says(build, device, name, at):
     built.check("f", reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0], device))
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("number", range(60))
 def test_a_respelled_random_program_gets_the_same_plan(number):
     program = numbered(SEED, number, SCHEDULES[number % len(SCHEDULES)], large=True)

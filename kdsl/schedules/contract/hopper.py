@@ -103,7 +103,7 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         (config.stages * stage_bytes <= room, equal(rows, 128) | equal(gemm.rest.width, 0)),
         (rows < 2 * body.rows.length,),
         preferred=body.rows.length > WGMMA_ROWS,
-        applies=build.all_of(_conditions(gemm)),
+        applies=build.all_of((body.loops[0].needed, *_conditions(gemm))),
         is_portable=False,
     )
 
@@ -117,7 +117,7 @@ def _suits(body: Contraction) -> bool:
         if types.isdisjoint(element_in_dot(factor.value).choices) or factor.is_computed or len(factor.copies) != 1:
             return False
     has_ragged_blocks = isinstance(loop, BlockLoop) and not loop.index.is_rectangular
-    return len(dot.matmuls) == 1 and loop.needed is TRUE and not has_ragged_blocks and not body.has_whole_rows
+    return len(dot.matmuls) == 1 and loop.needed.is_static and not has_ragged_blocks and not body.has_whole_rows
 
 
 def _conditions(gemm: HopperGemm) -> list[Formula]:

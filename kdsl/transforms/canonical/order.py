@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import streams_in
 from kdsl.analysis.subscripts import steps_by_one
-from kdsl.semantics.expr import Expr, Index, Load, Reduce, axes_in_order, loads_in, reducers_in, reduces
+from kdsl.semantics.expr import Expr, Index, Load, Op, Reduce, axes_in_order, loads_in, reducers_in, reduces
 from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.primitives import SUMS
 from kdsl.semantics.printing import show
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -36,6 +37,21 @@ def order_indices(equations: Equations, rewriter: Rewriter) -> Equations:
         return new
 
     return rewriter.rewrite(equations, rule) if orders else equations
+
+
+def order_terms(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Two terms that each have a sum go as the signature has their tensors, since plans take sums in turn."""
+
+    def tensors_summed(term: Expr) -> list[int]:
+        sums = (each for each in reducers_in(term) if each.kind in SUMS)
+        return sorted({rewriter.position_of(each.tensor) for each in loads_in(*sums)})
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Op) and node.op == "+" and all(map(reduces, node.args)):
+            return Op("+", tuple(sorted(node.args, key=tensors_summed)))
+        return node
+
+    return rewriter.apply(equations, rule)
 
 
 def order_equations(equations: Equations, rewriter: Rewriter) -> Equations:

@@ -4,13 +4,15 @@ Limits that differ within a dot's tile, or that pad a convolution, are a predica
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, scores_in, summand_of, widest
 from kdsl.analysis.tiny_matmul import MOST_POINTS
-from kdsl.semantics.expr import Const, Expr, Index, Reduce, reducers_in, reduces
+from kdsl.semantics.expr import Const, Expr, Index, Reduce, reducers_in, reduces, rewrite, substitute
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
+from kdsl.transforms.canonical.arithmetic import without_cancelling_terms
 from kdsl.transforms.canonical.binders import by_domain, subscripts_in
 from kdsl.transforms.canonical.limits import (
     Limit,
@@ -56,7 +58,7 @@ def _to_packed_rows(group: list[Reduce], index: Index, rewriter: Rewriter) -> St
 
 
 def _to_window(group: list[Reduce], index: Index, rewriter: Rewriter) -> Step | None:
-    offset = None if _has_scores(group) else window_offset(index)
+    offset = window_offset(index) if _may_slide(group, index, index.lo) else None
     return None if offset is None else lambda reducer, own: shifted(reducer, own, offset, rewriter)
 
 
@@ -64,9 +66,20 @@ def _to_own_range(group: list[Reduce], index: Index, rewriter: Rewriter) -> Step
     limits = limits_of(group[0], index)
     if len(limits) == 2 and index.is_rectangular:
         return None
-    window = None if _has_scores(group) else likely_window(limits, rewriter.prover)
-    bounds = window or _shortest_range(group, index, limits, rewriter.prover)
+    bounds = likely_window(limits, rewriter.prover)
+    if bounds is None or not _may_slide(group, index, bounds[0]):
+        bounds = _shortest_range(group, index, limits, rewriter.prover)
     return None if bounds is None else lambda reducer, own: with_range(reducer, own, bounds, rewriter)
+
+
+def _may_slide(group: list[Reduce], index: Index, start: Expr) -> bool:
+    """Whether the dots stay dots if the index counts from `start`. A convolution does, and a banded matmul does not."""
+
+    def slid(matmul: Reduce) -> Reduce:
+        body = substitute(matmul.body, {index: index + start})
+        return replace(matmul, body=rewrite(body, lambda _, new: without_cancelling_terms(new)))
+
+    return not _has_scores(group) and all(is_matmul(slid(each)) for each in filter(is_matmul, group))
 
 
 def _shortest_range(group: list[Reduce], index: Index, limits: list[Limit], prover: Prover) -> Range | None:
