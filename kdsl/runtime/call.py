@@ -1,5 +1,6 @@
 """A call that is ready to launch. What is left for each time is to allocate, and to pass addresses."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,10 +17,12 @@ from kdsl.runtime.launches import Program, Step
 from kdsl.runtime.layout import Layout
 
 _INTEGER_LIMITS = {"i32": 2**31, "i64": 2**63}
+_SCRATCH_ALIGNMENT = 512  # bytes, as PyTorch's allocator gives
 
-# All of a call that follows from its sizes: its allocations, its scalars' defaults, the pairs of tensors that must be
-# apart, and each launch's programs with the arguments that never change. They are plain tuples, for a trace to build.
-Geometry = tuple[Sequence[Any], dict[str, Any], Sequence[Any], Sequence[Any]]
+# All of a call that follows from its sizes: its allocations, the scratch within another's, its scalars' defaults, the
+# pairs of tensors that must be apart, and each launch's programs with the arguments that never change. They are plain
+# tuples, for a trace to build.
+Geometry = tuple[Sequence[Any], Sequence[Any], dict[str, Any], Sequence[Any], Sequence[Any]]
 
 
 class _Shared:
@@ -45,11 +48,11 @@ class _Shared:
 
 
 class Call:
-    __slots__ = ("_fresh", "_has_first_checks", "_known_apart", "_launches", "_pairs", "_shared", "defaults")
+    __slots__ = ("_fresh", "_has_first_checks", "_known_apart", "_launches", "_pairs", "_parts", "_shared", "defaults")
 
     def __init__(self, shared: _Shared, geometry: Geometry) -> None:
         self._shared = shared
-        self._fresh, self.defaults, self._pairs, grids = geometry
+        self._fresh, self._parts, self.defaults, self._pairs, grids = geometry
         self._launches = list(zip(shared.launches, grids))  # noqa: B905 (a keyword makes it slower)
         self._has_first_checks = bool(shared.once)
         self._known_apart: set[tuple[int, int, int]] = set()
@@ -79,6 +82,8 @@ class Call:
         for at, allocate in self._fresh:
             tensors[at] = allocate()
         args: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        for at, whole, offset in self._parts:
+            args[at] = args[whole] + offset
         args += scalars
         for at, name in shared.defaults:
             args[at] = self.defaults[name]
@@ -86,9 +91,9 @@ class Call:
             if not -limit <= args[at] < limit:
                 raise ValueError(f"{shared.name}: '{name}' must fit in {limit.bit_length()} bits, got {args[at]}")
         if shared.written:
-            for a, b, before, after in self._pairs:
-                if before < args[b] - args[a] < after:
-                    self._check_apart(tensors, a, b, args[b] - args[a])
+            for a, b, before, after, (period, low, high) in self._pairs:
+                if before < (distance := args[b] - args[a]) < after and not low <= distance % period <= high:
+                    self._check_apart(tensors, a, b, distance)
             torch.autograd.graph.increment_version([tensors[at] for at in shared.written])
         if index is None:
             self._interpret(tensors, args)
@@ -131,9 +136,9 @@ class Call:
 def geometry_of(name: str, signature: Signature, binding: Binding, program: Program) -> Geometry:
     present = {at: each.name for at, each in enumerate(program.tensors) if each.name in program.layouts}
     supplied = {at: program.layouts[own] for at, own in present.items() if own in binding.supplied}
-    fresh = [
-        (at, gpu.allocator(program.layouts[own], binding.device)) for at, own in present.items() if at not in supplied
-    ]
+    fresh = {at: program.layouts[own] for at, own in present.items() if at not in supplied}
+    scratch = [at for at in fresh if program.tensors[at].role == "scratch" and present[at] not in program.cleared]
+    parts = _share_one_allocation(fresh, scratch) if binding.device.type == "cuda" and len(scratch) > 1 else ()
     written = _written(signature, binding)
     for at in written:
         if overlap.overlaps_itself(supplied[at]):
@@ -141,17 +146,28 @@ def geometry_of(name: str, signature: Signature, binding: Binding, program: Prog
                 f"{name}: '{present[at]}' is written, but its elements overlap; pass {present[at]}.clone()"
             )
     grids = [(step.programs, as_passed(step.request.args[len(_passed(step)) :])) for step in program.steps]
-    return tuple(fresh), binding.defaults, _pairs_to_keep_apart(written, supplied), tuple(grids)
+    allocations = tuple((at, gpu.allocator(layout, binding.device)) for at, layout in fresh.items())
+    return allocations, parts, binding.defaults, _pairs_to_keep_apart(written, supplied), tuple(grids)
+
+
+def _share_one_allocation(fresh: dict[int, Layout], scratch: list[int]) -> tuple[tuple[int, int, int], ...]:
+    """Since each costs the host time. It takes the first one's place, and the others get offsets from it."""
+    layouts = [fresh.pop(at) for at in scratch]
+    sizes = (-(-each.span * each.dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for each in layouts)
+    *offsets, total = itertools.accumulate(sizes)
+    fresh[scratch[0]] = Layout(torch.uint8, (total,), (1,))
+    return tuple((at, scratch[0], offset) for at, offset in zip(scratch[1:], offsets, strict=True))
 
 
 def _written(signature: Signature, binding: Binding) -> list[int]:
     return [at for at, each in enumerate(signature.tensors) if each.role != "input" and each.name in binding.supplied]
 
 
-def _pairs_to_keep_apart(written: list[int], layouts: dict[int, Layout]) -> tuple[tuple[int, int, int, int], ...]:
+def _pairs_to_keep_apart(written: list[int], layouts: dict[int, Layout]) -> tuple[Any, ...]:
     """Each written tensor and another, with the distances between their addresses at which their spans meet."""
     size = {at: layout.span * layout.dtype.itemsize for at, layout in layouts.items() if all(layout.shape)}
-    return tuple((a, b, -size[b], size[a]) for a in written if a in size for b in size if b not in written or b > a)
+    pairs = ((a, b) for a in written if a in size for b in size if b not in written or b > a)
+    return tuple((a, b, -size[b], size[a], overlap.room_beside(layouts[a], layouts[b])) for a, b in pairs)
 
 
 def _launchers(steps: Sequence[Step], device: torch.device) -> list[Launcher]:

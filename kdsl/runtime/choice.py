@@ -15,7 +15,7 @@ from kdsl.runtime.internals.compiler import multiplies_matrices
 from kdsl.runtime.internals.gpu import Device
 from kdsl.runtime.targets import TARGETS
 
-_WITHIN_A_VARIANT, _ACROSS_VARIANTS = 1.1, 1.25  # the ratios of estimates that may be mere error
+_COSTLIER, _MISJUDGED = 1.1, 1.25  # ratios of estimates
 _NOT_OF_TILES = ("invariance.", "estimate.")  # the prefixes of terms
 
 
@@ -98,38 +98,40 @@ def _completed(partial: Config, variants: tuple[Variant, ...], known: formula.Va
 
 
 def _extended(entry: tables.Entry, variants: tuple[Variant, ...], known: formula.Values) -> Config | None:
-    """For another shape, if it suits that. A knob that the tuner left at its default follows the default there."""
+    """For another shape, if it suits that."""
     variant = next(each for each in variants if each.name == entry.config["variant"])
     tuned_on = {**known, **entry.sizes}
     kept = {knob.name: entry.config[knob.name] for knob in variant.knobs if not knob.is_fragile}
-    try:
-        usual = configs.at_their_defaults(variant, entry.config, tuned_on)
-    except ArithmeticError:
-        usual = set()
-
-    def keeps_up(config: Config, rivals: tuple[Variant, ...], margin: float) -> bool:
-        """Where the entry was timed it beat the default, so an estimate that is far from seeing that has no say."""
-        behind = _against_default(rivals, variant, entry.config, tuned_on)
-        return behind > _ACROSS_VARIANTS or _against_default(rivals, variant, config, known) <= margin * max(behind, 1)
-
-    for fixed in ({name: value for name, value in kept.items() if name not in usual}, kept):
+    following = _following_defaults(variant, entry.config, tuned_on, known)
+    # Where the entry was timed it beat the default, so an estimate that is far from seeing that has no say.
+    behind = _against_default(variants, variant, entry.config, tuned_on)
+    limit = math.inf if behind > _MISJUDGED else _COSTLIER * max(behind, 1)
+    for fixed in ({name: value for name, value in kept.items() if name not in following}, kept):
         config = {**entry.config, **configs.with_defaults(variant, fixed, known)}
-        is_sensible = configs.is_sensible(variant, config, known)
-        if (
-            is_sensible
-            and keeps_up(config, (variant,), _WITHIN_A_VARIANT)
-            and keeps_up(config, variants, _ACROSS_VARIANTS)
-        ):
+        if configs.is_sensible(variant, config, known) and _against_default(variants, variant, config, known) <= limit:
             return config
     return None
 
 
-def _against_default(rivals: tuple[Variant, ...], variant: Variant, config: Config, values: formula.Values) -> float:
-    """Its estimate as a multiple of their default's, or 1 if that has none."""
+def _following_defaults(variant: Variant, config: Config, tuned_on: formula.Values, known: formula.Values) -> set[str]:
+    """The knobs that the tuner left at their defaults, and the modes whose default differs between the two shapes.
+
+    The estimate does not weigh those modes, so only their defaults know where one stops paying.
+    """
+    try:
+        there, here = (configs.defaults_given(variant, config, each) for each in (tuned_on, known))
+    except ArithmeticError:
+        return set()
+    modes = {knob.name for knob in variant.knobs if isinstance(config[knob.name], str) and not knob.alternatives}
+    return {name for name, usual in there.items() if config[name] == usual or (name in modes and here[name] != usual)}
+
+
+def _against_default(variants: tuple[Variant, ...], variant: Variant, config: Config, values: formula.Values) -> float:
+    """Its estimate as a multiple of the default's, or 1 if that has none."""
     least = math.inf
     with contextlib.suppress(ArithmeticError):
-        default = configs.default_config(rivals, values) or config
-        least = configs.estimate(configs.variant_of(default, rivals) or variant, default, values)
+        default = configs.default_config(variants, values) or config
+        least = configs.estimate(configs.variant_of(default, variants) or variant, default, values)
     return configs.estimate(variant, config, values) / least if 0 < least < math.inf else 1
 
 

@@ -86,10 +86,10 @@ def with_defaults(variant: Variant, partial: Config, values: Values) -> Config:
     return config
 
 
-def at_their_defaults(variant: Variant, config: Config, values: Values) -> set[str]:
-    """The knobs whose value is the one that they would take anyway, given the others."""
+def defaults_given(variant: Variant, config: Config, values: Values) -> Config:
+    """The value that each knob would take, given the others."""
     known = with_knobs(variant, config, values)
-    return {knob.name for knob in variant.knobs if config[knob.name] == nearest(knob, evaluate(knob.default, known))}
+    return {knob.name: nearest(knob, evaluate(knob.default, known)) for knob in variant.knobs}
 
 
 def is_preferred(variant: Variant, values: Values) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 
 Views = Sequence[Any]  # for each tensor None, or a tuple that ends with its shape and its strides
 _Traced = Callable[[Views], Any]
+_Place = tuple[int, int, int]  # of a number in the views: the tensor, its shape or its strides, and the dimension
 _MOST_TRACES, _MOST_CLASSES = 32, 65536
+_SHAPE, _STRIDES = -2, -1
 _ILLEGAL = (None, None)
 
 
@@ -70,6 +72,8 @@ class Dispatcher:
         self._options = [first.values.get(each.name, each.default) for each in kernel.signature.options]
         self._chooser = kernel.chooser(first.gpu)
         self._paths: list[_Path] = []
+        self._first_seen: dict[_Place, int] = {}
+        self._varied: set[_Place] = set()
 
     def call_for(self, views: Views) -> Call:
         while isinstance(found := self.find(views), Missing):
@@ -100,11 +104,10 @@ class Dispatcher:
 
     def bind(self, views: Views, trace: Trace | None = None) -> Binding:
         kernel, passed = self._kernel, {}
-        for at, (tensor, view) in enumerate(zip(kernel.signature.tensors, views, strict=False)):
+        for tensor, view in zip(kernel.signature.tensors, views, strict=True):
             if view is not None:
-                shape, strides = (trace.inputs(f"views[{at}][{n}]", view[n]) if trace else view[n] for n in (-2, -1))
                 like = self._first.layouts[tensor.name]
-                passed[tensor] = Layout(like.dtype, tuple(shape), strides, like.aligned)
+                passed[tensor] = Layout(like.dtype, tuple(view[_SHAPE]), view[_STRIDES], like.aligned)
         with named_faults(kernel.name):
             solver = (_TracedSolver if trace else Solver)(kernel.signature, passed, self._scalars, self._options)
             solver.values |= {formula.TRACE: trace} if trace else {}
@@ -135,7 +138,7 @@ class Dispatcher:
                     self._paths = _with_first(path, self._paths)
                 return path, size_class
         self.bind(views)
-        nominal = self._chooser.nominal(self.bind(views, trace := Trace()))
+        nominal = self._chooser.nominal(self.bind(_as_symbols(views, trace := Trace(), ()), trace))
         layouts = {name: (each.dtype, each.shape, each.strides, each.aligned) for name, each in nominal.layouts.items()}
         classify = trace.function(varying((nominal.values, layouts)))
         trace.assume_guards()
@@ -172,7 +175,8 @@ class Dispatcher:
         return _on_its_example(traced, views)
 
     def _trace_launches(self, config: Config, views: Views) -> _Traced:
-        kernel, binding = self._kernel, self.bind(views, trace := Trace())
+        kernel, trace = self._kernel, Trace()
+        binding = self.bind(_as_symbols(views, trace, self._steady(views)), trace)
         self._chooser.nominal(binding)
         trace.assume_guards()
         if not configs.allows(kernel.variants, config, binding.known):
@@ -181,6 +185,17 @@ class Dispatcher:
         specialised = varying(tuple(step.request.specialised() for step in program.steps))
         geometry = geometry_of(kernel.name, kernel.signature, binding, program)
         return trace.function(((object(), *specialised), geometry))
+
+    def _steady(self, views: Views) -> set[_Place]:
+        """Once some numbers have changed between calls, the rest are taken for constants, such as a model's widths."""
+        numbers = {
+            (at, part, dimension): number
+            for at, view in enumerate(views)
+            for part in ((_SHAPE, _STRIDES) if view else ())
+            for dimension, number in enumerate(view[part])
+        }
+        self._varied |= {place for place, own in numbers.items() if self._first_seen.setdefault(place, own) != own}
+        return numbers.keys() - self._varied if self._varied else set()
 
 
 class _TracedSolver(Solver):
@@ -201,6 +216,14 @@ class _TracedSolver(Solver):
 def views_of(signature: Signature, binding: Binding) -> Views:
     layouts = (binding.layouts[each.name] if each.name in binding.supplied else None for each in signature.tensors)
     return tuple(layout and (layout.shape, layout.strides) for layout in layouts)
+
+
+def _as_symbols(views: Views, trace: Trace, steady: Container[_Place]) -> Views:
+    def traced(at: int, part: int) -> tuple[Any, ...]:
+        may_vary = [(at, part, dimension) not in steady for dimension in range(len(views[at][part]))]
+        return trace.inputs(f"views[{at}][{part}]", views[at][part], may_vary)
+
+    return [view and (traced(at, _SHAPE), traced(at, _STRIDES)) for at, view in enumerate(views)]
 
 
 def _with_first(first: Any, items: list[Any]) -> list[Any]:

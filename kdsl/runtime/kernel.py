@@ -35,6 +35,7 @@ from kdsl.runtime.ops import Operator
 PACKAGE_FORMAT = 2
 _MOST_WARM_CALLS = 8192
 _NULL = 0.5  # keeps a tensor with no memory apart from every alignment
+_BEYOND_ANY_OFFSET = 2**40  # the address of a tensor whose storage was freed is only its offset
 _address = torch.Tensor.data_ptr
 
 Arguments = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]  # tensors, scalars and options
@@ -108,8 +109,8 @@ class Kernel:
                 traceable,
                 is_any_autocast_enabled() and autocast.state(),
             )
-            call = self._warm[key]
-        except (KeyError, AttributeError, TypeError, RuntimeError):
+            call = self._warm.get(key)
+        except (AttributeError, TypeError, RuntimeError):
             call = None
         if call is None:
             call = self._warm_up(key, (tensors, scalars, options), traceable)
@@ -120,9 +121,7 @@ class Kernel:
         views = key[: len(tensors)]
         but_sizes = (*[view and view[:-2] for view in views], *key[len(tensors) :])
         try:
-            family = self._families[but_sizes]
-        except KeyError:
-            family = None
+            family = self._families.get(but_sizes)
         except TypeError:
             key, family = (), None
         if family is None:
@@ -149,7 +148,7 @@ class Kernel:
 
         def warm_call(views: Views, arguments: Arguments) -> _WarmCall:
             for tensor in arguments[0]:
-                if tensor is not None and not has_memory(tensor):
+                if tensor is not None and _address(tensor) < _BEYOND_ANY_OFFSET and not has_memory(tensor):
                     self.bind(arguments)  # which refuses it
             for observer in Kernel.observers:
                 observer(self, self.bind(arguments), arguments)

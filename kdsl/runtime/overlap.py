@@ -10,8 +10,7 @@ _MOST_WORK = 10_000  # past this an overlap is not evident
 
 
 def overlaps_itself(layout: Layout) -> bool:
-    dimensions = sorted((step, size) for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1)
-    reach = 0
+    dimensions, reach = _dimensions(layout), 0
     for at, (step, size) in enumerate(dimensions if layout.count else ()):
         if step <= reach:
             # Two elements that first differ in this dimension: one has subscript 0 there and the other does not.
@@ -21,6 +20,30 @@ def overlaps_itself(layout: Layout) -> bool:
                 return True
         reach += (size - 1) * step
     return False
+
+
+def room_beside(a: Layout, b: Layout) -> tuple[int, int, int]:
+    """A period and two bounds: the tensors share no byte if their distance, modulo the period, is within the bounds.
+
+    That settles slices of one matrix's columns, such as the queries and keys of a fused projection, with no search.
+    """
+    reach = 1
+    for step, size in _dimensions(a):
+        if step > reach:
+            period = step * a.dtype.itemsize
+            return period, _extent_within(a, period), period - _extent_within(b, period)
+        reach += (size - 1) * step
+    return 1, 1, 0
+
+
+def _extent_within(layout: Layout, period: int) -> int:
+    steps = ((step * layout.dtype.itemsize, size) for step, size in _dimensions(layout))
+    return layout.dtype.itemsize + sum((size - 1) * step * (step % period > 0) for step, size in steps)
+
+
+def _dimensions(layout: Layout) -> list[tuple[int, int]]:
+    """The strides and lengths of those that count, from the innermost."""
+    return sorted((step, size) for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1)
 
 
 def overlap(a: Layout, b: Layout, distance: int) -> bool:

@@ -88,18 +88,23 @@ class Trace(Transcriber):
     def __init__(self) -> None:
         super().__init__()
         self.globals |= {"partial": functools.partial, "fails": _fails, "throw": _throw}
-        self._inputs: list[tuple[list[str], str]] = []
+        self._inputs: list[str] = []  # the lines that come first
         self._lines: list[tuple[str | None, str]] = []  # a name and its value, or a guard
         self._symbols: dict[str, Symbol] = {}  # by their text
         self._examples: dict[str, Any] = {}  # by name, in the order of their making
         self._values: Values = {}
 
-    def inputs(self, source: str, numbers: Sequence[int]) -> tuple[Any, ...]:
-        """Symbols for the integers of a tuple that the function takes from its parameter, `views`."""
+    def inputs(self, source: str, numbers: Sequence[int], may_vary: Sequence[bool]) -> tuple[Any, ...]:
+        """For a tuple that the function takes from its parameter, `views`. It holds only if the rest stay the same."""
+        if not any(may_vary):
+            self._inputs.append(f"if {source} != {tuple(numbers)}: return")
+            return tuple(numbers)
         names = [self.new_name() for _ in numbers]
-        self._inputs.append((names, source))
         self._examples.update(zip(names, numbers, strict=True))
-        return tuple(Symbol(self, Code(name), self._examples[name]) for name in names)
+        self._inputs.append(f"[{', '.join(names)}] = {source}")
+        described = list(zip(names, numbers, may_vary, strict=True))
+        self._inputs += [f"if {name} != {number}: return" for name, number, varies in described if not varies]
+        return tuple(Symbol(self, Code(name), number) if varies else number for name, number, varies in described)
 
     def apply(self, pattern: str, function: Callable[..., Any], *operands: Any) -> Any:
         value, codes = function(*map(example, operands)), list(map(self._code, operands))
@@ -161,7 +166,7 @@ class Trace(Transcriber):
         def written(text: str) -> str:
             return _NAME.sub(lambda found: inlined.get(found[0], found[0]), text)
 
-        body = [f"[{', '.join(names)}] = {source}" for names, source in self._inputs]
+        body = list(self._inputs)
         for name, text in ((name, written(text)) for name, text in reversed(lines)):
             if name is not None and uses[name] == 1 and len(text) < _LONGEST_INLINED:
                 inlined[name] = text

@@ -16,7 +16,7 @@ from tests.runtime.hopper import as_on_an_h100, empty
 
 SIZES = [1, 2, 16, 17, 31, 64, 100, 128, 129, 197, 500, 512, 1000, 1024, 1040]
 CALLS = {
-    "rms_norm": lambda a, b: {"x": empty(a % 3 + 1, a, b), "w": empty(b)},
+    "rms_norm": lambda a, b: {"x": empty(a % 3 + 1, a, b), "w": empty(b), "eps": 1e-5},
     "softmax": lambda a, b: {"x": empty(b, a).T if a % 2 else empty(a, b + 3)[:, :b]},
     "act_and_mul": lambda a, b: {"x": empty(a, 3, 2 * b)[:, :2]},
     "linear": lambda a, b: {"x": empty(a, 1024), "w": empty(b, 1024), "y": empty(a, 2 * b)[:, b:]},
@@ -44,6 +44,12 @@ def test_traces_launch_what_the_usual_code_does(name):
             assert traced == launched and traced
             assert (result.shape, result.stride(), result.dtype) == (wanted.shape, wanted.stride(), wanted.dtype)
             launched.clear()
+
+
+def test_sizes_that_were_taken_for_constants_may_still_change():
+    shapes = [(rows, 64) for rows in (1, 3, 40)] + [(40, 72), (3, 70), (41, 64)]
+    for x in (torch.randn(shape) for shape in shapes):
+        torch.testing.assert_close(kernels.softmax(x), x.softmax(-1))
 
 
 def test_the_order_of_calls_does_not_matter():
@@ -114,6 +120,14 @@ def test_nominal_sizes_keep_tile_counts_alignment_and_contiguity():
     for depth, wanted in ((197, 207), (4104, 4600), (11008, 11008), (4112, 4608)):
         nominal = nominal_call(signature, example_binding(kernels.linear, (empty(3, 11, depth), empty(8, depth)), {}))
         assert (nominal.layouts["x"].shape, nominal.layouts["x"].strides) == ((36, wanted), (wanted, 1))
+
+
+@pytest.mark.gpu
+def test_partial_results_that_share_an_allocation():
+    q, k = (torch.randn(1, 8, length, 128, dtype=torch.float16, device="cuda") for length in (1, 5000))
+    for keys in (k[:, :, :4001], k[:, :, :4003], k):
+        wanted = torch.nn.functional.scaled_dot_product_attention(q, keys, keys)
+        torch.testing.assert_close(kernels.attention(q, keys, keys), wanted, rtol=0.01, atol=0.002)
 
 
 @pytest.mark.gpu

@@ -31,6 +31,19 @@ def test_against_enumeration(a, b, distance):
     assert overlap.overlaps_itself(a) == (len(set(bytes_of(a))) < len(bytes_of(a)))
 
 
+@settings(derandomize=True, max_examples=200, database=None, deadline=None)
+@given(layouts, layouts)
+def test_room_beside_is_never_an_overlap(a, b):
+    period, low, high = overlap.room_beside(a, b)
+    apart = (distance for distance in range(-40, 41) if low <= distance % period <= high)
+    assert not any(set(bytes_of(a)) & set(bytes_of(b, distance)) for distance in apart)
+
+
+def test_there_is_room_for_keys_beside_queries():
+    q, k = (Layout(torch.bfloat16, (100, heads, 128), (48 * 128, 128, 1)) for heads in (32, 8))
+    assert overlap.room_beside(q, k) == (48 * 256, 32 * 256, 40 * 256)
+
+
 @pytest.mark.parametrize(("features", "meets"), [(128, False), (127, True), (256 * 4000 + 129, True)])
 def test_halves_of_a_large_cache(features, meets):
     half = Layout(torch.bfloat16, (100_000, 16, 8, 128), (8 * 16 * 256, 256, 16 * 256, 1))
