@@ -18,7 +18,7 @@ from kdsl.schedules.plan import is_part
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Const, Expr, Index, Load, Op
-from kdsl.semantics.formula import config, equal, maximum, where
+from kdsl.semantics.formula import config, equal, where
 from kdsl.transforms.flattening import Flat
 
 _NEIGHBOURS = {"+": "next", "-": "previous"}
@@ -64,7 +64,8 @@ def _aligned(scope: Scope, place: Load, row: Value, along: Value) -> list[Value]
     if (tile := peeled_tile(scope, place)) is None:
         return [as_multiple(scope, row), along]
     assert scope.launch.peeling is not None
-    multiple = constant("ROW_ALIGN", maximum(scope.launch.peeling.vector, hinted_multiple(scope.launch)))
+    vector = scope.launch.peeling.vector
+    multiple = constant("ROW_ALIGN", where(vector > 1, vector, hinted_multiple(scope.launch)))
     last = len(place.subscripts) - 1
     step = stride(place.tensor, last)  # added last and alone, the lanes become the instructions' own offsets
     row = ops.elementwise("kl.multiple_of", row, multiple)

@@ -6,7 +6,7 @@ from kdsl.analysis.subscripts import expression_of, steps_by_one
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, Tensor
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, Tensor
 from kdsl.semantics.formula import Formula, equal, host_call, where
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.transforms.flattening import Run, place_of
@@ -58,13 +58,23 @@ def row_starts(subscript: Expr, index: Index) -> list[Formula]:
 
 
 def hinted_multiple(launch: Launch) -> Formula:
-    """What the launch tells Triton that its rows' bounds and strides are multiples of. 1 if there is no need."""
+    """What the launch tells Triton that its rows' bounds and strides are multiples of. 1 if there is no need.
+
+    It is 0 to hide that rows start on a boundary. Where they end at an odd place, Triton would give each thread a
+    vector's elements, and then move them one by one, uncoalesced.
+    """
     if not (accesses := row_accesses(launch)):
         return ONE
     strides = (each for access in accesses for each in row_strides(access, len(access.subscripts) - 1))
-    multiple = common_multiple((*row_bounds(accesses.values()), *strides))
-    is_peeled = launch.peeling.vector > 1 if launch.peeling else FALSE
-    return where((multiple < SEEN_BY_TRITON) & ~is_peeled, multiple, 1)
+    bounds = list(dict.fromkeys(row_bounds(accesses.values())))
+    multiple = common_multiple((*bounds, *strides))
+    multiple = where(multiple < SEEN_BY_TRITON, multiple, 1)
+    if launch.body is None and len(bounds) == 2 and bounds[0] is ZERO:
+        is_dense = build.all_of(
+            ~when_present(each.tensor) | equal(stride_of(each.tensor, len(each.subscripts) - 1), 1) for each in accesses
+        )
+        multiple = where(is_dense & (bounds[1] > 0) & equal(bounds[1] % 2, 1), 0, multiple)
+    return where(launch.peeling.vector > 1, 1, multiple) if launch.peeling else multiple
 
 
 def is_contiguous(access: Load, run: Run) -> Formula:

@@ -119,9 +119,12 @@ def _rows_that_share_a_load(fusion: Fusion) -> list[Index]:
 def warp_counts(launch: Launch) -> tuple[Formula, ...]:
     """A thread takes 16 elements, or fewer in a small tile. With more, a reduction crosses fewer warps."""
     usual = fit(16, maximum(ELEMENTS // 512, minimum(ELEMENTS // 128, 4)))
+    if taps_of(launch.fusion):  # an unrolled loop has the loads of all its steps in registers
+        return usual, fit(16, ELEMENTS // 256)
     if not launch.fusion.reducers and not _has_many_loads(launch.fusion):
         return (usual,)
-    return usual, fit(32, ELEMENTS // 1024), where(ELEMENTS >= _EASY_ROW, fit(32, ELEMENTS // 2048), usual)
+    long = fit(32, ELEMENTS // 512 if launch.fusion.has_loops else ELEMENTS // 2048)
+    return usual, fit(32, ELEMENTS // 1024), where(ELEMENTS >= _EASY_ROW, long, usual)
 
 
 def when_preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
@@ -148,7 +151,7 @@ def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
             return build.all_of(map(is_short, taps_of(last.fusion)))
         case "split" if "looped" in rivals:
             return _when_to_split(launches)
-        case "looped" if "row" in rivals and not taps_of(last.fusion) and not _has_many_loads(last.fusion):
+        case "looped" if "row" in rivals and not taps_of(last.fusion) and not _rows_that_share_a_load(last.fusion):
             looped = [index for index in last.fusion.indices if index not in last.fusion.grid]
             if column_length(last.fusion, last.tiling) is None and all(index.is_rectangular for index in looped):
                 return (

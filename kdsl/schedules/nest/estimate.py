@@ -43,8 +43,9 @@ class _Model:
     def estimate(self) -> Estimate:
         limits = tuple(self.limits())
         fixed = in_microseconds(fitted.nest_launch + fitted.nest_warp_start * self.launch.warps)
-        dram, *on_chip = (each.microseconds for each in limits)
-        return Estimate(fixed + overlapped(dram, *on_chip) + fitted.nest_not_overlapped * build.total(on_chip), limits)
+        dram, caches, issue, waiting, dispatch = (each.microseconds for each in limits)
+        in_turn = fitted.nest_not_overlapped * (caches + issue + dispatch)
+        return Estimate(fixed + overlapped(dram, caches, issue, waiting, dispatch) + in_turn, limits)
 
     def limits(self) -> Iterator[Limit]:
         load, reducer = (next(iter(each), None) for each in (largest_loads(self.fusion), self.fusion.reducers))
@@ -86,7 +87,9 @@ class _Model:
             return if_present(load.tensor, each * self.threads.share(load.reach))
 
         def live(level: Level) -> Formula:
-            carried = build.total(self.threads.share(_span(each)) for each in level.carried)
+            # An online softmax adds up a thread's lanes as it goes.
+            by_lane = (each for each in level.carried if each.kind not in ("max", "sum_of_exp"))
+            carried = build.total(self.threads.share(_span(each)) for each in by_lane)
             widest = largest(self.threads.share(each.reach) for each in level.accesses)
             return build.total(map(loaded, level.loads)) + carried + fitted.nest_registers * widest
 
@@ -139,6 +142,8 @@ class _Model:
     def dram_bytes(self) -> Formula:
         """Of all the programs. What fits in L2 stays there: scratch, and what is soon read again."""
         room = fitted.nest_l2_share * rate.l2_bytes
+        if "cache" in self.launch.knobs:  # what is marked evict-first takes none
+            room *= where(equal(config.cache, "bypass"), fitted.nest_l2_bypassed, 1)
 
         def moved(tensor: Tensor, accesses: list[Load]) -> Formula:
             own = [each for each in accesses if each.tensor == tensor]

@@ -33,7 +33,7 @@ def vector_length(access: Load, launch: Launch) -> Formula:
     tensor, lengths = access.tensor, []
     for dimension, index in _unit_steps(access, launch):
         seen = alignment.common_multiple((*alignment.row_strides(access, dimension), *alignment.row_bounds([index])))
-        hinted = alignment.hinted_multiple(launch) if access in alignment.row_accesses(launch) else ONE
+        hinted = maximum(alignment.hinted_multiple(launch), 1) if access in alignment.row_accesses(launch) else ONE
         starts = alignment.common_multiple(alignment.row_starts(access.subscripts[dimension], index))
         multiple = minimum(where(seen < alignment.SEEN_BY_TRITON, hinted, seen), starts)
         widest = where(
