@@ -151,14 +151,24 @@ def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
             return build.all_of(map(is_short, taps_of(last.fusion)))
         case "split" if "looped" in rivals:
             return _when_to_split(launches)
-        case "looped" if "row" in rivals and not taps_of(last.fusion) and not _rows_that_share_a_load(last.fusion):
-            looped = [index for index in last.fusion.indices if index not in last.fusion.grid]
-            if column_length(last.fusion, last.tiling) is None and all(index.is_rectangular for index in looped):
-                return (
-                    largest(likely_points(set(each) & set(looped), last.fusion) for each in last.tiling.footprints)
-                    > _EASY_ROW
-                )
+        case "looped" if "row" in rivals:
+            return ~_suits_registers(last)
     return TRUE
+
+
+def _suits_registers(looped: Launch) -> Formula:
+    """Whether the launch loops only along rows that are short enough for `row` to be surely quicker."""
+    fusion = looped.fusion
+    inner = {index for index in fusion.indices if index not in fusion.grid}
+    is_plain = (
+        not taps_of(fusion) and not _rows_that_share_a_load(fusion) and column_length(fusion, looped.tiling) is None
+    )
+    if not is_plain or not all(index.is_rectangular for index in inner):
+        return FALSE
+    return (
+        largest(likely_points(filter(inner.__contains__, each), fusion) for each in looped.tiling.footprints)
+        <= _EASY_ROW
+    )
 
 
 def _when_to_split(launches: list[Launch]) -> Formula:
