@@ -75,4 +75,4 @@ def act_and_mul_tiled(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="115b5770b81d")
+KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="8ca3dd54758c")

@@ -100,4 +100,4 @@ def act_and_mul_backward_tiled(
     tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="1132428688d4")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="f4905c5453b5")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul_backward",
-    digest="1132428688d4",
+    digest="f4905c5453b5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="ff472bbd74d4",
+            digest="20a9cd83709d",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -71,9 +71,12 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * N * bytes_of(T)) + estimate.part0 +"
-                " (0.0 + estimate.part0)) / rate.memory, estimate.part20, estimate.part28, estimate.part31,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part20 + estimate.part28 + estimate.part31 + estimate.part32))"
+                " (0.0 + estimate.part0)) / rate.memory, estimate.part20, estimate.part28,"
+                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part27 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part19) + max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part20 + estimate.part28 + estimate.part31))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -101,7 +104,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part7", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                ("estimate.part8", "estimate.part7 if estimate.part7 < 16 else 1"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part9",
                     (
@@ -231,37 +240,28 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part31",
-                    (
-                        "(estimate.part29 * (estimate.part30 * fitted.nest_memory_latency + 0.0 *"
-                        " fitted.nest_shuffle_latency + estimate.part27 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                        " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part32", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part31", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -293,7 +293,8 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
                             " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
                         ),
                         "divides(tile.n, N)",

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul",
-    digest="115b5770b81d",
+    digest="8ca3dd54758c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="602755d71406",
+            digest="adc76ccdf44e",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -71,8 +71,11 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * N + M * N, M * 2 * N) * bytes_of(T)) +"
                 " (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part16, estimate.part21,"
-                " estimate.part24, estimate.part25) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part16 + estimate.part21 + estimate.part24 + estimate.part25))"
+                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part15) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
+                " (estimate.part16 + estimate.part21 + estimate.part24))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -89,7 +92,13 @@ DESCRIPTION = runtime.Description(
                         " * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part5", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
+                (
+                    "estimate.part5",
+                    (
+                        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part6",
                     (
@@ -190,37 +199,28 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part24",
-                    (
-                        "(estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 *"
-                        " fitted.nest_shuffle_latency + estimate.part20 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15) +"
-                        " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part25", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part24", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -251,7 +251,10 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "tile.n",
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        (
+                            "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                        ),
                         "divides(tile.n, N)",
                         "config.overlap",
                         "gpu.sms * (64 // config.warps)",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
-    digest="1b74fef4aa86",
+    digest="4988e73ced37",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="eb9446d260e5",
+            digest="0697f6d7dc23",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -58,7 +58,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -92,15 +92,22 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0),"
-                " 0.0))) / rate.memory, estimate.part25, estimate.part31, estimate.part36, estimate.part37) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part25 + estimate.part31 + estimate.part36 +"
-                " estimate.part37)) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part38 + estimate.part39 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
-                " float(N * bytes_of(W)) + (0.0 + estimate.part38 + estimate.part38)) / rate.memory, estimate.part52,"
-                " estimate.part58, estimate.part61, estimate.part62) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part52 + estimate.part58 + estimate.part61 + estimate.part62))"
+                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
+                " estimate.part30, estimate.part36,"
+                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)))) * fitted.nest_shuffle_latency + estimate.part35 *"
+                " estimate.part40 + estimate.part29) + max(estimate.part37 * estimate.part39 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part41) + fitted.nest_not_overlapped *"
+                " (estimate.part30 + estimate.part36 + estimate.part41)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
+                " max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) + float(N * bytes_of(W)) +"
+                " (0.0 + estimate.part42 + estimate.part42)) / rate.memory, estimate.part59, estimate.part65,"
+                " (estimate.part66 * (estimate.part67 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)))) * fitted.nest_shuffle_latency + estimate.part64 *"
+                " estimate.part40 + estimate.part58) + max(estimate.part66 * estimate.part67 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part68) + fitted.nest_not_overlapped *"
+                " (estimate.part59 + estimate.part65 + estimate.part68))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -109,9 +116,16 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
                 ("estimate.part2", "float(split.n * M * 4)"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
                 (
-                    "estimate.part4",
+                    "estimate.part3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                (
+                    "estimate.part5",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                         " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
@@ -119,333 +133,345 @@ DESCRIPTION = runtime.Description(
                         " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
-                ("estimate.part5", "cdiv(cdiv(N + (estimate.part4 - 1), tile.n), split.n)"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(max(1.0, estimate.part7 if folded2.x == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T))"
-                    ),
-                ),
+                ("estimate.part6", "cdiv(cdiv(N + (estimate.part5 - 1), tile.n), split.n)"),
+                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
                 (
                     "estimate.part10",
                     (
-                        "max(max(1.0, estimate.part7 if folded2.residual == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(folded2.residual) else 1.0)"
-                        " if stride1.residual == 1 else 1.0) * float(bytes_of(T))"
+                        "max(max(1.0, estimate.part8 if folded2.x == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T))"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "0.0 + estimate.part8 * (1.0 + fitted.nest_load_run / estimate.part9) * 1.0 / 1.0 +"
-                        " estimate.part8 * (1.0 + fitted.nest_load_run / estimate.part10) * 1.0 / 1.0"
+                        "max(max(1.0, estimate.part8 if folded2.residual == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(folded2.residual) else 1.0)"
+                        " if stride1.residual == 1 else 1.0) * float(bytes_of(T))"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16"
-                        " and estimate.part4 <= 1 else 1"
+                        "0.0 + estimate.part9 * (1.0 + fitted.nest_load_run / estimate.part10) * 1.0 / 1.0 +"
+                        " estimate.part9 * (1.0 + fitted.nest_load_run / estimate.part11) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part13", "min(estimate.part4, 16 // bytes_of(T))"),
+                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part14", "stride1.x == 1 and stride1.residual == 1"),
                 (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part13)"
-                    ),
+                    "estimate.part15",
+                    "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
                 ),
-                ("estimate.part15", "max(min(estimate.part14, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part16",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n)))",
-                ),
-                (
-                    "estimate.part17",
-                    "float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers",
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part15))"),
-                ("estimate.part19", "float(cdiv(tile.n, estimate.part18) * estimate.part16)"),
-                (
-                    "estimate.part20",
                     (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.residual, M) < 16"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, folded2.residual, N) < 16"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, tile.n), estimate.part13)"
+                        "max(1 if estimate.part5 > 1 else 0 if estimate.part14 and N > 0 and N % 2 == 1"
+                        " else estimate.part15, 1)"
                     ),
                 ),
+                ("estimate.part17", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part18", "min(estimate.part5, 16 // bytes_of(T))"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part13"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part17"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part18)"
+                    ),
+                ),
+                ("estimate.part20", "max(min(estimate.part19, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part21",
-                    "float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.n)))",
                 ),
+                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part20))"),
+                ("estimate.part23", "float(cdiv(tile.n, estimate.part22) * estimate.part21)"),
+                ("estimate.part24", "gcd(16, stride1.residual, M) < 16"),
+                ("estimate.part25", "gcd(16, folded2.residual, N) < 16"),
                 (
-                    "estimate.part22",
+                    "estimate.part26",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16)) +"
-                        " (0.0 + estimate.part17 * estimate.part19 + estimate.part21 * estimate.part19 +"
-                        " estimate.part19 + fitted.nest_registers * estimate.part19)"
+                        "max(min(min(estimate.part16 if estimate.part24"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part16 if estimate.part25"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, tile.n), estimate.part18)"
                     ),
                 ),
-                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part24",
+                    "estimate.part27",
                     (
-                        "(0.0 + float(estimate.part5) * estimate.part11 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part21)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part23 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part23 + estimate.part23 +"
+                        " fitted.nest_registers * estimate.part23)"
                     ),
                 ),
-                ("estimate.part25", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "fitted.nest_peeled * estimate.part19 if estimate.part4 > 1 else 0.0"),
-                ("estimate.part27", "min(estimate.part20, cdiv(tile.n * tile.m, config.warps * gpu.warp_size))"),
-                ("estimate.part28", "config.stages if estimate.part15 > 1 else 1"),
+                ("estimate.part28", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part29",
+                    (
+                        "(0.0 + float(estimate.part6) * estimate.part12 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part28)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part30", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part29 / rate.clock"),
+                ("estimate.part31", "fitted.nest_peeled * estimate.part23 if estimate.part5 > 1 else 0.0"),
+                ("estimate.part32", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part33", "config.stages if estimate.part20 > 1 else 1"),
+                (
+                    "estimate.part34",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part35",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part18) * estimate.part16 * 7) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part16,"
-                        " estimate.part14)) + estimate.part26) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part16,"
-                        " estimate.part20)) + estimate.part26 +"
-                        " (0.0 if estimate.part27 == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) + 1.0"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * estimate.part21 * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
+                        " estimate.part19)) + estimate.part31) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
+                        " estimate.part26)) + estimate.part31 +"
+                        " (0.0 if min(estimate.part26, estimate.part32) == estimate.part20"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part15)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part15)) else 0.0))) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) +"
+                        " (0.0 + float(estimate.part21) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part20)))) +"
+                        " (fitted.nest_across_warps if estimate.part22 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part20)) else 0.0))) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part36",
                     (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part37",
                     (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part27, 255.0), estimate.part28),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part28 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
+                        " max(max(float(estimate.part33 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part33", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part34",
+                    "estimate.part39",
                     (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part33)"
+                        "0.0 + float(estimate.part6) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part38)"
                     ),
                 ),
-                ("estimate.part35", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part36",
-                    (
-                        "(estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part30 * estimate.part35 + estimate.part24) +"
-                        " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part38",
-                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
-                ),
-                ("estimate.part39", "float(min(M * split.n, split.n * M) * 4)"),
-                ("estimate.part40", "tiles(M, tile.m) * tiles(N + (estimate.part4 - 1), tile.n)"),
-                ("estimate.part41", "1.0 * float(max(split.n, 1)) * estimate.part7 * 4.0"),
-                ("estimate.part42", "1.0 * estimate.part6 * float(bytes_of(W))"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(estimate.part14, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part44", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part43)))"),
-                (
-                    "estimate.part45",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.n)))",
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part29)"
-                    ),
-                ),
+                ("estimate.part40", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part41", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part42", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part43", "float(min(M * split.n, split.n * M) * 4)"),
+                ("estimate.part44", "tiles(M, tile.m) * tiles(N + (estimate.part5 - 1), tile.n)"),
+                ("estimate.part45", "1.0 * float(max(split.n, 1)) * estimate.part8 * 4.0"),
+                ("estimate.part46", "1.0 * estimate.part7 * float(bytes_of(W))"),
                 (
                     "estimate.part47",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part43))",
+                    (
+                        "max(1 if estimate.part5 > 1 else 0 if estimate.part14 and stride1.w == 1 and N > 0"
+                        " and N % 2 == 1 else estimate.part15, 1)"
+                    ),
                 ),
-                ("estimate.part48", "cdiv(next_power_of_2(split.n), estimate.part47) * estimate.part45"),
+                (
+                    "estimate.part48",
+                    (
+                        "max(min(min(estimate.part47 if estimate.part13"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part47 if estimate.part17"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part18)"
+                    ),
+                ),
                 (
                     "estimate.part49",
                     (
-                        "min(min(estimate.part12 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        "max(min(estimate.part48, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part50", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part49)))"),
+                (
+                    "estimate.part51",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part49, tile.n)))",
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "max(min(min(estimate.part47 if estimate.part24"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part47 if estimate.part25"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, tile.n), estimate.part18)"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part34)"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part49))",
+                ),
+                ("estimate.part55", "cdiv(next_power_of_2(split.n), estimate.part54) * estimate.part51"),
+                (
+                    "estimate.part56",
+                    (
+                        "min(min(estimate.part47 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
                         " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
-                    "estimate.part50",
-                    (
-                        "16.0 + (0.0 + estimate.part17 * float(estimate.part44 * estimate.part45) + estimate.part21 *"
-                        " float(estimate.part44 * estimate.part45) +"
-                        " (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * float(estimate.part48) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44 * estimate.part45, estimate.part48, estimate.part44))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "(0.0 + 1.0 * (estimate.part11 + estimate.part41 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
-                        " (float(max(split.n, 1)) if estimate.part7 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part42 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part8 * (1.0 + fitted.nest_store_run / estimate.part10) + estimate.part8 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part9)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - min(min(estimate.part50, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part52", "float(cdiv(estimate.part40, gpu.sms)) * estimate.part51 / rate.clock"),
-                (
-                    "estimate.part53",
-                    "fitted.nest_peeled * float(estimate.part44 * estimate.part45) if estimate.part4 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part14)) +"
-                        " estimate.part53) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part44 * estimate.part45, estimate.part20)) +"
-                        " estimate.part53 + (0.0 if estimate.part27 == estimate.part43"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44 * estimate.part45))) / 1.0"
-                    ),
-                ),
-                ("estimate.part56", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part43))"),
-                (
                     "estimate.part57",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45 * 17 + estimate.part44 + estimate.part44 *"
-                        " estimate.part45 * 7 + estimate.part48 * 3) +"
-                        " (0.0 + estimate.part54 + estimate.part55 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part48))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part43"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) / 1.0 +"
-                        " estimate.part55 + estimate.part54) +"
-                        " (0.0 + float(estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56)) +"
-                        " (fitted.nest_across_warps if estimate.part47 > estimate.part56 else 0.0))) + 0.0))"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part48 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part50 * estimate.part51) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part50 * estimate.part51) +"
+                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part50) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part50 * estimate.part51, estimate.part55, estimate.part50))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part58",
                     (
-                        "float(cdiv(estimate.part40, gpu.sms) * config.warps * gpu.warp_size) * estimate.part57 /"
+                        "(0.0 + 1.0 * (estimate.part12 + estimate.part45 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part8 *"
+                        " (float(max(split.n, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part46 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part7 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part9 * (1.0 + fitted.nest_store_run / estimate.part11) + estimate.part9 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part10)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part57 - min(min(estimate.part57, 255.0), estimate.part28)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part59", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part58 / rate.clock"),
+                (
+                    "estimate.part60",
+                    "fitted.nest_peeled * float(estimate.part50 * estimate.part51) if estimate.part5 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part50 * estimate.part51, estimate.part48)) +"
+                        " estimate.part60) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part50 * estimate.part51, estimate.part52)) +"
+                        " estimate.part60 + (0.0 if min(estimate.part52, estimate.part32) == estimate.part49"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part50 * estimate.part51))) / 1.0"
+                    ),
+                ),
+                ("estimate.part63", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part49))"),
+                (
+                    "estimate.part64",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part51 * 17 + estimate.part50 + estimate.part50 *"
+                        " estimate.part51 * 7 + estimate.part55 * 3) +"
+                        " (0.0 + estimate.part61 + estimate.part62 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
+                        " (0.0 if min(estimate.part53, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part55))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part49"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part50))) / 1.0 +"
+                        " estimate.part62 + estimate.part61) +"
+                        " (0.0 + float(estimate.part51) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
+                        " (fitted.nest_across_warps if estimate.part54 > estimate.part63 else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "float(cdiv(estimate.part44, gpu.sms) * config.warps * gpu.warp_size) * estimate.part64 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part66",
                     (
-                        "max(float(cdiv(estimate.part40, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part50, 255.0), estimate.part23),"
+                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part57, 255.0), estimate.part28),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8 + estimate.part8 + estimate.part41 + estimate.part42),"
+                        " max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part45 + estimate.part46),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60", "0.0 + 1.0 * (1.0 / estimate.part33)"),
-                (
-                    "estimate.part61",
-                    (
-                        "(estimate.part59 * (estimate.part60 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part47)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part57 * estimate.part35 + estimate.part51) +"
-                        " max(estimate.part59 * estimate.part60 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part62", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part67", "0.0 + 1.0 * (1.0 / estimate.part38)"),
+                ("estimate.part68", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
-                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
+                ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -481,13 +507,13 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
-                            " 1 else 1"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
@@ -507,17 +533,21 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
-                            " 1 else 1)"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -558,30 +588,34 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
-                            " 1 else 1"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "config.overlap",
                         "cdiv(tile.n, 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
-                            " 1 else 1)"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -592,7 +626,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="2c89ca7eb9c9",
+            digest="3d1a8ea70ab3",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -640,9 +674,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
                 " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part19 /"
-                " rate.clock, estimate.part25, estimate.part28, estimate.part29) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part1 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28 +"
-                " estimate.part29))"
+                " rate.clock, estimate.part25, (estimate.part26 *"
+                " (estimate.part27 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)))) *"
+                " fitted.nest_shuffle_latency + estimate.part24 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -680,8 +718,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part8",
                     (
-                        "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16"
-                        " and estimate.part7 <= 1 else 1"
+                        "max(1 if estimate.part7 > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
+                        " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                        " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part9", "min(estimate.part7, 16 // bytes_of(T))"),
@@ -817,42 +856,32 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part28",
-                    (
-                        "(estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part19) + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part29", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -888,14 +917,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         "next_power_of_2(N)",
                         (
-                            "gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
                             " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
-                            " 1 else 1"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
@@ -920,19 +949,24 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
                             " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
                             " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
-                            " 1 else 1)"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -943,7 +977,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="f870ac91b198",
+            digest="ef29b1ebd03d",
             preferred="N > 8192",
             knobs=(
                 runtime.Knob(
@@ -971,7 +1005,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1010,9 +1044,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part21 + estimate.part21 + float(N * bytes_of(W)) +"
                 " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part20 * estimate.part26 /"
-                " rate.clock, estimate.part32, estimate.part35, estimate.part36) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part20 * estimate.part26 / rate.clock + estimate.part32 + estimate.part35 +"
-                " estimate.part36))"
+                " rate.clock, estimate.part32, (max(estimate.part20 / estimate.part19, 1.0) *"
+                " (estimate.part34 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) *"
+                " fitted.nest_shuffle_latency + estimate.part31 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26) +"
+                " max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part34 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
+                " (estimate.part20 * estimate.part26 / rate.clock + estimate.part32 + estimate.part35))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -1029,8 +1067,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part2",
                     (
-                        "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16"
-                        " and estimate.part1 <= 1 else 1"
+                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
+                        " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                        " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
@@ -1111,7 +1150,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part21",
                     (
                         "estimate.part0 + 1.0 * estimate.part0 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
                         " max(estimate.part0 * min(estimate.part19 / estimate.part20, 1.0), 1.0), 0.0)"
                     ),
                 ),
@@ -1213,46 +1253,36 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part35",
-                    (
-                        "(max(estimate.part20 / estimate.part19, 1.0) *"
-                        " (estimate.part34 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part26) + max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part34 - 1.0,"
-                        " 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part36", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part35", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1282,13 +1312,13 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
-                            " 1 else 1"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
@@ -1301,17 +1331,21 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <="
-                            " 1 else 1)"
+                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
+                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "dtype(T)",
                         "'' if config.cache == 'default' else 'evict_first'",

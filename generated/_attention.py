@@ -1535,4 +1535,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="70d01333c683")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="799bb9f517de")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="70d01333c683",
+    digest="799bb9f517de",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d249e93d72f2",
+            digest="8f6c6f516af1",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -204,14 +204,25 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part50 + estimate.part50 + estimate.part51 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part51, 1.0), 0.0) +"
                 " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part91, estimate.part100,"
-                " estimate.part103, estimate.part104) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part91 + estimate.part100 + estimate.part103 + estimate.part104) if split.j > 1"
-                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part105)) / rate.clock +"
+                " (estimate.part101 * (estimate.part102 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part46, estimate.part76))) +"
+                " log2(float(min(estimate.part46, estimate.part76))) +"
+                " log2(float(min(estimate.part46, estimate.part76))))) * fitted.nest_shuffle_latency + estimate.part99"
+                " * max(float(estimate.part47) / 4.0, fitted.nest_instruction_latency) + estimate.part90) +"
+                " max(estimate.part101 * estimate.part102 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part103) + fitted.nest_not_overlapped *"
+                " (estimate.part91 + estimate.part100 + estimate.part103) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part50 + estimate.part50 +"
-                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part122,"
-                " estimate.part130, estimate.part132, estimate.part133) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part122 + estimate.part130 + estimate.part132 + estimate.part133) if split.j > 1"
-                " and with_lse else 0.0)"
+                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part121,"
+                " estimate.part129, (estimate.part130 *"
+                " (estimate.part102 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part46, estimate.part113))) +"
+                " log2(float(min(estimate.part46, estimate.part113))))) * fitted.nest_shuffle_latency +"
+                " estimate.part128 * max(float(estimate.part104) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part120) + max(estimate.part130 * estimate.part102 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part131) + fitted.nest_not_overlapped *"
+                " (estimate.part121 + estimate.part129 + estimate.part131) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -869,186 +880,167 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part102", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part103", "float(estimate.part53) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part104", "fit(8, estimate.part46 * fit(I, config.merge) // 1024)"),
+                ("estimate.part105", "estimate.part52 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part106", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part107", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part108", "1.0 * estimate.part106 * (estimate.part55 / estimate.part55) * estimate.part107"),
+                ("estimate.part109", "estimate.part108 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part110", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part103",
+                    "estimate.part111",
                     (
-                        "(estimate.part101 * (estimate.part102 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part46, estimate.part76))) +"
-                        " log2(float(min(estimate.part46, estimate.part76))) +"
-                        " log2(float(min(estimate.part46, estimate.part76))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part99 * max(float(estimate.part47) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part90) + max(estimate.part101 * estimate.part102 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part104", "float(estimate.part53) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part105", "fit(8, estimate.part46 * fit(I, config.merge) // 1024)"),
-                ("estimate.part106", "estimate.part52 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part107", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part108", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part109", "1.0 * estimate.part107 * (estimate.part55 / estimate.part55) * estimate.part108"),
-                ("estimate.part110", "estimate.part109 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part111", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
-                (
-                    "estimate.part112",
-                    (
-                        "max(estimate.part64, min(min(1 if estimate.part111 < 16 else estimate.part111, 16, 4)"
+                        "max(estimate.part64, min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4)"
                         " if stride3.partial_max == 1 else 1, 1), estimate.part66,"
                         " min(estimate.part68, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part113",
+                    "estimate.part112",
                     (
-                        "max(min(estimate.part112, estimate.part46 * fit(I, config.merge) //"
-                        " (estimate.part105 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part111, estimate.part46 * fit(I, config.merge) //"
+                        " (estimate.part104 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part114", "cdiv(estimate.part105 * gpu.warp_size * estimate.part113, fit(I, config.merge))"),
+                ("estimate.part113", "cdiv(estimate.part104 * gpu.warp_size * estimate.part112, fit(I, config.merge))"),
+                (
+                    "estimate.part114",
+                    (
+                        "cdiv(fit(I, config.merge), min(estimate.part104 * gpu.warp_size,"
+                        " cdiv(fit(I, config.merge), estimate.part112))) * cdiv(1, min(1, estimate.part113)) *"
+                        " cdiv(1, min(1, estimate.part113))"
+                    ),
+                ),
                 (
                     "estimate.part115",
-                    (
-                        "cdiv(fit(I, config.merge), min(estimate.part105 * gpu.warp_size,"
-                        " cdiv(fit(I, config.merge), estimate.part113))) * cdiv(1, min(1, estimate.part114)) *"
-                        " cdiv(1, min(1, estimate.part114))"
-                    ),
+                    "estimate.part114 * cdiv(estimate.part46, min(estimate.part46, estimate.part113))",
                 ),
+                ("estimate.part116", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
                 (
-                    "estimate.part116",
-                    "estimate.part115 * cdiv(estimate.part46, min(estimate.part46, estimate.part114))",
-                ),
-                ("estimate.part117", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part118",
+                    "estimate.part117",
                     (
-                        "max(estimate.part80, min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4)"
+                        "max(estimate.part80, min(min(1 if estimate.part116 < 16 else estimate.part116, 16, 4)"
                         " if stride3.partial_sum == 1 else 1, 1), estimate.part82,"
                         " min(estimate.part84, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part119",
+                    "estimate.part118",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part112 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part116) + (1.0 if estimate.part118 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part116) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part116, estimate.part115))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part111 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115) + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part115, estimate.part114))) + 1.0"
                     ),
+                ),
+                (
+                    "estimate.part119",
+                    "min(min(estimate.part118, 255.0), rate.registers / float(estimate.part104 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part120",
-                    "min(min(estimate.part119, 255.0), rate.registers / float(estimate.part105 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part121",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part110 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part57, estimate.part108 *"
-                        " (float(max(split.j, 1)) if estimate.part108 >= float(stride4.partial_max) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part57, estimate.part107 *"
+                        " (float(max(split.j, 1)) if estimate.part107 >= float(stride4.partial_max) else 1.0)"
                         " if stride3.partial_max == 1 else 1.0), estimate.part55 / estimate.part55 *"
-                        " (estimate.part108 if estimate.part55 / estimate.part55 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part107 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part107 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part110 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part59, estimate.part108 *"
-                        " (float(max(split.j, 1)) if estimate.part108 >= float(stride4.partial_sum) else 1.0)"
+                        " (estimate.part107 if estimate.part55 / estimate.part55 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part106 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part106 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part109 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part59, estimate.part107 *"
+                        " (float(max(split.j, 1)) if estimate.part107 >= float(stride4.partial_sum) else 1.0)"
                         " if stride3.partial_sum == 1 else 1.0), estimate.part55 / estimate.part55 *"
-                        " (estimate.part108 if estimate.part55 / estimate.part55 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part107 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part107 >= float(stride2.partial_sum)"
+                        " (estimate.part107 if estimate.part55 / estimate.part55 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part106 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part106 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part109 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part108 if stride3.lse == 1 else 1.0), estimate.part55 /"
-                        " estimate.part55 * (estimate.part108"
+                        " (estimate.part108 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part107 if stride3.lse == 1 else 1.0), estimate.part55 /"
+                        " estimate.part55 * (estimate.part107"
                         " if estimate.part55 / estimate.part55 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part107 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part107 >= float(stride2.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part106 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part106 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part119 - estimate.part120) * float(estimate.part105 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part118 - estimate.part119) * float(estimate.part104 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part122", "float(cdiv(estimate.part106, gpu.sms)) * estimate.part121 / rate.clock"),
-                ("estimate.part123", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part124", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part125", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                ("estimate.part121", "float(cdiv(estimate.part105, gpu.sms)) * estimate.part120 / rate.clock"),
+                ("estimate.part122", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part123", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part124", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
                 (
-                    "estimate.part126",
+                    "estimate.part125",
                     (
-                        "max(min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4) if stride3.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part124 < 16 else estimate.part124, 16, 4)"
+                        "max(min(min(1 if estimate.part122 < 16 else estimate.part122, 16, 4) if stride3.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part125 < 16 else estimate.part125, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part124 < 16 else estimate.part124, 16, 4) if stride1.lse == 1"
                         " else 1, fit(I, config.merge)))"
                     ),
                 ),
                 (
+                    "estimate.part126",
+                    "min(estimate.part46, cdiv(gpu.warp_size * estimate.part112, fit(I, config.merge)))",
+                ),
+                (
                     "estimate.part127",
-                    "min(estimate.part46, cdiv(gpu.warp_size * estimate.part113, fit(I, config.merge)))",
+                    (
+                        "float(estimate.part114) * (fitted.nest_shuffle * log2(float(estimate.part126)) +"
+                        " (fitted.nest_across_warps if min(estimate.part46, estimate.part113) > estimate.part126"
+                        " else 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part128",
                     (
-                        "float(estimate.part115) * (fitted.nest_shuffle * log2(float(estimate.part127)) +"
-                        " (fitted.nest_across_warps if min(estimate.part46, estimate.part114) > estimate.part127"
-                        " else 0.0))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part114 * ((21 if with_lse else 0) + 1) +"
+                        " estimate.part115 * (5 + (11 if with_lse else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part115, estimate.part111)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part117)) +"
+                        " (0.0 if min(estimate.part117, cdiv(fit(I, config.merge) * estimate.part46, estimate.part104"
+                        " * gpu.warp_size)) == estimate.part112"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part115))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part114, estimate.part125)) +"
+                        " (0.0 if min(estimate.part125, cdiv(fit(I, config.merge), estimate.part104 * gpu.warp_size))"
+                        " == estimate.part112 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part114))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part127 + estimate.part127) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part129",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part115 * ((21 if with_lse else 0) + 1) +"
-                        " estimate.part116 * (5 + (11 if with_lse else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part116, estimate.part112)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part116, estimate.part118)) +"
-                        " (0.0 if min(estimate.part118, cdiv(fit(I, config.merge) * estimate.part46, estimate.part105"
-                        " * gpu.warp_size)) == estimate.part113"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part116))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part115, estimate.part126)) +"
-                        " (0.0 if min(estimate.part126, cdiv(fit(I, config.merge), estimate.part105 * gpu.warp_size))"
-                        " == estimate.part113 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part115))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part128 + estimate.part128) + 0.0))"
+                        "float(cdiv(estimate.part105, gpu.sms) * estimate.part104 * gpu.warp_size) * estimate.part128"
+                        " / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part130",
                     (
-                        "float(cdiv(estimate.part106, gpu.sms) * estimate.part105 * gpu.warp_size) * estimate.part129"
-                        " / rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part105, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part119, rate.threads) /"
+                        " float(estimate.part104 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part109 + estimate.part109), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part131",
-                    (
-                        "max(float(cdiv(estimate.part106, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part120, rate.threads) /"
-                        " float(estimate.part105 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part110 + estimate.part110), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part132",
-                    (
-                        "(estimate.part131 * (estimate.part102 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part46, estimate.part114))) +"
-                        " log2(float(min(estimate.part46, estimate.part114))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part129 * max(float(estimate.part105) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part121) + max(estimate.part131 * estimate.part102 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part133", "float(estimate.part106) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part131", "float(estimate.part105) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -1065,26 +1057,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I"),
             ),
@@ -1232,7 +1220,9 @@ DESCRIPTION = runtime.Description(
                         "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
@@ -1277,7 +1267,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
@@ -1322,7 +1314,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned)"
                             " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
@@ -1511,7 +1505,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="b6d62b748944",
+            digest="c776ed1479e2",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -2266,7 +2260,9 @@ DESCRIPTION = runtime.Description(
                         "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
@@ -2311,7 +2307,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
@@ -2356,7 +2354,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned)"
                             " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
@@ -2440,7 +2440,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="21527dc9c8b1",
+            digest="fa60d9e14c9c",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2536,7 +2536,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -2560,14 +2560,21 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part1 + 1.0 * estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1 * estimate.part48, 1.0), 0.0)) +"
-                " (estimate.part49 + 1.0 * estimate.part49 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part49 * estimate.part48, 1.0), 0.0))"
-                " + estimate.part50 + (estimate.part51 if given.slope else 0.0) +"
+                " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part47, 1.0), 0.0)) +"
+                " (estimate.part48 + 1.0 * estimate.part48 *"
+                " max(1.0 - estimate.part2 / max(estimate.part48 * estimate.part47, 1.0), 0.0)) + estimate.part49 +"
+                " (estimate.part50 if given.slope else 0.0) +"
                 " (0.0 + float(estimate.part0 * E * 2) + (float(estimate.part0 * 4) if with_lse else 0.0))) /"
-                " rate.memory, estimate.part57, estimate.part74, estimate.part79, estimate.part80) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part57 + estimate.part74 + estimate.part79 +"
-                " estimate.part80))"
+                " rate.memory, estimate.part56, estimate.part74,"
+                " (estimate.part75 * (estimate.part78 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part16))) + 0.0 + float(estimate.part53)"
+                " * (0.0 + log2(float(estimate.part16))) + float(cdiv(E, tile.e)) *"
+                " (0.0 + log2(float(estimate.part22))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part22)) + log2(float(estimate.part22)))) * fitted.nest_shuffle_latency +"
+                " estimate.part73 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part55)"
+                " + max(estimate.part75 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part79) + fitted.nest_not_overlapped *"
+                " (estimate.part56 + estimate.part74 + estimate.part79))"
             ),
             terms=(
                 (
@@ -2579,241 +2586,240 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part2",
                     (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3",
+                    (
                         "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
                         " else 1, tile.h)"
                     ),
                 ),
-                ("estimate.part3", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
+                ("estimate.part4", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
                 (
-                    "estimate.part4",
+                    "estimate.part5",
                     (
                         "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
                         " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part5", "estimate.part4 if estimate.part4 < 16 else 1"),
-                ("estimate.part6", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                ("estimate.part7", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part8", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                ("estimate.part6", "max(estimate.part5 if estimate.part5 < 16 else 1, 1)"),
+                ("estimate.part7", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                ("estimate.part8", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part9", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
                 (
-                    "estimate.part9",
+                    "estimate.part10",
                     (
-                        "max(min(min(estimate.part5 if estimate.part3 < 16 else estimate.part3, 16, 8)"
+                        "max(min(min(estimate.part6 if estimate.part4 < 16 else estimate.part4, 16, 8)"
                         " if stride4.q == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part7 < 16 else estimate.part7, 16, 8)"
                         " if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if estimate.part7 < 16 else estimate.part7, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part8 < 16 else estimate.part8, 16, 8)"
                         " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part5 if estimate.part8 < 16 else estimate.part8, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part9 < 16 else estimate.part9, 16, 8)"
                         " if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part10", "tile.b * tile.h * tile.i * tile.j"),
+                ("estimate.part11", "tile.b * tile.h * tile.i * tile.j"),
                 (
-                    "estimate.part11",
+                    "estimate.part12",
                     (
-                        "max(min(estimate.part9, max(estimate.part10 * tile.d, estimate.part10 * tile.e) //"
+                        "max(min(estimate.part10, max(estimate.part11 * tile.d, estimate.part11 * tile.e) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part12",
+                    "estimate.part13",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.i * tile.j"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.i * tile.j"
                         " * tile.d)))"
                     ),
                 ),
                 (
-                    "estimate.part13",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.j * tile.d)))",
+                    "estimate.part14",
+                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.j * tile.d)))",
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.h * tile.i"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.h * tile.i"
                         " * tile.j * tile.d)))"
                     ),
                 ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part11))"),
+                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part12))"),
                 (
-                    "estimate.part16",
-                    "cdiv(tile.d, estimate.part15) * estimate.part13 * estimate.part12 * estimate.part14",
+                    "estimate.part17",
+                    "cdiv(tile.d, estimate.part16) * estimate.part14 * estimate.part13 * estimate.part15",
                 ),
-                ("estimate.part17", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
-                ("estimate.part18", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part19", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                ("estimate.part18", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
+                ("estimate.part19", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part20", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
-                        "max(min(min(estimate.part5 if estimate.part17 < 16 else estimate.part17, 16, 8)"
+                        "max(min(min(estimate.part6 if estimate.part18 < 16 else estimate.part18, 16, 8)"
                         " if stride4.k == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part18 < 16 else estimate.part18, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part19 < 16 else estimate.part19, 16, 8)"
                         " if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part5 if estimate.part19 < 16 else estimate.part19, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part20 < 16 else estimate.part20, 16, 8)"
                         " if stride1.k == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part21", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d))"),
-                ("estimate.part22", "cdiv(tile.d, estimate.part15) * cdiv(tile.j, estimate.part21)"),
-                ("estimate.part23", "float(estimate.part22 * estimate.part12 * estimate.part14)"),
-                ("estimate.part24", "estimate.part22 * estimate.part13 * estimate.part12 * estimate.part14"),
-                ("estimate.part25", "cdiv(tile.j, estimate.part21) * estimate.part13 * estimate.part12"),
+                ("estimate.part22", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.d))"),
+                ("estimate.part23", "cdiv(tile.d, estimate.part16) * cdiv(tile.j, estimate.part22)"),
+                ("estimate.part24", "float(estimate.part23 * estimate.part13 * estimate.part15)"),
+                ("estimate.part25", "estimate.part23 * estimate.part14 * estimate.part13 * estimate.part15"),
                 ("estimate.part26", "gcd(16, stride3.v, stride2.v, stride1.v, B)"),
                 ("estimate.part27", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
                 ("estimate.part28", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
                 (
                     "estimate.part29",
                     (
-                        "max(min(min(estimate.part5 if estimate.part26 < 16 else estimate.part26, 16, 8)"
+                        "max(min(min(estimate.part6 if estimate.part26 < 16 else estimate.part26, 16, 8)"
                         " if stride4.v == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part27 < 16 else estimate.part27, 16, 8)"
                         " if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part5 if estimate.part28 < 16 else estimate.part28, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part28 < 16 else estimate.part28, 16, 8)"
                         " if stride1.v == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part30", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11)))"),
+                ("estimate.part30", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part12)))"),
                 (
                     "estimate.part31",
-                    "estimate.part30 * cdiv(tile.j, estimate.part21) * estimate.part12 * estimate.part14",
+                    "estimate.part30 * cdiv(tile.j, estimate.part22) * estimate.part13 * estimate.part15",
                 ),
+                ("estimate.part32", "estimate.part30 * estimate.part14 * estimate.part13 * estimate.part15"),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
                     (
-                        "estimate.part30 * cdiv(tile.j, estimate.part21) * estimate.part13 * estimate.part12 *"
-                        " estimate.part14"
-                    ),
-                ),
-                ("estimate.part33", "estimate.part30 * estimate.part13 * estimate.part12 * estimate.part14"),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) if given.slope else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part13 * estimate.part12 * estimate.part14))) +"
-                        " max(max(max(0.0 + (0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + (0.5 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part23 + float(estimate.part24) + fitted.nest_registers *"
-                        " float(max(estimate.part16, estimate.part22 * estimate.part12 * estimate.part14)),"
-                        " float(estimate.part25 * estimate.part14 + estimate.part25 * estimate.part14) +"
+                        "16.0 + (0.0 + ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) if given.slope else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part13, estimate.part14 * estimate.part13 * estimate.part15))) +"
+                        " max(max(max(0.0 + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17) + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part24 + float(estimate.part25) + fitted.nest_registers *"
+                        " float(max(estimate.part17, estimate.part23 * estimate.part13 * estimate.part15)), 0.0 +"
                         " fitted.nest_registers * 1.0), 0.0 +"
                         " (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part31) +"
-                        " float(estimate.part32) + fitted.nest_registers * float(estimate.part31)), 0.0 +"
-                        " fitted.nest_registers * float(estimate.part33))"
+                        " 0.0 + fitted.nest_registers * float(estimate.part31)), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part32))"
                     ),
                 ),
                 (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part34",
+                    "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
-                ("estimate.part36", "config.stages if estimate.part11 > 1 else 1"),
-                ("estimate.part37", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part38", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part39", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part40", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                ("estimate.part35", "config.stages if estimate.part12 > 1 else 1"),
+                ("estimate.part36", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part37", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
+                ("estimate.part38", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part39", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
                 (
-                    "estimate.part41",
-                    "1.0 * estimate.part37 * estimate.part38 * estimate.part39 * estimate.part40 * 2.0",
+                    "estimate.part40",
+                    "1.0 * estimate.part36 * estimate.part37 * estimate.part38 * estimate.part39 * 2.0",
                 ),
-                ("estimate.part42", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
+                ("estimate.part41", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
                 (
-                    "estimate.part43",
-                    "1.0 * estimate.part37 * estimate.part42 * estimate.part39 * estimate.part40 * 2.0",
+                    "estimate.part42",
+                    "1.0 * estimate.part36 * estimate.part41 * estimate.part38 * estimate.part39 * 2.0",
                 ),
-                ("estimate.part44", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part43", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                (
+                    "estimate.part44",
+                    "1.0 * estimate.part43 * estimate.part41 * estimate.part38 * estimate.part39 * 2.0",
+                ),
                 (
                     "estimate.part45",
-                    "1.0 * estimate.part44 * estimate.part42 * estimate.part39 * estimate.part40 * 2.0",
-                ),
-                (
-                    "estimate.part46",
                     (
-                        "max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+                        "max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part36 - 1) * (0.0 + estimate.part41 + estimate.part43),"
-                        " 0.0), 0.0 * (0.0 + estimate.part45)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part39 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
+                        " max(max(max(max(float(estimate.part35 - 1) * (0.0 + estimate.part40 + estimate.part42),"
+                        " 0.0), 0.0 * (0.0 + estimate.part44)), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part38 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part47", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                ("estimate.part48", "min(estimate.part46 / float(cdiv(estimate.part47, gpu.sms)), 1.0)"),
-                ("estimate.part49", "float(min(B * G * R * J * D, B * G * J * D) * 2)"),
-                ("estimate.part50", "float(min(B * G * R * E * J, B * G * J * E) * 2)"),
-                ("estimate.part51", "float(G * R * 4)"),
-                ("estimate.part52", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part46", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
+                ("estimate.part47", "min(estimate.part45 / float(cdiv(estimate.part46, gpu.sms)), 1.0)"),
+                ("estimate.part48", "float(min(B * G * R * J * D, B * G * J * D) * 2)"),
+                ("estimate.part49", "float(min(B * G * R * E * J, B * G * J * E) * 2)"),
+                ("estimate.part50", "float(G * R * 4)"),
+                ("estimate.part51", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
                 (
-                    "estimate.part53",
+                    "estimate.part52",
                     (
-                        "0.0 + estimate.part41 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part40 if stride4.q == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride4.q) else 1.0) if stride3.q == 1"
-                        " else 1.0), estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 if estimate.part37 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part40 if stride4.k == 1 else 1.0),"
-                        " estimate.part42 if stride2.k == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part42 if estimate.part37 >= float(stride2.k) else 1.0) if stride1.k == 1"
+                        "0.0 + estimate.part40 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, estimate.part39 if stride4.q == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 if estimate.part38 >= float(stride4.q) else 1.0) if stride3.q == 1"
+                        " else 1.0), estimate.part37 * (estimate.part38 if estimate.part37 >= float(stride3.q)"
+                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part36 *"
+                        " (estimate.part37 if estimate.part36 >= float(stride2.q) else 1.0) if stride1.q == 1"
+                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part39 if stride4.k == 1 else 1.0),"
+                        " estimate.part41 if stride2.k == 1 else 1.0), estimate.part36 *"
+                        " (estimate.part41 if estimate.part36 >= float(stride2.k) else 1.0) if stride1.k == 1"
                         " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part54", "cdiv(E, tile.e) * cdiv(J, tile.j)"),
-                ("estimate.part55", "float(estimate.part54 * cdiv(D, tile.d))"),
+                ("estimate.part53", "cdiv(E, tile.e) * cdiv(J, tile.j)"),
+                ("estimate.part54", "float(estimate.part53 * cdiv(D, tile.d))"),
                 (
-                    "estimate.part56",
+                    "estimate.part55",
                     (
-                        "(0.0 + float(estimate.part52) * estimate.part53 + 0.0 + estimate.part55 * estimate.part53 +"
-                        " float(estimate.part54) * (0.0 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part40 if stride4.v == 1 else 1.0),"
-                        " estimate.part42 if stride2.v == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part42 if estimate.part44 >= float(stride2.v) else 1.0) if stride1.v == 1"
+                        "(0.0 + float(estimate.part51) * estimate.part52 + 0.0 + estimate.part54 * estimate.part52 +"
+                        " float(estimate.part53) * (0.0 + estimate.part44 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part39 if stride4.v == 1 else 1.0),"
+                        " estimate.part41 if stride2.v == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part41 if estimate.part43 >= float(stride2.v) else 1.0) if stride1.v == 1"
                         " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(cdiv(E, tile.e))"
-                        " * (0.0 + 1.0 * estimate.part44 * estimate.part38 * estimate.part39 * estimate.part40 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part40 if stride4.o == 1"
-                        " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride4.o)"
-                        " else 1.0) if stride3.o == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part44 * (estimate.part38 if estimate.part44 >= float(stride2.o)"
+                        " if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(cdiv(E, tile.e))"
+                        " * (0.0 + 1.0 * estimate.part43 * estimate.part37 * estimate.part38 * estimate.part39 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part39 if stride4.o == 1"
+                        " else 1.0), estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride4.o)"
+                        " else 1.0) if stride3.o == 1 else 1.0), estimate.part37 *"
+                        " (estimate.part38 if estimate.part37 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part43 * (estimate.part37 if estimate.part43 >= float(stride2.o)"
                         " else 1.0) if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part39 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 if stride1.slope == 1 else 1.0) *"
+                        " (0.0 + (1.0 * estimate.part38 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part38 if stride1.slope == 1 else 1.0) *"
                         " 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part51 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part38 * estimate.part39 * estimate.part40 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part40 if stride3.lse == 1"
-                        " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride3.lse)"
-                        " else 1.0) if stride2.lse == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
+                        " (fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (1.0 * estimate.part37 * estimate.part38 * estimate.part39 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part39 if stride3.lse == 1"
+                        " else 1.0), estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride3.lse)"
+                        " else 1.0) if stride2.lse == 1 else 1.0), estimate.part37 *"
+                        " (estimate.part38 if estimate.part37 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
                         " else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part52, cdiv(J, tile.j), estimate.part54 * cdiv(D, tile.d),"
-                        " estimate.part54, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part33 - estimate.part34) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part51, cdiv(J, tile.j), estimate.part53 * cdiv(D, tile.d),"
+                        " estimate.part53, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part57", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part56 / rate.clock"),
+                ("estimate.part56", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part55 / rate.clock"),
                 (
-                    "estimate.part58",
+                    "estimate.part57",
                     (
-                        "fitted.nest_issue * float(estimate.part24 * 3 + estimate.part16 + estimate.part22 *"
-                        " estimate.part12 * estimate.part14) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part12 * estimate.part14,"
-                        " estimate.part20)) + (0.0 if min(estimate.part20,"
-                        " cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))"
+                        "fitted.nest_issue * float(estimate.part25 * 3 + estimate.part17 + estimate.part23 *"
+                        " estimate.part13 * estimate.part15) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part10)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part13 * estimate.part15,"
+                        " estimate.part21)) + (0.0 if min(estimate.part21,"
+                        " cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part12"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))"
                     ),
                 ),
-                ("estimate.part59", "cdiv(tile.j, estimate.part21) * estimate.part13 * 11"),
+                ("estimate.part58", "cdiv(tile.j, estimate.part22) * estimate.part14 * 11"),
+                ("estimate.part59", "cdiv(tile.j, estimate.part22) * estimate.part14 * estimate.part13"),
                 (
                     "estimate.part60",
                     (
-                        "0.0 + float(estimate.part25 * estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part11)))) +"
-                        " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part11)) else 0.0))"
+                        "0.0 + float(estimate.part59 * estimate.part15) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part12)))) +"
+                        " (fitted.nest_across_warps if estimate.part16 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part12)) else 0.0))"
                     ),
                 ),
                 ("estimate.part61", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
@@ -2823,22 +2829,22 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part65",
                     (
-                        "max(min(min(estimate.part5 if estimate.part61 < 16 else estimate.part61, 16, 8)"
+                        "max(min(min(estimate.part6 if estimate.part61 < 16 else estimate.part61, 16, 8)"
                         " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part62 < 16 else estimate.part62, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part62 < 16 else estimate.part62, 16, 8)"
                         " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if estimate.part63 < 16 else estimate.part63, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part63 < 16 else estimate.part63, 16, 8)"
                         " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part5 if estimate.part64 < 16 else estimate.part64, 16, 8)"
+                        " min(min(estimate.part6 if estimate.part64 < 16 else estimate.part64, 16, 8)"
                         " if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part66", "min(tile.j, cdiv(gpu.warp_size * estimate.part11, tile.d))"),
+                ("estimate.part66", "min(tile.j, cdiv(gpu.warp_size * estimate.part12, tile.d))"),
                 (
                     "estimate.part67",
                     (
                         "fitted.nest_shuffle * log2(float(estimate.part66)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part66 else 0.0)"
+                        " (fitted.nest_across_warps if estimate.part22 > estimate.part66 else 0.0)"
                     ),
                 ),
                 ("estimate.part68", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
@@ -2854,37 +2860,38 @@ DESCRIPTION = runtime.Description(
                         " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part72", "float(estimate.part13 * estimate.part12 * estimate.part14)"),
+                ("estimate.part72", "float(estimate.part14 * estimate.part13 * estimate.part15)"),
                 (
                     "estimate.part73",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part52) * estimate.part58 +"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part51) * estimate.part57 +"
                         " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
-                        " float(estimate.part59 + estimate.part25 * estimate.part14 *"
+                        " float(estimate.part58 + estimate.part59 * estimate.part15 *"
                         " (11 + (1 if given.slope else 0) + (29 if given.cap else 0) + (2 if with_lse else 0)) +"
-                        " estimate.part25) + 0.0 + estimate.part60 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part55"
-                        " * estimate.part58 + float(estimate.part54) *"
-                        " (fitted.nest_issue * float(estimate.part59 + estimate.part25 * estimate.part14 *"
-                        " (3 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part25 +"
-                        " estimate.part31 + estimate.part32 * 8) +"
+                        " estimate.part59) + 0.0 + estimate.part60 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part54"
+                        " * estimate.part57 + float(estimate.part53) *"
+                        " (fitted.nest_issue * float(estimate.part58 + estimate.part59 * estimate.part15 *"
+                        " (3 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part59 +"
+                        " estimate.part31 + estimate.part30 * cdiv(tile.j, estimate.part22) * estimate.part14 *"
+                        " estimate.part13 * estimate.part15 * 8) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
                         " (0.0 if min(estimate.part29, cdiv(tile.e * tile.j * tile.h * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part11"
+                        " gpu.warp_size)) == estimate.part12"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
                         " estimate.part60 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(estimate.part33 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part65)) +"
+                        " (fitted.nest_issue * float(estimate.part32 * 9) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part65)) +"
                         " (0.0 if min(estimate.part65, cdiv(tile.e * tile.i * tile.h * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part33))) / 1.0) +"
-                        " (0.0 + float(estimate.part33) * estimate.part67) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 21 + estimate.part13 * 4 + 2 + estimate.part13"
-                        " * estimate.part12 * estimate.part14 * ((22 if with_lse else 0) + 1)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part2)) +"
-                        " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0"
+                        " gpu.warp_size)) == estimate.part12"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0) +"
+                        " (0.0 + float(estimate.part32) * estimate.part67) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13 * 21 + estimate.part14 * 4 + 2 + estimate.part14"
+                        " * estimate.part13 * estimate.part15 * ((22 if with_lse else 0) + 1)) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part13, estimate.part3)) +"
+                        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0"
                         " if given.slope else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part13 * estimate.part12 * estimate.part14, estimate.part71)) +"
+                        " float(cdiv(estimate.part14 * estimate.part13 * estimate.part15, estimate.part71)) +"
                         " (0.0 if min(estimate.part71, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size))"
                         " == 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part72)) / 1.0"
                         " if with_lse else 0.0)) + (0.0 + estimate.part72 * estimate.part67 + estimate.part72 *"
@@ -2894,63 +2901,51 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part74",
                     (
-                        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part73 /"
+                        "float(cdiv(estimate.part46, gpu.sms) * config.warps * gpu.warp_size) * estimate.part73 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part75", "max(float(cdiv(estimate.part47, gpu.sms)) / estimate.part46, 1.0)"),
-                ("estimate.part76", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))"),
+                ("estimate.part75", "max(float(cdiv(estimate.part46, gpu.sms)) / estimate.part45, 1.0)"),
+                ("estimate.part76", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))"),
                 ("estimate.part77", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part78",
                     (
-                        "0.0 + float(estimate.part52) * estimate.part76 + float(cdiv(J, tile.j)) *"
-                        " (0.0 / estimate.part77) + estimate.part55 * estimate.part76 + float(estimate.part54) *"
+                        "0.0 + float(estimate.part51) * estimate.part76 + float(cdiv(J, tile.j)) *"
+                        " (0.0 / estimate.part77) + estimate.part54 * estimate.part76 + float(estimate.part53) *"
                         " (1.0 / estimate.part77) + float(cdiv(E, tile.e)) * (0.0 / estimate.part77) + 1.0 *"
                         " (1.0 / estimate.part77)"
                     ),
                 ),
-                (
-                    "estimate.part79",
-                    (
-                        "(estimate.part75 * (estimate.part78 * fitted.nest_memory_latency +"
-                        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part15))) + 0.0 +"
-                        " float(estimate.part54) * (0.0 + log2(float(estimate.part15))) + float(cdiv(E, tile.e)) *"
-                        " (0.0 + log2(float(estimate.part21))) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part21)) + log2(float(estimate.part21)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part73 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
-                        " max(estimate.part75 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part80", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part79", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I + E"),
             ),

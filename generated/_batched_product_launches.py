@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="9928d868f47b",
+    digest="2cc4c553ca2d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="e74ae676d4e2",
+            digest="4efad34cac2b",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -673,9 +673,11 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.a == 1 and stride1.a_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned,"
+                            " stride2.a_aligned) if gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned,"
+                            " stride2.a_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
@@ -713,9 +715,11 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
                         "fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)",
                         (
-                            "gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.b == 1 and stride1.b_aligned == 1 and cdiv(N, 16) * 16 > 0"
+                            " and cdiv(N, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned,"
+                            " stride2.b_aligned) if gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned,"
+                            " stride2.b_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), cdiv(N, 16) * 16)",
                         "config.overlap",
@@ -843,7 +847,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="ba9d2095cdba",
+            digest="1915d01495fe",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
                 " and (1 if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
@@ -1228,9 +1232,11 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.a == 1 and stride1.a_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned,"
+                            " stride2.a_aligned) if gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned,"
+                            " stride2.a_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
@@ -1268,9 +1274,11 @@ DESCRIPTION = runtime.Description(
                         "fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
                         "fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)",
                         (
-                            "gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.b == 1 and stride1.b_aligned == 1 and cdiv(N, 16) * 16 > 0"
+                            " and cdiv(N, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned,"
+                            " stride2.b_aligned) if gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned,"
+                            " stride2.b_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), cdiv(N, 16) * 16)",
                         "config.overlap",
@@ -1383,7 +1391,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="70847cfd3dc8",
+            digest="16cf16be3228",
             applies="K <= 9 and (N <= 9 or M <= 9)",
             preferred="True",
             knobs=(
@@ -1437,7 +1445,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1459,8 +1467,12 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
                 " (0.0 + float(B * M * N * bytes_of(T)))) / rate.memory, estimate.part25, estimate.part29,"
-                " estimate.part32, estimate.part33) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part25 + estimate.part29 + estimate.part32 + estimate.part33))"
+                " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)))) * fitted.nest_shuffle_latency + estimate.part28 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
+                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part32) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part29 + estimate.part32))"
             ),
             terms=(
                 ("launch.elements", "tile.i * tile.m * tile.n * tile.k"),
@@ -1474,7 +1486,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
                 ("estimate.part8", "1.0 * estimate.part3 * estimate.part7 * estimate.part5 * float(bytes_of(T))"),
                 ("estimate.part9", "gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y)"),
-                ("estimate.part10", "estimate.part9 if estimate.part9 < 16 else 1"),
+                ("estimate.part10", "max(estimate.part9 if estimate.part9 < 16 else 1, 1)"),
                 (
                     "estimate.part11",
                     (
@@ -1626,43 +1638,33 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part32",
-                    (
-                        "(estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part24) + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part33", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part32", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + M"),
                 ("invariance.columns", "N"),
             ),

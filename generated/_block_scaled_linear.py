@@ -320,4 +320,4 @@ def block_scaled_linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="e34d0996e36c")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="5d5789bd4594")

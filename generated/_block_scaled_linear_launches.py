@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="e34d0996e36c",
+    digest="5d5789bd4594",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="f66f14a686b9",
+            digest="dd52ddc34867",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -577,7 +577,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -606,7 +608,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
@@ -844,7 +848,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="911ae353677e",
+            digest="0f09876909cf",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
@@ -1132,7 +1136,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -1161,7 +1167,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",

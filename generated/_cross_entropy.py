@@ -237,4 +237,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="e0566b96a9ac")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="31207bcd05e0")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="7a502703a443",
+    digest="efe566f2d188",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="dad18c74281e",
+            digest="f19438931168",
             preferred="M < 4 * gpu.sms and V > 8192",
             knobs=(
                 runtime.Knob(
@@ -59,7 +59,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -89,15 +89,24 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + (0.0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part24,"
-                " estimate.part31, estimate.part36, estimate.part37) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part24 + estimate.part31 + estimate.part36 + estimate.part37)) +"
+                " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part25,"
+                " estimate.part32, (estimate.part33 *"
+                " (estimate.part35 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)))) *"
+                " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part24) +"
+                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part37) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part32 + estimate.part37)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(M * 8) + float(M * 4) + estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0) + estimate.part39 +"
-                " estimate.part39 + (0.0 + estimate.part1)) / rate.memory, estimate.part59, estimate.part68,"
-                " estimate.part71, estimate.part72) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part59 + estimate.part68 + estimate.part71 + estimate.part72))"
+                " max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part39 + estimate.part39 +"
+                " (0.0 + estimate.part1)) / rate.memory, estimate.part59, estimate.part68,"
+                " (estimate.part69 * (estimate.part70 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)))) *"
+                " fitted.nest_shuffle_latency + estimate.part67 * estimate.part36 + estimate.part58) +"
+                " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part71) + fitted.nest_not_overlapped *"
+                " (estimate.part59 + estimate.part68 + estimate.part71))"
             ),
             terms=(
                 ("stride2.partial_max", "M if split.v > 1 else 0"),
@@ -110,186 +119,178 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(split.v * M * 4)"),
                 (
                     "estimate.part3",
-                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.v, 1)"),
-                ("estimate.part5", "gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"),
-                ("estimate.part6", "stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"),
-                ("estimate.part7", "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1"),
-                ("estimate.part8", "cdiv(cdiv(V + (estimate.part7 - 1), tile.v), split.v)"),
-                ("estimate.part9", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                (
-                    "estimate.part12",
                     (
-                        "estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if folded2.logits == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(folded2.logits) else 1.0)"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
+                ("estimate.part5", "tiles(M, tile.m) * tiles(split.v, 1)"),
+                ("estimate.part6", "gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"),
+                ("estimate.part7", "stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"),
+                ("estimate.part8", "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1"),
+                ("estimate.part9", "cdiv(cdiv(V + (estimate.part8 - 1), tile.v), split.v)"),
+                ("estimate.part10", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11 if folded2.logits == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(folded2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part14", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part14",
-                    "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 and estimate.part7 <= 1 else 1",
-                ),
-                ("estimate.part15", "gcd(16, folded2.logits, V) < 16"),
-                (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
-                        "max(min(min(estimate.part14 if estimate.part13"
+                        "max(1 if estimate.part8 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part16", "gcd(16, folded2.logits, V) < 16"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part15 if estimate.part14"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part14 if estimate.part15"
+                        " else 1, tile.m), min(min(estimate.part15 if estimate.part16"
                         " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part7, 16 // bytes_of(T)))"
+                        " else 1, tile.v), min(estimate.part8, 16 // bytes_of(T)))"
                     ),
                 ),
-                ("estimate.part17", "max(min(estimate.part16, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part18", "max(min(estimate.part17, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part18",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.v)))",
+                    "estimate.part19",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.v)))",
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part17))"),
-                ("estimate.part20", "float(cdiv(tile.v, estimate.part19) * estimate.part18)"),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part18))"),
+                ("estimate.part21", "float(cdiv(tile.v, estimate.part20) * estimate.part19)"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part20 + float(cdiv(tile.v, estimate.part19) * estimate.part18 +"
-                        " cdiv(tile.v, estimate.part19) * estimate.part18) + fitted.nest_registers * estimate.part20)"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part21 + 0.0 + fitted.nest_registers * estimate.part21)"
                     ),
                 ),
-                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
-                        "(0.0 + float(estimate.part8) * (0.0 + estimate.part12) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_max == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_sum == 1"
+                        "(0.0 + float(estimate.part9) * (0.0 + estimate.part13) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_max == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part8, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part24", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part17 > 1 else 1"),
+                ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part18 > 1 else 1"),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, M) < 16"
                         " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part29",
-                    (
-                        "float(estimate.part18) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part17)))) +"
-                        " (fitted.nest_across_warps if estimate.part19 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part17)) else 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part30",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part19) * estimate.part18 * 11) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part19) * estimate.part18,"
-                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
+                        "float(estimate.part19) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part18)))) +"
+                        " (fitted.nest_across_warps if estimate.part20 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part18)) else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part20) * estimate.part19 * 11) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part20) * estimate.part19,"
+                        " estimate.part17)) + (fitted.nest_peeled * estimate.part21 if estimate.part8 > 1 else 0.0)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part19, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28)) / 1.0) + (0.0 + estimate.part30 + estimate.part30) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part11), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part33", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part34",
+                    "estimate.part35",
                     (
-                        "0.0 + float(estimate.part8) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part33)"
+                        "0.0 + float(estimate.part9) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part34)"
                     ),
                 ),
-                ("estimate.part35", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part36",
-                    (
-                        "(estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part30 * estimate.part35 + estimate.part23) +"
-                        " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part37", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part38", "float(min(M * split.v, split.v * M) * 4)"),
-                (
-                    "estimate.part39",
-                    (
-                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
+                ("estimate.part39", "estimate.part38 * max(1.0 - estimate.part3 / max(estimate.part38, 1.0), 0.0)"),
                 (
                     "estimate.part40",
                     (
-                        "16 // bytes_of(T) if estimate.part5 and estimate.part6 and stride1.dlogits == 1"
+                        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.dlogits == 1"
                         " and aligned.dlogits > 0 and folded2.dlogits >= 0"
                         " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
                     ),
                 ),
                 ("estimate.part41", "tiles(M, tile.m) * tiles(V + (estimate.part40 - 1), tile.v)"),
-                ("estimate.part42", "1.0 * float(max(split.v, 1)) * estimate.part10 * 4.0"),
+                ("estimate.part42", "1.0 * float(max(split.v, 1)) * estimate.part11 * 4.0"),
                 ("estimate.part43", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
                 ("estimate.part44", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
                 ("estimate.part45", "min(min(estimate.part44, 2) if folded1.label == 1 else 1, tile.m)"),
                 (
                     "estimate.part46",
                     (
-                        "gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 and estimate.part40 <= 1 else 1"
+                        "max(1 if estimate.part40 > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1"
+                        " and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part47", "min(estimate.part40, 16 // bytes_of(T))"),
                 (
                     "estimate.part48",
                     (
-                        "max(min(min(estimate.part46 if estimate.part13"
+                        "max(min(min(estimate.part46 if estimate.part14"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part46 if estimate.part15"
+                        " else 1, tile.m), min(min(estimate.part46 if estimate.part16"
                         " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.v), estimate.part47)"
                     ),
@@ -315,7 +316,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
                         " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.v)), estimate.part26)"
+                        " else 1, next_power_of_2(split.v)), estimate.part27)"
                     ),
                 ),
                 (
@@ -328,7 +329,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
                         " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), estimate.part28)"
+                        " else 1, next_power_of_2(split.v)), estimate.part29)"
                     ),
                 ),
                 (
@@ -347,26 +348,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part58",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part10 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if folded1.label == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part11 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if folded1.label == 1 else 1.0) *"
                         " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if folded1.dloss == 1 else 1.0) *"
+                        " + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if folded1.dloss == 1 else 1.0) *"
                         " 4.0)) * (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part12 + estimate.part42 *"
+                        " + estimate.part13 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part10 *"
-                        " (float(max(split.v, 1)) if estimate.part10 >= float(stride2.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part11 *"
+                        " (float(max(split.v, 1)) if estimate.part11 >= float(stride2.partial_max) else 1.0)"
                         " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
-                        " (float(max(split.v, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if folded2.dlogits == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10"
-                        " if estimate.part9 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
+                        " (float(max(split.v, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.dlogits == 1"
+                        " else 1.0), estimate.part10 * (estimate.part11"
+                        " if estimate.part10 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57 - min(min(estimate.part57, 255.0), estimate.part22)) *"
+                        " ((estimate.part57 - min(min(estimate.part57, 255.0), estimate.part23)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
@@ -426,51 +427,43 @@ DESCRIPTION = runtime.Description(
                     "estimate.part69",
                     (
                         "max(float(cdiv(estimate.part41, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part57, 255.0), estimate.part22),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part57, 255.0), estimate.part23),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part10 * 8.0 + 1.0 * estimate.part10 * 4.0 + estimate.part11"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part11 * 8.0 + 1.0 * estimate.part11 * 4.0 + estimate.part12"
                         " + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part33)"),
-                (
-                    "estimate.part71",
-                    (
-                        "(estimate.part69 * (estimate.part70 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part67 * estimate.part35 + estimate.part58) +"
-                        " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part72", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part34)"),
+                ("estimate.part71", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
-                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
+                ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -507,10 +500,10 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) <= 1 else 1"
+                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "tile.v",
                         "cdiv(tile.v, 16)",
@@ -533,13 +526,16 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.v, V)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1, gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and folded2.logits >= 0 else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) <= 1 else 1)"
+                            " and folded2.logits >= 0 else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -581,42 +577,56 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(split.v)",
                         "config.overlap",
                         (
-                            "gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) <= 1 else 1"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
+                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         "divides(tile.v, V)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1, gcd(16, V, folded2.dlogits)"
-                            " if gcd(16, V, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) <= 1 else 1)"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16"
+                            " else 1"
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1, gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) <= 1 else 1)"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
+                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -625,7 +635,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="9ba4c2809be5",
+            digest="0516047ba3b3",
             preferred="next_power_of_2(V) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -670,9 +680,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(M * 4) + estimate.part0 +"
                 " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part17 / rate.clock,"
-                " estimate.part24, estimate.part27, estimate.part28) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27 +"
-                " estimate.part28))"
+                " estimate.part24, (estimate.part25 *"
+                " (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                " fitted.nest_shuffle_latency + estimate.part23 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
+                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
@@ -695,8 +710,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part7",
                     (
-                        "gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 and estimate.part6 <= 1 else 1"
+                        "max(1 if estimate.part6 > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1"
+                        " and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
@@ -820,41 +836,31 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part27",
-                    (
-                        "(estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part23 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
-                        " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -890,14 +896,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         "next_power_of_2(V)",
                         (
-                            "gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
                             " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
                             " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
                             " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) <= 1 else 1"
+                            " else 1) > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
@@ -921,35 +927,47 @@ DESCRIPTION = runtime.Description(
                         ),
                         "config.overlap",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
                             " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
                             " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
                             " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1, gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
                             " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
                             " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
                             " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) <= 1 else 1)"
+                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and next_power_of_2(V) >= 512"
+                            " and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V) and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16 else 1"
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
                             " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
                             " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
                             " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1, gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
                             " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
                             " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
                             " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) <= 1 else 1)"
+                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and next_power_of_2(V) >= 512"
+                            " and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V) and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -958,7 +976,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="78707bd98873",
+            digest="6b9798aecf58",
             preferred="V > 8192",
             knobs=(
                 runtime.Knob(
@@ -986,7 +1004,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1026,12 +1044,18 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part0 * min(estimate.part19 / estimate.part20, 1.0), 1.0), 0.0)) + float(M * 8) +"
-                " float(M * 4) + (0.0 + estimate.part0)) / rate.memory, estimate.part20 * estimate.part23 /"
-                " rate.clock, estimate.part31, estimate.part34, estimate.part35) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part20 * estimate.part23 / rate.clock + estimate.part31 + estimate.part34 +"
-                " estimate.part35))"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+                " max(estimate.part0 * min(estimate.part18 / estimate.part19, 1.0), 1.0), 0.0)) + float(M * 8) +"
+                " float(M * 4) + (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 /"
+                " rate.clock, estimate.part30, (max(estimate.part19 / estimate.part18, 1.0) *"
+                " (estimate.part32 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) + log2(float(estimate.part10)))) *"
+                " fitted.nest_shuffle_latency + estimate.part29 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
+                " max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part32 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part19 * estimate.part22 / rate.clock + estimate.part30 + estimate.part33))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
@@ -1050,8 +1074,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part4",
                     (
-                        "gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 and estimate.part3 <= 1 else 1"
+                        "max(1 if estimate.part3 > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1"
+                        " and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part5", "min(estimate.part3, 16 // bytes_of(T))"),
@@ -1076,80 +1101,72 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part12",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part11"
+                        "16.0 + (0.0 + (2.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8) + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8) + 0.0 + fitted.nest_registers * float(estimate.part8)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part11 + 0.0 + fitted.nest_registers * estimate.part11)"
                     ),
                 ),
                 (
                     "estimate.part13",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8) + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8) + 0.0 + fitted.nest_registers * float(estimate.part8)) +"
-                        " max(estimate.part12 + float(cdiv(tile.v, estimate.part10) * estimate.part8 +"
-                        " cdiv(tile.v, estimate.part10) * estimate.part8) + fitted.nest_registers * estimate.part11,"
-                        " estimate.part12 + 0.0 + fitted.nest_registers * estimate.part11)"
-                    ),
+                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
+                ("estimate.part14", "config.stages if estimate.part7 > 1 else 1"),
+                ("estimate.part15", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part16", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part17", "1.0 * estimate.part15 * estimate.part16 * float(bytes_of(T))"),
                 (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part15", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part16", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part17", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part18", "1.0 * estimate.part16 * estimate.part17 * float(bytes_of(T))"),
-                (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
-                        "max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+                        "max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part15 - 1) * (0.0 + estimate.part18), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part17 * 8.0 + 1.0 * estimate.part17 * 4.0)), 1.0)), 32.0), 1.0)"
+                        " max(max(float(estimate.part14 - 1) * (0.0 + estimate.part17), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part16 * 8.0 + 1.0 * estimate.part16 * 4.0)), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part20", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part21", "cdiv(V + (estimate.part3 - 1), tile.v)"),
+                ("estimate.part19", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part20", "cdiv(V + (estimate.part3 - 1), tile.v)"),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
-                        "0.0 + estimate.part18 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part17 if folded2.logits == 1 else 1.0), estimate.part16 *"
-                        " (estimate.part17 if estimate.part16 >= float(folded2.logits) else 1.0)"
+                        "0.0 + estimate.part17 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part16 if folded2.logits == 1 else 1.0), estimate.part15 *"
+                        " (estimate.part16 if estimate.part15 >= float(folded2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
                     (
-                        "(0.0 + float(estimate.part21) * estimate.part22 + float(estimate.part21) *"
-                        " (estimate.part22 + estimate.part18 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17 if folded2.dlogits == 1"
-                        " else 1.0), estimate.part16 * (estimate.part17"
-                        " if estimate.part16 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 1.0 * (0.0 + 1.0 * estimate.part17 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part17 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part17 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part17 if folded1.dloss == 1 else 1.0) *"
+                        "(0.0 + float(estimate.part20) * estimate.part21 + float(estimate.part20) *"
+                        " (estimate.part21 + estimate.part17 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part16 if folded2.dlogits == 1"
+                        " else 1.0), estimate.part15 * (estimate.part16"
+                        " if estimate.part15 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + 1.0 * (0.0 + 1.0 * estimate.part16 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part16 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part16 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part16 if folded1.dloss == 1 else 1.0) *"
                         " 4.0)) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part21, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part20, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part24", "fitted.nest_peeled * estimate.part11 if estimate.part3 > 1 else 0.0"),
+                ("estimate.part23", "fitted.nest_peeled * estimate.part11 if estimate.part3 > 1 else 0.0"),
                 (
-                    "estimate.part25",
+                    "estimate.part24",
                     (
                         "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8,"
-                        " estimate.part6)) + estimate.part24) / 1.0"
+                        " estimate.part6)) + estimate.part23) / 1.0"
                     ),
+                ),
+                (
+                    "estimate.part25",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part14 > 1 else 0.0)",
                 ),
                 (
                     "estimate.part26",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part15 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part27",
                     (
                         "max(min(min(estimate.part4 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
@@ -1158,9 +1175,9 @@ DESCRIPTION = runtime.Description(
                         " else 1, tile.v), estimate.part5)"
                     ),
                 ),
-                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
+                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
                 (
-                    "estimate.part29",
+                    "estimate.part28",
                     (
                         "float(estimate.part8) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part7)))) +"
@@ -1169,87 +1186,76 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part29",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part21) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part20) *"
                         " (fitted.nest_issue * float(cdiv(tile.v, estimate.part10) * estimate.part8 * 11) +"
-                        " estimate.part25 + 0.0 + estimate.part26) + float(estimate.part21) *"
+                        " estimate.part24 + 0.0 + estimate.part25) + float(estimate.part20) *"
                         " (fitted.nest_issue * float(cdiv(tile.v, estimate.part10) * estimate.part8 * 17) +"
-                        " (estimate.part25 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8, estimate.part27)) +"
-                        " estimate.part24 + (0.0 if min(estimate.part27,"
+                        " (estimate.part24 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8, estimate.part26)) +"
+                        " estimate.part23 + (0.0 if min(estimate.part26,"
                         " cdiv(tile.v * tile.m, config.warps * gpu.warp_size)) == estimate.part7"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0) + 0.0 +"
-                        " estimate.part26) + 1.0 * (fitted.nest_issue * float(estimate.part8 * 24) +"
+                        " estimate.part25) + 1.0 * (fitted.nest_issue * float(estimate.part8 * 24) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
                         " (0.0 if min(estimate.part2, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
+                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part8, estimate.part9)) +"
                         " (0.0 if min(estimate.part9, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
+                        " else estimate.part27)) / 1.0) + (0.0 + estimate.part28 + estimate.part28) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part20) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part14 - 1))))"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "float(estimate.part21) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part15 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "0.0 + estimate.part32 + estimate.part32 + 1.0 *"
+                        "0.0 + estimate.part31 + estimate.part31 + 1.0 *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part34",
-                    (
-                        "(max(estimate.part20 / estimate.part19, 1.0) *"
-                        " (estimate.part33 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) + log2(float(estimate.part10)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part30 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                        " max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part33 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part35", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part33", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1279,13 +1285,14 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) <= 1 else 1"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
+                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
@@ -1297,17 +1304,23 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.v, V)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1, gcd(16, V, folded2.dlogits)"
-                            " if gcd(16, V, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) <= 1 else 1)"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16"
+                            " else 1"
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
@@ -1321,17 +1334,24 @@ DESCRIPTION = runtime.Description(
                             " else 1) - 1 > 0) else 1"
                         ),
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1, gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) <= 1 else 1)"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
+                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="e0566b96a9ac",
+    digest="31207bcd05e0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="6ceb767b5954",
+            digest="df9eeea19fd5",
             preferred="M < 4 * gpu.sms and V > 8192",
             knobs=(
                 runtime.Knob(
@@ -67,7 +67,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -99,15 +99,25 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * V * bytes_of(T)) +"
                 " (0.0 + estimate.part1 + estimate.part1)) / rate.memory, estimate.part18, estimate.part25,"
-                " estimate.part29, estimate.part30) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part18 + estimate.part25 + estimate.part29 + estimate.part30)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part34 + estimate.part35 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0) + estimate.part34 +"
-                " (0.0 + float(M * 4))) / rate.memory, estimate.part36 * estimate.part51 / rate.clock,"
-                " estimate.part57, estimate.part60, estimate.part61) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part36 * estimate.part51 / rate.clock + estimate.part57 + estimate.part60 +"
-                " estimate.part61))"
+                " (estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                " fitted.nest_shuffle_latency + estimate.part24 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
+                " max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part29) + fitted.nest_not_overlapped *"
+                " (estimate.part18 + estimate.part25 + estimate.part29)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part33 + estimate.part34 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) + estimate.part33 +"
+                " (0.0 + float(M * 4))) / rate.memory, estimate.part35 * estimate.part50 / rate.clock,"
+                " estimate.part56, (estimate.part57 *"
+                " (estimate.part58 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) + log2(float(estimate.part44)))) *"
+                " fitted.nest_shuffle_latency + estimate.part55 *"
+                " max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
+                " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part59) + fitted.nest_not_overlapped *"
+                " (estimate.part35 * estimate.part50 / rate.clock + estimate.part56 + estimate.part59))"
             ),
             terms=(
                 ("stride2.partial_max", "M if split.v > 1 else 0"),
@@ -118,7 +128,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(split.v * M * 4)"),
                 (
                     "estimate.part1",
-                    "estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0, 1.0), 0.0)",
+                    (
+                        "estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0),"
+                        " 0.0)"
+                    ),
                 ),
                 ("estimate.part2", "tiles(M, tile.m) * tiles(split.v, 1)"),
                 (
@@ -135,7 +149,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part8", "gcd(16, stride1.logits, M) < 16"),
                 (
                     "estimate.part9",
-                    "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 and estimate.part3 <= 1 else 1",
+                    (
+                        "max(1 if estimate.part3 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part10",
@@ -159,8 +176,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
                         " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + float(cdiv(tile.v, estimate.part13) * estimate.part12 +"
-                        " cdiv(tile.v, estimate.part13) * estimate.part12) + fitted.nest_registers * estimate.part14)"
+                        " estimate.part14 + 0.0 + fitted.nest_registers * estimate.part14)"
                     ),
                 ),
                 (
@@ -252,206 +268,187 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / estimate.part27)"
                     ),
                 ),
+                ("estimate.part29", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part30", "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part31", "fit(8, next_power_of_2(split.v) * estimate.part30 // 512)"),
+                ("estimate.part32", "float(min(M * split.v, split.v * M) * 4)"),
                 (
-                    "estimate.part29",
+                    "estimate.part33",
                     (
-                        "(estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part24 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
-                        " max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part30", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part31", "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part32", "fit(8, next_power_of_2(split.v) * estimate.part31 // 512)"),
-                ("estimate.part33", "float(min(M * split.v, split.v * M) * 4)"),
-                (
-                    "estimate.part34",
-                    (
-                        "estimate.part33 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0),"
+                        "estimate.part32 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part32, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part35", "float(min(M, M * V) * bytes_of(T))"),
-                ("estimate.part36", "float(cdiv(tiles(M, estimate.part31), gpu.sms))"),
-                ("estimate.part37", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part31))"),
-                ("estimate.part38", "1.0 * estimate.part37 * float(max(split.v, 1)) * 4.0"),
-                ("estimate.part39", "1.0 * estimate.part37 * float(bytes_of(T))"),
-                ("estimate.part40", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part41", "min(min(estimate.part40, 2) if folded1.label == 1 else 1, estimate.part31)"),
+                ("estimate.part34", "float(min(M, M * V) * bytes_of(T))"),
+                ("estimate.part35", "float(cdiv(tiles(M, estimate.part30), gpu.sms))"),
+                ("estimate.part36", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part30))"),
+                ("estimate.part37", "1.0 * estimate.part36 * float(max(split.v, 1)) * 4.0"),
+                ("estimate.part38", "1.0 * estimate.part36 * float(bytes_of(T))"),
+                ("estimate.part39", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part40", "min(min(estimate.part39, 2) if folded1.label == 1 else 1, estimate.part30)"),
                 (
-                    "estimate.part42",
+                    "estimate.part41",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
                         " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part20, estimate.part31))"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part20, estimate.part30))"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(estimate.part41, next_power_of_2(split.v) * estimate.part30 //"
+                        " (estimate.part31 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part43",
                     (
-                        "max(min(estimate.part42, next_power_of_2(split.v) * estimate.part31 //"
-                        " (estimate.part32 * gpu.warp_size)), 1)"
+                        "cdiv(estimate.part30, min(estimate.part31 * gpu.warp_size,"
+                        " cdiv(estimate.part30, estimate.part42)))"
                     ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size,"
-                        " cdiv(estimate.part31, estimate.part43)))"
+                        "min(next_power_of_2(split.v), cdiv(estimate.part31 * gpu.warp_size * estimate.part42,"
+                        " estimate.part30))"
                     ),
                 ),
+                ("estimate.part45", "estimate.part43 * cdiv(next_power_of_2(split.v), estimate.part44)"),
                 (
-                    "estimate.part45",
+                    "estimate.part46",
                     (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part32 * gpu.warp_size * estimate.part43,"
-                        " estimate.part31))"
+                        "min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if folded2.logits == 1 else 1, estimate.part30)"
                     ),
                 ),
-                ("estimate.part46", "estimate.part44 * cdiv(next_power_of_2(split.v), estimate.part45)"),
                 (
                     "estimate.part47",
                     (
-                        "min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if folded2.logits == 1 else 1, estimate.part31)"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part22, estimate.part30))"
                     ),
                 ),
                 (
                     "estimate.part48",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part22, estimate.part31))"
+                        "16.0 + (0.0 + (2.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45) + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part43) +"
+                        " (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part45) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part43, estimate.part45))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part49",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46) + (float(bytes_of(T)) / 4.0 if estimate.part47 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part44) +"
-                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * float(estimate.part46) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part44, estimate.part46))) + 1.0"
-                    ),
+                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part50",
-                    "min(min(estimate.part49, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part51",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part37 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part37 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + estimate.part38 *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + estimate.part37 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part37 *"
-                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part37 if folded2.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part38 *"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part36 *"
+                        " (float(max(split.v, 1)) if estimate.part36 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if folded2.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part37 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part37 *"
-                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part37 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if folded1.loss == 1 else 1.0) *"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
+                        " (float(max(split.v, 1)) if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if folded1.loss == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49 - estimate.part50) * float(estimate.part32 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part48 - estimate.part49) * float(estimate.part31 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part52", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)"),
-                ("estimate.part53", "min(min(estimate.part40, 4) if folded1.loss == 1 else 1, estimate.part31)"),
+                ("estimate.part51", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)"),
+                ("estimate.part52", "min(min(estimate.part39, 4) if folded1.loss == 1 else 1, estimate.part30)"),
+                (
+                    "estimate.part53",
+                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part42, estimate.part30))",
+                ),
                 (
                     "estimate.part54",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part43, estimate.part31))",
+                    (
+                        "float(estimate.part43) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
+                        " (fitted.nest_across_warps if estimate.part44 > estimate.part53 else 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part55",
                     (
-                        "float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part45 > estimate.part54 else 0.0))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part43 * 27 + estimate.part45 * 16) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part40)) +"
+                        " (0.0 if min(estimate.part40, cdiv(estimate.part30, estimate.part31 * gpu.warp_size)) =="
+                        " estimate.part42 else estimate.part51)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part45, estimate.part41)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part46)) +"
+                        " (0.0 if min(estimate.part46, cdiv(estimate.part30, estimate.part31 * gpu.warp_size)) == 0"
+                        " else estimate.part51)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part45, estimate.part47)) +"
+                        " (0.0 if min(estimate.part47, cdiv(estimate.part30 * next_power_of_2(split.v),"
+                        " estimate.part31 * gpu.warp_size)) == estimate.part42"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part52)) +"
+                        " (0.0 if min(estimate.part52, cdiv(estimate.part30, estimate.part31 * gpu.warp_size)) =="
+                        " estimate.part42 else estimate.part51)) / 1.0) + (0.0 + estimate.part54 + estimate.part54) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part56",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44 * 27 + estimate.part46 * 16) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
-                        " estimate.part43 else estimate.part52)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46, estimate.part42)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part47)) +"
-                        " (0.0 if min(estimate.part47, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) == 0"
-                        " else estimate.part52)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part46, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part31 * next_power_of_2(split.v),"
-                        " estimate.part32 * gpu.warp_size)) == estimate.part43"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
-                        " estimate.part43 else estimate.part52)) / 1.0) + (0.0 + estimate.part55 + estimate.part55) +"
-                        " 0.0))"
+                        "float(cdiv(tiles(M, estimate.part30), gpu.sms) * estimate.part31 * gpu.warp_size) *"
+                        " estimate.part55 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part57",
                     (
-                        "float(cdiv(tiles(M, estimate.part31), gpu.sms) * estimate.part32 * gpu.warp_size) *"
-                        " estimate.part56 / rate.lanes / rate.clock"
+                        "max(estimate.part35 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+                        " float(estimate.part31 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part36 * 8.0 + estimate.part37 + estimate.part38 +"
+                        " estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(estimate.part36 / max(min(min(min(rate.registers / estimate.part50, rate.threads) /"
-                        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part37 * 8.0 + estimate.part38 + estimate.part39 +"
-                        " estimate.part38), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part59", "0.0 + 1.0 * (2.0 / estimate.part27)"),
-                (
-                    "estimate.part60",
-                    (
-                        "(estimate.part58 * (estimate.part59 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) + log2(float(estimate.part45)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part56 *"
-                        " max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part51) +"
-                        " max(estimate.part58 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part61", "float(tiles(M, estimate.part31)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part58", "0.0 + 1.0 * (2.0 / estimate.part27)"),
+                ("estimate.part59", "float(tiles(M, estimate.part30)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -488,10 +485,10 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         (
-                            "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) <= 1 else 1"
+                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "tile.v",
                         "cdiv(tile.v, 16)",
@@ -514,13 +511,16 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.v, V)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1, gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and folded2.logits >= 0 else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) <= 1 else 1)"
+                            " and folded2.logits >= 0 else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -554,7 +554,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="a81bb7827406",
+            digest="3fdbdff95567",
             preferred="next_power_of_2(V) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -599,9 +599,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(min(M * V + M, M * V) * bytes_of(T)) +"
                 " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part18 / rate.clock, estimate.part24,"
-                " estimate.part27, estimate.part28) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part0 * estimate.part18 / rate.clock + estimate.part24 + estimate.part27 +"
-                " estimate.part28))"
+                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                " fitted.nest_shuffle_latency + estimate.part23 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
+                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part0 * estimate.part18 / rate.clock + estimate.part24 + estimate.part27))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
@@ -623,7 +627,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part9",
-                    "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 and estimate.part8 <= 1 else 1",
+                    (
+                        "max(1 if estimate.part8 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part10",
@@ -738,41 +745,31 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part27",
-                    (
-                        "(estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part23 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
-                        " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -801,11 +798,11 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "next_power_of_2(V)",
                         (
-                            "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) <= 1"
-                            " else 1"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1"
+                            " else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
@@ -831,14 +828,17 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " else 1, gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) <= 1"
-                            " else 1)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1"
+                            " else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -851,7 +851,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="5c5029cd8b8c",
+            digest="35d1988ecc7c",
             preferred="V > 8192",
             knobs=(
                 runtime.Knob(
@@ -877,7 +877,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -909,9 +909,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * V + M, M * V) * bytes_of(T)) + float(M * 8) +"
                 " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part20 / rate.clock, estimate.part26,"
-                " estimate.part29, estimate.part30) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part0 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29 +"
-                " estimate.part30))"
+                " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) + log2(float(estimate.part16)))) *"
+                " fitted.nest_shuffle_latency + estimate.part25 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
+                " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part29) + fitted.nest_not_overlapped *"
+                " (estimate.part0 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
@@ -934,7 +938,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part10", "gcd(16, stride1.logits, M) < 16"),
                 (
                     "estimate.part11",
-                    "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 and estimate.part1 <= 1 else 1",
+                    (
+                        "max(1 if estimate.part1 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part12",
@@ -968,8 +975,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
                         " float(estimate.part14)) + (0.0 +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part17 + float(cdiv(tile.v, estimate.part16) * estimate.part14 +"
-                        " cdiv(tile.v, estimate.part16) * estimate.part14) + fitted.nest_registers * estimate.part17)"
+                        " estimate.part17 + 0.0 + fitted.nest_registers * estimate.part17)"
                     ),
                 ),
                 (
@@ -1050,43 +1056,33 @@ DESCRIPTION = runtime.Description(
                         " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part29",
-                    (
-                        "(estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) + log2(float(estimate.part16)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part25 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
-                        " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part30", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part29", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1117,10 +1113,10 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         (
-                            "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) <= 1 else 1"
+                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
@@ -1137,13 +1133,16 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.v, V)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1, gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and folded2.logits >= 0 else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) <= 1 else 1)"
+                            " and folded2.logits >= 0 else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),

@@ -1211,4 +1211,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="b501e828e7ca")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="97367cab28db")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="b501e828e7ca",
+    digest="97367cab28db",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c59312636d1f",
+            digest="25f6ebd591c7",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -197,9 +197,14 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
                 " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part74, estimate.part83,"
-                " estimate.part86, estimate.part87) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part74 + estimate.part83 + estimate.part86 + estimate.part87) if split.j > 1"
-                " else 0.0)"
+                " (estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part38, estimate.part62))) +"
+                " log2(float(min(estimate.part38, estimate.part62))) +"
+                " log2(float(min(estimate.part38, estimate.part62))))) * fitted.nest_shuffle_latency + estimate.part82"
+                " * max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) + estimate.part73) +"
+                " max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part86) + fitted.nest_not_overlapped *"
+                " (estimate.part74 + estimate.part83 + estimate.part86) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * N if split.j > 1 else 0"),
@@ -805,28 +810,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part85", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part86",
-                    (
-                        "(estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part38, estimate.part62))) +"
-                        " log2(float(min(estimate.part38, estimate.part62))) +"
-                        " log2(float(min(estimate.part38, estimate.part62))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part82 * max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part73) + max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part87", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part86", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -844,26 +841,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + N"),
             ),
             legal=(
@@ -1010,7 +1003,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
@@ -1055,7 +1050,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
@@ -1100,7 +1097,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned)"
                             " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
@@ -1246,7 +1245,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="5873009b4709",
+            digest="047eface977a",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1929,7 +1928,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
@@ -1974,7 +1975,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
@@ -2019,7 +2022,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned)"
                             " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
@@ -2100,7 +2105,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="15c7d5e4896c",
+            digest="6993f8e5df52",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2176,7 +2181,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -2199,9 +2204,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 +"
                 " float(min(B * N + B * N, B * N) * 4) + estimate.part3 + (0.0 + float(estimate.part0 * E * 2))) /"
-                " rate.memory, estimate.part42, estimate.part52, estimate.part56, estimate.part57) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part42 + estimate.part52 + estimate.part56 +"
-                " estimate.part57))"
+                " rate.memory, estimate.part40, estimate.part51,"
+                " (estimate.part52 * (estimate.part54 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(N, tile.j)) * (0.0 + log2(float(estimate.part26))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part31)) + log2(float(estimate.part31)))) * fitted.nest_shuffle_latency +"
+                " estimate.part50 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39)"
+                " + max(estimate.part52 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part55) + fitted.nest_not_overlapped *"
+                " (estimate.part40 + estimate.part51 + estimate.part55))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
@@ -2235,7 +2245,7 @@ DESCRIPTION = runtime.Description(
                         " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part18", "estimate.part17 if estimate.part17 < 16 else 1"),
+                ("estimate.part18", "max(estimate.part17 if estimate.part17 < 16 else 1, 1)"),
                 ("estimate.part19", "gcd(16, stride4.q, stride3.q, stride1.q, N)"),
                 ("estimate.part20", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
                 (
@@ -2295,13 +2305,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part36", "estimate.part24 * cdiv(tile.j, estimate.part31) * estimate.part25"),
-                ("estimate.part37", "cdiv(tile.j, estimate.part31) * estimate.part23 * estimate.part25"),
                 (
-                    "estimate.part38",
-                    "estimate.part24 * cdiv(tile.j, estimate.part31) * estimate.part23 * estimate.part25",
-                ),
-                (
-                    "estimate.part39",
+                    "estimate.part37",
                     (
                         "16.0 + (0.0 + (1.0 if min(estimate.part15, tile.i) > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part23) + 0.0 + fitted.nest_registers *"
@@ -2314,16 +2319,15 @@ DESCRIPTION = runtime.Description(
                         " (1.0 if min(estimate.part15, tile.j) > 1 else fitted.nest_scalar_registers) *"
                         " float(cdiv(tile.j, estimate.part31)) +"
                         " (0.5 if estimate.part35 > 1 else fitted.nest_scalar_registers) * float(estimate.part36) +"
-                        " float(estimate.part37 + estimate.part38) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.j, estimate.part31), estimate.part36)))"
+                        " 0.0 + fitted.nest_registers * float(max(cdiv(tile.j, estimate.part31), estimate.part36)))"
                     ),
                 ),
                 (
-                    "estimate.part40",
-                    "min(min(estimate.part39, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part38",
+                    "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part39",
                     (
                         "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.q == 1 else 1.0),"
@@ -2351,37 +2355,38 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
                         " estimate.part13 * (estimate.part7 if estimate.part13 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part39 - estimate.part40) * float(config.warps * gpu.warp_size) *"
+                        " ((estimate.part37 - estimate.part38) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part5, cdiv(N, tile.j), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part42", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part41 / rate.clock"),
-                ("estimate.part43", "config.stages if estimate.part22 > 1 else 1"),
-                ("estimate.part44", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part45", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part46", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part40", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part39 / rate.clock"),
+                ("estimate.part41", "config.stages if estimate.part22 > 1 else 1"),
+                ("estimate.part42", "cdiv(tile.j, estimate.part31) * estimate.part23 * estimate.part25"),
+                ("estimate.part43", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part44", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part45", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part47",
+                    "estimate.part46",
                     (
-                        "max(min(min(estimate.part18 if estimate.part44 < 16 else estimate.part44, 16, 8)"
+                        "max(min(min(estimate.part18 if estimate.part43 < 16 else estimate.part43, 16, 8)"
                         " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part18 if estimate.part45 < 16 else estimate.part45, 16, 8)"
+                        " min(min(estimate.part18 if estimate.part44 < 16 else estimate.part44, 16, 8)"
                         " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part18 if estimate.part46 < 16 else estimate.part46, 16, 8)"
+                        " min(min(estimate.part18 if estimate.part45 < 16 else estimate.part45, 16, 8)"
                         " if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part48", "float(estimate.part24 * estimate.part23 * estimate.part25)"),
-                ("estimate.part49", "min(tile.j, cdiv(gpu.warp_size * estimate.part22, tile.d))"),
+                ("estimate.part47", "float(estimate.part24 * estimate.part23 * estimate.part25)"),
+                ("estimate.part48", "min(tile.j, cdiv(gpu.warp_size * estimate.part22, tile.d))"),
                 (
-                    "estimate.part50",
+                    "estimate.part49",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part49)) +"
-                        " (fitted.nest_across_warps if estimate.part31 > estimate.part49 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part48)) +"
+                        " (fitted.nest_across_warps if estimate.part31 > estimate.part48 else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part50",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
                         " (fitted.nest_issue * float(estimate.part32 * estimate.part23 * estimate.part25 * 3 +"
@@ -2391,10 +2396,11 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part30, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part32 * estimate.part25))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part43 > 1 else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
                         " float(cdiv(N, tile.j)) * (fitted.nest_issue *"
                         " float(cdiv(tile.j, estimate.part31) + cdiv(tile.j, estimate.part31) * estimate.part23 * 4 +"
-                        " estimate.part37 * 9 + estimate.part36 + estimate.part38 * 8) +"
+                        " estimate.part42 * 9 + estimate.part36 + estimate.part24 * cdiv(tile.j, estimate.part31) *"
+                        " estimate.part23 * estimate.part25 * 8) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part31),"
                         " min(estimate.part15, tile.j))) +"
                         " (0.0 if min(estimate.part15, tile.j, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
@@ -2403,7 +2409,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part35, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part36))) / 1.0) +"
-                        " (0.0 + float(estimate.part37) *"
+                        " (0.0 + float(estimate.part42) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part22)))) +"
                         " (fitted.nest_across_warps if estimate.part26 >"
                         " min(gpu.warp_size, cdiv(tile.d, estimate.part22)) else 0.0))) +"
@@ -2414,78 +2420,67 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part15, tile.i, cdiv(tile.i, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part23 * estimate.part25,"
-                        " estimate.part47)) + (0.0 if min(estimate.part47,"
+                        " estimate.part46)) + (0.0 if min(estimate.part46,"
                         " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part22"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part48)) / 1.0) +"
-                        " (0.0 + float(estimate.part23 * estimate.part25) * estimate.part50 + estimate.part48 *"
-                        " estimate.part50) + 0.0))"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part47)) / 1.0) +"
+                        " (0.0 + float(estimate.part23 * estimate.part25) * estimate.part49 + estimate.part47 *"
+                        " estimate.part49) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part52",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
                         "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part40, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part38, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part43 - 1) * (0.0 + estimate.part9 + estimate.part11), 0.0 *"
+                        " max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part9 + estimate.part11), 0.0 *"
                         " (0.0 + 1.0 * estimate.part10 * 4.0 + estimate.part14)), 0.0 *"
                         " (0.0 + 1.0 * estimate.part7 * 4.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part54", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                ("estimate.part53", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
                 (
-                    "estimate.part55",
+                    "estimate.part54",
                     (
                         "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part43 - 1)))) + float(cdiv(N, tile.j))"
-                        " * estimate.part54 + 1.0 * estimate.part54"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + float(cdiv(N, tile.j))"
+                        " * estimate.part53 + 1.0 * estimate.part53"
                     ),
                 ),
-                (
-                    "estimate.part56",
-                    (
-                        "(estimate.part53 * (estimate.part55 * fitted.nest_memory_latency +"
-                        " (0.0 + float(cdiv(N, tile.j)) * (0.0 + log2(float(estimate.part26))) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part31)) + log2(float(estimate.part31)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part51 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part41) +"
-                        " max(estimate.part53 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part57", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part55", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + N"),
                 ("invariance.columns", "E"),
             ),

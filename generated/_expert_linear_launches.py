@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="0fbd3306dfc1",
+    digest="9bd494de3a00",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="09c6da230fc9",
+            digest="ba875dd30289",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -590,7 +590,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -629,9 +631,11 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
+                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
+                            " stride2.w_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
                         "config.overlap",
@@ -737,7 +741,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="4d397372b29e",
+            digest="6cf6c516bc36",
             applies="E + 1 > 16384",
             preferred="True",
             knobs=(
@@ -785,7 +789,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -807,8 +811,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + float(P * 4) +"
                 " (0.0 + float(min(N * P, P * N) * 2))) / rate.memory, estimate.part25, estimate.part29,"
-                " estimate.part33, estimate.part34) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part25 + estimate.part29 + estimate.part33 + estimate.part34))"
+                " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part3) * (0.0 + log2(float(estimate.part15))) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part28 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
+                " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part29 + estimate.part33))"
             ),
             terms=(
                 ("launch.elements", "tile.p * tile.n * tile.k"),
@@ -824,7 +833,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
                 ("estimate.part10", "1.0 * estimate.part5 * estimate.part9 * 2.0"),
                 ("estimate.part11", "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.y)"),
-                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
+                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
                 (
                     "estimate.part13",
                     (
@@ -962,43 +971,33 @@ DESCRIPTION = runtime.Description(
                         " (2.0 / estimate.part31) + 1.0 * (0.0 / estimate.part31)"
                     ),
                 ),
-                (
-                    "estimate.part33",
-                    (
-                        "(estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
-                        " (0.0 + float(estimate.part3) * (0.0 + log2(float(estimate.part15))) + 0.0) *"
-                        " fitted.nest_shuffle_latency + estimate.part28 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
-                        " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part34", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part33", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.columns", "N"),
             ),
@@ -1055,7 +1054,10 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n, N)",
                         "tile.p",
                         "config.stages",
-                        "gcd(16, N, stride2.y) if gcd(16, N, stride2.y) < 16 else 1",
+                        (
+                            "0 if stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, stride2.y)"
+                            " if gcd(16, N, stride2.y) < 16 else 1"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "tile.k",

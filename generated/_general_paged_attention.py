@@ -2100,4 +2100,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="f17ecde9e04f")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="85d1a20c32bf")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="f17ecde9e04f",
+    digest="85d1a20c32bf",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d8fcf9475c49",
+            digest="0e2935d987bf",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -195,14 +195,26 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part87, 1.0), 0.0) +"
                 " (estimate.part88 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " (0.0 + float(min(estimate.part86, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part124,"
-                " estimate.part132, estimate.part135, estimate.part136) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part124 + estimate.part132 + estimate.part135 + estimate.part136)"
-                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part137))"
-                " / rate.clock + overlapped(fitted.nest_dram *"
-                " (estimate.part85 + (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory,"
-                " estimate.part152, estimate.part159, estimate.part161, estimate.part162) + fitted.nest_not_overlapped"
-                " * (0.0 + estimate.part152 + estimate.part159 + estimate.part161 + estimate.part162)"
-                " if split.j > 1 and with_lse else 0.0)"
+                " estimate.part132, (estimate.part133 *"
+                " (estimate.part134 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part111))) +"
+                " log2(float(min(estimate.part79, estimate.part111))) +"
+                " log2(float(min(estimate.part79, estimate.part111))))) * fitted.nest_shuffle_latency +"
+                " estimate.part131 * max(float(estimate.part80) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part123) + max(estimate.part133 * estimate.part134 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part135) + fitted.nest_not_overlapped *"
+                " (estimate.part124 + estimate.part132 + estimate.part135) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part136)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part85 +"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part151,"
+                " estimate.part158, (estimate.part159 *"
+                " (estimate.part134 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part144))) +"
+                " log2(float(min(estimate.part79, estimate.part144))))) * fitted.nest_shuffle_latency +"
+                " estimate.part157 * max(float(estimate.part136) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part150) + max(estimate.part159 * estimate.part134 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part160) + fitted.nest_not_overlapped *"
+                " (estimate.part151 + estimate.part158 + estimate.part160) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -944,155 +956,136 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part134", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part135", "float(estimate.part89) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part136", "fit(8, estimate.part79 * fit(N, config.merge) // 1024)"),
+                ("estimate.part137", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part138", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part139", "1.0 * estimate.part138 * (estimate.part92 / estimate.part92)"),
+                ("estimate.part140", "estimate.part139 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part141", "max(estimate.part103, min(estimate.part104, fit(N, config.merge)))"),
                 (
-                    "estimate.part135",
+                    "estimate.part142",
                     (
-                        "(estimate.part133 * (estimate.part134 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part111))) +"
-                        " log2(float(min(estimate.part79, estimate.part111))) +"
-                        " log2(float(min(estimate.part79, estimate.part111))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part131 * max(float(estimate.part80) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part123) + max(estimate.part133 * estimate.part134 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
+                        "max(min(estimate.part141, estimate.part79 * fit(N, config.merge) //"
+                        " (estimate.part136 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part136", "float(estimate.part89) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part137", "fit(8, estimate.part79 * fit(N, config.merge) // 1024)"),
-                ("estimate.part138", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part139", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part140", "1.0 * estimate.part139 * (estimate.part92 / estimate.part92)"),
-                ("estimate.part141", "estimate.part140 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part142", "max(estimate.part103, min(estimate.part104, fit(N, config.merge)))"),
                 (
                     "estimate.part143",
                     (
-                        "max(min(estimate.part142, estimate.part79 * fit(N, config.merge) //"
-                        " (estimate.part137 * gpu.warp_size)), 1)"
+                        "cdiv(fit(N, config.merge), min(estimate.part136 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part142)))"
                     ),
                 ),
+                ("estimate.part144", "cdiv(estimate.part136 * gpu.warp_size * estimate.part142, fit(N, config.merge))"),
+                ("estimate.part145", "estimate.part143 * cdiv(1, min(1, estimate.part144))"),
                 (
-                    "estimate.part144",
-                    (
-                        "cdiv(fit(N, config.merge), min(estimate.part137 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part143)))"
-                    ),
+                    "estimate.part146",
+                    "estimate.part145 * cdiv(estimate.part79, min(estimate.part79, estimate.part144))",
                 ),
-                ("estimate.part145", "cdiv(estimate.part137 * gpu.warp_size * estimate.part143, fit(N, config.merge))"),
-                ("estimate.part146", "estimate.part144 * cdiv(1, min(1, estimate.part145))"),
+                ("estimate.part147", "max(estimate.part115, min(estimate.part116, fit(N, config.merge)))"),
                 (
-                    "estimate.part147",
-                    "estimate.part146 * cdiv(estimate.part79, min(estimate.part79, estimate.part145))",
-                ),
-                ("estimate.part148", "max(estimate.part115, min(estimate.part116, fit(N, config.merge)))"),
-                (
-                    "estimate.part149",
+                    "estimate.part148",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part142 > 1 else fitted.nest_scalar_registers) * float(estimate.part147) +"
-                        " (1.0 if estimate.part148 > 1 else fitted.nest_scalar_registers) * float(estimate.part147) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part147, estimate.part146))) + 1.0"
+                        " (1.0 if estimate.part141 > 1 else fitted.nest_scalar_registers) * float(estimate.part146) +"
+                        " (1.0 if estimate.part147 > 1 else fitted.nest_scalar_registers) * float(estimate.part146) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part146, estimate.part145))) + 1.0"
                     ),
+                ),
+                (
+                    "estimate.part149",
+                    "min(min(estimate.part148, 255.0), rate.registers / float(estimate.part136 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part150",
-                    "min(min(estimate.part149, 255.0), rate.registers / float(estimate.part137 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part151",
                     (
-                        "(0.0 + 1.0 * (estimate.part91 + estimate.part141 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part139 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part139 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part141 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part97, estimate.part139 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part139 >= float(stride2.partial_sum)"
+                        "(0.0 + 1.0 * (estimate.part91 + estimate.part140 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part138 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part138 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part140 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part97, estimate.part138 *"
+                        " (estimate.part92 / estimate.part92 if estimate.part138 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part140 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (estimate.part139 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, estimate.part92 / estimate.part92 if stride2.lse == 1 else 1.0),"
-                        " estimate.part139 * (estimate.part92 / estimate.part92"
-                        " if estimate.part139 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " estimate.part138 * (estimate.part92 / estimate.part92"
+                        " if estimate.part138 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part149 - estimate.part150) * float(estimate.part137 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part148 - estimate.part149) * float(estimate.part136 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part152", "float(cdiv(estimate.part138, gpu.sms)) * estimate.part151 / rate.clock"),
-                ("estimate.part153", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part154", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part151", "float(cdiv(estimate.part137, gpu.sms)) * estimate.part150 / rate.clock"),
+                ("estimate.part152", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part153", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part155",
+                    "estimate.part154",
                     (
-                        "max(min(min(1 if estimate.part153 < 16 else estimate.part153, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part154 < 16 else estimate.part154, 16, 4)"
+                        "max(min(min(1 if estimate.part152 < 16 else estimate.part152, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part153 < 16 else estimate.part153, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
+                    "estimate.part155",
+                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part142, fit(N, config.merge)))",
+                ),
+                (
                     "estimate.part156",
-                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part143, fit(N, config.merge)))",
+                    (
+                        "float(estimate.part145) * (fitted.nest_shuffle * log2(float(estimate.part155)) +"
+                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part144) > estimate.part155"
+                        " else 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part157",
                     (
-                        "float(estimate.part146) * (fitted.nest_shuffle * log2(float(estimate.part156)) +"
-                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part145) > estimate.part156"
-                        " else 0.0))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part143 + 1 + estimate.part145 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part146 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part125 + fitted.nest_access * float(cdiv(estimate.part146, estimate.part141)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part146, estimate.part147)) +"
+                        " (0.0 if min(estimate.part147, cdiv(fit(N, config.merge) * estimate.part79, estimate.part136"
+                        " * gpu.warp_size)) == estimate.part142"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part146))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part145, estimate.part154)) +"
+                        " (0.0 if min(estimate.part154, cdiv(fit(N, config.merge), estimate.part136 * gpu.warp_size))"
+                        " == estimate.part142 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part145))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part156 + estimate.part156) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part158",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part144 + 1 + estimate.part146 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part147 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part125 + fitted.nest_access * float(cdiv(estimate.part147, estimate.part142)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part147, estimate.part148)) +"
-                        " (0.0 if min(estimate.part148, cdiv(fit(N, config.merge) * estimate.part79, estimate.part137"
-                        " * gpu.warp_size)) == estimate.part143"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part147))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part146, estimate.part155)) +"
-                        " (0.0 if min(estimate.part155, cdiv(fit(N, config.merge), estimate.part137 * gpu.warp_size))"
-                        " == estimate.part143 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part146))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part157 + estimate.part157) + 0.0))"
+                        "float(cdiv(estimate.part137, gpu.sms) * estimate.part136 * gpu.warp_size) * estimate.part157"
+                        " / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part159",
                     (
-                        "float(cdiv(estimate.part138, gpu.sms) * estimate.part137 * gpu.warp_size) * estimate.part158"
-                        " / rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part137, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part149, rate.threads) /"
+                        " float(estimate.part136 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part140 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part160",
-                    (
-                        "max(float(cdiv(estimate.part138, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part150, rate.threads) /"
-                        " float(estimate.part137 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part141 + estimate.part141), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part161",
-                    (
-                        "(estimate.part160 * (estimate.part134 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part145))) +"
-                        " log2(float(min(estimate.part79, estimate.part145))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part158 * max(float(estimate.part137) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part151) + max(estimate.part160 * estimate.part134 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part162", "float(estimate.part138) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part160", "float(estimate.part137) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -1111,26 +1104,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.stream_bias_latency", "338.0"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "G + R + P + S + B + W"),
                 ("invariance.columns", "N"),
             ),
@@ -1229,9 +1218,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1456,7 +1447,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="eac3545b7f23",
+            digest="f1f993a828c7",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1525,7 +1516,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1549,412 +1540,420 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0 * estimate.part52, 1.0), 0.0)) +"
+                " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part51, 1.0), 0.0)) +"
+                " (estimate.part53 + 1.0 * estimate.part53 *"
+                " max(1.0 - estimate.part1 / max(estimate.part53 * estimate.part51, 1.0), 0.0)) +"
                 " (estimate.part54 + 1.0 * estimate.part54 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54 * estimate.part52, 1.0), 0.0))"
-                " + (estimate.part55 + 1.0 * estimate.part55 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55 * estimate.part52, 1.0), 0.0)"
-                " if given.k_scales else 0.0) + (estimate.part56 + 1.0 * estimate.part56 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part56 * estimate.part52, 1.0), 0.0))"
-                " + (estimate.part57 + 1.0 * estimate.part57 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part57 * estimate.part52, 1.0), 0.0)"
-                " if given.bias else 0.0) + estimate.part58 + (estimate.part55 if given.v_scales else 0.0) +"
-                " (estimate.part59 + 1.0 * estimate.part59 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part59 * estimate.part52, 1.0), 0.0)"
-                " if given.span else 0.0) + (estimate.part60 if given.sink else 0.0) +"
-                " (float(4) if given.v_scale else 0.0) + (estimate.part61 if given.first else 0.0) +"
-                " (estimate.part61 if given.is_causal else 0.0) + estimate.part61 +"
-                " float(min(B + 1 + B + 1, B + 1) * 4) + (estimate.part61 if given.prefix else 0.0) +"
-                " (float(4) if given.k_scale else 0.0) + (estimate.part62 if given.slope else 0.0) +"
+                " max(1.0 - estimate.part1 / max(estimate.part54 * estimate.part51, 1.0), 0.0) if given.k_scales"
+                " else 0.0) + (estimate.part55 + 1.0 * estimate.part55 *"
+                " max(1.0 - estimate.part1 / max(estimate.part55 * estimate.part51, 1.0), 0.0)) +"
+                " (estimate.part56 + 1.0 * estimate.part56 *"
+                " max(1.0 - estimate.part1 / max(estimate.part56 * estimate.part51, 1.0), 0.0) if given.bias else 0.0)"
+                " + estimate.part57 + (estimate.part54 if given.v_scales else 0.0) +"
+                " (estimate.part58 + 1.0 * estimate.part58 *"
+                " max(1.0 - estimate.part1 / max(estimate.part58 * estimate.part51, 1.0), 0.0) if given.span else 0.0)"
+                " + (estimate.part59 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (estimate.part60 if given.first else 0.0) + (estimate.part60 if given.is_causal else 0.0) +"
+                " estimate.part60 + float(min(B + 1 + B + 1, B + 1) * 4) + (estimate.part60 if given.prefix else 0.0)"
+                " + (float(4) if given.k_scale else 0.0) + (estimate.part61 if given.slope else 0.0) +"
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * bytes_of(T)) +"
-                " (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part79, estimate.part104,"
-                " estimate.part110, estimate.part111) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part79 + estimate.part104 + estimate.part110 + estimate.part111))"
+                " (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part78, estimate.part104,"
+                " (estimate.part105 * (estimate.part108 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part63) * (0.0 + log2(float(estimate.part11))) + estimate.part69 *"
+                " (estimate.part109 + log2(float(estimate.part16))) + 0.0 + 0.0 + estimate.part73 *"
+                " (0.0 + log2(float(estimate.part11))) + float(estimate.part62) * estimate.part109 + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part103 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
+                " max(estimate.part105 * estimate.part108 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part110) + fitted.nest_not_overlapped *"
+                " (estimate.part78 + estimate.part104 + estimate.part110))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j)"),
                 ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * bytes_of(T))"),
                 (
                     "estimate.part1",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
                 ),
                 (
                     "estimate.part2",
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
+                ),
+                (
+                    "estimate.part3",
                     (
                         "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
                         " if given.bias else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part3", "estimate.part2 if estimate.part2 < 16 else 1"),
-                ("estimate.part4", "gcd(16, stride3.q, stride1.q, G * R)"),
+                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
+                ("estimate.part5", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
-                    "estimate.part5",
+                    "estimate.part6",
                     (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.q, stride1.q) < 16"
+                        "max(min(min(estimate.part4 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t), min(min(estimate.part3 if estimate.part4 < 16"
-                        " else estimate.part4, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part3 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else 1, tile.t), min(min(estimate.part4 if estimate.part5 < 16"
+                        " else estimate.part5, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part4 if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
                         " else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part6",
+                    "estimate.part7",
                     (
-                        "max(min(estimate.part5, max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e *"
+                        "max(min(estimate.part6, max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e *"
                         " tile.j) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part7",
+                    "estimate.part8",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.t * tile.j"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.t * tile.j"
                         " * tile.d)))"
                     ),
                 ),
-                ("estimate.part8", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
+                ("estimate.part9", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
                 (
-                    "estimate.part9",
+                    "estimate.part10",
                     (
-                        "min(min(1 if estimate.part8 < 16 else estimate.part8, 16, 4) if stride1.slope == 1"
+                        "min(min(1 if estimate.part9 < 16 else estimate.part9, 16, 4) if stride1.slope == 1"
                         " else 1, tile.h)"
                     ),
                 ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part6))"),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))"),
                 (
-                    "estimate.part11",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.j * tile.d)))",
+                    "estimate.part12",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.d)))",
                 ),
-                ("estimate.part12", "cdiv(tile.d, estimate.part10) * estimate.part11 * estimate.part7"),
-                ("estimate.part13", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                ("estimate.part13", "cdiv(tile.d, estimate.part11) * estimate.part12 * estimate.part8"),
+                ("estimate.part14", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
-                        "min(min(estimate.part3 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(C))"
+                        "min(min(estimate.part4 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
                         " if stride1.kc == 1 else 1, tile.d)"
                     ),
                 ),
-                ("estimate.part15", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.d))"),
-                ("estimate.part16", "cdiv(tile.d, estimate.part10) * cdiv(tile.j, estimate.part15)"),
-                ("estimate.part17", "float(cdiv(tile.j, estimate.part15) * estimate.part7)"),
-                ("estimate.part18", "gcd(16, stride1.bias if given.bias else 0)"),
-                ("estimate.part19", "gcd(16, stride2.bias if given.bias else 0)"),
+                ("estimate.part16", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d))"),
+                ("estimate.part17", "cdiv(tile.d, estimate.part11) * cdiv(tile.j, estimate.part16)"),
+                ("estimate.part18", "float(cdiv(tile.j, estimate.part16) * estimate.part8)"),
+                ("estimate.part19", "gcd(16, stride1.bias if given.bias else 0)"),
+                ("estimate.part20", "gcd(16, stride2.bias if given.bias else 0)"),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
-                        "max(min(min(estimate.part3 if estimate.part18 < 16 else estimate.part18, gcd(16, -1), 4)"
+                        "max(min(min(estimate.part4 if estimate.part19 < 16 else estimate.part19, gcd(16, -1), 4)"
                         " if stride2.bias == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if estimate.part19 < 16 else estimate.part19, gcd(16, -1, 1), 4)"
+                        " min(min(estimate.part4 if estimate.part20 < 16 else estimate.part20, gcd(16, -1, 1), 4)"
                         " if stride1.bias == 1 else 1, tile.j))"
                     ),
                 ),
-                ("estimate.part21", "float(cdiv(tile.j, estimate.part15) * estimate.part11)"),
+                ("estimate.part22", "float(cdiv(tile.j, estimate.part16) * estimate.part12)"),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     (
-                        "0.0 + (fitted.nest_scalar_registers * estimate.part17 if given.k_scales else 0.0) +"
-                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part15)) +"
-                        " ((1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part21"
+                        "0.0 + (fitted.nest_scalar_registers * estimate.part18 if given.k_scales else 0.0) +"
+                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part16)) +"
+                        " ((1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * estimate.part22"
                         " if given.bias else 0.0)"
                     ),
                 ),
-                ("estimate.part23", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                ("estimate.part24", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
                 (
-                    "estimate.part24",
+                    "estimate.part25",
                     (
-                        "min(min(estimate.part3 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(C))"
+                        "min(min(estimate.part4 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
                         " if stride1.vc == 1 else 1, tile.e)"
                     ),
                 ),
                 (
-                    "estimate.part25",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.j)))",
+                    "estimate.part26",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j)))",
                 ),
-                ("estimate.part26", "cdiv(tile.j, estimate.part15) * estimate.part25 * estimate.part7"),
-                ("estimate.part27", "cdiv(tile.j, estimate.part15) * estimate.part11 * estimate.part7"),
+                ("estimate.part27", "cdiv(tile.j, estimate.part16) * estimate.part26 * estimate.part8"),
                 (
                     "estimate.part28",
-                    "cdiv(tile.j, estimate.part15) * estimate.part25 * estimate.part11 * estimate.part7",
-                ),
-                (
-                    "estimate.part29",
                     (
-                        "max(cdiv(tile.j, estimate.part15) * estimate.part7, cdiv(tile.j, estimate.part15),"
-                        " cdiv(tile.j, estimate.part15) * estimate.part11)"
+                        "max(cdiv(tile.j, estimate.part16) * estimate.part8, cdiv(tile.j, estimate.part16),"
+                        " cdiv(tile.j, estimate.part16) * estimate.part12)"
                     ),
                 ),
-                ("estimate.part30", "min(4 if stride2.span == 1 else 1, tile.t)"),
-                ("estimate.part31", "gcd(16, stride1.span if given.span else 0)"),
+                ("estimate.part29", "min(4 if stride2.span == 1 else 1, tile.t)"),
+                ("estimate.part30", "gcd(16, stride1.span if given.span else 0)"),
+                (
+                    "estimate.part31",
+                    (
+                        "min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride2.span == 1"
+                        " else 1, tile.t)"
+                    ),
+                ),
                 (
                     "estimate.part32",
                     (
-                        "min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride2.span == 1"
-                        " else 1, tile.t)"
+                        "0.0 + ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) if given.span else 0.0) +"
+                        " ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) * float(estimate.part12)"
+                        " if given.span else 0.0) + 0.0"
                     ),
                 ),
                 (
                     "estimate.part33",
                     (
-                        "0.0 + ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) if given.span else 0.0) +"
-                        " ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part11)"
-                        " if given.span else 0.0) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part7) if given.sink else 0.0) +"
+                        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8) if given.sink else 0.0) +"
                         " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
                         " (fitted.nest_scalar_registers * 1.0 if given.first else 0.0) +"
                         " (fitted.nest_scalar_registers * 1.0 if given.is_causal else 0.0) +"
                         " fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
                         " (fitted.nest_scalar_registers * 1.0 if given.prefix else 0.0) +"
                         " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part7)"
+                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
                         " if given.slope else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part7, 1))) +"
-                        " max(max(max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12) +"
-                        " (float(bytes_of(C)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16 * estimate.part7) +"
-                        " float(estimate.part16 * estimate.part11 * estimate.part7) + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part16 * estimate.part7)), estimate.part22 +"
-                        " (float(bytes_of(C)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (fitted.nest_scalar_registers * estimate.part17"
-                        " if given.v_scales else 0.0) + float(estimate.part27 + estimate.part28 + estimate.part27) +"
-                        " fitted.nest_registers * float(max(estimate.part29, estimate.part26))), estimate.part33 +"
-                        " fitted.nest_registers * float(max(estimate.part11, estimate.part25 * estimate.part11 *"
-                        " estimate.part7))), 0.0 + fitted.nest_registers * 1.0), estimate.part22 +"
-                        " float(estimate.part27 + estimate.part27) + fitted.nest_registers * float(estimate.part29)),"
-                        " estimate.part33 + fitted.nest_registers *"
-                        " float(max(estimate.part11, estimate.part11 * estimate.part7)))"
+                        " * float(max(estimate.part8, 1))) +"
+                        " max(max(max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13) +"
+                        " (float(bytes_of(C)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17 * estimate.part8) +"
+                        " float(estimate.part17 * estimate.part12 * estimate.part8) + fitted.nest_registers *"
+                        " float(max(estimate.part13, estimate.part17 * estimate.part8)), estimate.part23 +"
+                        " (float(bytes_of(C)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27) + (fitted.nest_scalar_registers * estimate.part18"
+                        " if given.v_scales else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part28, estimate.part27))), estimate.part32 + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part26 * estimate.part12 * estimate.part8))), 0.0 +"
+                        " fitted.nest_registers * 1.0), estimate.part23 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part28)), estimate.part32 + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part12 * estimate.part8)))"
                     ),
                 ),
                 (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part34",
+                    "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
-                ("estimate.part36", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part37", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part38", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part39", "float(estimate.part38) / float(cdiv(estimate.part38, tile.t))"),
-                ("estimate.part40", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part41", "1.0 * estimate.part37 * estimate.part39 * estimate.part40 * float(bytes_of(T))"),
-                ("estimate.part42", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part43", "1.0 * estimate.part37 * estimate.part42 * estimate.part40 * float(bytes_of(C))"),
-                ("estimate.part44", "1.0 * estimate.part42 * estimate.part40 * 4.0"),
-                ("estimate.part45", "1.0 * estimate.part42 * estimate.part39 * 4.0"),
+                ("estimate.part35", "config.stages if estimate.part7 > 1 else 1"),
+                ("estimate.part36", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part37", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part38", "float(estimate.part37) / float(cdiv(estimate.part37, tile.t))"),
+                ("estimate.part39", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part40", "1.0 * estimate.part36 * estimate.part38 * estimate.part39 * float(bytes_of(T))"),
+                ("estimate.part41", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part42", "1.0 * estimate.part36 * estimate.part41 * estimate.part39 * float(bytes_of(C))"),
+                ("estimate.part43", "1.0 * estimate.part41 * estimate.part39 * 4.0"),
+                ("estimate.part44", "1.0 * estimate.part41 * estimate.part38 * 4.0"),
                 (
-                    "estimate.part46",
+                    "estimate.part45",
                     (
-                        "0.0 + (estimate.part44 if given.k_scales else 0.0) + 1.0 * estimate.part42 * 4.0 +"
-                        " (estimate.part45 if given.bias else 0.0)"
+                        "0.0 + (estimate.part43 if given.k_scales else 0.0) + 1.0 * estimate.part41 * 4.0 +"
+                        " (estimate.part44 if given.bias else 0.0)"
                     ),
                 ),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part48", "1.0 * estimate.part42 * estimate.part47 * estimate.part40 * float(bytes_of(C))"),
-                ("estimate.part49", "1.0 * estimate.part39 * 4.0 if given.span else 0.0"),
+                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part47", "1.0 * estimate.part41 * estimate.part46 * estimate.part39 * float(bytes_of(C))"),
+                ("estimate.part48", "1.0 * estimate.part38 * 4.0 if given.span else 0.0"),
                 (
-                    "estimate.part50",
+                    "estimate.part49",
                     (
-                        "max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+                        "max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(max(float(estimate.part36 - 1) *"
-                        " (0.0 + estimate.part41 + estimate.part43), 0.0 *"
-                        " (estimate.part46 + estimate.part48 + (estimate.part44 if given.v_scales else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part49 + estimate.part49)), 0.0), 0.0 * estimate.part46), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part40 * 4.0 if given.sink else 0.0) +"
+                        " max(max(max(max(max(max(float(estimate.part35 - 1) *"
+                        " (0.0 + estimate.part40 + estimate.part42), 0.0 *"
+                        " (estimate.part45 + estimate.part47 + (estimate.part43 if given.v_scales else 0.0))), 0.0 *"
+                        " (0.0 + estimate.part48 + estimate.part48)), 0.0), 0.0 * estimate.part45), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part39 * 4.0 if given.sink else 0.0) +"
                         " (4.0 if given.v_scale else 0.0) + (4.0 if given.first else 0.0) +"
                         " (4.0 if given.is_causal else 0.0) + 4.0 + 4.0 + (4.0 if given.prefix else 0.0) +"
-                        " (4.0 if given.k_scale else 0.0) + (1.0 * estimate.part40 * 4.0 if given.slope else 0.0) +"
+                        " (4.0 if given.k_scale else 0.0) + (1.0 * estimate.part39 * 4.0 if given.slope else 0.0) +"
                         " 4.0)), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part51", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part52", "min(estimate.part50 / float(cdiv(estimate.part51, gpu.sms)), 1.0)"),
-                ("estimate.part53", "G * R * (B + 1)"),
-                ("estimate.part54", "float(min(estimate.part53 * 128 * D, P * S * G * D) * bytes_of(C))"),
-                ("estimate.part55", "float(min(estimate.part53 * 128, P * S * G) * 4)"),
-                ("estimate.part56", "float(min((B + 1) * 128, B * W) * 4)"),
-                ("estimate.part57", "float(min((B + 1) * N * 128, drafts * drafts) * 4)"),
-                ("estimate.part58", "float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C))"),
-                ("estimate.part59", "float(min(N + N, N * 2) * 4)"),
-                ("estimate.part60", "float(G * R * 4)"),
-                ("estimate.part61", "float(min(B + 1, B) * 4)"),
-                ("estimate.part62", "float(min(estimate.part53, B * G * R) * 4)"),
-                ("estimate.part63", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part64", "cdiv(E, tile.e) * estimate.part63 * cdiv(128, tile.j)"),
-                ("estimate.part65", "float(estimate.part64 * cdiv(D, tile.d))"),
+                ("estimate.part50", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
+                ("estimate.part51", "min(estimate.part49 / float(cdiv(estimate.part50, gpu.sms)), 1.0)"),
+                ("estimate.part52", "G * R * (B + 1)"),
+                ("estimate.part53", "float(min(estimate.part52 * 128 * D, P * S * G * D) * bytes_of(C))"),
+                ("estimate.part54", "float(min(estimate.part52 * 128, P * S * G) * 4)"),
+                ("estimate.part55", "float(min((B + 1) * 128, B * W) * 4)"),
+                ("estimate.part56", "float(min((B + 1) * N * 128, drafts * drafts) * 4)"),
+                ("estimate.part57", "float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C))"),
+                ("estimate.part58", "float(min(N + N, N * 2) * 4)"),
+                ("estimate.part59", "float(G * R * 4)"),
+                ("estimate.part60", "float(min(B + 1, B) * 4)"),
+                ("estimate.part61", "float(min(estimate.part52, B * G * R) * 4)"),
+                ("estimate.part62", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part63", "cdiv(E, tile.e) * estimate.part62 * cdiv(128, tile.j)"),
+                ("estimate.part64", "float(estimate.part63 * cdiv(D, tile.d))"),
+                (
+                    "estimate.part65",
+                    (
+                        "0.0 + estimate.part40 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part38 if stride3.q == 1 else 1.0), estimate.part39 *"
+                        " (estimate.part38 if estimate.part39 >= float(stride3.q) else 1.0) if stride2.q == 1"
+                        " else 1.0), estimate.part36 * (estimate.part39 if estimate.part36 >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.kc == 1 else 1.0) *"
+                        " float(bytes_of(C)))) * (fitted.nest_l1_hit"
+                        " if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part66",
-                    (
-                        "0.0 + estimate.part41 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part39 if stride3.q == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part39 if estimate.part40 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), estimate.part37 * (estimate.part40 if estimate.part37 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part37 if stride1.kc == 1 else 1.0) *"
-                        " float(bytes_of(C)))) * (fitted.nest_l1_hit"
-                        " if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
+                    "estimate.part43 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 / 4.0) * 4.0))",
                 ),
+                ("estimate.part67", "fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part67",
-                    "estimate.part44 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40 / 4.0) * 4.0))",
-                ),
-                ("estimate.part68", "fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part69",
+                    "estimate.part68",
                     (
-                        "0.0 + (estimate.part67 if given.k_scales else 0.0) * estimate.part68 / 1.0 + 1.0 *"
-                        " estimate.part42 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part39 if stride2.bias == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part39 if estimate.part42 >= float(stride2.bias) else 1.0)"
+                        "0.0 + (estimate.part66 if given.k_scales else 0.0) * estimate.part67 / 1.0 + 1.0 *"
+                        " estimate.part41 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part44 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part38 if stride2.bias == 1 else 1.0), estimate.part41 *"
+                        " (estimate.part38 if estimate.part41 >= float(stride2.bias) else 1.0)"
                         " if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part70", "float(cdiv(E, tile.e) * estimate.part63)"),
+                ("estimate.part69", "float(cdiv(E, tile.e) * estimate.part62)"),
+                (
+                    "estimate.part70",
+                    (
+                        "1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part38 if stride2.span == 1 else 1.0) * 4.0)) if given.span else 0.0"
+                    ),
+                ),
                 (
                     "estimate.part71",
                     (
-                        "1.0 * estimate.part39 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part39 if stride2.span == 1 else 1.0) * 4.0)) if given.span else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "0.0 + estimate.part71 * (fitted.nest_l1_hit"
+                        "0.0 + estimate.part70 * (fitted.nest_l1_hit"
                         " if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part71 * fitted.nest_l1_hit / 1.0"
+                        " estimate.part70 * fitted.nest_l1_hit / 1.0"
                     ),
                 ),
-                ("estimate.part73", "estimate.part63 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part74", "float(estimate.part63 * cdiv(128, tile.j))"),
-                ("estimate.part75", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part76", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part77", "fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part72", "estimate.part62 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part73", "float(estimate.part62 * cdiv(128, tile.j))"),
+                ("estimate.part74", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part75", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part76", "fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part78",
+                    "estimate.part77",
                     (
-                        "(0.0 + estimate.part65 * estimate.part66 + float(estimate.part64) *"
-                        " (estimate.part69 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part47 if stride1.vc == 1 else 1.0) *"
+                        "(0.0 + estimate.part64 * estimate.part65 + float(estimate.part63) *"
+                        " (estimate.part68 + estimate.part47 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part46 if stride1.vc == 1 else 1.0) *"
                         " float(bytes_of(C)))) * (fitted.nest_l1_hit"
-                        " if estimate.part58 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part67 if given.v_scales else 0.0) * estimate.part68 / 1.0) + estimate.part70 *"
-                        " (estimate.part72 + 1.0 * estimate.part47 * estimate.part39 * estimate.part40 *"
+                        " if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part66 if given.v_scales else 0.0) * estimate.part67 / 1.0) + estimate.part69 *"
+                        " (estimate.part71 + 1.0 * estimate.part46 * estimate.part38 * estimate.part39 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part39 if stride3.o == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part39 if estimate.part40 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part47 * (estimate.part40 if estimate.part47 >= float(stride2.o)"
-                        " else 1.0) if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + float(estimate.part73)"
-                        " * estimate.part66 + estimate.part74 * estimate.part69 + float(estimate.part63) *"
-                        " (estimate.part72 + (1.0 * estimate.part39 * estimate.part40 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part40 if stride2.lse == 1 else 1.0),"
-                        " estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride2.lse) else 1.0)"
+                        " (max(max(max(1.0, estimate.part38 if stride3.o == 1 else 1.0), estimate.part39 *"
+                        " (estimate.part38 if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part46 * (estimate.part39 if estimate.part46 >= float(stride2.o)"
+                        " else 1.0) if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + float(estimate.part72)"
+                        " * estimate.part65 + estimate.part73 * estimate.part68 + float(estimate.part62) *"
+                        " (estimate.part71 + (1.0 * estimate.part38 * estimate.part39 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39 if stride2.lse == 1 else 1.0),"
+                        " estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part40 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40 if stride1.sink == 1 else 1.0) *"
+                        " (0.0 + (1.0 * estimate.part39 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 if stride1.sink == 1 else 1.0) *"
                         " 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part75 if given.v_scale else 0.0) * estimate.part76 / 1.0 +"
-                        " (estimate.part75 if given.first else 0.0) * estimate.part77 / 1.0 +"
-                        " (estimate.part75 if given.is_causal else 0.0) * estimate.part77 / 1.0 + estimate.part75 *"
-                        " estimate.part77 / 1.0 + estimate.part75 * fitted.nest_l1_hit / 1.0 +"
-                        " (estimate.part75 if given.prefix else 0.0) * estimate.part77 / 1.0 +"
-                        " (estimate.part75 if given.k_scale else 0.0) * estimate.part76 / 1.0 +"
-                        " (1.0 * estimate.part40 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part40 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part75 * (fitted.nest_l1_hit"
+                        " (fitted.nest_l1_hit if estimate.part59 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part74 if given.v_scale else 0.0) * estimate.part75 / 1.0 +"
+                        " (estimate.part74 if given.first else 0.0) * estimate.part76 / 1.0 +"
+                        " (estimate.part74 if given.is_causal else 0.0) * estimate.part76 / 1.0 + estimate.part74 *"
+                        " estimate.part76 / 1.0 + estimate.part74 * fitted.nest_l1_hit / 1.0 +"
+                        " (estimate.part74 if given.prefix else 0.0) * estimate.part76 / 1.0 +"
+                        " (estimate.part74 if given.k_scale else 0.0) * estimate.part75 / 1.0 +"
+                        " (1.0 * estimate.part39 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part39 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part74 * (fitted.nest_l1_hit"
                         " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part34 - estimate.part35) *"
+                        " fitted.nest_spill_bytes * ((estimate.part33 - estimate.part34) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part64 * cdiv(D, tile.d), estimate.part64, cdiv(E, tile.e) *"
-                        " estimate.part63, cdiv(E, tile.e), estimate.part73, estimate.part63 * cdiv(128, tile.j),"
-                        " estimate.part63, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part63 * cdiv(D, tile.d), estimate.part63, cdiv(E, tile.e) *"
+                        " estimate.part62, cdiv(E, tile.e), estimate.part72, estimate.part62 * cdiv(128, tile.j),"
+                        " estimate.part62, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part79", "float(cdiv(estimate.part51, gpu.sms)) * estimate.part78 / rate.clock"),
-                ("estimate.part80", "0 < E or with_lse or 0 < E and given.sink"),
+                ("estimate.part78", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part77 / rate.clock"),
+                ("estimate.part79", "0 < E or with_lse or 0 < E and given.sink"),
                 (
-                    "estimate.part81",
+                    "estimate.part80",
                     (
-                        "fitted.nest_issue * float(estimate.part16 * estimate.part11 * estimate.part7 *"
-                        " (3 if estimate.part80 else 0) + estimate.part12 + estimate.part16 * estimate.part7 *"
-                        " (2 if estimate.part80 else 0)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part5)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part7, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16 * estimate.part7))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))"
+                        "fitted.nest_issue * float(estimate.part17 * estimate.part12 * estimate.part8 *"
+                        " (3 if estimate.part79 else 0) + estimate.part13 + estimate.part17 * estimate.part8 *"
+                        " (2 if estimate.part79 else 0)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part6)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part8, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17 * estimate.part8))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))"
                     ),
                 ),
-                ("estimate.part82", "estimate.part80 and given.slope and alibi != 'abs'"),
-                ("estimate.part83", "1 if estimate.part80 and given.k_scales else 0"),
+                ("estimate.part81", "estimate.part79 and given.slope and alibi != 'abs'"),
+                ("estimate.part82", "cdiv(tile.j, estimate.part16) * estimate.part12 * estimate.part8"),
+                ("estimate.part83", "1 if estimate.part79 and given.k_scales else 0"),
                 (
                     "estimate.part84",
                     (
-                        "cdiv(tile.j, estimate.part15) * (9 + (41 if estimate.part80 else 0)) +"
-                        " cdiv(tile.j, estimate.part15) * estimate.part11 *"
-                        " (19 + (3 if estimate.part80 else 0) + (1 if estimate.part80 and given.chunk else 0) +"
-                        " (1 if estimate.part80 and given.slope else 0) + (1 if estimate.part82 else 0) +"
-                        " (8 if estimate.part82 and alibi != 'signed' else 0)) + estimate.part27 *"
-                        " ((5 if estimate.part80 else 0) + (1 if estimate.part80 and given.bias else 0) +"
-                        " (2 if estimate.part80 and given.slope else 0) + (29 if estimate.part80 and given.cap else 0)"
+                        "cdiv(tile.j, estimate.part16) * (9 + (41 if estimate.part79 else 0)) +"
+                        " cdiv(tile.j, estimate.part16) * estimate.part12 *"
+                        " (19 + (3 if estimate.part79 else 0) + (1 if estimate.part79 and given.chunk else 0) +"
+                        " (1 if estimate.part79 and given.slope else 0) + (1 if estimate.part81 else 0) +"
+                        " (8 if estimate.part81 and alibi != 'signed' else 0)) + estimate.part82 *"
+                        " ((5 if estimate.part79 else 0) + (1 if estimate.part79 and given.bias else 0) +"
+                        " (2 if estimate.part79 and given.slope else 0) + (29 if estimate.part79 and given.cap else 0)"
                         " + estimate.part83 + 10)"
                     ),
                 ),
-                ("estimate.part85", "1 if estimate.part80 and given.v_scales else 0"),
+                ("estimate.part85", "1 if estimate.part79 and given.v_scales else 0"),
                 (
                     "estimate.part86",
                     (
-                        "(fitted.nest_access * estimate.part17 +"
+                        "(fitted.nest_access * estimate.part18 +"
                         " (0.0 if min(1, cdiv(tile.j * tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part87",
                     (
                         "0.0 + (estimate.part86 if given.k_scales else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part15)) +"
+                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
                         " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part15))))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part15) * estimate.part11,"
-                        " estimate.part20)) + (0.0 if min(estimate.part20,"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16))))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part16) * estimate.part12,"
+                        " estimate.part21)) + (0.0 if min(estimate.part21,"
                         " cdiv(tile.j * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0"
                         " if given.bias else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part88",
                     (
-                        "0.0 + float(estimate.part27) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part10 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part6)) else 0.0))"
+                        "0.0 + float(estimate.part82) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part11 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0))"
                     ),
                 ),
-                ("estimate.part89", "estimate.part11 * (11 + (23 if estimate.part80 and given.chunk else 0))"),
-                ("estimate.part90", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
+                ("estimate.part89", "estimate.part12 * (11 + (23 if estimate.part79 and given.chunk else 0))"),
+                ("estimate.part90", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
                 (
                     "estimate.part91",
                     (
-                        "0.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        "0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part90)) / 1.0 if given.span else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        " ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part31)) +"
+                        " (0.0 if min(estimate.part31, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part90)) / 1.0 if given.span else 0.0)"
                     ),
                 ),
@@ -1962,25 +1961,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part93",
                     (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.o, stride1.o) < 16"
+                        "max(min(min(estimate.part4 if gcd(16, stride2.o, stride1.o) < 16"
                         " else gcd(16, stride2.o, stride1.o), 16, 16 // bytes_of(T)) if stride3.o == 1"
-                        " else 1, tile.t), min(min(estimate.part3 if estimate.part92 < 16"
+                        " else 1, tile.t), min(min(estimate.part4 if estimate.part92 < 16"
                         " else estimate.part92, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part3 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " min(min(estimate.part4 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part94", "float(estimate.part25 * estimate.part11 * estimate.part7)"),
-                ("estimate.part95", "min(tile.j, cdiv(gpu.warp_size * estimate.part6, tile.d))"),
+                ("estimate.part94", "float(estimate.part26 * estimate.part12 * estimate.part8)"),
+                ("estimate.part95", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.d))"),
                 (
                     "estimate.part96",
                     (
                         "fitted.nest_shuffle * log2(float(estimate.part95)) +"
-                        " (fitted.nest_across_warps if estimate.part15 > estimate.part95 else 0.0)"
+                        " (fitted.nest_across_warps if estimate.part16 > estimate.part95 else 0.0)"
                     ),
                 ),
-                ("estimate.part97", "float(estimate.part11 * estimate.part7) * estimate.part96"),
+                ("estimate.part97", "float(estimate.part12 * estimate.part8) * estimate.part96"),
                 ("estimate.part98", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
                 ("estimate.part99", "gcd(16, stride2.lse if with_lse else 0)"),
                 (
@@ -1991,7 +1990,7 @@ DESCRIPTION = runtime.Description(
                         " if stride1.lse == 1 else 1, tile.t))"
                     ),
                 ),
-                ("estimate.part101", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part7)"),
+                ("estimate.part101", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
                 (
                     "estimate.part102",
                     (
@@ -2002,116 +2001,106 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part103",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part65 * estimate.part81 + float(estimate.part64) *"
-                        " (fitted.nest_issue * float(estimate.part84 + cdiv(tile.j, estimate.part15) * estimate.part7"
-                        " * (estimate.part83 + estimate.part85) + estimate.part26 *"
-                        " ((4 if estimate.part80 else 0) + estimate.part85) + estimate.part28 * 8) +"
-                        " (estimate.part87 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26))) / 1.0 + (estimate.part86 if given.v_scales else 0.0)) +"
-                        " estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part70 *"
-                        " (fitted.nest_issue * float(estimate.part89 + estimate.part25 * estimate.part11 *"
-                        " estimate.part7 * 11 + estimate.part11 * estimate.part7 *"
+                        "fitted.nest_prologue + (0.0 + estimate.part64 * estimate.part80 + float(estimate.part63) *"
+                        " (fitted.nest_issue * float(estimate.part84 + cdiv(tile.j, estimate.part16) * estimate.part8"
+                        " * (estimate.part83 + estimate.part85) + estimate.part27 *"
+                        " ((4 if estimate.part79 else 0) + estimate.part85) + cdiv(tile.j, estimate.part16) *"
+                        " estimate.part26 * estimate.part12 * estimate.part8 * 8) +"
+                        " (estimate.part87 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
+                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part27))) / 1.0 + (estimate.part86 if given.v_scales else 0.0)) +"
+                        " estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part69 *"
+                        " (fitted.nest_issue * float(estimate.part89 + estimate.part26 * estimate.part12 *"
+                        " estimate.part8 * 11 + estimate.part12 * estimate.part8 *"
                         " (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) +"
                         " (estimate.part91 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part25 * estimate.part11 * estimate.part7, estimate.part93)) +"
+                        " float(cdiv(estimate.part26 * estimate.part12 * estimate.part8, estimate.part93)) +"
                         " (0.0 if min(estimate.part93, cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part6 else fitted.nest_conversion + fitted.nest_converted * estimate.part94)) /"
+                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted * estimate.part94)) /"
                         " 1.0) + (0.0 + estimate.part97 + estimate.part94 * estimate.part96 + estimate.part97) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part73) * estimate.part81 + estimate.part74 *"
-                        " (fitted.nest_issue * float(estimate.part84 + cdiv(tile.j, estimate.part15) * estimate.part7"
+                        " float(estimate.part72) * estimate.part80 + estimate.part73 *"
+                        " (fitted.nest_issue * float(estimate.part84 + cdiv(tile.j, estimate.part16) * estimate.part8"
                         " * estimate.part83) + estimate.part87 + estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part63) * (fitted.nest_issue *"
-                        " float(estimate.part89 + estimate.part11 * estimate.part7 * ((2 if with_lse else 0) + 21)) +"
+                        " float(estimate.part62) * (fitted.nest_issue *"
+                        " float(estimate.part89 + estimate.part12 * estimate.part8 * ((2 if with_lse else 0) + 21)) +"
                         " (estimate.part91 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part11 * estimate.part7, estimate.part100)) +"
+                        " float(cdiv(estimate.part12 * estimate.part8, estimate.part100)) +"
                         " (0.0 if min(estimate.part100, cdiv(tile.t * tile.h, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part7))) / 1.0 if with_lse else 0.0)) +"
+                        " float(estimate.part12 * estimate.part8))) / 1.0 if with_lse else 0.0)) +"
                         " (0.0 + estimate.part97 + estimate.part97) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(17 + estimate.part7 * (2 + (20 if estimate.part80 else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part1)) +"
-                        " (0.0 if min(estimate.part1, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " (fitted.nest_issue * float(17 + estimate.part8 * (2 + (20 if estimate.part79 else 0))) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
+                        " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part101)) / 1.0 if given.sink else 0.0) +"
                         " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
                         " (estimate.part102 if given.first else 0.0) + (estimate.part102 if given.is_causal else 0.0)"
                         " + estimate.part102 + estimate.part102 + (estimate.part102 if given.prefix else 0.0) +"
                         " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part10)) +"
+                        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part101)) / 1.0 if given.slope else 0.0) + estimate.part102) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part104",
                     (
-                        "float(cdiv(estimate.part51, gpu.sms) * config.warps * gpu.warp_size) * estimate.part103 /"
+                        "float(cdiv(estimate.part50, gpu.sms) * config.warps * gpu.warp_size) * estimate.part103 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part105",
                     (
-                        "max(float(cdiv(estimate.part51, gpu.sms)) / estimate.part50,"
+                        "max(float(cdiv(estimate.part50, gpu.sms)) / estimate.part49,"
                         " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
                     ),
                 ),
-                ("estimate.part106", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))"),
+                ("estimate.part106", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))"),
                 ("estimate.part107", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part108",
                     (
-                        "0.0 + estimate.part65 * estimate.part106 + float(estimate.part64) * (3.0 / estimate.part107)"
-                        " + estimate.part70 * (2.0 / estimate.part107) + float(cdiv(E, tile.e)) *"
-                        " (0.0 / estimate.part107) + float(estimate.part73) * estimate.part106 + estimate.part74 *"
-                        " (3.0 / estimate.part107) + float(estimate.part63) * (2.0 / estimate.part107) + 1.0 *"
+                        "0.0 + estimate.part64 * estimate.part106 + float(estimate.part63) * (3.0 / estimate.part107)"
+                        " + estimate.part69 * (2.0 / estimate.part107) + float(cdiv(E, tile.e)) *"
+                        " (0.0 / estimate.part107) + float(estimate.part72) * estimate.part106 + estimate.part73 *"
+                        " (3.0 / estimate.part107) + float(estimate.part62) * (2.0 / estimate.part107) + 1.0 *"
                         " (1.0 / estimate.part107)"
                     ),
                 ),
-                ("estimate.part109", "0.0 + log2(float(estimate.part15)) + log2(float(estimate.part15))"),
-                (
-                    "estimate.part110",
-                    (
-                        "(estimate.part105 * (estimate.part108 * fitted.nest_memory_latency +"
-                        " (0.0 + float(estimate.part64) * (0.0 + log2(float(estimate.part10))) + estimate.part70 *"
-                        " (estimate.part109 + log2(float(estimate.part15))) + 0.0 + 0.0 + estimate.part74 *"
-                        " (0.0 + log2(float(estimate.part10))) + float(estimate.part63) * estimate.part109 + 0.0) *"
-                        " fitted.nest_shuffle_latency + estimate.part103 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
-                        " max(estimate.part105 * estimate.part108 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part111", "float(estimate.part51) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part109", "0.0 + log2(float(estimate.part16)) + log2(float(estimate.part16))"),
+                ("estimate.part110", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "G + R + P + S + B + W"),
                 ("invariance.columns", "N + E"),
             ),
@@ -2213,7 +2202,10 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "tile.t",
                         "config.stages",
-                        "gcd(16, E, stride3.o, stride2.o) if gcd(16, E, stride3.o, stride2.o) < 16 else 1",
+                        (
+                            "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
+                            " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "with_lse",

@@ -1735,4 +1735,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="8908123abea6")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="d4598b0b540c")

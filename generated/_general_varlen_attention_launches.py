@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="8908123abea6",
+    digest="d4598b0b540c",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d6c0993150cb",
+            digest="d204186ab5e5",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -190,14 +190,26 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (estimate.part56 + estimate.part58 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part58, 1.0), 0.0) +"
                 " (0.0 + float(min(estimate.part57, N * G * R * E) * 2))) / rate.memory, estimate.part90,"
-                " estimate.part98, estimate.part101, estimate.part102) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part90 + estimate.part98 + estimate.part101 + estimate.part102) if split.j > 1"
-                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part103)) / rate.clock +"
+                " estimate.part98, (estimate.part99 *"
+                " (estimate.part100 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part79))) +"
+                " log2(float(min(estimate.part50, estimate.part79))) +"
+                " log2(float(min(estimate.part50, estimate.part79))))) * fitted.nest_shuffle_latency + estimate.part97"
+                " * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
+                " max(estimate.part99 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part101) + fitted.nest_not_overlapped *"
+                " (estimate.part90 + estimate.part98 + estimate.part101) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part102)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part56 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part118,"
-                " estimate.part125, estimate.part127, estimate.part128) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part118 + estimate.part125 + estimate.part127 + estimate.part128) if split.j > 1"
-                " and with_lse else 0.0)"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part117,"
+                " estimate.part124, (estimate.part125 *"
+                " (estimate.part100 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part110))) +"
+                " log2(float(min(estimate.part50, estimate.part110))))) * fitted.nest_shuffle_latency +"
+                " estimate.part123 * max(float(estimate.part102) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part116) + max(estimate.part125 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part126) + fitted.nest_not_overlapped *"
+                " (estimate.part117 + estimate.part124 + estimate.part126) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -843,156 +855,137 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part100", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part101", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part102", "fit(8, estimate.part50 * fit(N, config.merge) // 1024)"),
+                ("estimate.part103", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part104", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part105", "1.0 * estimate.part104 * (estimate.part61 / estimate.part61)"),
+                ("estimate.part106", "estimate.part105 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part107", "max(estimate.part71, min(estimate.part72, fit(N, config.merge)))"),
                 (
-                    "estimate.part101",
+                    "estimate.part108",
                     (
-                        "(estimate.part99 * (estimate.part100 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part79))) +"
-                        " log2(float(min(estimate.part50, estimate.part79))) +"
-                        " log2(float(min(estimate.part50, estimate.part79))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part97 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part89) + max(estimate.part99 * estimate.part100 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
+                        "max(min(estimate.part107, estimate.part50 * fit(N, config.merge) //"
+                        " (estimate.part102 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part102", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part103", "fit(8, estimate.part50 * fit(N, config.merge) // 1024)"),
-                ("estimate.part104", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part105", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part106", "1.0 * estimate.part105 * (estimate.part61 / estimate.part61)"),
-                ("estimate.part107", "estimate.part106 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part108", "max(estimate.part71, min(estimate.part72, fit(N, config.merge)))"),
                 (
                     "estimate.part109",
                     (
-                        "max(min(estimate.part108, estimate.part50 * fit(N, config.merge) //"
-                        " (estimate.part103 * gpu.warp_size)), 1)"
+                        "cdiv(fit(N, config.merge), min(estimate.part102 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part108)))"
                     ),
                 ),
+                ("estimate.part110", "cdiv(estimate.part102 * gpu.warp_size * estimate.part108, fit(N, config.merge))"),
+                ("estimate.part111", "estimate.part109 * cdiv(1, min(1, estimate.part110))"),
                 (
-                    "estimate.part110",
-                    (
-                        "cdiv(fit(N, config.merge), min(estimate.part103 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part109)))"
-                    ),
+                    "estimate.part112",
+                    "estimate.part111 * cdiv(estimate.part50, min(estimate.part50, estimate.part110))",
                 ),
-                ("estimate.part111", "cdiv(estimate.part103 * gpu.warp_size * estimate.part109, fit(N, config.merge))"),
-                ("estimate.part112", "estimate.part110 * cdiv(1, min(1, estimate.part111))"),
+                ("estimate.part113", "max(estimate.part83, min(estimate.part84, fit(N, config.merge)))"),
                 (
-                    "estimate.part113",
-                    "estimate.part112 * cdiv(estimate.part50, min(estimate.part50, estimate.part111))",
-                ),
-                ("estimate.part114", "max(estimate.part83, min(estimate.part84, fit(N, config.merge)))"),
-                (
-                    "estimate.part115",
+                    "estimate.part114",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) * float(estimate.part113) +"
-                        " (1.0 if estimate.part114 > 1 else fitted.nest_scalar_registers) * float(estimate.part113) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part113, estimate.part112))) + 1.0"
+                        " (1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
+                        " (1.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part112, estimate.part111))) + 1.0"
                     ),
+                ),
+                (
+                    "estimate.part115",
+                    "min(min(estimate.part114, 255.0), rate.registers / float(estimate.part102 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part116",
-                    "min(min(estimate.part115, 255.0), rate.registers / float(estimate.part103 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part117",
                     (
-                        "(0.0 + 1.0 * (estimate.part60 + estimate.part107 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part105 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part105 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part107 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part66, estimate.part105 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part105 >= float(stride2.partial_sum)"
+                        "(0.0 + 1.0 * (estimate.part60 + estimate.part106 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part104 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part104 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part106 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part66, estimate.part104 *"
+                        " (estimate.part61 / estimate.part61 if estimate.part104 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (estimate.part105 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, estimate.part61 / estimate.part61 if stride2.lse == 1 else 1.0),"
-                        " estimate.part105 * (estimate.part61 / estimate.part61"
-                        " if estimate.part105 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " estimate.part104 * (estimate.part61 / estimate.part61"
+                        " if estimate.part104 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part115 - estimate.part116) * float(estimate.part103 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part114 - estimate.part115) * float(estimate.part102 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part118", "float(cdiv(estimate.part104, gpu.sms)) * estimate.part117 / rate.clock"),
-                ("estimate.part119", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part120", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part117", "float(cdiv(estimate.part103, gpu.sms)) * estimate.part116 / rate.clock"),
+                ("estimate.part118", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part119", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part121",
+                    "estimate.part120",
                     (
-                        "max(min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4)"
+                        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
+                    "estimate.part121",
+                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part108, fit(N, config.merge)))",
+                ),
+                (
                     "estimate.part122",
-                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part109, fit(N, config.merge)))",
+                    (
+                        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part121)) +"
+                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part110) > estimate.part121"
+                        " else 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part123",
                     (
-                        "float(estimate.part112) * (fitted.nest_shuffle * log2(float(estimate.part122)) +"
-                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part111) > estimate.part122"
-                        " else 0.0))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part109 + 1 + estimate.part111 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part112 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part91 + fitted.nest_access * float(cdiv(estimate.part112, estimate.part107)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part112, estimate.part113)) +"
+                        " (0.0 if min(estimate.part113, cdiv(fit(N, config.merge) * estimate.part50, estimate.part102"
+                        " * gpu.warp_size)) == estimate.part108"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part112))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part111, estimate.part120)) +"
+                        " (0.0 if min(estimate.part120, cdiv(fit(N, config.merge), estimate.part102 * gpu.warp_size))"
+                        " == estimate.part108 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part111))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part122 + estimate.part122) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part124",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part110 + 1 + estimate.part112 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part113 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part91 + fitted.nest_access * float(cdiv(estimate.part113, estimate.part108)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part113, estimate.part114)) +"
-                        " (0.0 if min(estimate.part114, cdiv(fit(N, config.merge) * estimate.part50, estimate.part103"
-                        " * gpu.warp_size)) == estimate.part109"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part113))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part112, estimate.part121)) +"
-                        " (0.0 if min(estimate.part121, cdiv(fit(N, config.merge), estimate.part103 * gpu.warp_size))"
-                        " == estimate.part109 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part112))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part123 + estimate.part123) + 0.0))"
+                        "float(cdiv(estimate.part103, gpu.sms) * estimate.part102 * gpu.warp_size) * estimate.part123"
+                        " / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part125",
                     (
-                        "float(cdiv(estimate.part104, gpu.sms) * estimate.part103 * gpu.warp_size) * estimate.part124"
-                        " / rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part103, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part115, rate.threads) /"
+                        " float(estimate.part102 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part106 + estimate.part106), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part126",
-                    (
-                        "max(float(cdiv(estimate.part104, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part116, rate.threads) /"
-                        " float(estimate.part103 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part107 + estimate.part107), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part127",
-                    (
-                        "(estimate.part126 * (estimate.part100 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part111))) +"
-                        " log2(float(min(estimate.part50, estimate.part111))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part124 * max(float(estimate.part103) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part117) + max(estimate.part126 * estimate.part100 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part128", "float(estimate.part104) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part126", "float(estimate.part103) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -1009,26 +1002,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N"),
             ),
@@ -1158,9 +1147,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1197,9 +1188,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
+                            " stride2.k_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1236,9 +1229,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
+                            " stride2.v_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
@@ -1433,7 +1428,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="af693eb73d52",
+            digest="801757cdd2ee",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -2074,9 +2069,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -2113,9 +2110,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
+                            " stride2.k_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -2152,9 +2151,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
+                            " stride2.v_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
@@ -2275,7 +2276,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="4a9a117be7a9",
+            digest="94ed601492a2",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2346,7 +2347,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -2370,239 +2371,249 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0 * estimate.part34, 1.0), 0.0)) +"
-                " (estimate.part35 + 1.0 * estimate.part35 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35 * estimate.part34, 1.0), 0.0))"
-                " + estimate.part36 + estimate.part37 + estimate.part37 + (estimate.part38 if given.slope else 0.0) +"
+                " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part33, 1.0), 0.0)) +"
+                " (estimate.part34 + 1.0 * estimate.part34 *"
+                " max(1.0 - estimate.part1 / max(estimate.part34 * estimate.part33, 1.0), 0.0)) + estimate.part35 +"
+                " estimate.part36 + estimate.part36 + (estimate.part37 if given.slope else 0.0) +"
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2) + (float(G * R * N * 4) if with_lse else 0.0)))"
-                " / rate.memory, estimate.part47, estimate.part63, estimate.part69, estimate.part70) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part47 + estimate.part63 + estimate.part69 +"
-                " estimate.part70))"
+                " / rate.memory, estimate.part46, estimate.part63,"
+                " (estimate.part64 * (estimate.part67 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part39) * (0.0 + log2(float(estimate.part10))) + estimate.part42 *"
+                " estimate.part68 + 0.0 + 0.0 + estimate.part57 * (0.0 + log2(float(estimate.part10))) +"
+                " float(estimate.part38) * estimate.part68 + 0.0) * fitted.nest_shuffle_latency + estimate.part62 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
+                " max(estimate.part64 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part69) + fitted.nest_not_overlapped *"
+                " (estimate.part46 + estimate.part63 + estimate.part69))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
                 ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * 2)"),
-                ("estimate.part1", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
                 (
-                    "estimate.part2",
+                    "estimate.part1",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part2", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
+                (
+                    "estimate.part3",
                     (
                         "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
                         " if given.slope else 0, stride3.v, stride2.v, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part3", "estimate.part2 if estimate.part2 < 16 else 1"),
+                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
                 (
-                    "estimate.part4",
+                    "estimate.part5",
                     (
-                        "min(min(estimate.part3 if estimate.part1 < 16 else estimate.part1, 16, 4)"
+                        "min(min(estimate.part4 if estimate.part2 < 16 else estimate.part2, 16, 4)"
                         " if stride1.slope == 1 else 1, tile.h)"
                     ),
                 ),
-                ("estimate.part5", "gcd(16, stride3.q, stride1.q, G * R)"),
+                ("estimate.part6", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
-                    "estimate.part6",
+                    "estimate.part7",
                     (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.q, stride1.q) < 16"
+                        "max(min(min(estimate.part4 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if estimate.part5 < 16 else estimate.part5, 16, 8)"
+                        " min(min(estimate.part4 if estimate.part6 < 16 else estimate.part6, 16, 8)"
                         " if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part3 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " min(min(estimate.part4 if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part7",
+                    "estimate.part8",
                     (
-                        "max(min(estimate.part6, max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h *"
+                        "max(min(estimate.part7, max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h *"
                         " tile.e) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part8",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d)))",
+                    "estimate.part9",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.d)))",
                 ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part8))"),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.h"
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.j * tile.h"
                         " * tile.d)))"
                     ),
                 ),
-                ("estimate.part11", "cdiv(tile.d, estimate.part9) * estimate.part8 * estimate.part10"),
+                ("estimate.part12", "cdiv(tile.d, estimate.part10) * estimate.part9 * estimate.part11"),
                 (
-                    "estimate.part12",
+                    "estimate.part13",
                     (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.k, stride1.k) < 16"
+                        "max(min(min(estimate.part4 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part3 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " min(min(estimate.part4 if gcd(16, stride3.k, stride2.k, D) < 16"
                         " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part13",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.d))",
+                    "estimate.part14",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.h * tile.d))",
                 ),
-                ("estimate.part14", "cdiv(tile.d, estimate.part9) * estimate.part8 * cdiv(tile.j, estimate.part13)"),
+                ("estimate.part15", "cdiv(tile.d, estimate.part10) * estimate.part9 * cdiv(tile.j, estimate.part14)"),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.v, stride1.v) < 16"
+                        "max(min(min(estimate.part4 if gcd(16, stride2.v, stride1.v) < 16"
                         " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part3 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " min(min(estimate.part4 if gcd(16, stride3.v, stride2.v, E) < 16"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))) * estimate.part8",
+                    "estimate.part17",
+                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))) * estimate.part9",
                 ),
-                ("estimate.part17", "float(estimate.part16 * cdiv(tile.j, estimate.part13))"),
-                ("estimate.part18", "estimate.part8 * cdiv(tile.j, estimate.part13) * estimate.part10"),
-                ("estimate.part19", "estimate.part16 * cdiv(tile.j, estimate.part13) * estimate.part10"),
+                ("estimate.part18", "float(estimate.part17 * cdiv(tile.j, estimate.part14))"),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
-                        " if given.slope else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part8))) +"
-                        " max(max(max(max(max(0.0 + (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + float(estimate.part14 * estimate.part10) + fitted.nest_registers *"
-                        " float(max(estimate.part11, estimate.part14)), 0.0 +"
-                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part17 +"
-                        " float(estimate.part18 + estimate.part19) + fitted.nest_registers * estimate.part17), 0.0 +"
-                        " fitted.nest_registers * float(estimate.part16 * estimate.part10)), 0.0 +"
-                        " fitted.nest_registers * 1.0), float(estimate.part18 + estimate.part18) +"
-                        " fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers *"
-                        " float(estimate.part8 * estimate.part10))"
+                        " ((1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
+                        " if given.slope else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part9))) +"
+                        " max(max(max(max(0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + float(estimate.part15 * estimate.part11) + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part15)), 0.0 +"
+                        " (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) * estimate.part18 + 0.0 +"
+                        " fitted.nest_registers * estimate.part18), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part17 * estimate.part11)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " fitted.nest_registers * float(estimate.part9 * estimate.part11))"
                     ),
                 ),
                 (
-                    "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
-                ("estimate.part22", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part23", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part24", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part25", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part26", "float(estimate.part25) / float(cdiv(estimate.part25, tile.t))"),
-                ("estimate.part27", "1.0 * estimate.part23 * estimate.part24 * estimate.part26 * 2.0"),
-                ("estimate.part28", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
-                ("estimate.part29", "1.0 * estimate.part23 * estimate.part24 * estimate.part28 * 2.0"),
-                ("estimate.part30", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part31", "1.0 * estimate.part30 * estimate.part24 * estimate.part28 * 2.0"),
+                ("estimate.part21", "config.stages if estimate.part8 > 1 else 1"),
+                ("estimate.part22", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part23", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part24", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part25", "float(estimate.part24) / float(cdiv(estimate.part24, tile.t))"),
+                ("estimate.part26", "1.0 * estimate.part22 * estimate.part23 * estimate.part25 * 2.0"),
+                ("estimate.part27", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
+                ("estimate.part28", "1.0 * estimate.part22 * estimate.part23 * estimate.part27 * 2.0"),
+                ("estimate.part29", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part30", "1.0 * estimate.part29 * estimate.part23 * estimate.part27 * 2.0"),
                 (
-                    "estimate.part32",
+                    "estimate.part31",
                     (
-                        "max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
+                        "max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part22 - 1) * (0.0 + estimate.part27 + estimate.part29), 0.0"
-                        " * (0.0 + estimate.part31)), 0.0), 0.0 *"
-                        " (8.0 + (1.0 * estimate.part24 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
+                        " max(max(max(max(float(estimate.part21 - 1) * (0.0 + estimate.part26 + estimate.part28), 0.0"
+                        " * (0.0 + estimate.part30)), 0.0), 0.0 *"
+                        " (8.0 + (1.0 * estimate.part23 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part33", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1)"),
-                ("estimate.part34", "min(estimate.part32 / float(cdiv(estimate.part33, gpu.sms)), 1.0)"),
-                ("estimate.part35", "float(min(G * R * L * D, L * G * D) * 2)"),
-                ("estimate.part36", "float(min(G * R * E * L, L * G * E) * 2)"),
-                ("estimate.part37", "float((B + 1) * 4)"),
-                ("estimate.part38", "float(min(G * R * (B + 1), B * G * R) * 4)"),
-                ("estimate.part39", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part40", "cdiv(E, tile.e) * estimate.part39 * cdiv(L, tile.j)"),
-                ("estimate.part41", "float(estimate.part40 * cdiv(D, tile.d))"),
+                ("estimate.part32", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1)"),
+                ("estimate.part33", "min(estimate.part31 / float(cdiv(estimate.part32, gpu.sms)), 1.0)"),
+                ("estimate.part34", "float(min(G * R * L * D, L * G * D) * 2)"),
+                ("estimate.part35", "float(min(G * R * E * L, L * G * E) * 2)"),
+                ("estimate.part36", "float((B + 1) * 4)"),
+                ("estimate.part37", "float(min(G * R * (B + 1), B * G * R) * 4)"),
+                ("estimate.part38", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part39", "cdiv(E, tile.e) * estimate.part38 * cdiv(L, tile.j)"),
+                ("estimate.part40", "float(estimate.part39 * cdiv(D, tile.d))"),
                 (
-                    "estimate.part42",
+                    "estimate.part41",
                     (
-                        "0.0 + estimate.part27 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part26 if stride3.q == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part26 if estimate.part24 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), estimate.part23 * (estimate.part24 if estimate.part23 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part28 if stride3.k == 1 else 1.0),"
-                        " estimate.part23 if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        "0.0 + estimate.part26 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part25 if stride3.q == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part25 if estimate.part23 >= float(stride3.q) else 1.0) if stride2.q == 1"
+                        " else 1.0), estimate.part22 * (estimate.part23 if estimate.part22 >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part28 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part27 if stride3.k == 1 else 1.0),"
+                        " estimate.part22 if stride1.k == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part43", "float(cdiv(E, tile.e) * estimate.part39)"),
-                ("estimate.part44", "estimate.part39 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part45", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
+                ("estimate.part42", "float(cdiv(E, tile.e) * estimate.part38)"),
+                ("estimate.part43", "estimate.part38 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part44", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
                 (
-                    "estimate.part46",
+                    "estimate.part45",
                     (
-                        "(0.0 + estimate.part41 * estimate.part42 + float(estimate.part40) *"
-                        " (0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part28 if stride3.v == 1 else 1.0), estimate.part30"
+                        "(0.0 + estimate.part40 * estimate.part41 + float(estimate.part39) *"
+                        " (0.0 + estimate.part30 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part27 if stride3.v == 1 else 1.0), estimate.part29"
                         " if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " estimate.part43 * (0.0 + 1.0 * estimate.part30 * estimate.part24 * estimate.part26 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part26 if stride3.o == 1"
-                        " else 1.0), estimate.part24 * (estimate.part26 if estimate.part24 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part24 if estimate.part30 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + 0.0 + float(estimate.part44) * estimate.part42 + 0.0 +"
-                        " float(estimate.part39) * (0.0 +"
-                        " (1.0 * estimate.part24 * estimate.part26 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part24 if stride2.lse == 1 else 1.0),"
-                        " estimate.part26 * (estimate.part24 if estimate.part26 >= float(stride2.lse) else 1.0)"
+                        " (fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+                        " estimate.part42 * (0.0 + 1.0 * estimate.part29 * estimate.part23 * estimate.part25 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part25 if stride3.o == 1"
+                        " else 1.0), estimate.part23 * (estimate.part25 if estimate.part23 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part29 *"
+                        " (estimate.part23 if estimate.part29 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0))) + 0.0 + float(estimate.part43) * estimate.part41 + 0.0 +"
+                        " float(estimate.part38) * (0.0 +"
+                        " (1.0 * estimate.part23 * estimate.part25 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part23 if stride2.lse == 1 else 1.0),"
+                        " estimate.part25 * (estimate.part23 if estimate.part25 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + 1.0 *"
-                        " (0.0 + estimate.part45 + estimate.part45 +"
-                        " (1.0 * estimate.part24 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part24 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part20 - estimate.part21) *"
+                        " (0.0 + estimate.part44 + estimate.part44 +"
+                        " (1.0 * estimate.part23 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part23 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part40 * cdiv(D, tile.d), estimate.part40, cdiv(E, tile.e) *"
-                        " estimate.part39, cdiv(E, tile.e), estimate.part44, estimate.part39 * cdiv(L, tile.j),"
-                        " estimate.part39, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part39 * cdiv(D, tile.d), estimate.part39, cdiv(E, tile.e) *"
+                        " estimate.part38, cdiv(E, tile.e), estimate.part43, estimate.part38 * cdiv(L, tile.j),"
+                        " estimate.part38, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part47", "float(cdiv(estimate.part33, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part46", "float(cdiv(estimate.part32, gpu.sms)) * estimate.part45 / rate.clock"),
                 (
-                    "estimate.part48",
+                    "estimate.part47",
                     (
-                        "fitted.nest_issue * float(estimate.part14 * estimate.part10 * 3 + estimate.part11 +"
-                        " estimate.part14) + (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
-                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))"
+                        "fitted.nest_issue * float(estimate.part15 * estimate.part11 * 3 + estimate.part12 +"
+                        " estimate.part15) + (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part13)) +"
+                        " (0.0 if min(estimate.part13, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
+                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part15))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part21 > 1 else 0.0))"
                     ),
                 ),
-                ("estimate.part49", "cdiv(tile.j, estimate.part13) * estimate.part10 * 11"),
+                ("estimate.part48", "cdiv(tile.j, estimate.part14) * estimate.part11 * 11"),
+                ("estimate.part49", "estimate.part9 * cdiv(tile.j, estimate.part14) * estimate.part11"),
                 ("estimate.part50", "12 + (1 if given.slope else 0) + (29 if given.cap else 0)"),
                 (
                     "estimate.part51",
                     (
-                        "0.0 + float(estimate.part18) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0))"
+                        "0.0 + float(estimate.part49) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part8)))) +"
+                        " (fitted.nest_across_warps if estimate.part10 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part8)) else 0.0))"
                     ),
                 ),
                 ("estimate.part52", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
                     "estimate.part53",
                     (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.o, stride1.o) < 16"
+                        "max(min(min(estimate.part4 if gcd(16, stride2.o, stride1.o) < 16"
                         " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if estimate.part52 < 16 else estimate.part52, 16, 8)"
+                        " min(min(estimate.part4 if estimate.part52 < 16 else estimate.part52, 16, 8)"
                         " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part3 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " min(min(estimate.part4 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part54", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))"),
+                ("estimate.part54", "min(tile.j, cdiv(gpu.warp_size * estimate.part8, tile.h * tile.d))"),
                 (
                     "estimate.part55",
                     (
                         "fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part54 else 0.0)"
+                        " (fitted.nest_across_warps if estimate.part14 > estimate.part54 else 0.0)"
                     ),
                 ),
-                ("estimate.part56", "float(estimate.part8 * estimate.part10) * estimate.part55"),
-                ("estimate.part57", "float(estimate.part39 * cdiv(L, tile.j))"),
+                ("estimate.part56", "float(estimate.part9 * estimate.part11) * estimate.part55"),
+                ("estimate.part57", "float(estimate.part38 * cdiv(L, tile.j))"),
                 ("estimate.part58", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
                 ("estimate.part59", "gcd(16, stride2.lse if with_lse else 0)"),
                 (
@@ -2623,108 +2634,98 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part62",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part41 * estimate.part48 + float(estimate.part40) *"
-                        " (fitted.nest_issue * float(estimate.part49 + estimate.part18 * estimate.part50 +"
-                        " estimate.part16 * cdiv(tile.j, estimate.part13) + estimate.part19 * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.j, estimate.part13),"
-                        " estimate.part15)) + (0.0 if min(estimate.part15,"
-                        " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0) +"
-                        " estimate.part51 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part43 *"
-                        " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part16 * estimate.part10 * 10 +"
-                        " estimate.part8 * estimate.part10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part10, estimate.part53))"
+                        "fitted.nest_prologue + (0.0 + estimate.part40 * estimate.part47 + float(estimate.part39) *"
+                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 * estimate.part50 +"
+                        " estimate.part17 * cdiv(tile.j, estimate.part14) + estimate.part17 *"
+                        " cdiv(tile.j, estimate.part14) * estimate.part11 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.j, estimate.part14),"
+                        " estimate.part16)) + (0.0 if min(estimate.part16,"
+                        " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0) +"
+                        " estimate.part51 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part42 *"
+                        " (fitted.nest_issue * float(estimate.part11 * 4 + estimate.part17 * estimate.part11 * 10 +"
+                        " estimate.part9 * estimate.part11) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part11, estimate.part53))"
                         " + (0.0 if min(estimate.part53, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16 * estimate.part10))) / 1.0) +"
-                        " (0.0 + estimate.part56 + float(estimate.part16 * estimate.part10) * estimate.part55) +"
+                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17 * estimate.part11))) / 1.0) +"
+                        " (0.0 + estimate.part56 + float(estimate.part17 * estimate.part11) * estimate.part55) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part44) * estimate.part48 + estimate.part57 *"
-                        " (fitted.nest_issue * float(estimate.part49 + estimate.part18 *"
+                        " float(estimate.part43) * estimate.part47 + estimate.part57 *"
+                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 *"
                         " (estimate.part50 + (2 if with_lse else 0))) + 0.0 + estimate.part51 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part39) *"
-                        " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part8 * estimate.part10 *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part38) *"
+                        " (fitted.nest_issue * float(estimate.part11 * 4 + estimate.part9 * estimate.part11 *"
                         " (23 if with_lse else 0)) + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8 * estimate.part10, estimate.part60)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part9 * estimate.part11, estimate.part60)) +"
                         " (0.0 if min(estimate.part60, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8 * estimate.part10))) / 1.0 if with_lse else 0.0)) +"
+                        " float(estimate.part9 * estimate.part11))) / 1.0 if with_lse else 0.0)) +"
                         " (0.0 + estimate.part56 + estimate.part56) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(6 + estimate.part8 * 21) +"
+                        " (fitted.nest_issue * float(6 + estimate.part9 * 21) +"
                         " (0.0 + estimate.part61 + estimate.part61 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part4)) +"
-                        " (0.0 if min(estimate.part4, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8))) / 1.0"
+                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part5)) +"
+                        " (0.0 if min(estimate.part5, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9))) / 1.0"
                         " if given.slope else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part63",
                     (
-                        "float(cdiv(estimate.part33, gpu.sms) * config.warps * gpu.warp_size) * estimate.part62 /"
+                        "float(cdiv(estimate.part32, gpu.sms) * config.warps * gpu.warp_size) * estimate.part62 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part64",
                     (
-                        "max(float(cdiv(estimate.part33, gpu.sms)) / estimate.part32,"
+                        "max(float(cdiv(estimate.part32, gpu.sms)) / estimate.part31,"
                         " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
                     ),
                 ),
-                ("estimate.part65", "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))"),
+                ("estimate.part65", "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))"),
                 ("estimate.part66", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part67",
                     (
-                        "0.0 + estimate.part41 * estimate.part65 + float(estimate.part40) * (2.0 / estimate.part66) +"
-                        " estimate.part43 * (0.0 / estimate.part66) + float(cdiv(E, tile.e)) * (0.0 / estimate.part66)"
-                        " + float(estimate.part44) * estimate.part65 + estimate.part57 * (0.0 / estimate.part66) +"
-                        " float(estimate.part39) * (0.0 / estimate.part66) + 1.0 * (1.0 / estimate.part66)"
+                        "0.0 + estimate.part40 * estimate.part65 + float(estimate.part39) * (2.0 / estimate.part66) +"
+                        " estimate.part42 * (0.0 / estimate.part66) + float(cdiv(E, tile.e)) * (0.0 / estimate.part66)"
+                        " + float(estimate.part43) * estimate.part65 + estimate.part57 * (0.0 / estimate.part66) +"
+                        " float(estimate.part38) * (0.0 / estimate.part66) + 1.0 * (1.0 / estimate.part66)"
                     ),
                 ),
-                ("estimate.part68", "0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13))"),
-                (
-                    "estimate.part69",
-                    (
-                        "(estimate.part64 * (estimate.part67 * fitted.nest_memory_latency +"
-                        " (0.0 + float(estimate.part40) * (0.0 + log2(float(estimate.part9))) + estimate.part43 *"
-                        " estimate.part68 + 0.0 + 0.0 + estimate.part57 * (0.0 + log2(float(estimate.part9))) +"
-                        " float(estimate.part39) * estimate.part68 + 0.0) * fitted.nest_shuffle_latency +"
-                        " estimate.part62 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part46) + max(estimate.part64 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part70", "float(estimate.part33) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part68", "0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14))"),
+                ("estimate.part69", "float(estimate.part32) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N + E"),
             ),
@@ -2791,7 +2792,10 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "tile.t",
                         "config.stages",
-                        "gcd(16, E, stride3.o, stride2.o) if gcd(16, E, stride3.o, stride2.o) < 16 else 1",
+                        (
+                            "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
+                            " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "with_lse",

@@ -253,4 +253,4 @@ def group_quant_looped(
     tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="4840a250b13e")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="759e8c10860c")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant",
-    digest="4840a250b13e",
+    digest="759e8c10860c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="c4df11387119",
+            digest="98d474547bd2",
             preferred="M * (N / group) < 4 * gpu.sms and group > 8192",
             knobs=(
                 runtime.Knob(
@@ -81,7 +81,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -103,20 +103,33 @@ DESCRIPTION = runtime.Description(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(estimate.part1 * bytes_of(T)) +"
                 " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part2 * 4), 1.0), 0.0))) /"
-                " rate.memory, estimate.part25, estimate.part32, estimate.part38, estimate.part39) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part25 + estimate.part32 + estimate.part38 +"
-                " estimate.part39)) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part1 * bytes_of(T)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0)"
-                " + estimate.part41 + (0.0 + float(estimate.part1))) / rate.memory, estimate.part57, estimate.part61,"
-                " estimate.part64, estimate.part65) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part57 + estimate.part61 + estimate.part64 + estimate.part65)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part69) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 + (0.0 + float(M * (N / group) * 4))) /"
-                " rate.memory, estimate.part83, estimate.part88, estimate.part90, estimate.part91) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part83 + estimate.part88 + estimate.part90 +"
-                " estimate.part91))"
+                " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part26, estimate.part33,"
+                " (estimate.part35 * (estimate.part37 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)))) * fitted.nest_shuffle_latency + estimate.part32 *"
+                " estimate.part38 + estimate.part25) + max(estimate.part35 * estimate.part37 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part39) + fitted.nest_not_overlapped *"
+                " (estimate.part26 + estimate.part33 + estimate.part39)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + float(estimate.part1 * bytes_of(T)) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0) + estimate.part40 *"
+                " max(1.0 - estimate.part3 / max(estimate.part40, 1.0), 0.0) + (0.0 + float(estimate.part1))) /"
+                " rate.memory, estimate.part56, estimate.part60,"
+                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)))) * fitted.nest_shuffle_latency + estimate.part59 *"
+                " estimate.part38 + estimate.part55) + max(estimate.part61 * estimate.part62 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part63) + fitted.nest_not_overlapped *"
+                " (estimate.part56 + estimate.part60 + estimate.part63)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part67) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part40 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+                " (0.0 + float(M * (N / group) * 4))) / rate.memory, estimate.part81, estimate.part86,"
+                " (estimate.part87 * (estimate.part62 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part76)))) * fitted.nest_shuffle_latency + estimate.part85 *"
+                " max(estimate.part67 / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
+                " max(estimate.part87 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part88) + fitted.nest_not_overlapped *"
+                " (estimate.part81 + estimate.part86 + estimate.part88))"
             ),
             terms=(
                 ("stride3.partial_max", "M * (N / group) if split.i > 1 else 0"),
@@ -126,439 +139,421 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "min(M * (N / group) * group, M * N)"),
                 ("estimate.part2", "split.i * M * (N / group)"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
-                ("estimate.part4", "cdiv(estimate.part3 * tiles(split.i, 1), gpu.sms)"),
-                ("estimate.part5", "float(cdiv(cdiv(group, tile.i), split.i))"),
-                ("estimate.part6", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
-                ("estimate.part7", "float(max(N / group, 1))"),
-                ("estimate.part8", "estimate.part7 / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part8 * estimate.part9"),
                 (
-                    "estimate.part11",
+                    "estimate.part3",
                     (
-                        "0.0 + estimate.part10 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.x == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.x) else 1.0)"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
+                ("estimate.part5", "cdiv(estimate.part4 * tiles(split.i, 1), gpu.sms)"),
+                ("estimate.part6", "float(cdiv(cdiv(group, tile.i), split.i))"),
+                ("estimate.part7", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
+                ("estimate.part8", "float(max(N / group, 1))"),
+                ("estimate.part9", "estimate.part8 / float(cdiv(max(N / group, 1), tile.g))"),
+                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part11", "1.0 * estimate.part7 * estimate.part9 * estimate.part10"),
+                (
+                    "estimate.part12",
+                    (
+                        "0.0 + estimate.part11 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.x == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part10 if estimate.part7 >= float(stride2.x) else 1.0)"
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part12",
+                    "estimate.part13",
                     (
-                        "estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.partial_max) else 1.0)"
+                        "estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.partial_max) else 1.0)"
                         " if stride1.partial_max == 1 else 1.0"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part14", "gcd(16, group, stride2.x) if gcd(16, group, stride2.x) < 16 else 1"),
-                ("estimate.part15", "gcd(16, stride2.x, group) < 16"),
+                ("estimate.part14", "gcd(16, stride1.x, M) < 16"),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
-                        "max(min(min(estimate.part14 if estimate.part13"
+                        "max(0 if stride1.x == 1 and group > 0 and group % 2 == 1 else gcd(16, group, stride2.x)"
+                        " if gcd(16, group, stride2.x) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part16", "gcd(16, stride2.x, group) < 16"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part15 if estimate.part14"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if estimate.part15"
+                        " min(min(estimate.part15 if estimate.part16"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part17",
-                    "max(min(estimate.part16, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
                     "estimate.part18",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.i)))",
+                    "max(min(estimate.part17, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part19",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.g * tile.i)))",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i)))",
                 ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part17))"),
-                ("estimate.part21", "cdiv(tile.i, estimate.part20) * estimate.part18 * estimate.part19"),
                 (
-                    "estimate.part22",
+                    "estimate.part20",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.g * tile.i)))",
+                ),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part18))"),
+                ("estimate.part22", "cdiv(tile.i, estimate.part21) * estimate.part19 * estimate.part20"),
+                (
+                    "estimate.part23",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18 * estimate.part19)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + float(estimate.part21) + fitted.nest_registers *"
-                        " float(estimate.part21))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19 * estimate.part20)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22) + 0.0 + fitted.nest_registers * float(estimate.part22))"
                     ),
                 ),
-                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part24",
+                    "estimate.part25",
                     (
-                        "(0.0 + estimate.part5 * estimate.part11 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_max == 1"
-                        " else 1.0), estimate.part12) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
+                        "(0.0 + estimate.part6 * estimate.part12 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part13) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(group, tile.i), split.i), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part25", "float(estimate.part4) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "config.stages if estimate.part17 > 1 else 1"),
+                ("estimate.part26", "float(estimate.part5) * estimate.part25 / rate.clock"),
+                ("estimate.part27", "config.stages if estimate.part18 > 1 else 1"),
                 (
-                    "estimate.part27",
+                    "estimate.part28",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride1.partial_max, M) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, M), 16, 4)"
                         " if stride2.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part28", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
+                ("estimate.part29", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
                 (
-                    "estimate.part29",
-                    "min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.partial_max == 1 else 1",
+                    "estimate.part30",
+                    "min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.partial_max == 1 else 1",
                 ),
-                ("estimate.part30", "max(min(estimate.part27, tile.m), min(estimate.part29, tile.g))"),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (fitted.nest_issue * float(estimate.part21 * 4 + cdiv(tile.i, estimate.part20) *"
-                        " estimate.part18) + (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part16))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part30))"
-                        " + (0.0 if min(estimate.part30, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18 * estimate.part19))) / 1.0) +"
-                        " (0.0 + float(estimate.part18 * estimate.part19) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part17)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part17)) else 0.0))) + 0.0))"
-                    ),
-                ),
+                ("estimate.part31", "max(min(estimate.part28, tile.m), min(estimate.part30, tile.g))"),
                 (
                     "estimate.part32",
-                    "float(estimate.part4 * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes / rate.clock",
-                ),
-                ("estimate.part33", "0.0 + estimate.part10 * float(bytes_of(T))"),
-                (
-                    "estimate.part34",
                     (
-                        "max(float(estimate.part4) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part22, 255.0), estimate.part23), rate.threads) /"
+                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+                        " (fitted.nest_issue * float(estimate.part22 * 4 + cdiv(tile.i, estimate.part21) *"
+                        " estimate.part19) + (0.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part17))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part27 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part19) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part31))"
+                        " + (0.0 if min(estimate.part31, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part19 * estimate.part20))) / 1.0) +"
+                        " (0.0 + float(estimate.part19 * estimate.part20) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part18)))) +"
+                        " (fitted.nest_across_warps if estimate.part21 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part18)) else 0.0))) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    "float(estimate.part5 * config.warps * gpu.warp_size) * estimate.part32 / rate.lanes / rate.clock",
+                ),
+                ("estimate.part34", "0.0 + estimate.part11 * float(bytes_of(T))"),
+                (
+                    "estimate.part35",
+                    (
+                        "max(float(estimate.part5) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part23, 255.0), estimate.part24), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * estimate.part33, 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part27 - 1) * estimate.part34, 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part36", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part36",
+                    "estimate.part37",
                     (
-                        "0.0 + estimate.part5 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 * (0.0 / estimate.part35)"
+                        "0.0 + estimate.part6 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + 1.0 * (0.0 / estimate.part36)"
                     ),
                 ),
-                ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part38",
-                    (
-                        "(estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part31 * estimate.part37 + estimate.part24) +"
-                        " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part39", "float(estimate.part3 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part39", "float(estimate.part4 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part40", "float(min(M * (N / group) * split.i, estimate.part2) * 4)"),
+                ("estimate.part41", "cdiv(estimate.part4 * tiles(group, tile.i), gpu.sms)"),
+                ("estimate.part42", "1.0 * estimate.part9 * estimate.part10 * float(max(split.i, 1)) * 4.0"),
+                ("estimate.part43", "max(1.0, float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0)"),
                 (
-                    "estimate.part41",
+                    "estimate.part44",
                     (
-                        "estimate.part40 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0),"
-                        " 0.0)"
+                        "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
+                        " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16"
+                        " else 1, 1)"
                     ),
                 ),
-                ("estimate.part42", "cdiv(estimate.part3 * tiles(group, tile.i), gpu.sms)"),
-                ("estimate.part43", "1.0 * estimate.part8 * estimate.part9 * float(max(split.i, 1)) * 4.0"),
-                ("estimate.part44", "max(1.0, float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0)"),
                 (
                     "estimate.part45",
-                    "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
-                ),
-                (
-                    "estimate.part46",
                     (
-                        "max(min(min(estimate.part45 if estimate.part13"
+                        "max(min(min(estimate.part44 if estimate.part14"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if estimate.part15"
+                        " min(min(estimate.part44 if estimate.part16"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part46",
                     (
-                        "max(min(estimate.part46, max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m *"
+                        "max(min(estimate.part45, max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m *"
                         " tile.g) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
+                    "estimate.part47",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part46, tile.i)))",
+                ),
+                (
                     "estimate.part48",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.i)))",
+                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part46))) * estimate.part47",
                 ),
                 (
                     "estimate.part49",
-                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part47))) * estimate.part48",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part46, tile.g * tile.i)))",
                 ),
                 (
                     "estimate.part50",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.g * tile.i)))",
-                ),
-                (
-                    "estimate.part51",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.i) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.i), 16, 4)"
                         " if stride3.partial_max == 1 else 1, next_power_of_2(split.i))"
                     ),
                 ),
-                ("estimate.part52", "max(estimate.part51, min(estimate.part27, tile.m), min(estimate.part29, tile.g))"),
+                ("estimate.part51", "max(estimate.part50, min(estimate.part28, tile.m), min(estimate.part30, tile.g))"),
                 (
-                    "estimate.part53",
+                    "estimate.part52",
                     (
-                        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part47, tile.m *"
+                        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part46, tile.m *"
                         " tile.g))"
                     ),
                 ),
                 (
+                    "estimate.part53",
+                    "estimate.part47 * estimate.part49 * cdiv(next_power_of_2(split.i), estimate.part52)",
+                ),
+                (
                     "estimate.part54",
-                    "estimate.part48 * estimate.part50 * cdiv(next_power_of_2(split.i), estimate.part53)",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part45 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part48 * estimate.part49) +"
+                        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part48 * estimate.part49,"
+                        " estimate.part53))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part55",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49 * estimate.part50) +"
-                        " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part49 * estimate.part50,"
-                        " estimate.part54))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "(0.0 + 1.0 * (estimate.part11 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part9 *"
-                        " (float(max(split.i, 1)) if estimate.part9 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part12) * 4.0)) *"
+                        "(0.0 + 1.0 * (estimate.part12 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part43, estimate.part10 *"
+                        " (float(max(split.i, 1)) if estimate.part10 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part13) * 4.0)) *"
                         " (fitted.nest_l1_hit if estimate.part40 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part10 * 1.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.y == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part9 if estimate.part6 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
+                        " estimate.part11 * 1.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part10 if stride2.y == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part10 if estimate.part7 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
                         " * 1.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55 - min(min(estimate.part55, 255.0), estimate.part23)) *"
+                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part24)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part57", "float(estimate.part42) * estimate.part56 / rate.clock"),
+                ("estimate.part56", "float(estimate.part41) * estimate.part55 / rate.clock"),
                 (
-                    "estimate.part58",
+                    "estimate.part57",
                     (
-                        "max(min(min(estimate.part45 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+                        "max(min(min(estimate.part44 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
                         " if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if gcd(16, stride2.y, group) < 16"
+                        " min(min(estimate.part44 if gcd(16, stride2.y, group) < 16"
                         " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
                     ),
                 ),
                 (
+                    "estimate.part58",
+                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part46, tile.m * tile.g))",
+                ),
+                (
                     "estimate.part59",
-                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part47, tile.m * tile.g))",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part47 + estimate.part48 + estimate.part48 *"
+                        " estimate.part49 * 13 + estimate.part47 * estimate.part49 * 9 + estimate.part53 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48 * estimate.part49, estimate.part45))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part53))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part48 * estimate.part49, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
+                        " == estimate.part46 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part48 * estimate.part49))) / 1.0) +"
+                        " (0.0 + float(estimate.part47 * estimate.part49) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+                        " (fitted.nest_across_warps if estimate.part52 > estimate.part58 else 0.0))) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part60",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 + estimate.part49 *"
-                        " estimate.part50 * 13 + estimate.part48 * estimate.part50 * 9 + estimate.part54 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part46))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part54))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
-                        " == estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49 * estimate.part50))) / 1.0) +"
-                        " (0.0 + float(estimate.part48 * estimate.part50) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part59)) +"
-                        " (fitted.nest_across_warps if estimate.part53 > estimate.part59 else 0.0))) + 0.0))"
-                    ),
+                    "float(estimate.part41 * config.warps * gpu.warp_size) * estimate.part59 / rate.lanes / rate.clock",
                 ),
                 (
                     "estimate.part61",
-                    "float(estimate.part42 * config.warps * gpu.warp_size) * estimate.part60 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part62",
                     (
-                        "max(float(estimate.part42) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part55, 255.0), estimate.part23), rate.threads) /"
+                        "max(float(estimate.part41) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part54, 255.0), estimate.part24), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part33 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (estimate.part34 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part63", "0.0 + 1.0 * (1.0 / estimate.part35)"),
+                ("estimate.part62", "0.0 + 1.0 * (1.0 / estimate.part36)"),
+                ("estimate.part63", "float(estimate.part4 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part64", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
+                ("estimate.part65", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part64))"),
+                ("estimate.part66", "next_power_of_2(split.i) * estimate.part65 * estimate.part64"),
+                ("estimate.part67", "float(fit(8, estimate.part66 // 512))"),
+                ("estimate.part68", "tiles(M, estimate.part65) * tiles(N / group, estimate.part64)"),
+                ("estimate.part69", "estimate.part8 / float(cdiv(max(N / group, 1), estimate.part64))"),
+                ("estimate.part70", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part65))"),
+                ("estimate.part71", "1.0 * estimate.part69 * estimate.part70 * float(max(split.i, 1)) * 4.0"),
                 (
-                    "estimate.part64",
+                    "estimate.part72",
                     (
-                        "(estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part60 * estimate.part37 + estimate.part56) +"
-                        " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                        "max(estimate.part50, min(estimate.part28, estimate.part65),"
+                        " min(estimate.part30, estimate.part64))"
                     ),
                 ),
-                ("estimate.part65", "float(estimate.part3 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part66", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
-                ("estimate.part67", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part66))"),
-                ("estimate.part68", "next_power_of_2(split.i) * estimate.part67 * estimate.part66"),
-                ("estimate.part69", "float(fit(8, estimate.part68 // 512))"),
-                ("estimate.part70", "tiles(M, estimate.part67) * tiles(N / group, estimate.part66)"),
-                ("estimate.part71", "estimate.part7 / float(cdiv(max(N / group, 1), estimate.part66))"),
-                ("estimate.part72", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part67))"),
-                ("estimate.part73", "1.0 * estimate.part71 * estimate.part72 * float(max(split.i, 1)) * 4.0"),
+                ("estimate.part73", "fit(8, estimate.part66 // 512) * gpu.warp_size"),
+                ("estimate.part74", "max(min(estimate.part72, estimate.part66 // estimate.part73), 1)"),
                 (
-                    "estimate.part74",
+                    "estimate.part75",
                     (
-                        "max(estimate.part51, min(estimate.part27, estimate.part67),"
-                        " min(estimate.part29, estimate.part66))"
+                        "cdiv(estimate.part64, min(estimate.part73, cdiv(estimate.part64, estimate.part74))) *"
+                        " cdiv(estimate.part65, min(estimate.part65,"
+                        " cdiv(estimate.part73 * estimate.part74, estimate.part64)))"
                     ),
                 ),
-                ("estimate.part75", "fit(8, estimate.part68 // 512) * gpu.warp_size"),
-                ("estimate.part76", "max(min(estimate.part74, estimate.part68 // estimate.part75), 1)"),
                 (
-                    "estimate.part77",
+                    "estimate.part76",
                     (
-                        "cdiv(estimate.part66, min(estimate.part75, cdiv(estimate.part66, estimate.part76))) *"
-                        " cdiv(estimate.part67, min(estimate.part67,"
-                        " cdiv(estimate.part75 * estimate.part76, estimate.part66)))"
+                        "min(next_power_of_2(split.i), cdiv(estimate.part73 * estimate.part74, estimate.part65 *"
+                        " estimate.part64))"
                     ),
                 ),
+                ("estimate.part77", "estimate.part75 * cdiv(next_power_of_2(split.i), estimate.part76)"),
                 (
                     "estimate.part78",
                     (
-                        "min(next_power_of_2(split.i), cdiv(estimate.part75 * estimate.part76, estimate.part67 *"
-                        " estimate.part66))"
+                        "16.0 + (0.0 + (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part77) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part77, estimate.part75))) + 1.0"
                     ),
                 ),
-                ("estimate.part79", "estimate.part77 * cdiv(next_power_of_2(split.i), estimate.part78)"),
+                ("estimate.part79", "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part73))"),
                 (
                     "estimate.part80",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part79) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part79, estimate.part77))) + 1.0"
-                    ),
-                ),
-                ("estimate.part81", "min(min(estimate.part80, 255.0), rate.registers / float(estimate.part75))"),
-                (
-                    "estimate.part82",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part73 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part72 *"
-                        " (float(max(split.i, 1)) if estimate.part72 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part71 *"
-                        " (estimate.part72 if estimate.part71 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part71 *"
-                        " estimate.part72 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part72 if stride2.scale == 1 else 1.0), estimate.part71 *"
-                        " (estimate.part72 if estimate.part71 >= float(stride2.scale) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part71 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part43, estimate.part70 *"
+                        " (float(max(split.i, 1)) if estimate.part70 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part69 *"
+                        " (estimate.part70 if estimate.part69 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part69 *"
+                        " estimate.part70 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part70 if stride2.scale == 1 else 1.0), estimate.part69 *"
+                        " (estimate.part70 if estimate.part69 >= float(stride2.scale) else 1.0)"
                         " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part80 - estimate.part81) * float(estimate.part75) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part78 - estimate.part79) * float(estimate.part73) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part83", "float(cdiv(estimate.part70, gpu.sms)) * estimate.part82 / rate.clock"),
-                ("estimate.part84", "gcd(16, stride2.scale, N / group)"),
+                ("estimate.part81", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part80 / rate.clock"),
+                ("estimate.part82", "gcd(16, stride2.scale, N / group)"),
+                (
+                    "estimate.part83",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+                        " if stride2.scale == 1 else 1, estimate.part65),"
+                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4) if stride1.scale == 1"
+                        " else 1, estimate.part64))"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part74, estimate.part65 *"
+                        " estimate.part64))"
+                    ),
+                ),
                 (
                     "estimate.part85",
                     (
-                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
-                        " if stride2.scale == 1 else 1, estimate.part67),"
-                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4) if stride1.scale == 1"
-                        " else 1, estimate.part66))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part75 * 9 + estimate.part77 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part77, estimate.part72)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part83)) +"
+                        " (0.0 if min(estimate.part83, cdiv(estimate.part64 * estimate.part65, estimate.part73)) =="
+                        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part75))) / 1.0) +"
+                        " (0.0 + float(estimate.part75) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part84)) +"
+                        " (fitted.nest_across_warps if estimate.part76 > estimate.part84 else 0.0))) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part86",
                     (
-                        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part76, estimate.part67 *"
-                        " estimate.part66))"
+                        "float(cdiv(estimate.part68, gpu.sms) * estimate.part73) * estimate.part85 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
                     "estimate.part87",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part77 * 9 + estimate.part79 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part79, estimate.part74)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part77, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(estimate.part66 * estimate.part67, estimate.part75)) =="
-                        " estimate.part76 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part77))) / 1.0) +"
-                        " (0.0 + float(estimate.part77) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if estimate.part78 > estimate.part86 else 0.0))) + 0.0))"
+                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part79, rate.threads) / float(estimate.part73),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part71), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part88",
-                    (
-                        "float(cdiv(estimate.part70, gpu.sms) * estimate.part75) * estimate.part87 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "max(float(cdiv(estimate.part70, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part81, rate.threads) / float(estimate.part75),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part73), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "(estimate.part89 * (estimate.part63 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part78)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part87 * max(estimate.part69 / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part82) + max(estimate.part89 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part91", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part88", "float(estimate.part68) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
-                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
+                ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -598,7 +593,10 @@ DESCRIPTION = runtime.Description(
                         "tile.g",
                         "group",
                         "config.overlap",
-                        "gcd(16, group, stride2.x) if gcd(16, group, stride2.x) < 16 else 1",
+                        (
+                            "0 if stride1.x == 1 and group > 0 and group % 2 == 1 else gcd(16, group, stride2.x)"
+                            " if gcd(16, group, stride2.x) < 16 else 1"
+                        ),
                         "tile.i",
                         "cdiv(tile.i, 16)",
                         "tiles(group, tile.i) == split.i",
@@ -628,7 +626,11 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.i, group)",
                         "next_power_of_2(split.i)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                        (
+                            "0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
+                            " else gcd(16, group, stride2.x, stride2.y)"
+                            " if gcd(16, group, stride2.x, stride2.y) < 16 else 1"
+                        ),
                         "cdiv(tile.i, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(Q)",
@@ -673,7 +675,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="8d33e4993a6d",
+            digest="58207dbe7d04",
             preferred="next_power_of_2(group) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -739,8 +741,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) +"
                 " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part15,"
-                " estimate.part21, estimate.part24, estimate.part25) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part15 + estimate.part21 + estimate.part24 + estimate.part25))"
+                " estimate.part21, (estimate.part22 *"
+                " (estimate.part23 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)))) *"
+                " fitted.nest_shuffle_latency + estimate.part20 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14) +"
+                " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part24) + fitted.nest_not_overlapped *"
+                " (estimate.part15 + estimate.part21 + estimate.part24))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
@@ -751,7 +758,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "1.0 * float(max(group, 1)) * estimate.part2 * estimate.part3"),
                 (
                     "estimate.part5",
-                    "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                    (
+                        "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
+                        " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16"
+                        " else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part6",
@@ -883,40 +894,30 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part24",
-                    (
-                        "(estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part14) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part25", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part24", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -959,7 +960,11 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(group) >= 1024 and divides(64, group) else next_power_of_2(group)"
                         ),
                         "config.overlap",
-                        "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                        (
+                            "0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
+                            " else gcd(16, group, stride2.x, stride2.y)"
+                            " if gcd(16, group, stride2.x, stride2.y) < 16 else 1"
+                        ),
                         "cdiv(next_power_of_2(group), 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(Q)",
@@ -970,7 +975,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ecaa368e7883",
+            digest="643b5850effc",
             preferred="group > 8192",
             knobs=(
                 runtime.Knob(
@@ -1012,7 +1017,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1038,19 +1043,29 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (float(estimate.part0 * bytes_of(T)) + 1.0 * float(estimate.part0 * bytes_of(T)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
                 " max(float(estimate.part0 * bytes_of(T)) *"
-                " min(estimate.part16 / float(cdiv(estimate.part17, gpu.sms)), 1.0), 1.0), 0.0)) +"
-                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part20,"
-                " estimate.part27, estimate.part31, estimate.part32) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part20 + estimate.part27 + estimate.part31 + estimate.part32))"
+                " min(estimate.part15 / float(cdiv(estimate.part16, gpu.sms)), 1.0), 1.0), 0.0)) +"
+                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part19,"
+                " estimate.part26, (estimate.part27 *"
+                " (estimate.part29 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) *"
+                " fitted.nest_shuffle_latency + estimate.part25 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
+                " max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part30) + fitted.nest_not_overlapped *"
+                " (estimate.part19 + estimate.part26 + estimate.part30))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
                 ("estimate.part0", "min(M * (N / group) * group, M * N)"),
                 (
                     "estimate.part1",
-                    "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                    (
+                        "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
+                        " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16"
+                        " else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part2",
@@ -1079,71 +1094,64 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part8",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part7)"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part4 * estimate.part5)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part7) + 0.0 + fitted.nest_registers * float(estimate.part7))"
                     ),
                 ),
                 (
                     "estimate.part9",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part4 * estimate.part5)) +"
-                        " max(estimate.part8 + float(estimate.part7) + fitted.nest_registers * float(estimate.part7),"
-                        " estimate.part8 + 0.0 + fitted.nest_registers * float(estimate.part7))"
-                    ),
+                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
+                ("estimate.part10", "config.stages if estimate.part3 > 1 else 1"),
+                ("estimate.part11", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
+                ("estimate.part12", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
+                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part14", "1.0 * estimate.part11 * estimate.part12 * estimate.part13"),
                 (
-                    "estimate.part10",
-                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part11", "config.stages if estimate.part3 > 1 else 1"),
-                ("estimate.part12", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
-                ("estimate.part13", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part14", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part15", "1.0 * estimate.part12 * estimate.part13 * estimate.part14"),
-                (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
-                        "max(min(min(min(rate.registers / estimate.part10, rate.threads) /"
+                        "max(min(min(min(rate.registers / estimate.part9, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part11 - 1) * (0.0 + estimate.part15 * float(bytes_of(T))), 0.0),"
+                        " max(max(float(estimate.part10 - 1) * (0.0 + estimate.part14 * float(bytes_of(T))), 0.0),"
                         " 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part17", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
+                ("estimate.part16", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
                 (
-                    "estimate.part18",
+                    "estimate.part17",
                     (
-                        "0.0 + estimate.part15 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14 if stride2.x == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part14 if estimate.part12 >= float(stride2.x) else 1.0)"
+                        "0.0 + estimate.part14 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride2.x == 1 else 1.0),"
+                        " estimate.part11 * (estimate.part13 if estimate.part11 >= float(stride2.x) else 1.0)"
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
-                        "(0.0 + float(cdiv(group, tile.i)) * estimate.part18 + float(cdiv(group, tile.i)) *"
-                        " (estimate.part18 + estimate.part15 * 1.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if stride2.y == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part14 if estimate.part12 >= float(stride2.y) else 1.0)"
+                        "(0.0 + float(cdiv(group, tile.i)) * estimate.part17 + float(cdiv(group, tile.i)) *"
+                        " (estimate.part17 + estimate.part14 * 1.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.y == 1 else 1.0),"
+                        " estimate.part11 * (estimate.part13 if estimate.part11 >= float(stride2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * 1.0))) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part13 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if stride2.scale == 1"
-                        " else 1.0), estimate.part13 * (estimate.part14"
-                        " if estimate.part13 >= float(stride2.scale) else 1.0) if stride1.scale == 1 else 1.0) *"
+                        " (0.0 + 1.0 * estimate.part12 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.scale == 1"
+                        " else 1.0), estimate.part12 * (estimate.part13"
+                        " if estimate.part12 >= float(stride2.scale) else 1.0) if stride1.scale == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) *"
+                        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(group, tile.i), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "float(cdiv(estimate.part17, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "0.0 + fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) / 1.0"),
+                ("estimate.part19", "float(cdiv(estimate.part16, gpu.sms)) * estimate.part18 / rate.clock"),
+                ("estimate.part20", "0.0 + fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) / 1.0"),
                 (
-                    "estimate.part22",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part11 > 1 else 0.0)",
+                    "estimate.part21",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part10 > 1 else 0.0)",
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
                     (
                         "max(min(min(estimate.part1 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
                         " if stride2.y == 1 else 1, tile.m),"
@@ -1151,30 +1159,30 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part24", "gcd(16, stride2.scale, N / group)"),
+                ("estimate.part23", "gcd(16, stride2.scale, N / group)"),
                 (
-                    "estimate.part25",
+                    "estimate.part24",
                     (
                         "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
                         " if stride2.scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.scale == 1"
+                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.scale == 1"
                         " else 1, tile.g))"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part25",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
                         " (fitted.nest_issue * float(estimate.part7 * 4 + cdiv(tile.i, estimate.part6) *"
-                        " estimate.part4) + estimate.part21 + 0.0 + estimate.part22) + float(cdiv(group, tile.i)) *"
+                        " estimate.part4) + estimate.part20 + 0.0 + estimate.part21) + float(cdiv(group, tile.i)) *"
                         " (fitted.nest_issue * float(cdiv(tile.i, estimate.part6) * estimate.part4 + estimate.part7 *"
-                        " 13) + (estimate.part21 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part23))"
-                        " + (0.0 if min(estimate.part23, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
+                        " 13) + (estimate.part20 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part22))"
+                        " + (0.0 if min(estimate.part22, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
                         " == estimate.part3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part7))) / 1.0) + 0.0 + estimate.part22) + 1.0 *"
+                        " float(estimate.part7))) / 1.0) + 0.0 + estimate.part21) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part4 + estimate.part4 * estimate.part5 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part4 * estimate.part5, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part4 * estimate.part5, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part4 * estimate.part5))) / 1.0) +"
                         " (0.0 + float(estimate.part4 * estimate.part5) *"
@@ -1184,64 +1192,55 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part26",
                     (
-                        "float(cdiv(estimate.part17, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
+                        "float(cdiv(estimate.part16, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part28", "max(float(cdiv(estimate.part17, gpu.sms)) / estimate.part16, 1.0)"),
+                ("estimate.part27", "max(float(cdiv(estimate.part16, gpu.sms)) / estimate.part15, 1.0)"),
+                (
+                    "estimate.part28",
+                    (
+                        "float(cdiv(group, tile.i)) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part10 - 1))))"
+                    ),
+                ),
                 (
                     "estimate.part29",
                     (
-                        "float(cdiv(group, tile.i)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part11 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "0.0 + estimate.part29 + estimate.part29 + 1.0 *"
+                        "0.0 + estimate.part28 + estimate.part28 + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part31",
-                    (
-                        "(estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part19) + max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part32", "float(estimate.part17) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part30", "float(estimate.part16) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -1275,7 +1274,11 @@ DESCRIPTION = runtime.Description(
                         "tile.g",
                         "group",
                         "config.overlap",
-                        "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                        (
+                            "0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
+                            " else gcd(16, group, stride2.x, stride2.y)"
+                            " if gcd(16, group, stride2.x, stride2.y) < 16 else 1"
+                        ),
                         "cdiv(tile.i, 16)",
                         "tile.i",
                         "config.stages",

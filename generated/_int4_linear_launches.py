@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="af8d9c651a70",
+    digest="9d142eb9fd56",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="6026fc76c8ff",
+            digest="21c08be769fb",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -521,7 +521,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -719,7 +721,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="aa7588ed8c16",
+            digest="65ea0bc16fcd",
             applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
             preferred="True",
             knobs=(
@@ -974,10 +976,15 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
                 " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
-                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part1_1, 1.0), 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
-                " estimate.part27_1, estimate.part28_1) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part19_1 + estimate.part24_1 + estimate.part27_1 + estimate.part28_1)) +"
+                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0),"
+                " 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
+                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part23_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
+                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27_1) + fitted.nest_not_overlapped *"
+                " (estimate.part19_1 + estimate.part24_1 + estimate.part27_1)) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
@@ -1033,7 +1040,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12_1",
                     "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
                 ),
-                ("estimate.part13_1", "estimate.part12_1 if estimate.part12_1 < 16 else 1"),
+                ("estimate.part13_1", "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)"),
                 (
                     "estimate.part14_1",
                     (
@@ -1127,38 +1134,30 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part27_1",
-                    (
-                        "(estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                        " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                        " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
-                        " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part28_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part27_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -1508,7 +1507,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -1726,7 +1727,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="8d3705ab69b2",
+            digest="7ddf1644af57",
             applies=(
                 "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
                 " and gpu.tma and (1 if not (aligned.x"
@@ -1865,10 +1866,15 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
                 " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
-                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part1_1, 1.0), 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
-                " estimate.part27_1, estimate.part28_1) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part19_1 + estimate.part24_1 + estimate.part27_1 + estimate.part28_1)) +"
+                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0),"
+                " 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
+                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part23_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
+                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27_1) + fitted.nest_not_overlapped *"
+                " (estimate.part19_1 + estimate.part24_1 + estimate.part27_1)) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
@@ -1934,7 +1940,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12_1",
                     "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
                 ),
-                ("estimate.part13_1", "estimate.part12_1 if estimate.part12_1 < 16 else 1"),
+                ("estimate.part13_1", "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)"),
                 (
                     "estimate.part14_1",
                     (
@@ -2028,38 +2034,30 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part27_1",
-                    (
-                        "(estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                        " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                        " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
-                        " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part28_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part27_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
                 ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -2216,7 +2214,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",

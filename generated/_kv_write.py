@@ -447,4 +447,4 @@ def kv_write_looped(
         )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="0d3a76240747")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="770b0aab4c6d")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kv_write",
-    digest="0d3a76240747",
+    digest="770b0aab4c6d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split_flat",
-            digest="836ca4aef951",
+            digest="b026fb042c3e",
             applies=(
                 "(stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
                 " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
@@ -78,14 +78,21 @@ DESCRIPTION = runtime.Description(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(N * 8) + float(min(N * G * D, N * G * D) * 2) + (float(4) if given.k_scale else 0.0) +"
                 " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part21,"
-                " estimate.part26, estimate.part32, estimate.part33) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part21 + estimate.part26 + estimate.part32 + estimate.part33)) +"
+                " estimate.part26, (estimate.part28 *"
+                " (estimate.part30 + estimate.part25 * estimate.part31 + estimate.part20) +"
+                " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part32) + fitted.nest_not_overlapped *"
+                " (estimate.part21 + estimate.part26 + estimate.part32)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * 8), 1.0), 0.0)"
-                " + float(min(N * G * E, N * G * E) * 2) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part47,"
-                " estimate.part51, estimate.part53, estimate.part54) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part47 + estimate.part51 + estimate.part53 + estimate.part54))"
+                " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(N * 8), 1.0), 0.0) +"
+                " float(min(N * G * E, N * G * E) * 2) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part46,"
+                " estimate.part50, (estimate.part51 *"
+                " (estimate.part30 + estimate.part49 * estimate.part31 + estimate.part45) +"
+                " max(estimate.part51 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part52) + fitted.nest_not_overlapped *"
+                " (estimate.part46 + estimate.part50 + estimate.part52))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g_d, tile.t * tile.g_e)"),
@@ -117,7 +124,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part10", "2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers"),
                 ("estimate.part11", "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"),
-                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 and estimate.part1 <= 1 else 1"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(1 if estimate.part1 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and G * D > 0"
+                        " and G * D % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
+                    ),
+                ),
                 ("estimate.part13", "gcd(16, stride3.k, G * D)"),
                 (
                     "estimate.part14",
@@ -216,150 +229,143 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part29", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part30", "estimate.part29 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
                 ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part32", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part32",
-                    (
-                        "(estimate.part28 * (estimate.part30 + estimate.part25 * estimate.part31 + estimate.part20) +"
-                        " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part33", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part34",
+                    "estimate.part33",
                     (
                         "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0 and stride1.v == 1"
                         " and aligned.v > 0 and stride3.v >= 0 else 1"
                     ),
                 ),
-                ("estimate.part35", "tiles(N, tile.t) * tiles(G * E + (estimate.part34 - 1), tile.g_e)"),
-                ("estimate.part36", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
-                ("estimate.part37", "1.0 * estimate.part36 * estimate.part3 * 2.0"),
-                ("estimate.part38", "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"),
-                ("estimate.part39", "estimate.part38 if estimate.part38 < 16 and estimate.part34 <= 1 else 1"),
-                ("estimate.part40", "gcd(16, stride3.v, G * E)"),
+                ("estimate.part34", "tiles(N, tile.t) * tiles(G * E + (estimate.part33 - 1), tile.g_e)"),
+                ("estimate.part35", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
+                ("estimate.part36", "1.0 * estimate.part35 * estimate.part3 * 2.0"),
+                ("estimate.part37", "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"),
                 (
-                    "estimate.part41",
+                    "estimate.part38",
                     (
-                        "max(min(min(estimate.part39 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
+                        "max(1 if estimate.part33 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and G * E > 0"
+                        " and G * E % 2 == 1 else estimate.part37 if estimate.part37 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part39", "gcd(16, stride3.v, G * E)"),
+                (
+                    "estimate.part40",
+                    (
+                        "max(min(min(estimate.part38 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
                         " if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part39 if estimate.part40 < 16 else estimate.part40, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.g_e), min(estimate.part34, 8))"
+                        " min(min(estimate.part38 if estimate.part39 < 16 else estimate.part39, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.g_e), min(estimate.part33, 8))"
                     ),
                 ),
                 (
+                    "estimate.part41",
+                    "max(min(estimate.part40, tile.t * tile.g_e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
                     "estimate.part42",
-                    "max(min(estimate.part41, tile.t * tile.g_e // (config.warps * gpu.warp_size)), 1)",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part41, tile.g_e)))",
                 ),
                 (
                     "estimate.part43",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.g_e)))",
+                    (
+                        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part41))) *"
+                        " estimate.part42"
+                    ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part42))) *"
-                        " estimate.part43"
+                        "16.0 + (0.0 + estimate.part10 * float(estimate.part42) +"
+                        " (0.5 if estimate.part40 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part42, estimate.part43, 1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "16.0 + (0.0 + estimate.part10 * float(estimate.part43) +"
-                        " (0.5 if estimate.part41 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part43, estimate.part44, 1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "(0.0 + 1.0 * (estimate.part4 + estimate.part37 *"
+                        "(0.0 + 1.0 * (estimate.part4 + estimate.part36 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride3.v == 1 else 1.0),"
-                        " estimate.part36 if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part36 *"
+                        " estimate.part35 if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part35 *"
                         " estimate.part3 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.vc == 1 else 1.0) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.vc == 1 else 1.0) *"
                         " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part19)) *"
+                        " ((estimate.part44 - min(min(estimate.part44, 255.0), estimate.part19)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part47", "float(cdiv(estimate.part35, gpu.sms)) * estimate.part46 / rate.clock"),
-                ("estimate.part48", "gcd(16, stride4.vc, stride3.vc, G * E)"),
+                ("estimate.part46", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part45 / rate.clock"),
+                ("estimate.part47", "gcd(16, stride4.vc, stride3.vc, G * E)"),
+                (
+                    "estimate.part48",
+                    (
+                        "min(min(estimate.part38 if estimate.part47 < 16 else estimate.part47, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.g_e)"
+                    ),
+                ),
                 (
                     "estimate.part49",
                     (
-                        "min(min(estimate.part39 if estimate.part48 < 16 else estimate.part48, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.g_e)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part42 * 42 + 1 + estimate.part43 *"
+                        " (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part42, estimate.part9)) +"
+                        " (0.0 if estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part42))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part40)) +"
+                        " (fitted.nest_peeled * float(estimate.part43) if estimate.part33 > 1 else 0.0)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(tile.g_e * tile.t, config.warps * gpu.warp_size)) =="
+                        " estimate.part41 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part43))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part50",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 * 42 + 1 + estimate.part44 *"
-                        " (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part9)) +"
-                        " (0.0 if estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) +"
-                        " (fitted.nest_peeled * float(estimate.part44) if estimate.part34 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(tile.g_e * tile.t, config.warps * gpu.warp_size)) =="
-                        " estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44))) / 1.0) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part34, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
-                        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(float(cdiv(estimate.part35, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part45, 255.0), estimate.part19),"
+                        "max(float(cdiv(estimate.part34, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part44, 255.0), estimate.part19),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part27 + estimate.part37 + (4.0 if given.v_scale else 0.0)), 1.0)),"
+                        " max(0.0 * (estimate.part27 + estimate.part36 + (4.0 if given.v_scale else 0.0)), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part53",
-                    (
-                        "(estimate.part52 * (estimate.part30 + estimate.part50 * estimate.part31 + estimate.part46) +"
-                        " max(estimate.part52 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part54", "float(estimate.part35) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part52", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
             ),
@@ -411,22 +417,26 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.g_d",
                         (
-                            "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
-                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16"
-                            " and (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) <= 1 else 1"
+                            "1 if (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) > 1 else 0"
+                            " if stride1.k == 1 and stride1.kc == 1 and G * D > 0 and G * D % 2 == 1"
+                            " else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
+                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16 else 1"
                         ),
                         "divides(tile.g_d, G * D)",
                         "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.g_d, 16)",
                         "given.k_scale",
                         (
-                            "max(8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                            " else 1, gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
-                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16"
-                            " and (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) <= 1 else 1)"
+                            "(8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1)"
+                            " if (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) > 1 else 1"
+                            " if (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) > 1 else 0"
+                            " if stride1.k == 1 and stride1.kc == 1 and G * D > 0 and G * D % 2 == 1"
+                            " else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
+                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(C)",
@@ -465,10 +475,11 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.g_e",
                         (
-                            "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
-                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16"
-                            " and (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) <= 1 else 1"
+                            "1 if (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) > 1 else 0"
+                            " if stride1.v == 1 and stride1.vc == 1 and G * E > 0 and G * E % 2 == 1"
+                            " else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
+                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16 else 1"
                         ),
                         "divides(tile.g_e, G * E)",
                         "config.overlap",
@@ -476,12 +487,15 @@ DESCRIPTION = runtime.Description(
                         "cdiv(tile.g_e, 16)",
                         "given.v_scale",
                         (
-                            "max(8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0"
-                            " else 1, gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
-                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16"
-                            " and (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) <= 1 else 1)"
+                            "(8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1)"
+                            " if (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) > 1 else 1"
+                            " if (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) > 1 else 0"
+                            " if stride1.v == 1 and stride1.vc == 1 and G * E > 0 and G * E % 2 == 1"
+                            " else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
+                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "S",
@@ -493,7 +507,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="f7ef5fe78094",
+            digest="dcfdb5538b4d",
             preferred="N * G < 4 * gpu.sms and D > 8192",
             knobs=(
                 runtime.Knob(
@@ -544,14 +558,21 @@ DESCRIPTION = runtime.Description(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(N * 8) + float(N * G * D * 2) + (float(4) if given.k_scale else 0.0) +"
                 " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part22,"
-                " estimate.part28, estimate.part34, estimate.part35) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part22 + estimate.part28 + estimate.part34 + estimate.part35)) +"
+                " estimate.part28, (estimate.part30 *"
+                " (estimate.part32 + estimate.part27 * estimate.part33 + estimate.part21) +"
+                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part34) + fitted.nest_not_overlapped *"
+                " (estimate.part22 + estimate.part28 + estimate.part34)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * 8), 1.0), 0.0)"
-                " + float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part48,"
-                " estimate.part53, estimate.part55, estimate.part56) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part48 + estimate.part53 + estimate.part55 + estimate.part56))"
+                " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(N * 8), 1.0), 0.0) +"
+                " float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part47,"
+                " estimate.part52, (estimate.part53 *"
+                " (estimate.part32 + estimate.part51 * estimate.part33 + estimate.part46) +"
+                " max(estimate.part53 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part54) + fitted.nest_not_overlapped *"
+                " (estimate.part47 + estimate.part52 + estimate.part54))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
@@ -585,7 +606,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part12", "2.0 if estimate.part11 > 1 else fitted.nest_scalar_registers"),
                 ("estimate.part13", "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"),
-                ("estimate.part14", "estimate.part13 if estimate.part13 < 16 and estimate.part2 <= 1 else 1"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(1 if estimate.part2 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0"
+                        " and D % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
@@ -693,159 +720,152 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part31", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part32", "estimate.part31 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
                 ("estimate.part33", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part34", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part34",
-                    (
-                        "(estimate.part30 * (estimate.part32 + estimate.part27 * estimate.part33 + estimate.part21) +"
-                        " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part35", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part36",
+                    "estimate.part35",
                     (
                         "8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0 and stride1.v == 1"
                         " and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1"
                     ),
                 ),
-                ("estimate.part37", "estimate.part1 * tiles(E + (estimate.part36 - 1), tile.e)"),
-                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part39", "1.0 * estimate.part38 * estimate.part7 * estimate.part4"),
-                ("estimate.part40", "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"),
-                ("estimate.part41", "estimate.part40 if estimate.part40 < 16 and estimate.part36 <= 1 else 1"),
+                ("estimate.part36", "estimate.part1 * tiles(E + (estimate.part35 - 1), tile.e)"),
+                ("estimate.part37", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part38", "1.0 * estimate.part37 * estimate.part7 * estimate.part4"),
+                ("estimate.part39", "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"),
                 (
-                    "estimate.part42",
+                    "estimate.part40",
                     (
-                        "max(min(min(estimate.part41 if gcd(16, stride2.v, stride1.v, N) < 16"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part41 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part41 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e),"
-                        " min(estimate.part36, 8))"
+                        "max(1 if estimate.part35 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0"
+                        " and E % 2 == 1 else estimate.part39 if estimate.part39 < 16 else 1, 1)"
                     ),
                 ),
                 (
+                    "estimate.part41",
+                    (
+                        "max(min(min(estimate.part40 if gcd(16, stride2.v, stride1.v, N) < 16"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part40 if gcd(16, stride3.v, stride1.v, G) < 16"
+                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+                        " min(min(estimate.part40 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e),"
+                        " min(estimate.part35, 8))"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    "max(min(estimate.part41, tile.t * tile.g * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
                     "estimate.part43",
-                    "max(min(estimate.part42, tile.t * tile.g * tile.e // (config.warps * gpu.warp_size)), 1)",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.g * tile.e)))",
                 ),
                 (
                     "estimate.part44",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.g * tile.e)))",
+                    (
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part42))) *"
+                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.e))) *"
+                        " estimate.part43"
+                    ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part43))) *"
-                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.e))) *"
-                        " estimate.part44"
+                        "16.0 + (0.0 + estimate.part12 * float(estimate.part43) +"
+                        " (0.5 if estimate.part41 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part43, estimate.part44, 1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
-                        "16.0 + (0.0 + estimate.part12 * float(estimate.part44) +"
-                        " (0.5 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part45) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part44, estimate.part45, 1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "(0.0 + 1.0 * (estimate.part5 + estimate.part39 * 2.0 *"
+                        "(0.0 + 1.0 * (estimate.part5 + estimate.part38 * 2.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.v == 1 else 1.0),"
                         " estimate.part7 * (estimate.part4 if estimate.part7 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part7 if estimate.part38 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part37 *"
+                        " (estimate.part7 if estimate.part37 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
                         " * 2.0)) * 1.0 / 1.0 + (estimate.part9 if given.v_scale else 0.0) * estimate.part10 / 1.0 +"
-                        " estimate.part39 * float(bytes_of(C)) *"
+                        " estimate.part38 * float(bytes_of(C)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.vc == 1 else 1.0),"
-                        " estimate.part38 * (estimate.part7 if estimate.part38 >= float(stride2.vc) else 1.0)"
+                        " estimate.part37 * (estimate.part7 if estimate.part37 >= float(stride2.vc) else 1.0)"
                         " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part46 - min(min(estimate.part46, 255.0), estimate.part20)) *"
+                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part20)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part48", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part47 / rate.clock"),
-                ("estimate.part49", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part50", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                ("estimate.part47", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part48", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part49", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(min(estimate.part40 if estimate.part48 < 16"
+                        " else estimate.part48, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
+                        " min(min(estimate.part40 if estimate.part49 < 16 else estimate.part49, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.e))"
+                    ),
+                ),
                 (
                     "estimate.part51",
                     (
-                        "max(min(min(estimate.part41 if estimate.part49 < 16"
-                        " else estimate.part49, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
-                        " min(min(estimate.part41 if estimate.part50 < 16 else estimate.part50, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part43 * 42 + 1 + estimate.part44 *"
+                        " (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part11)) +"
+                        " (0.0 if estimate.part23 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part43))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) +"
+                        " (fitted.nest_peeled * float(estimate.part44) if estimate.part35 > 1 else 0.0)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size))"
+                        " == estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part52",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44 * 42 + 1 + estimate.part45 *"
-                        " (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part11)) +"
-                        " (0.0 if estimate.part23 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part42)) +"
-                        " (fitted.nest_peeled * float(estimate.part45) if estimate.part36 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part36, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part53",
                     (
-                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part46, 255.0), estimate.part20),"
+                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part45, 255.0), estimate.part20),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part29 + estimate.part39 * 2.0 + (4.0 if given.v_scale else 0.0)),"
+                        " max(0.0 * (estimate.part29 + estimate.part38 * 2.0 + (4.0 if given.v_scale else 0.0)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    (
-                        "(estimate.part54 * (estimate.part32 + estimate.part52 * estimate.part33 + estimate.part47) +"
-                        " max(estimate.part54 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part56", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part54", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
             ),
@@ -905,24 +925,26 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.d",
                         (
-                            "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
-                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16"
-                            " and (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) <= 1"
-                            " else 1"
+                            "1 if (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) > 1"
+                            " else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
+                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16 else 1"
                         ),
                         "divides(tile.d, D)",
                         "gpu.sms * (64 // config.warps)",
                         "cdiv(tile.d, 16)",
                         "given.k_scale",
                         (
-                            "max(8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0"
-                            " else 1, gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
-                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16"
-                            " and (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) <= 1"
-                            " else 1)"
+                            "(8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1)"
+                            " if (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) > 1"
+                            " else 1 if (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
+                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) > 1"
+                            " else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
+                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(C)",
@@ -965,11 +987,11 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.e",
                         (
-                            "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
-                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16"
-                            " and (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) <= 1"
-                            " else 1"
+                            "1 if (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) > 1"
+                            " else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
+                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
                         ),
                         "divides(tile.e, E)",
                         "config.overlap",
@@ -977,13 +999,15 @@ DESCRIPTION = runtime.Description(
                         "cdiv(tile.e, 16)",
                         "given.v_scale",
                         (
-                            "max(8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0"
-                            " else 1, gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
-                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16"
-                            " and (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) <= 1"
-                            " else 1)"
+                            "(8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1)"
+                            " if (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) > 1"
+                            " else 1 if (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
+                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) > 1"
+                            " else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
+                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "S",
@@ -995,7 +1019,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="41e486b5e3e4",
+            digest="7213cc0e1409",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -1045,8 +1069,12 @@ DESCRIPTION = runtime.Description(
                 " (float(4) if given.k_scale else 0.0) + float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
                 " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
                 " float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part20,"
-                " estimate.part30, estimate.part33, estimate.part34) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part20 + estimate.part30 + estimate.part33 + estimate.part34))"
+                " estimate.part30, (estimate.part31 *"
+                " (estimate.part32 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part29"
+                " * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part20 + estimate.part30 + estimate.part33))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
@@ -1068,7 +1096,7 @@ DESCRIPTION = runtime.Description(
                         " stride4.vc, stride3.vc, stride2.vc)"
                     ),
                 ),
-                ("estimate.part9", "estimate.part8 if estimate.part8 < 16 else 1"),
+                ("estimate.part9", "max(estimate.part8 if estimate.part8 < 16 else 1, 1)"),
                 (
                     "estimate.part10",
                     (
@@ -1240,38 +1268,29 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part32", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part33",
-                    (
-                        "(estimate.part31 * (estimate.part32 * fitted.nest_memory_latency + 0.0 *"
-                        " fitted.nest_shuffle_latency + estimate.part29 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                        " max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part34", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part33", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + P + S"),
             ),
             legal=(
@@ -1349,7 +1368,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="f750ad9d22fd",
+            digest="acb297f1c686",
             preferred="max(D, E) > 8192",
             knobs=(
                 runtime.Knob(
@@ -1407,8 +1426,12 @@ DESCRIPTION = runtime.Description(
                 " (float(4) if given.k_scale else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
                 " float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part22,"
-                " estimate.part34, estimate.part38, estimate.part39) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part22 + estimate.part34 + estimate.part38 + estimate.part39))"
+                " estimate.part34, (estimate.part35 *"
+                " (estimate.part37 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part33"
+                " * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
+                " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part38) + fitted.nest_not_overlapped *"
+                " (estimate.part22 + estimate.part34 + estimate.part38))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
@@ -1432,7 +1455,7 @@ DESCRIPTION = runtime.Description(
                         " stride4.vc, stride3.vc, stride2.vc)"
                     ),
                 ),
-                ("estimate.part11", "estimate.part10 if estimate.part10 < 16 else 1"),
+                ("estimate.part11", "max(estimate.part10 if estimate.part10 < 16 else 1, 1)"),
                 (
                     "estimate.part12",
                     (
@@ -1611,40 +1634,31 @@ DESCRIPTION = runtime.Description(
                         " 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part38",
-                    (
-                        "(estimate.part35 * (estimate.part37 * fitted.nest_memory_latency + 0.0 *"
-                        " fitted.nest_shuffle_latency + estimate.part33 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                        " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part39", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part38", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
             ),

@@ -770,4 +770,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="78a894c635de")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="bdaed803b0bd")

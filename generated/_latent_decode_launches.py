@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="78a894c635de",
+    digest="bdaed803b0bd",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="368598d6f7c7",
+            digest="f9d37e224ae5",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -167,10 +167,15 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part26)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part28 + estimate.part28 + estimate.part29 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part54, estimate.part60, estimate.part63,"
-                " estimate.part64) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part54 + estimate.part60 + estimate.part63 + estimate.part64) if split.j > 1"
-                " else 0.0)"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part54, estimate.part60,"
+                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25, estimate.part45))) +"
+                " log2(float(min(estimate.part25, estimate.part45))) +"
+                " log2(float(min(estimate.part25, estimate.part45))))) * fitted.nest_shuffle_latency + estimate.part59"
+                " * max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) + estimate.part53) +"
+                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part63) + fitted.nest_not_overlapped *"
+                " (estimate.part54 + estimate.part60 + estimate.part63) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H if split.j > 1 else 0"),
@@ -564,28 +569,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part62", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part63",
-                    (
-                        "(estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25, estimate.part45))) +"
-                        " log2(float(min(estimate.part25, estimate.part45))) +"
-                        " log2(float(min(estimate.part25, estimate.part45))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part59 * max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part53) + max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part64", "float(estimate.part30) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part63", "float(estimate.part30) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -602,26 +599,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
@@ -711,9 +704,11 @@ DESCRIPTION = runtime.Description(
                         "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -796,7 +791,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="b1a9d5c98e3e",
+            digest="73ce417b966d",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1150,9 +1145,11 @@ DESCRIPTION = runtime.Description(
                         "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1224,7 +1221,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="67f7ee9a606a",
+            digest="09748f0c5292",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(
@@ -1280,7 +1277,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1303,9 +1300,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 +"
                 " float(min(B * 128 * D + B * E * 128, P * S * D) * 2) + estimate.part1 +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part28, estimate.part34, estimate.part38,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part28 + estimate.part34 + estimate.part38 + estimate.part39))"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part27, estimate.part33,"
+                " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(128, tile.j)) * (0.0 + log2(float(estimate.part17))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) * fitted.nest_shuffle_latency +"
+                " estimate.part32 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26)"
+                " + max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part37) + fitted.nest_not_overlapped *"
+                " (estimate.part27 + estimate.part33 + estimate.part37))"
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
@@ -1324,7 +1326,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part11",
                     "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o, stride2.o)",
                 ),
-                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
+                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
                 (
                     "estimate.part13",
                     (
@@ -1368,9 +1370,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part23", "float(estimate.part15 * cdiv(tile.j, estimate.part19))"),
-                ("estimate.part24", "estimate.part15 * estimate.part16 * cdiv(tile.j, estimate.part19)"),
                 (
-                    "estimate.part25",
+                    "estimate.part24",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16)) +"
                         " max(0.0 + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
@@ -1379,18 +1380,17 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part21) + fitted.nest_registers *"
                         " float(max(cdiv(tile.d, estimate.part17) * estimate.part16, estimate.part20)), 0.0 +"
                         " (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part23 +"
-                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part19)) +"
-                        " float(estimate.part16 * cdiv(tile.j, estimate.part19) + estimate.part24) +"
+                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part19)) + 0.0 +"
                         " fitted.nest_registers * float(max(estimate.part15 * cdiv(tile.j, estimate.part19),"
                         " cdiv(tile.j, estimate.part19))))"
                     ),
                 ),
                 (
-                    "estimate.part26",
-                    "min(min(estimate.part25, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part25",
+                    "min(min(estimate.part24, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part26",
                     (
                         "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.q == 1 else 1.0),"
@@ -1411,14 +1411,14 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.o == 1 else 1.0),"
                         " estimate.part9 * (estimate.part5 if estimate.part9 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part25 - estimate.part26) * float(config.warps * gpu.warp_size) *"
+                        " ((estimate.part24 - estimate.part25) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part3, cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part28", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part27 / rate.clock"),
-                ("estimate.part29", "config.stages if estimate.part14 > 1 else 1"),
+                ("estimate.part27", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part26 / rate.clock"),
+                ("estimate.part28", "config.stages if estimate.part14 > 1 else 1"),
                 (
-                    "estimate.part30",
+                    "estimate.part29",
                     (
                         "max(min(min(estimate.part12 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
@@ -1426,16 +1426,16 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part31", "min(tile.j, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.d))"),
+                ("estimate.part30", "min(tile.j, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.d))"),
                 (
-                    "estimate.part32",
+                    "estimate.part31",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part31)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part31 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part30)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part30 else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part32",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
                         " (fitted.nest_issue * float(estimate.part21 * 3 + cdiv(tile.d, estimate.part17) *"
@@ -1446,10 +1446,11 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part18, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) =="
                         " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part20))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) +"
                         " float(cdiv(128, tile.j)) * (fitted.nest_issue *"
                         " float(cdiv(tile.j, estimate.part19) * 41 + estimate.part16 * cdiv(tile.j, estimate.part19) *"
-                        " 9 + estimate.part15 * cdiv(tile.j, estimate.part19) + estimate.part24 * 8) +"
+                        " 9 + estimate.part15 * cdiv(tile.j, estimate.part19) + estimate.part15 * estimate.part16 *"
+                        " cdiv(tile.j, estimate.part19) * 8) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * cdiv(tile.j, estimate.part19),"
                         " estimate.part22)) + (0.0 if min(estimate.part22,"
                         " cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) == estimate.part14"
@@ -1463,78 +1464,67 @@ DESCRIPTION = runtime.Description(
                         " min(gpu.warp_size, cdiv(tile.d, estimate.part14)) else 0.0))) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part16 + estimate.part15 * estimate.part16 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part30))"
-                        " + (0.0 if min(estimate.part30, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) =="
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part29))"
+                        " + (0.0 if min(estimate.part29, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) =="
                         " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part15 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part16) * estimate.part32 + float(estimate.part15 * estimate.part16) *"
-                        " estimate.part32) + 0.0))"
+                        " (0.0 + float(estimate.part16) * estimate.part31 + float(estimate.part15 * estimate.part16) *"
+                        " estimate.part31) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part34",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part26, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part25, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part29 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0 *"
+                        " max(max(max(float(estimate.part28 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0 *"
                         " (0.0 + estimate.part10 + 1.0 * estimate.part7 * 4.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part36", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part37",
+                    "estimate.part36",
                     (
                         "0.0 + float(estimate.part3) * (3.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) +"
-                        " float(cdiv(128, tile.j)) * (3.0 / estimate.part36) + 1.0 * (0.0 / estimate.part36)"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) +"
+                        " float(cdiv(128, tile.j)) * (3.0 / estimate.part35) + 1.0 * (0.0 / estimate.part35)"
                     ),
                 ),
-                (
-                    "estimate.part38",
-                    (
-                        "(estimate.part35 * (estimate.part37 * fitted.nest_memory_latency +"
-                        " (0.0 + float(cdiv(128, tile.j)) * (0.0 + log2(float(estimate.part17))) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part33 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part27) +"
-                        " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part39", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part37", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="86789950a131",
+    digest="78806188d979",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="230e9beca557",
+            digest="1a4a343e4e20",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -56,7 +56,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -78,15 +78,27 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
                 " (0.0 + estimate.part0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part4 *"
-                " estimate.part21 / rate.clock, estimate.part36, estimate.part40, estimate.part41) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part4 * estimate.part21 / rate.clock + estimate.part36"
-                " + estimate.part40 + estimate.part41)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 +"
+                " estimate.part21 / rate.clock, estimate.part36,"
+                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)) +"
+                " log2(float(estimate.part14)) + log2(float(estimate.part14))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)))) * fitted.nest_shuffle_latency +"
+                " estimate.part35 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
+                " + max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part40) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part21 / rate.clock + estimate.part36 + estimate.part40)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 +"
                 " (0.0 + estimate.part1 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part46 * estimate.part58 / rate.clock, estimate.part66, estimate.part68, estimate.part69) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part46 * estimate.part58 / rate.clock + estimate.part66"
-                " + estimate.part68 + estimate.part69) if given.w or given.bias else 0.0)"
+                " estimate.part45 * estimate.part57 / rate.clock, estimate.part65,"
+                " (estimate.part66 * ((0.0 + estimate.part38) * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)) + log2(float(estimate.part52)))) *"
+                " fitted.nest_shuffle_latency + estimate.part64 *"
+                " max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part57) +"
+                " max(estimate.part66 * (0.0 + estimate.part38) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part67) + fitted.nest_not_overlapped *"
+                " (estimate.part45 * estimate.part57 / rate.clock + estimate.part65 + estimate.part67) if given.w"
+                " or given.bias else 0.0)"
             ),
             terms=(
                 ("stride2.partial_sum", "N if split.m > 1 else 0"),
@@ -99,7 +111,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(split.m * N * 4)"),
                 (
                     "estimate.part3",
-                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
+                    (
+                        "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0),"
+                        " 0.0)"
+                    ),
                 ),
                 ("estimate.part4", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
                 ("estimate.part5", "float(cdiv(cdiv(M, tile.m), split.m))"),
@@ -110,7 +126,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part9",
                     "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum, stride2.partial_sum_2)",
                 ),
-                ("estimate.part10", "estimate.part9 if estimate.part9 < 16 else 1"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                        " and stride1.dx == 1 and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+                        " and N > 0 and N % 2 == 1 else estimate.part9 if estimate.part9 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part11",
                     (
@@ -296,197 +319,175 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + estimate.part38"
                     ),
                 ),
+                ("estimate.part40", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part42", "fit(8, next_power_of_2(split.m) * estimate.part41 // 512)"),
+                ("estimate.part43", "float(min(N * split.m, split.m * N) * 4)"),
                 (
-                    "estimate.part40",
+                    "estimate.part44",
                     (
-                        "(estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                        " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)) +"
-                        " log2(float(estimate.part14)) + log2(float(estimate.part14))) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part35 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                        " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part41", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part42", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part43", "fit(8, next_power_of_2(split.m) * estimate.part42 // 512)"),
-                ("estimate.part44", "float(min(N * split.m, split.m * N) * 4)"),
-                (
-                    "estimate.part45",
-                    (
-                        "estimate.part44 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0),"
+                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part46", "float(cdiv(tiles(N, estimate.part42), gpu.sms))"),
-                ("estimate.part47", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part42))"),
-                ("estimate.part48", "1.0 * estimate.part47 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part49", "1.0 * estimate.part47 * float(bytes_of(W))"),
+                ("estimate.part45", "float(cdiv(tiles(N, estimate.part41), gpu.sms))"),
+                ("estimate.part46", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part41))"),
+                ("estimate.part47", "1.0 * estimate.part46 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part48", "1.0 * estimate.part46 * float(bytes_of(W))"),
                 (
-                    "estimate.part50",
+                    "estimate.part49",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
                         " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
                         " else 1, next_power_of_2(split.m)),"
                         " min(min(1 if estimate.part29 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
+                        " if stride1.partial_sum == 1 else 1, estimate.part41))"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(estimate.part49, next_power_of_2(split.m) * estimate.part41 //"
+                        " (estimate.part42 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
-                        "max(min(estimate.part50, next_power_of_2(split.m) * estimate.part42 //"
-                        " (estimate.part43 * gpu.warp_size)), 1)"
+                        "cdiv(estimate.part41, min(estimate.part42 * gpu.warp_size,"
+                        " cdiv(estimate.part41, estimate.part50)))"
                     ),
                 ),
                 (
                     "estimate.part52",
                     (
-                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
-                        " cdiv(estimate.part42, estimate.part51)))"
+                        "min(next_power_of_2(split.m), cdiv(estimate.part42 * gpu.warp_size * estimate.part50,"
+                        " estimate.part41))"
                     ),
                 ),
+                ("estimate.part53", "estimate.part51 * cdiv(next_power_of_2(split.m), estimate.part52)"),
                 (
-                    "estimate.part53",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part43 * gpu.warp_size * estimate.part51,"
-                        " estimate.part42))"
-                    ),
-                ),
-                ("estimate.part54", "estimate.part52 * cdiv(next_power_of_2(split.m), estimate.part53)"),
-                (
-                    "estimate.part55",
+                    "estimate.part54",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_2, split.m), 16, 4) if stride2.partial_sum_2 == 1"
                         " else 1, next_power_of_2(split.m)),"
                         " min(min(1 if estimate.part31 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part42))"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part41))"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53) + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part53, estimate.part51))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part56",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part54, estimate.part52))) + 1.0"
-                    ),
+                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part57",
-                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part58",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-                        " (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
+                        " (float(max(split.m, 1)) if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part47 *"
-                        " (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part46 *"
+                        " (float(max(split.m, 1)) if estimate.part46 >= float(stride2.partial_sum_2) else 1.0)"
                         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part49 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part47 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.w else 0.0) + (estimate.part49 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.dbias == 1 else 1.0) *"
+                        " (estimate.part48 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part46 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.w else 0.0) + (estimate.part48 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part46 if stride1.dbias == 1 else 1.0) *"
                         " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part56 - estimate.part57) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part55 - estimate.part56) * float(estimate.part42 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part59", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part60", "min(estimate.part59 if stride1.dw == 1 else 1, estimate.part42)"),
-                ("estimate.part61", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
-                ("estimate.part62", "min(estimate.part59 if stride1.dbias == 1 else 1, estimate.part42)"),
+                ("estimate.part58", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part59", "min(estimate.part58 if stride1.dw == 1 else 1, estimate.part41)"),
+                ("estimate.part60", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51)"),
+                ("estimate.part61", "min(estimate.part58 if stride1.dbias == 1 else 1, estimate.part41)"),
+                (
+                    "estimate.part62",
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part50, estimate.part41))",
+                ),
                 (
                     "estimate.part63",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part51, estimate.part42))",
+                    (
+                        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part62)) +"
+                        " (fitted.nest_across_warps if estimate.part52 > estimate.part62 else 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part64",
                     (
-                        "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part53 > estimate.part63 else 0.0))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part53 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part49)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part54)) +"
+                        " (0.0 if min(estimate.part54, cdiv(estimate.part41 * next_power_of_2(split.m),"
+                        " estimate.part42 * gpu.warp_size)) == estimate.part50"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part51, estimate.part59)) +"
+                        " (0.0 if min(estimate.part59, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) =="
+                        " estimate.part50 else estimate.part60)) / 1.0 if given.w else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part51, estimate.part61)) +"
+                        " (0.0 if min(estimate.part61, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) =="
+                        " estimate.part50 else estimate.part60)) / 1.0 if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part63 + estimate.part63) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part65",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part54 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54, estimate.part50)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part42 * next_power_of_2(split.m),"
-                        " estimate.part43 * gpu.warp_size)) == estimate.part51"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part51 else estimate.part61)) / 1.0 if given.w else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
-                        " (0.0 if min(estimate.part62, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part51 else estimate.part61)) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part64 + estimate.part64) + 0.0))"
+                        "float(cdiv(tiles(N, estimate.part41), gpu.sms) * estimate.part42 * gpu.warp_size) *"
+                        " estimate.part64 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part66",
                     (
-                        "float(cdiv(tiles(N, estimate.part42), gpu.sms) * estimate.part43 * gpu.warp_size) *"
-                        " estimate.part65 / rate.lanes / rate.clock"
+                        "max(estimate.part45 / max(min(min(min(rate.registers / estimate.part56, rate.threads) /"
+                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part47 + estimate.part47), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part67",
-                    (
-                        "max(estimate.part46 / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
-                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "(estimate.part67 * ((0.0 + estimate.part38) * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) + log2(float(estimate.part53)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part65 *"
-                        " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
-                        " max(estimate.part67 * (0.0 + estimate.part38) - 1.0, 0.0) * fitted.nest_queueing) /"
-                        " rate.clock"
-                    ),
-                ),
-                ("estimate.part69", "float(tiles(N, estimate.part42)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part67", "float(tiles(N, estimate.part41)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -520,9 +521,12 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "next_power_of_2(N)",
                         (
-                            "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum, stride2.partial_sum_2)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum,"
-                            " stride2.partial_sum_2) < 16 else 1"
+                            "0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                            " and stride1.dx == 1 and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+                            " and N > 0 and N % 2 == 1 else"
+                            " gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum,"
+                            " stride2.partial_sum_2) if gcd(16, N, folded2.x, folded2.dy, folded2.dx,"
+                            " stride2.partial_sum, stride2.partial_sum_2) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
@@ -573,7 +577,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="f4f48134b0e3",
+            digest="c2e1c4d40bc4",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -616,7 +620,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -650,34 +654,63 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1 + estimate.part1 + estimate.part2 +"
-                " (0.0 + estimate.part4 + estimate.part4 + estimate.part4 + estimate.part4)) / rate.memory,"
-                " estimate.part35, estimate.part47, estimate.part53, estimate.part54) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part35 + estimate.part47 + estimate.part53 + estimate.part54)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram * (0.0 + estimate.part56 + estimate.part58) /"
-                " rate.memory, estimate.part69, estimate.part76, estimate.part79, estimate.part80) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part69 + estimate.part76 + estimate.part79 +"
-                " estimate.part80)) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part81 + estimate.part82 + estimate.part81 +"
-                " estimate.part84 + (0.0 + estimate.part4)) / rate.memory, estimate.part107, estimate.part113,"
-                " estimate.part116, estimate.part54) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part107 + estimate.part113 + estimate.part116 + estimate.part54)) +"
+                " (0.0 + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part5)) / rate.memory,"
+                " estimate.part37, estimate.part49,"
+                " (estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part53 + estimate.part53 + estimate.part53 + estimate.part53)) *"
+                " fitted.nest_shuffle_latency + estimate.part48 * estimate.part54 + estimate.part36) +"
+                " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part55) + fitted.nest_not_overlapped *"
+                " (estimate.part37 + estimate.part49 + estimate.part55)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram * (0.0 + estimate.part57 + estimate.part59) /"
+                " rate.memory, estimate.part70, estimate.part77,"
+                " (estimate.part78 * (estimate.part79 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)))) * fitted.nest_shuffle_latency + estimate.part76 *"
+                " estimate.part54 + estimate.part69) + max(estimate.part78 * estimate.part79 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part80) + fitted.nest_not_overlapped *"
+                " (estimate.part70 + estimate.part77 + estimate.part80)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part56 + estimate.part56 + estimate.part84 + estimate.part84 + estimate.part84 +"
-                " estimate.part58) / rate.memory, estimate.part134, estimate.part142, estimate.part146,"
-                " estimate.part80) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part134 + estimate.part142 + estimate.part146 + estimate.part80)) +"
+                " (0.0 + estimate.part81 + estimate.part82 + estimate.part81 + estimate.part84 +"
+                " (0.0 + estimate.part5)) / rate.memory, estimate.part108, estimate.part114,"
+                " (estimate.part115 * (estimate.part116 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part102))) +"
+                " log2(float(min(config.warps * gpu.warp_size, estimate.part99))))) * fitted.nest_shuffle_latency +"
+                " estimate.part113 * estimate.part54 + estimate.part107) +"
+                " max(estimate.part115 * estimate.part116 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part55) + fitted.nest_not_overlapped *"
+                " (estimate.part108 + estimate.part114 + estimate.part55)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part57 + estimate.part57 + estimate.part84 + estimate.part84 + estimate.part84 +"
+                " estimate.part59) / rate.memory, estimate.part134, estimate.part142,"
+                " (estimate.part143 * (estimate.part144 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part61 * (0.0 + estimate.part145 + estimate.part145 + estimate.part145) + 1.0 *"
+                " (0.0 + log2(float(estimate.part123)))) * fitted.nest_shuffle_latency + estimate.part141 *"
+                " estimate.part54 + estimate.part133) + max(estimate.part143 * estimate.part144 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part80) + fitted.nest_not_overlapped *"
+                " (estimate.part134 + estimate.part142 + estimate.part80)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part84 + estimate.part84 + estimate.part84 + estimate.part81 + estimate.part82 +"
                 " estimate.part84 + estimate.part81 + estimate.part84 + (0.0 + estimate.part1)) / rate.memory,"
-                " estimate.part164, estimate.part172, estimate.part175, estimate.part176) + fitted.nest_not_overlapped"
-                " * (0.0 + estimate.part164 + estimate.part172 + estimate.part175 + estimate.part176)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part178)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part180 + estimate.part180 +"
+                " estimate.part163, estimate.part171,"
+                " (estimate.part172 * (estimate.part173 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part149)) + log2(float(estimate.part149)) +"
+                " log2(float(estimate.part149)) + log2(float(estimate.part149)) + log2(float(estimate.part149)))) *"
+                " fitted.nest_shuffle_latency + estimate.part170 * estimate.part54 + estimate.part162) +"
+                " max(estimate.part172 * estimate.part173 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part174) + fitted.nest_not_overlapped *"
+                " (estimate.part163 + estimate.part171 + estimate.part174)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part176)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part178 + estimate.part178 +"
                 " (0.0 + estimate.part2 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part181 * estimate.part193 / rate.clock, estimate.part201, estimate.part203,"
-                " estimate.part204) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part181 * estimate.part193 / rate.clock + estimate.part201 + estimate.part203 +"
-                " estimate.part204) if given.w or given.bias else 0.0)"
+                " estimate.part179 * estimate.part191 / rate.clock, estimate.part199,"
+                " (estimate.part200 * (estimate.part173 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part186)) + log2(float(estimate.part186)))) *"
+                " fitted.nest_shuffle_latency + estimate.part198 *"
+                " max(float(estimate.part176) / 4.0, fitted.nest_instruction_latency) + estimate.part191) +"
+                " max(estimate.part200 * estimate.part173 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part201) + fitted.nest_not_overlapped *"
+                " (estimate.part179 * estimate.part191 / rate.clock + estimate.part199 + estimate.part201)"
+                " if given.w or given.bias else 0.0)"
             ),
             terms=(
                 ("stride2.partial_count", "M if split.n > 1 else 0"),
@@ -701,160 +734,166 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part3", "float(split.n * M * 4)"),
                 (
                     "estimate.part4",
-                    "estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0)",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
                 ),
-                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part6", "stride1.x == 1 and aligned.x > 0"),
-                ("estimate.part7", "stride1.dy == 1 and aligned.dy > 0"),
-                ("estimate.part8", "folded2.dy % (16 // bytes_of(T))"),
-                ("estimate.part9", "folded2.x % (16 // bytes_of(T))"),
+                ("estimate.part5", "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)"),
+                ("estimate.part6", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part7", "stride1.x == 1 and aligned.x > 0"),
+                ("estimate.part8", "stride1.dy == 1 and aligned.dy > 0"),
+                ("estimate.part9", "folded2.dy % (16 // bytes_of(T))"),
+                ("estimate.part10", "folded2.x % (16 // bytes_of(T))"),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and estimate.part6 and folded2.x >= 0 and estimate.part7 and folded2.dy >= 0"
-                        " and estimate.part8 == estimate.part9 else 1"
+                        " and N > 0 and estimate.part7 and folded2.x >= 0 and estimate.part8 and folded2.dy >= 0"
+                        " and estimate.part9 == estimate.part10 else 1"
                     ),
                 ),
-                ("estimate.part11", "cdiv(cdiv(N + (estimate.part10 - 1), tile.n), split.n)"),
-                ("estimate.part12", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))"),
-                (
-                    "estimate.part15",
-                    (
-                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part13 if folded2.x == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
+                ("estimate.part12", "cdiv(cdiv(N + (estimate.part11 - 1), tile.n), split.n)"),
+                ("estimate.part13", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part14", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(T))"),
                 (
                     "estimate.part16",
                     (
-                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part13 if folded2.dy == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        "estimate.part15 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part14 if folded2.x == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part17", "1.0 * estimate.part12 * float(bytes_of(W))"),
                 (
-                    "estimate.part18",
+                    "estimate.part17",
                     (
-                        "(estimate.part17 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part12 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
+                        "estimate.part15 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part14 if folded2.dy == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part18", "1.0 * estimate.part13 * float(bytes_of(W))"),
+                (
+                    "estimate.part19",
+                    (
+                        "(estimate.part18 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part13 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
                         " else 0.0) * (fitted.nest_l1_hit"
                         " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part19", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part20", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part21", "not given.w or stride1.w == 1"),
                 (
-                    "estimate.part20",
+                    "estimate.part22",
                     (
-                        "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
-                        " and estimate.part10 <= 1 else 1"
+                        "max(1 if estimate.part11 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                        " and estimate.part21 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
+                        " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part21", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part22", "min(estimate.part10, 16 // bytes_of(T))"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part20 if estimate.part19"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part20 if estimate.part21"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part22)"
-                    ),
-                ),
-                ("estimate.part24", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("estimate.part23", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part24", "min(estimate.part11, 16 // bytes_of(T))"),
                 (
                     "estimate.part25",
                     (
+                        "max(min(min(estimate.part22 if estimate.part20"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part22 if estimate.part23"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part24)"
+                    ),
+                ),
+                ("estimate.part26", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part27",
+                    (
                         "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part23, estimate.part24), 1), tile.n)))"
+                        " max(min(estimate.part25, estimate.part26), 1), tile.n)))"
                     ),
                 ),
-                ("estimate.part26", "cdiv(tile.n, max(min(estimate.part23, estimate.part24), 1))"),
-                ("estimate.part27", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part26))"),
-                ("estimate.part28", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part29", "gcd(16, folded2.dy, N) < 16"),
+                ("estimate.part28", "cdiv(tile.n, max(min(estimate.part25, estimate.part26), 1))"),
+                ("estimate.part29", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part28))"),
+                ("estimate.part30", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part31", "gcd(16, folded2.dy, N) < 16"),
                 (
-                    "estimate.part30",
+                    "estimate.part32",
                     (
-                        "max(min(min(estimate.part20 if estimate.part28"
+                        "max(min(min(estimate.part22 if estimate.part30"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part20 if estimate.part29"
+                        " min(min(estimate.part22 if estimate.part31"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part22)"
+                        " estimate.part24)"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part33",
                     (
-                        "min(min(estimate.part20 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        "min(min(estimate.part22 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
                         " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part25)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27 * estimate.part25) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27 * estimate.part25) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27) if given.w else 0.0) +"
-                        " float(estimate.part27 * estimate.part25 + estimate.part27 * estimate.part25 +"
-                        " estimate.part27 * estimate.part25 + estimate.part27 * estimate.part25) +"
-                        " fitted.nest_registers * float(max(estimate.part27 * estimate.part25, estimate.part27)))"
-                    ),
-                ),
-                ("estimate.part33", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
                     "estimate.part34",
                     (
-                        "(0.0 + float(estimate.part11) * (0.0 + estimate.part15 + estimate.part16 + estimate.part18) +"
-                        " 1.0 * (0.0 + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_count == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13"
-                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - min(min(estimate.part32, 255.0), estimate.part33)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part11, 1)))) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part27)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29 * estimate.part27) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29 * estimate.part27) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29) if given.w else 0.0) +"
+                        " float(estimate.part29 * estimate.part27 + estimate.part29 * estimate.part27 +"
+                        " estimate.part29 * estimate.part27 + estimate.part29 * estimate.part27) +"
+                        " fitted.nest_registers * float(max(estimate.part29 * estimate.part27, estimate.part29)))"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part35", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part37",
-                    "fitted.nest_peeled * float(estimate.part27 * estimate.part25) if estimate.part10 > 1 else 0.0",
+                    "estimate.part36",
+                    (
+                        "(0.0 + float(estimate.part12) * (0.0 + estimate.part16 + estimate.part17 + estimate.part19) +"
+                        " 1.0 * (0.0 + 1.0 * estimate.part14 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_count == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part14 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part14 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14"
+                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) + 1.0 * estimate.part14 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part34 - min(min(estimate.part34, 255.0), estimate.part35)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part12, 1)))) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part38", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part39", "config.stages if max(min(estimate.part23, estimate.part24), 1) > 1 else 1"),
+                ("estimate.part37", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part36 / rate.clock"),
+                ("estimate.part38", "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part40",
+                    "estimate.part39",
+                    "fitted.nest_peeled * float(estimate.part29 * estimate.part27) if estimate.part11 > 1 else 0.0",
+                ),
+                ("estimate.part40", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part41", "config.stages if max(min(estimate.part25, estimate.part26), 1) > 1 else 1"),
+                (
+                    "estimate.part42",
                     (
                         "min(min(1 if gcd(16, stride2.partial_count, M) < 16"
                         " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part41", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25)"),
+                ("estimate.part43", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27)"),
                 (
-                    "estimate.part42",
+                    "estimate.part44",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part45",
                     (
                         "min(min(1 if gcd(16, stride2.partial_deviations, M) < 16"
                         " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1"
@@ -862,254 +901,219 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part46",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
                         " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part47",
                     (
-                        "float(estimate.part25) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part26))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part26) >"
-                        " min(gpu.warp_size, estimate.part26) else 0.0))"
+                        "float(estimate.part27) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, estimate.part28))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part28) >"
+                        " min(gpu.warp_size, estimate.part28) else 0.0))"
                     ),
                 ),
-                (
-                    "estimate.part46",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_issue * float(estimate.part27 + estimate.part27 * estimate.part25 * 13) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part27 * estimate.part25, estimate.part23))"
-                        " + estimate.part37) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27 * estimate.part25, estimate.part30)) + estimate.part37 +"
-                        " (0.0 if min(estimate.part30, estimate.part38) =="
-                        " max(min(estimate.part23, estimate.part24), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part27 * estimate.part25))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part27, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part23, estimate.part24), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27))) / 1.0"
-                        " if given.w else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 3.0 if estimate.part39 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part41)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part25, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part41)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part25, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part41)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part25, estimate.part44)) +"
-                        " (0.0 if min(estimate.part44, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part41)) / 1.0) +"
-                        " (0.0 + estimate.part45 + estimate.part45 + estimate.part45 + estimate.part45) + 0.0))"
-                    ),
-                ),
-                ("estimate.part47", "estimate.part36 * estimate.part46 / rate.lanes / rate.clock"),
                 (
                     "estimate.part48",
                     (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part32, 255.0), estimate.part33),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part39 - 1) *"
-                        " (0.0 + estimate.part14 + estimate.part14 + (estimate.part17 if given.w else 0.0)), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part12) *"
+                        " (fitted.nest_issue * float(estimate.part29 + estimate.part29 * estimate.part27 * 13) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29 * estimate.part27, estimate.part25))"
+                        " + estimate.part39) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part29 * estimate.part27, estimate.part32)) + estimate.part39 +"
+                        " (0.0 if min(estimate.part32, estimate.part40) =="
+                        " max(min(estimate.part25, estimate.part26), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29 * estimate.part27))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part29, estimate.part33)) +"
+                        " (0.0 if min(estimate.part33, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part25, estimate.part26), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29))) / 1.0"
+                        " if given.w else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 3.0 if estimate.part41 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27, estimate.part42)) +"
+                        " (0.0 if min(estimate.part42, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part43)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part27, estimate.part44)) +"
+                        " (0.0 if min(estimate.part44, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part43)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part27, estimate.part45)) +"
+                        " (0.0 if min(estimate.part45, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part43)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part27, estimate.part46)) +"
+                        " (0.0 if min(estimate.part46, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part43)) / 1.0) +"
+                        " (0.0 + estimate.part47 + estimate.part47 + estimate.part47 + estimate.part47) + 0.0))"
                     ),
                 ),
-                ("estimate.part49", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part49", "estimate.part38 * estimate.part48 / rate.lanes / rate.clock"),
                 (
                     "estimate.part50",
                     (
-                        "0.0 + float(estimate.part11) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part49)"
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part34, 255.0), estimate.part35),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part41 - 1) *"
+                        " (0.0 + estimate.part15 + estimate.part15 + (estimate.part18 if given.w else 0.0)), 0.0),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part51", "log2(float(min(config.warps * gpu.warp_size, estimate.part26)))"),
-                ("estimate.part52", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part51", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part53",
+                    "estimate.part52",
                     (
-                        "(estimate.part48 * (estimate.part50 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + estimate.part51 + estimate.part51 + estimate.part51 + estimate.part51))"
-                        " * fitted.nest_shuffle_latency + estimate.part46 * estimate.part52 + estimate.part34) +"
-                        " max(estimate.part48 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                        "0.0 + float(estimate.part12) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part51)"
                     ),
                 ),
-                ("estimate.part54", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part55", "float(min(N * M, M * N) * bytes_of(T))"),
+                ("estimate.part53", "log2(float(min(config.warps * gpu.warp_size, estimate.part28)))"),
+                ("estimate.part54", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part55", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part56", "float(min(N * M, M * N) * bytes_of(T))"),
+                ("estimate.part57", "estimate.part56 * max(1.0 - estimate.part4 / max(estimate.part56, 1.0), 0.0)"),
+                ("estimate.part58", "float(split.m * N * 4)"),
                 (
-                    "estimate.part56",
-                    (
-                        "estimate.part55 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0),"
-                        " 0.0)"
-                    ),
+                    "estimate.part59",
+                    "0.0 + estimate.part58 * max(1.0 - estimate.part4 / max(estimate.part58, 1.0), 0.0)",
                 ),
-                ("estimate.part57", "float(split.m * N * 4)"),
-                (
-                    "estimate.part58",
-                    (
-                        "0.0 + estimate.part57 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part57, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part59", "tiles(N, tile.n) * tiles(split.m, 1)"),
-                ("estimate.part60", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                (
-                    "estimate.part61",
-                    (
-                        "gcd(16, N, folded2.dy, stride2.partial_sum_3)"
-                        " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1"
-                    ),
-                ),
+                ("estimate.part60", "tiles(N, tile.n) * tiles(split.m, 1)"),
+                ("estimate.part61", "float(cdiv(cdiv(M, tile.m), split.m))"),
                 (
                     "estimate.part62",
                     (
-                        "max(min(min(estimate.part61 if estimate.part28"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part61 if estimate.part29"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                        "max(0 if stride1.dy == 1 and stride1.partial_sum_3 == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.dy, stride2.partial_sum_3)"
+                        " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part63",
                     (
-                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part62, estimate.part24), 1))))"
+                        "max(min(min(estimate.part62 if estimate.part30"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part62 if estimate.part31"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
                 (
                     "estimate.part64",
                     (
+                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part63, estimate.part26), 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
                         "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part62, estimate.part24), 1), tile.n))"
+                        " max(min(estimate.part63, estimate.part26), 1), tile.n))"
                     ),
                 ),
-                ("estimate.part65", "float(estimate.part63 * cdiv(tile.m, estimate.part64))"),
+                ("estimate.part66", "float(estimate.part64 * cdiv(tile.m, estimate.part65))"),
                 (
-                    "estimate.part66",
+                    "estimate.part67",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part63)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part65 + estimate.part65 + fitted.nest_registers * estimate.part65)"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part64)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part66 + estimate.part66 + fitted.nest_registers * estimate.part66)"
                     ),
                 ),
-                ("estimate.part67", "float(max(cdiv(cdiv(M, tile.m), split.m), 1))"),
+                ("estimate.part68", "float(max(cdiv(cdiv(M, tile.m), split.m), 1))"),
                 (
-                    "estimate.part68",
+                    "estimate.part69",
                     (
-                        "(0.0 + estimate.part60 * (0.0 + estimate.part16) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum_3 == 1"
+                        "(0.0 + estimate.part61 * (0.0 + estimate.part17) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_3 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part66 - min(min(estimate.part66, 255.0), estimate.part33)) *"
-                        " float(config.warps * gpu.warp_size) * estimate.part67)) / fitted.nest_sm_bytes"
+                        " ((estimate.part67 - min(min(estimate.part67, 255.0), estimate.part35)) *"
+                        " float(config.warps * gpu.warp_size) * estimate.part68)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part69", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part68 / rate.clock"),
-                ("estimate.part70", "float(cdiv(estimate.part59, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part71", "config.stages if max(min(estimate.part62, estimate.part24), 1) > 1 else 1"),
-                ("estimate.part72", "gcd(16, stride2.partial_sum_3, N) < 16"),
+                ("estimate.part70", "float(cdiv(estimate.part60, gpu.sms)) * estimate.part69 / rate.clock"),
+                ("estimate.part71", "float(cdiv(estimate.part60, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part72", "config.stages if max(min(estimate.part63, estimate.part26), 1) > 1 else 1"),
+                ("estimate.part73", "gcd(16, stride2.partial_sum_3, N) < 16"),
                 (
-                    "estimate.part73",
+                    "estimate.part74",
                     (
-                        "min(min(estimate.part61 if estimate.part72 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        "min(min(estimate.part62 if estimate.part73 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
                         " if stride1.partial_sum_3 == 1 else 1, tile.n)"
                     ),
                 ),
                 (
-                    "estimate.part74",
-                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part62, estimate.part24), 1), tile.n))",
-                ),
-                (
                     "estimate.part75",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part60 *"
-                        " (fitted.nest_issue * float(estimate.part63 * cdiv(tile.m, estimate.part64) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part64),"
-                        " estimate.part62)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part71 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part73)) +"
-                        " (0.0 if min(estimate.part73, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part62, estimate.part24), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0) +"
-                        " (0.0 + float(estimate.part63) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part74)) +"
-                        " (fitted.nest_across_warps if estimate.part64 > estimate.part74 else 0.0))) + 0.0))"
-                    ),
+                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part63, estimate.part26), 1), tile.n))",
                 ),
-                ("estimate.part76", "estimate.part70 * estimate.part75 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part77",
+                    "estimate.part76",
                     (
-                        "max(float(cdiv(estimate.part59, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part66, 255.0), estimate.part33),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part71 - 1) * (0.0 + estimate.part14), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + estimate.part61 *"
+                        " (fitted.nest_issue * float(estimate.part64 * cdiv(tile.m, estimate.part65) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65),"
+                        " estimate.part63)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part72 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part74)) +"
+                        " (0.0 if min(estimate.part74, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part63, estimate.part26), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
+                        " (0.0 + float(estimate.part64) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part75)) +"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part75 else 0.0))) + 0.0))"
                     ),
                 ),
+                ("estimate.part77", "estimate.part71 * estimate.part76 / rate.lanes / rate.clock"),
                 (
                     "estimate.part78",
                     (
-                        "0.0 + estimate.part60 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part71 - 1)))) + 1.0 * (0.0 / estimate.part49)"
+                        "max(float(cdiv(estimate.part60, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part67, 255.0), estimate.part35),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part72 - 1) * (0.0 + estimate.part15), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part79",
                     (
-                        "(estimate.part77 * (estimate.part78 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part75 * estimate.part52 + estimate.part68) +"
-                        " max(estimate.part77 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                        "0.0 + estimate.part61 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part72 - 1)))) + 1.0 * (0.0 / estimate.part51)"
                     ),
                 ),
-                ("estimate.part80", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part81",
-                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
-                ),
+                ("estimate.part80", "float(estimate.part60) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part81", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
                 (
                     "estimate.part82",
                     (
-                        "float(N * bytes_of(W)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(float(N * bytes_of(W)), 1.0), 0.0) if given.w else 0.0"
+                        "float(N * bytes_of(W)) * max(1.0 - estimate.part4 / max(float(N * bytes_of(W)), 1.0), 0.0)"
+                        " if given.w else 0.0"
                     ),
                 ),
                 ("estimate.part83", "float(min(M * split.n, split.n * M) * 4)"),
-                (
-                    "estimate.part84",
-                    (
-                        "estimate.part83 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part83, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
+                ("estimate.part84", "estimate.part83 * max(1.0 - estimate.part4 / max(estimate.part83, 1.0), 0.0)"),
                 ("estimate.part85", "gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
                 (
                     "estimate.part86",
                     (
-                        "estimate.part7 and folded2.dy >= 0 and estimate.part6 and folded2.x >= 0"
-                        " and estimate.part9 == estimate.part8"
+                        "estimate.part8 and folded2.dy >= 0 and estimate.part7 and folded2.x >= 0"
+                        " and estimate.part10 == estimate.part9"
                     ),
                 ),
                 ("estimate.part87", "16 // bytes_of(T) if estimate.part85 and estimate.part86 else 1"),
                 ("estimate.part88", "cdiv(cdiv(N + (estimate.part87 - 1), tile.n), split.n)"),
-                ("estimate.part89", "1.0 * float(max(split.n, 1)) * estimate.part13 * 4.0"),
+                ("estimate.part89", "1.0 * float(max(split.n, 1)) * estimate.part14 * 4.0"),
                 ("estimate.part90", "fitted.nest_l1_hit if estimate.part83 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part91",
                     (
                         "estimate.part89 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part13"
-                        " * (float(max(split.n, 1)) if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
+                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part14"
+                        " * (float(max(split.n, 1)) if estimate.part14 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0"
                     ),
                 ),
@@ -1118,167 +1122,158 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
                         " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part42)"
+                        " else 1, next_power_of_2(split.n)), estimate.part44)"
                     ),
                 ),
                 ("estimate.part93", "1.0 if estimate.part92 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part94", "stride1.dy == 1 and estimate.part21 and stride1.x == 1"),
                 (
-                    "estimate.part94",
+                    "estimate.part95",
                     (
-                        "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16"
-                        " and estimate.part87 <= 1 else 1"
+                        "max(1 if estimate.part87 > 1 else 0 if estimate.part94 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part95", "min(estimate.part87, 16 // bytes_of(T))"),
-                (
-                    "estimate.part96",
-                    (
-                        "max(min(min(estimate.part94 if estimate.part28"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if estimate.part29"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part95)"
-                    ),
-                ),
+                ("estimate.part96", "min(estimate.part87, 16 // bytes_of(T))"),
                 (
                     "estimate.part97",
-                    "max(tile.m * next_power_of_2(split.n), tile.m * tile.n) // (config.warps * gpu.warp_size)",
-                ),
-                ("estimate.part98", "cdiv(next_power_of_2(split.n), max(min(estimate.part96, estimate.part97), 1))"),
-                (
-                    "estimate.part99",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part96, estimate.part97), 1), next_power_of_2(split.n))))"
+                        "max(min(min(estimate.part95 if estimate.part30"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part95 if estimate.part31"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part96)"
                     ),
                 ),
+                (
+                    "estimate.part98",
+                    "max(tile.m * next_power_of_2(split.n), tile.m * tile.n) // (config.warps * gpu.warp_size)",
+                ),
+                ("estimate.part99", "cdiv(next_power_of_2(split.n), max(min(estimate.part97, estimate.part98), 1))"),
                 (
                     "estimate.part100",
                     (
-                        "cdiv(next_power_of_2(split.n), min(config.warps * gpu.warp_size, estimate.part98)) *"
-                        " estimate.part99"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part97, estimate.part98), 1), next_power_of_2(split.n))))"
                     ),
                 ),
-                ("estimate.part101", "cdiv(tile.n, max(min(estimate.part96, estimate.part97), 1))"),
-                ("estimate.part102", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part101))"),
                 (
-                    "estimate.part103",
+                    "estimate.part101",
                     (
-                        "min(min(estimate.part94 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
+                        "cdiv(next_power_of_2(split.n), min(config.warps * gpu.warp_size, estimate.part99)) *"
+                        " estimate.part100"
                     ),
                 ),
+                ("estimate.part102", "cdiv(tile.n, max(min(estimate.part97, estimate.part98), 1))"),
+                ("estimate.part103", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part102))"),
                 (
                     "estimate.part104",
                     (
-                        "max(min(min(estimate.part94 if estimate.part19"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if estimate.part21"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part95)"
+                        "min(min(estimate.part95 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
                     "estimate.part105",
                     (
-                        "16.0 + (0.0 + estimate.part93 * float(estimate.part100) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part100, estimate.part99))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part102 * estimate.part99) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part102) if given.w else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part102 * estimate.part99) + float(estimate.part102 * estimate.part99) +"
-                        " fitted.nest_registers * float(max(estimate.part102 * estimate.part99, estimate.part102)))"
+                        "max(min(min(estimate.part95 if estimate.part20"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part95 if estimate.part23"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part96)"
                     ),
                 ),
                 (
                     "estimate.part106",
                     (
-                        "(0.0 + float(estimate.part88) * (0.0 + estimate.part16 + estimate.part18 + estimate.part15) +"
-                        " 1.0 * (0.0 + estimate.part91 + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_4 == 1"
+                        "16.0 + (0.0 + estimate.part93 * float(estimate.part101) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part101, estimate.part100))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part103 * estimate.part100) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part103) if given.w else 0.0) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part105 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part103 * estimate.part100) + float(estimate.part103 * estimate.part100) +"
+                        " fitted.nest_registers * float(max(estimate.part103 * estimate.part100, estimate.part103)))"
+                    ),
+                ),
+                (
+                    "estimate.part107",
+                    (
+                        "(0.0 + float(estimate.part88) * (0.0 + estimate.part17 + estimate.part19 + estimate.part16) +"
+                        " 1.0 * (0.0 + estimate.part91 + 1.0 * estimate.part14 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum_4 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part105 - min(min(estimate.part105, 255.0), estimate.part33)) *"
+                        " ((estimate.part106 - min(min(estimate.part106, 255.0), estimate.part35)) *"
                         " float(config.warps * gpu.warp_size) * float(max(estimate.part88, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part107", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part106 / rate.clock"),
+                ("estimate.part108", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part107 / rate.clock"),
                 (
-                    "estimate.part108",
-                    "fitted.nest_peeled * float(estimate.part102 * estimate.part99) if estimate.part87 > 1 else 0.0",
+                    "estimate.part109",
+                    "fitted.nest_peeled * float(estimate.part103 * estimate.part100) if estimate.part87 > 1 else 0.0",
                 ),
-                ("estimate.part109", "config.stages if max(min(estimate.part96, estimate.part97), 1) > 1 else 1"),
-                ("estimate.part110", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part110", "config.stages if max(min(estimate.part97, estimate.part98), 1) > 1 else 1"),
+                ("estimate.part111", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part111",
+                    "estimate.part112",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum_4, M) < 16"
                         " else gcd(16, stride2.partial_sum_4, M), 16, 4) if stride1.partial_sum_4 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part112",
+                    "estimate.part113",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part88) *"
-                        " (fitted.nest_issue * float(estimate.part102 + estimate.part102 * estimate.part99 * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part102 * estimate.part99,"
-                        " estimate.part96)) + estimate.part108) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part102, estimate.part103)) +"
-                        " (0.0 if min(estimate.part103, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part96, estimate.part97), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part102))) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part103 + estimate.part103 * estimate.part100 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part103 * estimate.part100,"
+                        " estimate.part97)) + estimate.part109) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part103, estimate.part104)) +"
+                        " (0.0 if min(estimate.part104, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part97, estimate.part98), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0"
                         " if given.w else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part102 * estimate.part99, estimate.part104)) + estimate.part108 +"
-                        " (0.0 if min(estimate.part104, estimate.part38) =="
-                        " max(min(estimate.part96, estimate.part97), 1)"
+                        " float(cdiv(estimate.part103 * estimate.part100, estimate.part105)) + estimate.part109 +"
+                        " (0.0 if min(estimate.part105, estimate.part40) =="
+                        " max(min(estimate.part97, estimate.part98), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part102 * estimate.part99))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part109 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part99 * 8 + estimate.part100 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part100, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, estimate.part110) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part100))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part99, estimate.part111)) +"
-                        " (0.0 if min(estimate.part111, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part99))) / 1.0) +"
-                        " (0.0 + float(estimate.part99) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part101))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part101) >"
-                        " min(gpu.warp_size, estimate.part101) else 0.0)) + float(estimate.part99) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part98))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part98) >"
-                        " min(gpu.warp_size, estimate.part98) else 0.0))) + 0.0))"
+                        " float(estimate.part103 * estimate.part100))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part110 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(estimate.part100 * 8 + estimate.part101 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part101, estimate.part92)) +"
+                        " (0.0 if min(estimate.part92, estimate.part111) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part101))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part100, estimate.part112)) +"
+                        " (0.0 if min(estimate.part112, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part100))) / 1.0) +"
+                        " (0.0 + float(estimate.part100) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part102))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part102) >"
+                        " min(gpu.warp_size, estimate.part102) else 0.0)) + float(estimate.part100) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part99))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part99) >"
+                        " min(gpu.warp_size, estimate.part99) else 0.0))) + 0.0))"
                     ),
                 ),
-                ("estimate.part113", "estimate.part36 * estimate.part112 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part114",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part105, 255.0), estimate.part33),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part109 - 1) *"
-                        " (0.0 + estimate.part14 + (estimate.part17 if given.w else 0.0) + estimate.part14), 0.0 *"
-                        " (0.0 + estimate.part89)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
+                ("estimate.part114", "estimate.part38 * estimate.part113 / rate.lanes / rate.clock"),
                 (
                     "estimate.part115",
                     (
-                        "0.0 + float(estimate.part88) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part109 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part49)"
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part106, 255.0), estimate.part35),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part110 - 1) *"
+                        " (0.0 + estimate.part15 + (estimate.part18 if given.w else 0.0) + estimate.part15), 0.0 *"
+                        " (0.0 + estimate.part89)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part116",
                     (
-                        "(estimate.part114 * (estimate.part115 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part101))) +"
-                        " log2(float(min(config.warps * gpu.warp_size, estimate.part98))))) *"
-                        " fitted.nest_shuffle_latency + estimate.part112 * estimate.part52 + estimate.part106) +"
-                        " max(estimate.part114 * estimate.part115 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
+                        "0.0 + float(estimate.part88) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part110 - 1)))) + 1.0 *"
+                        " (1.0 / estimate.part51)"
                     ),
                 ),
                 (
@@ -1286,8 +1281,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part89 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_deviations == 1 else 1.0),"
-                        " estimate.part13 * (float(max(split.n, 1))"
-                        " if estimate.part13 >= float(stride2.partial_deviations) else 1.0)"
+                        " estimate.part14 * (float(max(split.n, 1))"
+                        " if estimate.part14 >= float(stride2.partial_deviations) else 1.0)"
                         " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0"
                     ),
                 ),
@@ -1296,19 +1291,25 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part89 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_count == 1 else 1.0),"
-                        " estimate.part13 * (float(max(split.n, 1))"
-                        " if estimate.part13 >= float(stride2.partial_count) else 1.0)"
+                        " estimate.part14 * (float(max(split.n, 1))"
+                        " if estimate.part14 >= float(stride2.partial_count) else 1.0)"
                         " if stride1.partial_count == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0"
                     ),
                 ),
                 ("estimate.part119", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"),
-                ("estimate.part120", "estimate.part119 if estimate.part119 < 16 else 1"),
+                (
+                    "estimate.part120",
+                    (
+                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_5 == 1 and N > 0"
+                        " and N % 2 == 1 else estimate.part119 if estimate.part119 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part121",
                     (
-                        "max(min(min(estimate.part120 if estimate.part28"
+                        "max(min(min(estimate.part120 if estimate.part30"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part120 if estimate.part29"
+                        " min(min(estimate.part120 if estimate.part31"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
@@ -1316,27 +1317,27 @@ DESCRIPTION = runtime.Description(
                     "estimate.part122",
                     (
                         "cdiv(tile.n, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part121, estimate.part97), 1))))"
+                        " cdiv(tile.n, max(min(estimate.part121, estimate.part98), 1))))"
                     ),
                 ),
                 (
                     "estimate.part123",
                     (
                         "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part121, estimate.part97), 1), next_power_of_2(split.n)))"
+                        " max(min(estimate.part121, estimate.part98), 1), next_power_of_2(split.n)))"
                     ),
                 ),
                 ("estimate.part124", "float(estimate.part122 * cdiv(tile.m, estimate.part123))"),
                 (
                     "estimate.part125",
                     (
-                        "max(min(min(estimate.part120 if estimate.part19"
+                        "max(min(min(estimate.part120 if estimate.part20"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part120 if estimate.part21"
+                        " min(min(estimate.part120 if estimate.part23"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part126", "cdiv(next_power_of_2(split.n), max(min(estimate.part121, estimate.part97), 1))"),
+                ("estimate.part126", "cdiv(next_power_of_2(split.n), max(min(estimate.part121, estimate.part98), 1))"),
                 (
                     "estimate.part127",
                     (
@@ -1349,7 +1350,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
                         " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
-                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part43)"
+                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part45)"
                     ),
                 ),
                 ("estimate.part129", "1.0 if estimate.part128 > 1 else fitted.nest_scalar_registers"),
@@ -1358,7 +1359,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
                         " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part40)"
+                        " else 1, next_power_of_2(split.n)), estimate.part42)"
                     ),
                 ),
                 ("estimate.part131", "1.0 if estimate.part130 > 1 else fitted.nest_scalar_registers"),
@@ -1377,16 +1378,16 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part133",
                     (
-                        "(0.0 + estimate.part60 * (0.0 + estimate.part16 + estimate.part15 + estimate.part91 +"
+                        "(0.0 + estimate.part61 * (0.0 + estimate.part17 + estimate.part16 + estimate.part91 +"
                         " estimate.part117 + estimate.part118) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum_5 == 1"
+                        " (0.0 + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_5 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part132 - min(min(estimate.part132, 255.0), estimate.part33)) *"
-                        " float(config.warps * gpu.warp_size) * estimate.part67)) / fitted.nest_sm_bytes"
+                        " ((estimate.part132 - min(min(estimate.part132, 255.0), estimate.part35)) *"
+                        " float(config.warps * gpu.warp_size) * estimate.part68)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part134", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part133 / rate.clock"),
+                ("estimate.part134", "float(cdiv(estimate.part60, gpu.sms)) * estimate.part133 / rate.clock"),
                 ("estimate.part135", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part127)"),
                 (
                     "estimate.part136",
@@ -1397,7 +1398,7 @@ DESCRIPTION = runtime.Description(
                         " min(gpu.warp_size, estimate.part126) else 0.0))"
                     ),
                 ),
-                ("estimate.part137", "config.stages if max(min(estimate.part121, estimate.part97), 1) > 1 else 1"),
+                ("estimate.part137", "config.stages if max(min(estimate.part121, estimate.part98), 1) > 1 else 1"),
                 ("estimate.part138", "gcd(16, stride2.partial_sum_5, N) < 16"),
                 (
                     "estimate.part139",
@@ -1409,449 +1410,425 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part140",
                     (
-                        "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part121, estimate.part97), 1),"
+                        "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part121, estimate.part98), 1),"
                         " next_power_of_2(split.n)))"
                     ),
                 ),
                 (
                     "estimate.part141",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part60 *"
+                        "fitted.nest_prologue + (0.0 + estimate.part61 *"
                         " (fitted.nest_issue * float(cdiv(tile.m, estimate.part123) * 34 + estimate.part122 *"
                         " cdiv(tile.m, estimate.part123) * 7 + estimate.part127 * 22) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part122 * cdiv(tile.m, estimate.part123),"
                         " estimate.part121)) / 1.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part122 * cdiv(tile.m, estimate.part123), estimate.part125)) +"
-                        " (0.0 if min(estimate.part125, estimate.part38) =="
-                        " max(min(estimate.part121, estimate.part97), 1)"
+                        " (0.0 if min(estimate.part125, estimate.part40) =="
+                        " max(min(estimate.part121, estimate.part98), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part124)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, estimate.part110) == 0 else estimate.part135)) / 1.0 +"
+                        " (0.0 if min(estimate.part92, estimate.part111) == 0 else estimate.part135)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part128)) +"
-                        " (0.0 if min(estimate.part128, estimate.part110) == 0 else estimate.part135)) / 1.0 +"
+                        " (0.0 if min(estimate.part128, estimate.part111) == 0 else estimate.part135)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part130)) +"
-                        " (0.0 if min(estimate.part130, estimate.part110) == 0 else estimate.part135)) / 1.0) +"
+                        " (0.0 if min(estimate.part130, estimate.part111) == 0 else estimate.part135)) / 1.0) +"
                         " (0.0 + estimate.part136 + estimate.part136 + estimate.part136) +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part137 > 1 else 0.0))) +"
                         " 1.0 * (fitted.nest_issue * 0.0 +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part122, estimate.part139)) +"
                         " (0.0 if min(estimate.part139, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part121, estimate.part97), 1)"
+                        " max(min(estimate.part121, estimate.part98), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part122))) / 1.0) +"
                         " (0.0 + float(estimate.part122) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part140)) +"
                         " (fitted.nest_across_warps if estimate.part123 > estimate.part140 else 0.0))) + 0.0))"
                     ),
                 ),
-                ("estimate.part142", "estimate.part70 * estimate.part141 / rate.lanes / rate.clock"),
+                ("estimate.part142", "estimate.part71 * estimate.part141 / rate.lanes / rate.clock"),
                 (
                     "estimate.part143",
                     (
-                        "max(float(cdiv(estimate.part59, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part132, 255.0), estimate.part33),"
+                        "max(float(cdiv(estimate.part60, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part132, 255.0), estimate.part35),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(max(float(estimate.part137 - 1) *"
-                        " (0.0 + estimate.part14 + estimate.part14 + estimate.part89 + estimate.part89 +"
+                        " (0.0 + estimate.part15 + estimate.part15 + estimate.part89 + estimate.part89 +"
                         " estimate.part89), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part144",
                     (
-                        "0.0 + estimate.part60 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part137 - 1)))) + 1.0 * (0.0 / estimate.part49)"
+                        "0.0 + estimate.part61 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part137 - 1)))) + 1.0 * (0.0 / estimate.part51)"
                     ),
                 ),
                 ("estimate.part145", "log2(float(min(config.warps * gpu.warp_size, estimate.part126)))"),
                 (
                     "estimate.part146",
                     (
-                        "(estimate.part143 * (estimate.part144 * fitted.nest_memory_latency +"
-                        " (0.0 + estimate.part60 * (0.0 + estimate.part145 + estimate.part145 + estimate.part145) +"
-                        " 1.0 * (0.0 + log2(float(estimate.part123)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part141 * estimate.part52 + estimate.part133) +"
-                        " max(estimate.part143 * estimate.part144 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part147",
-                    (
                         "16 // bytes_of(T) if estimate.part85 and estimate.part86 and stride1.dx == 1"
                         " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part8 else 1"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part9 else 1"
                     ),
                 ),
-                ("estimate.part148", "tiles(M, tile.m) * tiles(N + (estimate.part147 - 1), tile.n)"),
+                ("estimate.part147", "tiles(M, tile.m) * tiles(N + (estimate.part146 - 1), tile.n)"),
                 (
-                    "estimate.part149",
+                    "estimate.part148",
                     (
                         "max(min(estimate.part128, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
+                    "estimate.part149",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part148))",
+                ),
+                (
                     "estimate.part150",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part149))",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part148, tile.n)))",
                 ),
+                ("estimate.part151", "cdiv(next_power_of_2(split.n), estimate.part149) * estimate.part150"),
+                ("estimate.part152", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
                 (
-                    "estimate.part151",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part149, tile.n)))",
-                ),
-                ("estimate.part152", "cdiv(next_power_of_2(split.n), estimate.part150) * estimate.part151"),
-                ("estimate.part153", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                ("estimate.part154", "estimate.part153 if estimate.part153 < 16 and estimate.part147 <= 1 else 1"),
-                ("estimate.part155", "min(estimate.part147, 16 // bytes_of(T))"),
-                (
-                    "estimate.part156",
+                    "estimate.part153",
                     (
-                        "max(min(min(estimate.part154 if estimate.part28"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part154 if estimate.part29"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part155)"
+                        "max(1 if estimate.part146 > 1 else 0 if estimate.part94 and stride1.dx == 1 and N > 0"
+                        " and N % 2 == 1 else estimate.part152 if estimate.part152 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part157", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part149)))"),
+                ("estimate.part154", "min(estimate.part146, 16 // bytes_of(T))"),
+                (
+                    "estimate.part155",
+                    (
+                        "max(min(min(estimate.part153 if estimate.part30"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part153 if estimate.part31"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part154)"
+                    ),
+                ),
+                ("estimate.part156", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part148)))"),
+                (
+                    "estimate.part157",
+                    (
+                        "min(min(estimate.part153 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
                 (
                     "estimate.part158",
                     (
-                        "min(min(estimate.part154 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part46)"
                     ),
                 ),
                 (
                     "estimate.part159",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part44)"
+                        "max(min(min(estimate.part153 if estimate.part20"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part153 if estimate.part23"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part154)"
                     ),
                 ),
                 (
                     "estimate.part160",
                     (
-                        "max(min(min(estimate.part154 if estimate.part19"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part154 if estimate.part21"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part155)"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part112)"
                     ),
                 ),
                 (
                     "estimate.part161",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part111)"
+                        "16.0 + (0.0 + estimate.part129 * float(estimate.part151) + estimate.part131 *"
+                        " float(estimate.part151) + estimate.part93 * float(estimate.part151) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part155 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part156 * estimate.part150) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part157 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part156) if given.w else 0.0) +"
+                        " (1.0 if estimate.part158 > 1 else fitted.nest_scalar_registers) * float(estimate.part151) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part159 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part156 * estimate.part150) +"
+                        " (1.0 if estimate.part160 > 1 else fitted.nest_scalar_registers) * float(estimate.part151) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part151, estimate.part156 *"
+                        " estimate.part150, estimate.part156))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part162",
                     (
-                        "16.0 + (0.0 + estimate.part129 * float(estimate.part152) + estimate.part131 *"
-                        " float(estimate.part152) + estimate.part93 * float(estimate.part152) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part156 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part157 * estimate.part151) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part158 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part157) if given.w else 0.0) +"
-                        " (1.0 if estimate.part159 > 1 else fitted.nest_scalar_registers) * float(estimate.part152) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part160 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part157 * estimate.part151) +"
-                        " (1.0 if estimate.part161 > 1 else fitted.nest_scalar_registers) * float(estimate.part152) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part152, estimate.part157 *"
-                        " estimate.part151, estimate.part157))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part163",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part117 + estimate.part118 + estimate.part91 + estimate.part16 +"
-                        " estimate.part18 + estimate.part89 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part117 + estimate.part118 + estimate.part91 + estimate.part17 +"
+                        " estimate.part19 + estimate.part89 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part13 *"
-                        " (float(max(split.n, 1)) if estimate.part13 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0 + estimate.part15 +"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part14 *"
+                        " (float(max(split.n, 1)) if estimate.part14 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0 + estimate.part16 +"
                         " estimate.part89 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
-                        " estimate.part13 * (float(max(split.n, 1))"
-                        " if estimate.part13 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0 + estimate.part14 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if folded2.dx == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.dx) else 1.0)"
+                        " estimate.part14 * (float(max(split.n, 1))"
+                        " if estimate.part14 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * estimate.part90 / 1.0 + estimate.part15 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if folded2.dx == 1 else 1.0),"
+                        " estimate.part13 * (estimate.part14 if estimate.part13 >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part162 - min(min(estimate.part162, 255.0), estimate.part33)) *"
+                        " ((estimate.part161 - min(min(estimate.part161, 255.0), estimate.part35)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part164", "float(cdiv(estimate.part148, gpu.sms)) * estimate.part163 / rate.clock"),
-                ("estimate.part165", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part152)"),
+                ("estimate.part163", "float(cdiv(estimate.part147, gpu.sms)) * estimate.part162 / rate.clock"),
+                ("estimate.part164", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part151)"),
+                (
+                    "estimate.part165",
+                    "fitted.nest_peeled * float(estimate.part156 * estimate.part150) if estimate.part146 > 1 else 0.0",
+                ),
                 (
                     "estimate.part166",
-                    "fitted.nest_peeled * float(estimate.part157 * estimate.part151) if estimate.part147 > 1 else 0.0",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part156 * estimate.part150)",
                 ),
                 (
                     "estimate.part167",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part157 * estimate.part151)",
-                ),
-                (
-                    "estimate.part168",
                     (
-                        "max(min(min(estimate.part154 if gcd(16, stride1.dx, M) < 16"
+                        "max(min(min(estimate.part153 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part154 if gcd(16, folded2.dx, N) < 16"
+                        " min(min(estimate.part153 if gcd(16, folded2.dx, N) < 16"
                         " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part155)"
+                        " estimate.part154)"
                     ),
                 ),
-                ("estimate.part169", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part149))"),
+                ("estimate.part168", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part148))"),
+                (
+                    "estimate.part169",
+                    (
+                        "float(estimate.part150) * (fitted.nest_shuffle * log2(float(estimate.part168)) +"
+                        " (fitted.nest_across_warps if estimate.part149 > estimate.part168 else 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part170",
                     (
-                        "float(estimate.part151) * (fitted.nest_shuffle * log2(float(estimate.part169)) +"
-                        " (fitted.nest_across_warps if estimate.part150 > estimate.part169 else 0.0))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part150 * (51 + (1 if N > 0 else 0)) + estimate.part156"
+                        " + estimate.part156 * estimate.part150 * 10 + estimate.part151 * 28) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part151, estimate.part128)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part151, estimate.part130)) +"
+                        " (0.0 if min(estimate.part130, estimate.part111) == 0 else estimate.part164)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part151, estimate.part92)) +"
+                        " (0.0 if min(estimate.part92, estimate.part111) == 0 else estimate.part164)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part156 * estimate.part150, estimate.part155)) +"
+                        " estimate.part165 + (0.0 if min(estimate.part155, estimate.part40) == estimate.part148"
+                        " else estimate.part166)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part156, estimate.part157)) +"
+                        " (0.0 if min(estimate.part157, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " estimate.part148 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part156))) / 1.0 if given.w else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part151, estimate.part158)) +"
+                        " (0.0 if min(estimate.part158, estimate.part111) == 0 else estimate.part164)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part156 * estimate.part150, estimate.part159)) +"
+                        " estimate.part165 + (0.0 if min(estimate.part159, estimate.part40) == estimate.part148"
+                        " else estimate.part166)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part151, estimate.part160)) +"
+                        " (0.0 if min(estimate.part160, estimate.part111) == 0 else estimate.part164)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part156 * estimate.part150, estimate.part167)) +"
+                        " estimate.part165 + (0.0 if min(estimate.part167, estimate.part40) == estimate.part148"
+                        " else estimate.part166)) / 1.0) +"
+                        " (0.0 + estimate.part169 + estimate.part169 + estimate.part169 + estimate.part169 +"
+                        " estimate.part169) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part171",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part151 * (51 + (1 if N > 0 else 0)) + estimate.part157"
-                        " + estimate.part157 * estimate.part151 * 10 + estimate.part152 * 28) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part152, estimate.part128)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part152, estimate.part130)) +"
-                        " (0.0 if min(estimate.part130, estimate.part110) == 0 else estimate.part165)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part152, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, estimate.part110) == 0 else estimate.part165)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part157 * estimate.part151, estimate.part156)) +"
-                        " estimate.part166 + (0.0 if min(estimate.part156, estimate.part38) == estimate.part149"
-                        " else estimate.part167)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part157, estimate.part158)) +"
-                        " (0.0 if min(estimate.part158, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " estimate.part149 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part157))) / 1.0 if given.w else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part152, estimate.part159)) +"
-                        " (0.0 if min(estimate.part159, estimate.part110) == 0 else estimate.part165)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part157 * estimate.part151, estimate.part160)) +"
-                        " estimate.part166 + (0.0 if min(estimate.part160, estimate.part38) == estimate.part149"
-                        " else estimate.part167)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part152, estimate.part161)) +"
-                        " (0.0 if min(estimate.part161, estimate.part110) == 0 else estimate.part165)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part157 * estimate.part151, estimate.part168)) +"
-                        " estimate.part166 + (0.0 if min(estimate.part168, estimate.part38) == estimate.part149"
-                        " else estimate.part167)) / 1.0) +"
-                        " (0.0 + estimate.part170 + estimate.part170 + estimate.part170 + estimate.part170 +"
-                        " estimate.part170) + 0.0))"
+                        "float(cdiv(estimate.part147, gpu.sms) * config.warps * gpu.warp_size) * estimate.part170 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part172",
                     (
-                        "float(cdiv(estimate.part148, gpu.sms) * config.warps * gpu.warp_size) * estimate.part171 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part173",
-                    (
-                        "max(float(cdiv(estimate.part148, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part162, 255.0), estimate.part33),"
+                        "max(float(cdiv(estimate.part147, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part161, 255.0), estimate.part35),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part89 + estimate.part89 + estimate.part89 + estimate.part14 +"
-                        " (estimate.part17 if given.w else 0.0) + estimate.part89 + estimate.part14 +"
+                        " max(0.0 * (0.0 + estimate.part89 + estimate.part89 + estimate.part89 + estimate.part15 +"
+                        " (estimate.part18 if given.w else 0.0) + estimate.part89 + estimate.part15 +"
                         " estimate.part89), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part174", "0.0 + 1.0 * (1.0 / estimate.part49)"),
+                ("estimate.part173", "0.0 + 1.0 * (1.0 / estimate.part51)"),
+                ("estimate.part174", "float(estimate.part147) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part175", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part176", "fit(8, next_power_of_2(split.m) * estimate.part175 // 512)"),
+                ("estimate.part177", "float(min(N * split.m, split.m * N) * 4)"),
                 (
-                    "estimate.part175",
+                    "estimate.part178",
                     (
-                        "(estimate.part173 * (estimate.part174 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part150)) + log2(float(estimate.part150)) +"
-                        " log2(float(estimate.part150)) + log2(float(estimate.part150)) +"
-                        " log2(float(estimate.part150)))) * fitted.nest_shuffle_latency + estimate.part171 *"
-                        " estimate.part52 + estimate.part163) + max(estimate.part173 * estimate.part174 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
+                        "estimate.part177 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part177, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part176", "float(estimate.part148) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part177", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part178", "fit(8, next_power_of_2(split.m) * estimate.part177 // 512)"),
-                ("estimate.part179", "float(min(N * split.m, split.m * N) * 4)"),
+                ("estimate.part179", "float(cdiv(tiles(N, estimate.part175), gpu.sms))"),
+                ("estimate.part180", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part175))"),
+                ("estimate.part181", "1.0 * estimate.part180 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part182", "1.0 * estimate.part180 * float(bytes_of(W))"),
                 (
-                    "estimate.part180",
-                    (
-                        "estimate.part179 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part179, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part181", "float(cdiv(tiles(N, estimate.part177), gpu.sms))"),
-                ("estimate.part182", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part177))"),
-                ("estimate.part183", "1.0 * estimate.part182 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part184", "1.0 * estimate.part182 * float(bytes_of(W))"),
-                (
-                    "estimate.part185",
+                    "estimate.part183",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_5, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_5, split.m), 16, 4) if stride2.partial_sum_5 == 1"
                         " else 1, next_power_of_2(split.m)),"
                         " min(min(1 if estimate.part138 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
-                        " if stride1.partial_sum_5 == 1 else 1, estimate.part177))"
+                        " if stride1.partial_sum_5 == 1 else 1, estimate.part175))"
+                    ),
+                ),
+                (
+                    "estimate.part184",
+                    (
+                        "max(min(estimate.part183, next_power_of_2(split.m) * estimate.part175 //"
+                        " (estimate.part176 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part185",
+                    (
+                        "cdiv(estimate.part175, min(estimate.part176 * gpu.warp_size,"
+                        " cdiv(estimate.part175, estimate.part184)))"
                     ),
                 ),
                 (
                     "estimate.part186",
                     (
-                        "max(min(estimate.part185, next_power_of_2(split.m) * estimate.part177 //"
-                        " (estimate.part178 * gpu.warp_size)), 1)"
+                        "min(next_power_of_2(split.m), cdiv(estimate.part176 * gpu.warp_size * estimate.part184,"
+                        " estimate.part175))"
                     ),
                 ),
-                (
-                    "estimate.part187",
-                    (
-                        "cdiv(estimate.part177, min(estimate.part178 * gpu.warp_size,"
-                        " cdiv(estimate.part177, estimate.part186)))"
-                    ),
-                ),
+                ("estimate.part187", "estimate.part185 * cdiv(next_power_of_2(split.m), estimate.part186)"),
                 (
                     "estimate.part188",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part178 * gpu.warp_size * estimate.part186,"
-                        " estimate.part177))"
-                    ),
-                ),
-                ("estimate.part189", "estimate.part187 * cdiv(next_power_of_2(split.m), estimate.part188)"),
-                (
-                    "estimate.part190",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
                         " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part72 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part177))"
+                        " min(min(1 if estimate.part73 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part175))"
                     ),
+                ),
+                (
+                    "estimate.part189",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part183 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part187) + (1.0 if estimate.part188 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part187) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part187, estimate.part185))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part190",
+                    "min(min(estimate.part189, 255.0), rate.registers / float(estimate.part176 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part191",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part185 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part189) + (1.0 if estimate.part190 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part189) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part189, estimate.part187))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part192",
-                    "min(min(estimate.part191, 255.0), rate.registers / float(estimate.part178 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part193",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part183 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part181 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_5 == 1 else 1.0), estimate.part182 *"
-                        " (float(max(split.m, 1)) if estimate.part182 >= float(stride2.partial_sum_5) else 1.0)"
-                        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part183 *"
+                        " if stride2.partial_sum_5 == 1 else 1.0), estimate.part180 *"
+                        " (float(max(split.m, 1)) if estimate.part180 >= float(stride2.partial_sum_5) else 1.0)"
+                        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part181 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part182 *"
-                        " (float(max(split.m, 1)) if estimate.part182 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part180 *"
+                        " (float(max(split.m, 1)) if estimate.part180 >= float(stride2.partial_sum_3) else 1.0)"
                         " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part184 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part182 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.w else 0.0) + (estimate.part184 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part182 if stride1.dbias == 1 else 1.0) *"
+                        " (estimate.part182 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part180 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.w else 0.0) + (estimate.part182 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part180 if stride1.dbias == 1 else 1.0) *"
                         " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part191 - estimate.part192) * float(estimate.part178 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part189 - estimate.part190) * float(estimate.part176 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part194", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part195", "min(estimate.part194 if stride1.dw == 1 else 1, estimate.part177)"),
-                ("estimate.part196", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part187)"),
-                ("estimate.part197", "min(estimate.part194 if stride1.dbias == 1 else 1, estimate.part177)"),
+                ("estimate.part192", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part193", "min(estimate.part192 if stride1.dw == 1 else 1, estimate.part175)"),
+                ("estimate.part194", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part185)"),
+                ("estimate.part195", "min(estimate.part192 if stride1.dbias == 1 else 1, estimate.part175)"),
+                (
+                    "estimate.part196",
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part184, estimate.part175))",
+                ),
+                (
+                    "estimate.part197",
+                    (
+                        "float(estimate.part185) * (fitted.nest_shuffle * log2(float(estimate.part196)) +"
+                        " (fitted.nest_across_warps if estimate.part186 > estimate.part196 else 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part198",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part186, estimate.part177))",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part187 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part187, estimate.part183)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part187, estimate.part188)) +"
+                        " (0.0 if min(estimate.part188, cdiv(estimate.part175 * next_power_of_2(split.m),"
+                        " estimate.part176 * gpu.warp_size)) == estimate.part184"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part187))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part185, estimate.part193)) +"
+                        " (0.0 if min(estimate.part193, cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) =="
+                        " estimate.part184 else estimate.part194)) / 1.0 if given.w else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part185, estimate.part195)) +"
+                        " (0.0 if min(estimate.part195, cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) =="
+                        " estimate.part184 else estimate.part194)) / 1.0 if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part197 + estimate.part197) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part199",
                     (
-                        "float(estimate.part187) * (fitted.nest_shuffle * log2(float(estimate.part198)) +"
-                        " (fitted.nest_across_warps if estimate.part188 > estimate.part198 else 0.0))"
+                        "float(cdiv(tiles(N, estimate.part175), gpu.sms) * estimate.part176 * gpu.warp_size) *"
+                        " estimate.part198 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part200",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part189 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part189, estimate.part185)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part189, estimate.part190)) +"
-                        " (0.0 if min(estimate.part190, cdiv(estimate.part177 * next_power_of_2(split.m),"
-                        " estimate.part178 * gpu.warp_size)) == estimate.part186"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part189))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part187, estimate.part195)) +"
-                        " (0.0 if min(estimate.part195, cdiv(estimate.part177, estimate.part178 * gpu.warp_size)) =="
-                        " estimate.part186 else estimate.part196)) / 1.0 if given.w else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part187, estimate.part197)) +"
-                        " (0.0 if min(estimate.part197, cdiv(estimate.part177, estimate.part178 * gpu.warp_size)) =="
-                        " estimate.part186 else estimate.part196)) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part199 + estimate.part199) + 0.0))"
+                        "max(estimate.part179 / max(min(min(min(rate.registers / estimate.part190, rate.threads) /"
+                        " float(estimate.part176 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part181 + estimate.part181), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part201",
-                    (
-                        "float(cdiv(tiles(N, estimate.part177), gpu.sms) * estimate.part178 * gpu.warp_size) *"
-                        " estimate.part200 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part202",
-                    (
-                        "max(estimate.part181 / max(min(min(min(rate.registers / estimate.part192, rate.threads) /"
-                        " float(estimate.part178 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part183 + estimate.part183), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part203",
-                    (
-                        "(estimate.part202 * (estimate.part174 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part188)) + log2(float(estimate.part188)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part200 *"
-                        " max(float(estimate.part178) / 4.0, fitted.nest_instruction_latency) + estimate.part193) +"
-                        " max(estimate.part202 * estimate.part174 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part204", "float(tiles(N, estimate.part177)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part201", "float(tiles(N, estimate.part175)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1894,12 +1871,13 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
+                            " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
@@ -1920,16 +1898,21 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
+                            " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -1949,7 +1932,8 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.dy, stride2.partial_sum_3)"
+                            "0 if stride1.dy == 1 and stride1.partial_sum_3 == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, stride2.partial_sum_3)"
                             " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
@@ -1978,12 +1962,13 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(split.n)",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
                             " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x)"
+                            " if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
@@ -2004,16 +1989,21 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
                             " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x)"
+                            " if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -2034,7 +2024,8 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"
+                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_5 == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"
                             " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
@@ -2091,15 +2082,16 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
                             " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
+                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
@@ -2107,21 +2099,28 @@ DESCRIPTION = runtime.Description(
                         "cdiv(tile.n, 16)",
                         "given.w",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
                             " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
+                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -2158,7 +2157,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="7133825d57ef",
+            digest="d35da00275f1",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2186,7 +2185,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -2223,30 +2222,45 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part32 + estimate.part32 +"
+                " (0.0 + estimate.part33 + estimate.part33 +"
                 " (float(N * bytes_of(W)) + 2.0 * float(N * bytes_of(W)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(float(N * bytes_of(W)) * min(estimate.part30 / estimate.part31, 1.0), 1.0), 0.0) if given.w"
-                " else 0.0) + (0.0 + estimate.part1)) / rate.memory, estimate.part31 * estimate.part38 / rate.clock,"
-                " estimate.part50, estimate.part56, estimate.part57) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part31 * estimate.part38 / rate.clock + estimate.part50 + estimate.part56 +"
-                " estimate.part57)) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part59 + 1.0 * estimate.part58 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part58 * min(estimate.part71 / estimate.part72, 1.0), 1.0), 0.0)) + estimate.part59 +"
-                " (0.0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
+                " max(1.0 - estimate.part2 / max(float(N * bytes_of(W)) * min(estimate.part31 / estimate.part32, 1.0),"
+                " 1.0), 0.0) if given.w else 0.0) + (0.0 + estimate.part1)) / rate.memory, estimate.part32 *"
+                " estimate.part39 / rate.clock, estimate.part51,"
+                " (max(estimate.part32 / estimate.part31, 1.0) *"
+                " (estimate.part54 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part55 + estimate.part55 + estimate.part55 + estimate.part55)) *"
+                " fitted.nest_shuffle_latency + estimate.part50 * estimate.part56 + estimate.part39) +"
+                " max(max(estimate.part32 / estimate.part31, 1.0) * estimate.part54 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part57) + fitted.nest_not_overlapped *"
+                " (estimate.part32 * estimate.part39 / rate.clock + estimate.part51 + estimate.part57)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part59 + 1.0 * estimate.part58 *"
+                " max(1.0 - estimate.part2 / max(estimate.part58 * min(estimate.part71 / estimate.part72, 1.0), 1.0),"
+                " 0.0)) + estimate.part59 + (0.0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
                 " (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory, estimate.part72 * estimate.part74 /"
-                " rate.clock, estimate.part84, estimate.part87, estimate.part88) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part72 * estimate.part74 / rate.clock + estimate.part84 + estimate.part87 +"
-                " estimate.part88) if given.w or given.bias else 0.0)"
+                " rate.clock, estimate.part84, (max(estimate.part72 / estimate.part71, 1.0) *"
+                " (estimate.part85 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(M, tile.m)) * (0.0 + estimate.part86 + estimate.part86) + 1.0 *"
+                " (0.0 + log2(float(estimate.part65)) + log2(float(estimate.part65)))) * fitted.nest_shuffle_latency +"
+                " estimate.part83 * estimate.part56 + estimate.part74) +"
+                " max(max(estimate.part72 / estimate.part71, 1.0) * estimate.part85 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part87) + fitted.nest_not_overlapped *"
+                " (estimate.part72 * estimate.part74 / rate.clock + estimate.part84 + estimate.part87) if given.w"
+                " or given.bias else 0.0)"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part3", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
+                (
+                    "estimate.part2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3", "gcd(16, stride1.x, M) < 16"),
                 ("estimate.part4", "folded2.x % (16 // bytes_of(T))"),
                 (
                     "estimate.part5",
@@ -2259,291 +2273,286 @@ DESCRIPTION = runtime.Description(
                         " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
                     ),
                 ),
-                ("estimate.part6", "estimate.part3 if estimate.part3 < 16 and estimate.part5 <= 1 else 1"),
-                ("estimate.part7", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part8", "min(estimate.part5, 16 // bytes_of(T))"),
+                ("estimate.part6", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
                 (
-                    "estimate.part9",
+                    "estimate.part7",
                     (
-                        "max(min(min(estimate.part6 if estimate.part2"
+                        "max(1 if estimate.part5 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                        " and (not given.w or stride1.w == 1) and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                        " else estimate.part6 if estimate.part6 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part8", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part9", "min(estimate.part5, 16 // bytes_of(T))"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(min(estimate.part7 if estimate.part3"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if estimate.part7 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.n), estimate.part8)"
+                        " min(min(estimate.part7 if estimate.part8 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.n), estimate.part9)"
                     ),
                 ),
-                ("estimate.part10", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("estimate.part11", "cdiv(tile.n, max(min(estimate.part9, estimate.part10), 1))"),
-                ("estimate.part12", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part11))"),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part9, estimate.part10), 1), tile.n)))"
-                    ),
-                ),
+                ("estimate.part11", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("estimate.part12", "cdiv(tile.n, max(min(estimate.part10, estimate.part11), 1))"),
+                ("estimate.part13", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part12))"),
                 (
                     "estimate.part14",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13)"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part10, estimate.part11), 1), tile.n)))"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part16", "gcd(16, folded2.dy, N) < 16"),
                 (
-                    "estimate.part17",
+                    "estimate.part15",
                     (
-                        "max(min(min(estimate.part6 if estimate.part15"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if estimate.part16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part8)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13 * estimate.part14)"
                     ),
                 ),
+                ("estimate.part16", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part17", "gcd(16, folded2.dy, N) < 16"),
                 (
                     "estimate.part18",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13)"
+                        "max(min(min(estimate.part7 if estimate.part16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if estimate.part17"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part9)"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13 * estimate.part14)"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "(float(bytes_of(W)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) if given.w else 0.0"
+                        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
                     "estimate.part21",
-                    "fitted.nest_registers * float(max(estimate.part12 * estimate.part13, estimate.part12))",
+                    (
+                        "(float(bytes_of(W)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) if given.w else 0.0"
+                    ),
                 ),
-                ("estimate.part22", "0.0 + estimate.part18 + estimate.part20 + estimate.part14"),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
+                    "fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part13))",
+                ),
+                ("estimate.part23", "0.0 + estimate.part19 + estimate.part21 + estimate.part15"),
+                (
+                    "estimate.part24",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(0.0 + estimate.part14 + estimate.part18 + estimate.part20 +"
-                        " float(estimate.part12 * estimate.part13 + estimate.part12 * estimate.part13 +"
-                        " estimate.part12 * estimate.part13) + estimate.part21, estimate.part22 +"
-                        " float(estimate.part12 * estimate.part13) + estimate.part21), estimate.part22 + 0.0 +"
-                        " estimate.part21)"
+                        " max(max(0.0 + estimate.part15 + estimate.part19 + estimate.part21 +"
+                        " float(estimate.part13 * estimate.part14 + estimate.part13 * estimate.part14 +"
+                        " estimate.part13 * estimate.part14) + estimate.part22, estimate.part23 +"
+                        " float(estimate.part13 * estimate.part14) + estimate.part22), estimate.part23 + 0.0 +"
+                        " estimate.part22)"
                     ),
                 ),
-                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part25", "config.stages if max(min(estimate.part9, estimate.part10), 1) > 1 else 1"),
-                ("estimate.part26", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part27", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))"),
-                ("estimate.part29", "1.0 * estimate.part26 * float(bytes_of(W))"),
+                ("estimate.part25", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part26", "config.stages if max(min(estimate.part10, estimate.part11), 1) > 1 else 1"),
+                ("estimate.part27", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part28", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part29", "1.0 * estimate.part27 * estimate.part28 * float(bytes_of(T))"),
+                ("estimate.part30", "1.0 * estimate.part27 * float(bytes_of(W))"),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part23, 255.0), estimate.part24),"
+                        "max(min(min(min(rate.registers / min(min(estimate.part24, 255.0), estimate.part25),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part25 - 1) *"
-                        " (0.0 + estimate.part28 + estimate.part28 + (estimate.part29 if given.w else 0.0)),"
-                        " float(estimate.part25 - 1) * (0.0 + estimate.part28 + (estimate.part29 if given.w else 0.0)"
-                        " + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(float(estimate.part26 - 1) *"
+                        " (0.0 + estimate.part29 + estimate.part29 + (estimate.part30 if given.w else 0.0)),"
+                        " float(estimate.part26 - 1) * (0.0 + estimate.part29 + (estimate.part30 if given.w else 0.0)"
+                        " + estimate.part29)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part31", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part32", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
                     (
                         "estimate.part1 + 2.0 * estimate.part1 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0), 1.0), 0.0)"
+                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part31 / estimate.part32, 1.0),"
+                        " 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part33", "cdiv(N + (estimate.part5 - 1), tile.n)"),
-                (
-                    "estimate.part34",
-                    (
-                        "estimate.part28 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part27 if folded2.x == 1 else 1.0), estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
+                ("estimate.part34", "cdiv(N + (estimate.part5 - 1), tile.n)"),
                 (
                     "estimate.part35",
                     (
-                        "estimate.part28 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part27 if folded2.dy == 1 else 1.0), estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        "estimate.part29 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part28 if folded2.x == 1 else 1.0), estimate.part27 *"
+                        " (estimate.part28 if estimate.part27 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
-                        "(estimate.part29 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part26 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
+                        "estimate.part29 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part28 if folded2.dy == 1 else 1.0), estimate.part27 *"
+                        " (estimate.part28 if estimate.part27 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "(estimate.part30 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part27 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
                         " else 0.0) * (fitted.nest_l1_hit"
                         " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part37", "0.0 + estimate.part35 + estimate.part36 + estimate.part34"),
-                (
-                    "estimate.part38",
-                    (
-                        "(0.0 + float(estimate.part33) * (0.0 + estimate.part34 + estimate.part35 + estimate.part36) +"
-                        " float(estimate.part33) * estimate.part37 + float(estimate.part33) *"
-                        " (estimate.part37 + estimate.part28 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part27 if folded2.dx == 1 else 1.0),"
-                        " estimate.part26 * (estimate.part27 if estimate.part26 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part33, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
+                ("estimate.part38", "0.0 + estimate.part36 + estimate.part37 + estimate.part35"),
                 (
                     "estimate.part39",
-                    "fitted.nest_peeled * float(estimate.part12 * estimate.part13) if estimate.part5 > 1 else 0.0",
+                    (
+                        "(0.0 + float(estimate.part34) * (0.0 + estimate.part35 + estimate.part36 + estimate.part37) +"
+                        " float(estimate.part34) * estimate.part38 + float(estimate.part34) *"
+                        " (estimate.part38 + estimate.part29 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part28 if folded2.dx == 1 else 1.0),"
+                        " estimate.part27 * (estimate.part28 if estimate.part27 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part24 - min(min(estimate.part24, 255.0), estimate.part25)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part34, 1)))) / fitted.nest_sm_bytes"
+                    ),
                 ),
                 (
                     "estimate.part40",
+                    "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part5 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part41",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9)) +"
-                        " estimate.part39) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) +"
+                        " estimate.part40) / 1.0"
                     ),
                 ),
-                ("estimate.part41", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part42",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part13)",
-                ),
+                ("estimate.part42", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part43",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part17)) +"
-                        " estimate.part39 + (0.0 if min(estimate.part17, estimate.part41) =="
-                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part42)) / 1.0"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14)",
                 ),
                 (
                     "estimate.part44",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part12, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part9, estimate.part10), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0"
-                        " if given.w else 0.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part18)) +"
+                        " estimate.part40 + (0.0 if min(estimate.part18, estimate.part42) =="
+                        " max(min(estimate.part10, estimate.part11), 1) else estimate.part43)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part45",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0)",
-                ),
-                ("estimate.part46", "0.0 + estimate.part43 + estimate.part44 + estimate.part40"),
-                (
-                    "estimate.part47",
                     (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part8)"
+                        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part10, estimate.part11), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0"
+                        " if given.w else 0.0"
                     ),
                 ),
                 (
+                    "estimate.part46",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part26 > 1 else 0.0)",
+                ),
+                ("estimate.part47", "0.0 + estimate.part44 + estimate.part45 + estimate.part41"),
+                (
                     "estimate.part48",
                     (
-                        "float(estimate.part13) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part11))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part11) >"
-                        " min(gpu.warp_size, estimate.part11) else 0.0))"
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part9)"
                     ),
                 ),
                 (
                     "estimate.part49",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part33) *"
-                        " (fitted.nest_issue * float(estimate.part12 + estimate.part12 * estimate.part13 * 13) +"
-                        " (0.0 + estimate.part40 + estimate.part43 + estimate.part44) + 0.0 + estimate.part45) +"
-                        " float(estimate.part33) * (fitted.nest_issue *"
-                        " float(estimate.part12 + estimate.part12 * estimate.part13 * ((3 if N > 0 else 0) + 5)) +"
-                        " estimate.part46 + 0.0 + estimate.part45) + float(estimate.part33) *"
-                        " (fitted.nest_issue * float(estimate.part12 + estimate.part12 * estimate.part13 * 10) +"
-                        " (estimate.part46 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12 * estimate.part13, estimate.part47)) + estimate.part39 +"
-                        " (0.0 if min(estimate.part47, estimate.part41) =="
-                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part42)) / 1.0) + 0.0 +"
-                        " estimate.part45) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part13 * (42 + (1 if N > 0 else 0))) + 0.0 +"
-                        " (0.0 + estimate.part48 + estimate.part48 + estimate.part48 + estimate.part48) + 0.0))"
+                        "float(estimate.part14) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, estimate.part12))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part12) >"
+                        " min(gpu.warp_size, estimate.part12) else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part50",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part34) *"
+                        " (fitted.nest_issue * float(estimate.part13 + estimate.part13 * estimate.part14 * 13) +"
+                        " (0.0 + estimate.part41 + estimate.part44 + estimate.part45) + 0.0 + estimate.part46) +"
+                        " float(estimate.part34) * (fitted.nest_issue *"
+                        " float(estimate.part13 + estimate.part13 * estimate.part14 * ((3 if N > 0 else 0) + 5)) +"
+                        " estimate.part47 + 0.0 + estimate.part46) + float(estimate.part34) *"
+                        " (fitted.nest_issue * float(estimate.part13 + estimate.part13 * estimate.part14 * 10) +"
+                        " (estimate.part47 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part13 * estimate.part14, estimate.part48)) + estimate.part40 +"
+                        " (0.0 if min(estimate.part48, estimate.part42) =="
+                        " max(min(estimate.part10, estimate.part11), 1) else estimate.part43)) / 1.0) + 0.0 +"
+                        " estimate.part46) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part14 * (42 + (1 if N > 0 else 0))) + 0.0 +"
+                        " (0.0 + estimate.part49 + estimate.part49 + estimate.part49 + estimate.part49) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
-                        "float(estimate.part33) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1))))"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part52", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part53",
-                    "0.0 + estimate.part51 + estimate.part51 + estimate.part51 + 1.0 * (0.0 / estimate.part52)",
-                ),
-                ("estimate.part54", "log2(float(min(config.warps * gpu.warp_size, estimate.part11)))"),
-                ("estimate.part55", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part56",
+                    "estimate.part52",
                     (
-                        "(max(estimate.part31 / estimate.part30, 1.0) *"
-                        " (estimate.part53 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + estimate.part54 + estimate.part54 + estimate.part54 + estimate.part54))"
-                        " * fitted.nest_shuffle_latency + estimate.part49 * estimate.part55 + estimate.part38) +"
-                        " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part53 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
+                        "float(estimate.part34) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1))))"
                     ),
                 ),
+                ("estimate.part53", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part54",
+                    "0.0 + estimate.part52 + estimate.part52 + estimate.part52 + 1.0 * (0.0 / estimate.part53)",
+                ),
+                ("estimate.part55", "log2(float(min(config.warps * gpu.warp_size, estimate.part12)))"),
+                ("estimate.part56", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part57", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part58", "float(min(N * M, M * N) * bytes_of(T))"),
-                (
-                    "estimate.part59",
-                    (
-                        "estimate.part58 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part58, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
+                ("estimate.part59", "estimate.part58 * max(1.0 - estimate.part2 / max(estimate.part58, 1.0), 0.0)"),
                 (
                     "estimate.part60",
-                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                    (
+                        "max(0 if stride1.dy == 1 and stride1.x == 1 and (not given.w or stride1.dw == 1)"
+                        " and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part61",
                     (
-                        "max(min(min(estimate.part60 if estimate.part15"
+                        "max(min(min(estimate.part60 if estimate.part16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part60 if estimate.part16"
+                        " min(min(estimate.part60 if estimate.part17"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part62", "cdiv(tile.n, max(min(estimate.part61, estimate.part10), 1))"),
+                ("estimate.part62", "cdiv(tile.n, max(min(estimate.part61, estimate.part11), 1))"),
                 ("estimate.part63", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part62))"),
                 (
                     "estimate.part64",
                     (
-                        "max(min(min(estimate.part60 if estimate.part2"
+                        "max(min(min(estimate.part60 if estimate.part3"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part60 if estimate.part7 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part60 if estimate.part8 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
                         " if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
@@ -2551,7 +2560,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part65",
                     (
                         "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part61, estimate.part10), 1), tile.n))"
+                        " max(min(estimate.part61, estimate.part11), 1), tile.n))"
                     ),
                 ),
                 ("estimate.part66", "float(estimate.part63 * cdiv(tile.m, estimate.part65))"),
@@ -2579,14 +2588,14 @@ DESCRIPTION = runtime.Description(
                         " estimate.part66)"
                     ),
                 ),
-                ("estimate.part70", "config.stages if max(min(estimate.part61, estimate.part10), 1) > 1 else 1"),
+                ("estimate.part70", "config.stages if max(min(estimate.part61, estimate.part11), 1) > 1 else 1"),
                 (
                     "estimate.part71",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part69, 255.0), estimate.part24),"
+                        "max(min(min(min(rate.registers / min(min(estimate.part69, 255.0), estimate.part25),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part70 - 1) * (0.0 + estimate.part28), 0.0 *"
-                        " (0.0 + estimate.part28 + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(float(estimate.part70 - 1) * (0.0 + estimate.part29), 0.0 *"
+                        " (0.0 + estimate.part29 + estimate.part29)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
                 ("estimate.part72", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
@@ -2594,14 +2603,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part74",
                     (
-                        "(0.0 + float(estimate.part73) * (0.0 + estimate.part34) + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part35 + estimate.part34) + 1.0 *"
-                        " (0.0 + (estimate.part29 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part26 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.w else 0.0) + (estimate.part29 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part26 if stride1.dbias == 1 else 1.0) *"
+                        "(0.0 + float(estimate.part73) * (0.0 + estimate.part35) + float(cdiv(M, tile.m)) *"
+                        " (0.0 + estimate.part36 + estimate.part35) + 1.0 *"
+                        " (0.0 + (estimate.part30 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part27 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.w else 0.0) + (estimate.part30 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if stride1.dbias == 1 else 1.0) *"
                         " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part69 - min(min(estimate.part69, 255.0), estimate.part24)) *"
+                        " ((estimate.part69 - min(min(estimate.part69, 255.0), estimate.part25)) *"
                         " float(config.warps * gpu.warp_size) * float(max(estimate.part73, cdiv(M, tile.m), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
@@ -2610,8 +2619,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part75",
                     (
                         "(fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part65),"
-                        " estimate.part64)) + (0.0 if min(estimate.part64, estimate.part41) =="
-                        " max(min(estimate.part61, estimate.part10), 1)"
+                        " estimate.part64)) + (0.0 if min(estimate.part64, estimate.part42) =="
+                        " max(min(estimate.part61, estimate.part11), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) / 1.0"
                     ),
                 ),
@@ -2630,7 +2639,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part80", "min(estimate.part77 if stride1.dbias == 1 else 1, tile.n)"),
                 (
                     "estimate.part81",
-                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part61, estimate.part10), 1), tile.n))",
+                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part61, estimate.part11), 1), tile.n))",
                 ),
                 (
                     "estimate.part82",
@@ -2655,10 +2664,10 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * 0.0 + (0.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part78)) +"
                         " (0.0 if min(estimate.part78, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part61, estimate.part10), 1) else estimate.part79)) / 1.0 if given.w"
+                        " max(min(estimate.part61, estimate.part11), 1) else estimate.part79)) / 1.0 if given.w"
                         " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part80)) +"
                         " (0.0 if min(estimate.part80, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part61, estimate.part10), 1) else estimate.part79)) / 1.0"
+                        " max(min(estimate.part61, estimate.part11), 1) else estimate.part79)) / 1.0"
                         " if given.bias else 0.0)) + (0.0 + estimate.part82 + estimate.part82) + 0.0))"
                     ),
                 ),
@@ -2674,51 +2683,40 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(estimate.part73) * (1.0 /"
                         " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part70 - 1)))) + float(cdiv(M, tile.m))"
-                        " * (1.0 / estimate.part52) + 1.0 * (0.0 / estimate.part52)"
+                        " * (1.0 / estimate.part53) + 1.0 * (0.0 / estimate.part53)"
                     ),
                 ),
                 ("estimate.part86", "log2(float(min(config.warps * gpu.warp_size, estimate.part62)))"),
-                (
-                    "estimate.part87",
-                    (
-                        "(max(estimate.part72 / estimate.part71, 1.0) *"
-                        " (estimate.part85 * fitted.nest_memory_latency +"
-                        " (0.0 + float(cdiv(M, tile.m)) * (0.0 + estimate.part86 + estimate.part86) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part65)) + log2(float(estimate.part65)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part83 * estimate.part55 + estimate.part74) +"
-                        " max(max(estimate.part72 / estimate.part71, 1.0) * estimate.part85 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part88", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part87", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -2748,15 +2746,16 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "given.w",
@@ -2772,21 +2771,28 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -2805,7 +2811,11 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.n",
-                        "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                        (
+                            "0 if stride1.dy == 1 and stride1.x == 1 and (not given.w or stride1.dw == 1)"
+                            " and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
+                        ),
                         "divides(tile.n, N)",
                         "config.overlap",
                         "tile.m",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm",
-    digest="0bd3beb48efc",
+    digest="5daba8e2d4e7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="d9b610536027",
+            digest="8592c208f1a0",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -67,7 +67,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -96,16 +96,25 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + (0.0 + estimate.part3 + estimate.part3 + estimate.part3)) / rate.memory,"
-                " estimate.part24, estimate.part32, estimate.part37, estimate.part38) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part24 + estimate.part32 + estimate.part37 + estimate.part38)) +"
+                " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4 + estimate.part4)) / rate.memory,"
+                " estimate.part25, estimate.part33,"
+                " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)) +"
+                " log2(float(estimate.part20)))) * fitted.nest_shuffle_latency + estimate.part32 * estimate.part37 +"
+                " estimate.part24) + max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part38) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part33 + estimate.part38)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0),"
-                " 0.0) + estimate.part40 + estimate.part40 + estimate.part40 +"
-                " (float(N * bytes_of(W)) if given.w else 0.0) + (float(N * bytes_of(W)) if given.bias else 0.0) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part63, estimate.part72, estimate.part75,"
-                " estimate.part76) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part63 + estimate.part72 + estimate.part75 + estimate.part76))"
+                " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part40"
+                " + estimate.part40 + estimate.part40 + (float(N * bytes_of(W)) if given.w else 0.0) +"
+                " (float(N * bytes_of(W)) if given.bias else 0.0) + (0.0 + estimate.part1)) / rate.memory,"
+                " estimate.part63, estimate.part72,"
+                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)) +"
+                " log2(float(estimate.part54)))) * fitted.nest_shuffle_latency + estimate.part71 * estimate.part37 +"
+                " estimate.part62) + max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part75) + fitted.nest_not_overlapped *"
+                " (estimate.part63 + estimate.part72 + estimate.part75))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -120,93 +129,100 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(split.n * M * 4)"),
                 (
                     "estimate.part3",
-                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part5", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
-                ("estimate.part6", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
-                ("estimate.part7", "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1"),
-                ("estimate.part8", "cdiv(cdiv(N + (estimate.part7 - 1), tile.n), split.n)"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                (
-                    "estimate.part12",
                     (
-                        "0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if folded2.x == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
+                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part6", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
+                ("estimate.part7", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
+                ("estimate.part8", "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1"),
+                ("estimate.part9", "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)"),
+                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
                 (
-                    "estimate.part14",
-                    "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 and estimate.part7 <= 1 else 1",
-                ),
-                ("estimate.part15", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part16",
+                    "estimate.part13",
                     (
-                        "max(min(min(estimate.part14 if estimate.part13"
+                        "0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11 if folded2.x == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part14", "gcd(16, stride1.x, M) < 16"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(1 if estimate.part8 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part16", "gcd(16, folded2.x, N) < 16"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part15 if estimate.part14"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if estimate.part15"
+                        " min(min(estimate.part15 if estimate.part16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " min(estimate.part7, 16 // bytes_of(T)))"
+                        " min(estimate.part8, 16 // bytes_of(T)))"
                     ),
                 ),
-                ("estimate.part17", "max(min(estimate.part16, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part18", "max(min(estimate.part17, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part18",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.n)))",
+                    "estimate.part19",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n)))",
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part17))"),
-                ("estimate.part20", "float(cdiv(tile.n, estimate.part19) * estimate.part18)"),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part18))"),
+                ("estimate.part21", "float(cdiv(tile.n, estimate.part20) * estimate.part19)"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part20 + float(cdiv(tile.n, estimate.part19) * estimate.part18 +"
-                        " cdiv(tile.n, estimate.part19) * estimate.part18 + cdiv(tile.n, estimate.part19) *"
-                        " estimate.part18) + fitted.nest_registers * estimate.part20)"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part21 + float(cdiv(tile.n, estimate.part20) * estimate.part19 +"
+                        " cdiv(tile.n, estimate.part20) * estimate.part19 + cdiv(tile.n, estimate.part20) *"
+                        " estimate.part19) + fitted.nest_registers * estimate.part21)"
                     ),
                 ),
-                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
-                        "(0.0 + float(estimate.part8) * estimate.part12 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_count == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10"
+                        "(0.0 + float(estimate.part9) * estimate.part13 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_count == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11"
                         " if stride1.partial_deviations == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part8, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part24", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part17 > 1 else 1"),
+                ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part18 > 1 else 1"),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
                         "min(min(1 if gcd(16, stride2.partial_count, M) < 16"
                         " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
                         "min(min(1 if gcd(16, stride2.partial_deviations, M) < 16"
                         " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1"
@@ -214,93 +230,77 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part30",
-                    (
-                        "float(estimate.part18) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part17)))) +"
-                        " (fitted.nest_across_warps if estimate.part19 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part17)) else 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part31",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part19) * estimate.part18 * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part19) * estimate.part18,"
-                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0) + (0.0 + estimate.part30 + estimate.part30 + estimate.part30)"
-                        " + 0.0))"
+                        "float(estimate.part19) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part18)))) +"
+                        " (fitted.nest_across_warps if estimate.part20 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part18)) else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part20) * estimate.part19 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part20) * estimate.part19,"
+                        " estimate.part17)) + (fitted.nest_peeled * estimate.part21 if estimate.part8 > 1 else 0.0)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part19, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part19, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28)) / 1.0) + (0.0 + estimate.part31 + estimate.part31 + estimate.part31)"
+                        " + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part33",
                     (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part11), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part35",
+                    "estimate.part36",
                     (
-                        "0.0 + float(estimate.part8) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part34)"
+                        "0.0 + float(estimate.part9) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part35)"
                     ),
                 ),
-                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part37",
-                    (
-                        "(estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)) +"
-                        " log2(float(estimate.part19)))) * fitted.nest_shuffle_latency + estimate.part31 *"
-                        " estimate.part36 + estimate.part23) + max(estimate.part33 * estimate.part35 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part38", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part38", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part39", "float(min(M * split.n, split.n * M) * 4)"),
-                (
-                    "estimate.part40",
-                    (
-                        "estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
+                ("estimate.part40", "estimate.part39 * max(1.0 - estimate.part3 / max(estimate.part39, 1.0), 0.0)"),
                 (
                     "estimate.part41",
                     (
-                        "16 // bytes_of(T) if estimate.part5 and estimate.part6 and stride1.y == 1"
+                        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.y == 1"
                         " and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
                 ("estimate.part42", "tiles(M, tile.m) * tiles(N + (estimate.part41 - 1), tile.n)"),
-                ("estimate.part43", "1.0 * float(max(split.n, 1)) * estimate.part10 * 4.0"),
+                ("estimate.part43", "1.0 * float(max(split.n, 1)) * estimate.part11 * 4.0"),
                 ("estimate.part44", "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part45", "1.0 * estimate.part9 * float(bytes_of(W))"),
+                ("estimate.part45", "1.0 * estimate.part10 * float(bytes_of(W))"),
                 (
                     "estimate.part46",
                     "fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0",
@@ -308,17 +308,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part47",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part41 <= 1 else 1"
+                        "max(1 if estimate.part41 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part48", "min(estimate.part41, 16 // bytes_of(T))"),
                 (
                     "estimate.part49",
                     (
-                        "max(min(min(estimate.part47 if estimate.part13"
+                        "max(min(min(estimate.part47 if estimate.part14"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part47 if estimate.part15"
+                        " min(min(estimate.part47 if estimate.part16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
                         " estimate.part48)"
                     ),
@@ -340,7 +341,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
                         " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part26)"
+                        " else 1, next_power_of_2(split.n)), estimate.part27)"
                     ),
                 ),
                 (
@@ -353,7 +354,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
                         " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
-                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part29)"
+                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part30)"
                     ),
                 ),
                 (
@@ -361,7 +362,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
                         " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part28)"
+                        " else 1, next_power_of_2(split.n)), estimate.part29)"
                     ),
                 ),
                 ("estimate.part58", "min(estimate.part47 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
@@ -385,30 +386,30 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part62",
                     (
-                        "(0.0 + 1.0 * (estimate.part12 + estimate.part43 *"
+                        "(0.0 + 1.0 * (estimate.part13 + estimate.part43 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
-                        " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
+                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part43 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_deviations == 1 else 1.0), estimate.part10 *"
-                        " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_deviations) else 1.0)"
+                        " if stride2.partial_deviations == 1 else 1.0), estimate.part11 *"
+                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_deviations) else 1.0)"
                         " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
                         " estimate.part43 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_count == 1 else 1.0),"
-                        " estimate.part10 * (float(max(split.n, 1))"
-                        " if estimate.part10 >= float(stride2.partial_count) else 1.0)"
+                        " estimate.part11 * (float(max(split.n, 1))"
+                        " if estimate.part11 >= float(stride2.partial_count) else 1.0)"
                         " if stride1.partial_count == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
                         " (estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
+                        " (max(1.0, estimate.part10 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
                         " else 0.0) * estimate.part46 / 1.0 +"
                         " (estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.bias == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.bias else 0.0) * estimate.part46 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if folded2.y == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(folded2.y) else 1.0)"
+                        " (max(1.0, estimate.part10 if stride1.bias == 1 else 1.0) * float(bytes_of(W))))"
+                        " if given.bias else 0.0) * estimate.part46 / 1.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0),"
+                        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part22)) *"
+                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part23)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
@@ -477,53 +478,44 @@ DESCRIPTION = runtime.Description(
                     "estimate.part73",
                     (
                         "max(float(cdiv(estimate.part42, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part22),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part23),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part11 + estimate.part43 + estimate.part43 + estimate.part43 +"
+                        " max(0.0 * (0.0 + estimate.part12 + estimate.part43 + estimate.part43 + estimate.part43 +"
                         " (estimate.part45 if given.w else 0.0) + (estimate.part45 if given.bias else 0.0)), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part74", "0.0 + 1.0 * (1.0 / estimate.part34)"),
-                (
-                    "estimate.part75",
-                    (
-                        "(estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)) +"
-                        " log2(float(estimate.part54)))) * fitted.nest_shuffle_latency + estimate.part71 *"
-                        " estimate.part36 + estimate.part62) + max(estimate.part73 * estimate.part74 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part76", "float(estimate.part42) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part74", "0.0 + 1.0 * (1.0 / estimate.part35)"),
+                ("estimate.part75", "float(estimate.part42) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
-                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
+                ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -561,10 +553,10 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1) <= 1 else 1"
+                            " else 1) > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
@@ -580,12 +572,14 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1, gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1) <= 1 else 1)"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 0"
+                            " if stride1.x == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x)"
+                            " if gcd(16, N, folded2.x) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -624,12 +618,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
@@ -638,16 +634,22 @@ DESCRIPTION = runtime.Description(
                         "given.w",
                         "given.bias",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -658,7 +660,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="bd9b6edd8317",
+            digest="6c6ff8475a87",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -703,9 +705,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
                 " (float(N * bytes_of(W)) if given.bias else 0.0) + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part19 / rate.clock, estimate.part27, estimate.part30, estimate.part31) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part1 * estimate.part19 / rate.clock + estimate.part27"
-                " + estimate.part30 + estimate.part31))"
+                " estimate.part19 / rate.clock, estimate.part27,"
+                " (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) + log2(float(estimate.part11)))) *"
+                " fitted.nest_shuffle_latency + estimate.part26 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part30) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part19 / rate.clock + estimate.part27 + estimate.part30))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -731,8 +738,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part7",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part6 <= 1 else 1"
+                        "max(1 if estimate.part6 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
@@ -868,42 +876,32 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part29", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part30",
-                    (
-                        "(estimate.part28 * (estimate.part29 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) + log2(float(estimate.part11)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part26 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                        " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part30", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -939,13 +937,15 @@ DESCRIPTION = runtime.Description(
                         ),
                         "next_power_of_2(N)",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
@@ -972,18 +972,25 @@ DESCRIPTION = runtime.Description(
                         "given.w",
                         "given.bias",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -994,7 +1001,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="49a7ccfe2565",
+            digest="4449489e30e1",
             preferred="N > 8192",
             knobs=(
                 runtime.Knob(
@@ -1022,7 +1029,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1061,13 +1068,19 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
                 " max(estimate.part0 * min(estimate.part20 / estimate.part21, 1.0), 1.0), 0.0)) +"
                 " (float(N * bytes_of(W)) if given.w else 0.0) + (float(N * bytes_of(W)) if given.bias else 0.0) +"
                 " (0.0 + estimate.part0)) / rate.memory, estimate.part21 * estimate.part25 / rate.clock,"
-                " estimate.part32, estimate.part35, estimate.part36) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part21 * estimate.part25 / rate.clock + estimate.part32 + estimate.part35 +"
-                " estimate.part36))"
+                " estimate.part32, (max(estimate.part21 / estimate.part20, 1.0) *"
+                " (estimate.part34 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) + log2(float(estimate.part6)))) *"
+                " fitted.nest_shuffle_latency + estimate.part31 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
+                " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part34 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
+                " (estimate.part21 * estimate.part25 / rate.clock + estimate.part32 + estimate.part35))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -1084,8 +1097,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part2",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part1 <= 1 else 1"
+                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
@@ -1259,47 +1273,36 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part35",
-                    (
-                        "(max(estimate.part21 / estimate.part20, 1.0) *"
-                        " (estimate.part34 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) + log2(float(estimate.part6)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part31 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
-                        " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part34 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part36", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part35", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1329,12 +1332,14 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         (
@@ -1347,16 +1352,22 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "given.w",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="aa5434ca97f1",
+    digest="83bb5194b4e2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="2f15d3456cf8",
+            digest="b398d6bb9d90",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -670,7 +670,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -700,7 +702,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
@@ -924,7 +928,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="5d0a12157d3b",
+            digest="61260bc640c1",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
                 " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
@@ -1259,7 +1263,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -1289,7 +1295,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="7ab078bfc5cf",
+    digest="e4d2c593e03f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="1c79c2dfbc34",
+            digest="53bb744e8571",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -290,10 +290,14 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2 +"
                 " (estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)"
                 " if act != 'identity' else 0.0) + (0.0 + (float(N * bytes_of(T)) if given.bias else 0.0))) /"
-                " rate.memory, estimate.part8 * estimate.part25 / rate.clock, estimate.part29, estimate.part33,"
-                " estimate.part34) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part8 * estimate.part25 / rate.clock + estimate.part29 + estimate.part33 +"
-                " estimate.part34) if given.bias else 0.0)"
+                " rate.memory, estimate.part8 * estimate.part25 / rate.clock, estimate.part29,"
+                " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)))) * fitted.nest_shuffle_latency + estimate.part28 *"
+                " max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
+                " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part8 * estimate.part25 / rate.clock + estimate.part29 + estimate.part33)"
+                " if given.bias else 0.0)"
             ),
             terms=(
                 ("stride2.early", "M if N > 1 else 0"),
@@ -945,7 +949,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
                 ("estimate.part13", "stride2.early if act != 'identity' else 0"),
                 ("estimate.part14", "gcd(16, N, M, folded2.dy, estimate.part13)"),
-                ("estimate.part15", "estimate.part14 if estimate.part14 < 16 else 1"),
+                ("estimate.part15", "max(estimate.part14 if estimate.part14 < 16 else 1, 1)"),
                 (
                     "estimate.part16",
                     (
@@ -1058,17 +1062,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part31", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 ("estimate.part32", "0.0 + estimate.part9 * (1.0 / estimate.part31) + 1.0 * (0.0 / estimate.part31)"),
-                (
-                    "estimate.part33",
-                    (
-                        "(estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part28 * max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part25) + max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part34", "float(tiles(N, estimate.part6)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part33", "float(tiles(N, estimate.part6)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "3030.0"),
@@ -1076,11 +1070,15 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_merge_cycles", "701.0"),
                 ("fitted.gemm_partial_traffic", "2.15"),
                 ("fitted.gemm_tail_share", "0.621"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.gemm_narrow_cycles", "0.198"),
                 ("fitted.gemm_sector_cycles", "0.987"),
                 ("fitted.gemm_load", "0.372"),
@@ -1094,26 +1092,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_flat_tile_cycles", "1460.0"),
                 ("fitted.gemm_tile_cycles", "2470.0"),
                 ("fitted.gemm_store", "0.0351"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -1217,7 +1211,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
@@ -1249,7 +1245,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",

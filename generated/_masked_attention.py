@@ -793,4 +793,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="514690c5b402")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="5e6cad71f74a")

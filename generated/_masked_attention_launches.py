@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="514690c5b402",
+    digest="5e6cad71f74a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="e3bff3bfdf62",
+            digest="b535e7d28de1",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -197,9 +197,14 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
                 " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part76, estimate.part85,"
-                " estimate.part88, estimate.part89) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part76 + estimate.part85 + estimate.part88 + estimate.part89) if split.j > 1"
-                " else 0.0)"
+                " (estimate.part86 * (estimate.part87 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, estimate.part64))) +"
+                " log2(float(min(estimate.part40, estimate.part64))) +"
+                " log2(float(min(estimate.part40, estimate.part64))))) * fitted.nest_shuffle_latency + estimate.part84"
+                " * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part75) +"
+                " max(estimate.part86 * estimate.part87 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part88) + fitted.nest_not_overlapped *"
+                " (estimate.part76 + estimate.part85 + estimate.part88) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -830,27 +835,19 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part87", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part88",
-                    (
-                        "(estimate.part86 * (estimate.part87 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, estimate.part64))) +"
-                        " log2(float(min(estimate.part40, estimate.part64))) +"
-                        " log2(float(min(estimate.part40, estimate.part64))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part84 * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part75) + max(estimate.part86 * estimate.part87 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part89", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part88", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -869,26 +866,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.stream_bias_latency", "338.0"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
@@ -1036,7 +1029,9 @@ DESCRIPTION = runtime.Description(
                         "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
@@ -1081,7 +1076,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
@@ -1126,7 +1123,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned)"
                             " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
@@ -1278,7 +1277,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="0d4bc9eba9f1",
+            digest="294bdcef31a3",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1346,7 +1345,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1369,9 +1368,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
                 " (estimate.part4 if given.bias else 0.0) + estimate.part5 +"
-                " (0.0 + float(estimate.part0 * E * bytes_of(T)))) / rate.memory, estimate.part51, estimate.part60,"
-                " estimate.part64, estimate.part65) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part51 + estimate.part60 + estimate.part64 + estimate.part65))"
+                " (0.0 + float(estimate.part0 * E * bytes_of(T)))) / rate.memory, estimate.part50, estimate.part59,"
+                " (estimate.part60 * (estimate.part62 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part33))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part38)) + log2(float(estimate.part38)))) * fitted.nest_shuffle_latency +"
+                " estimate.part58 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part49)"
+                " + max(estimate.part60 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part63) + fitted.nest_not_overlapped *"
+                " (estimate.part50 + estimate.part59 + estimate.part63))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"),
@@ -1409,7 +1413,7 @@ DESCRIPTION = runtime.Description(
                         " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part20", "estimate.part19 if estimate.part19 < 16 else 1"),
+                ("estimate.part20", "max(estimate.part19 if estimate.part19 < 16 else 1, 1)"),
                 (
                     "estimate.part21",
                     (
@@ -1513,10 +1517,6 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part46", "cdiv(tile.j, estimate.part38) * estimate.part25 * estimate.part27"),
                 (
                     "estimate.part47",
-                    "cdiv(tile.j, estimate.part38) * estimate.part25 * estimate.part26 * estimate.part27",
-                ),
-                (
-                    "estimate.part48",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * estimate.part28) +"
                         " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part32 > 1"
@@ -1529,17 +1529,17 @@ DESCRIPTION = runtime.Description(
                         " ((float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part42) if given.bias else 0.0) +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46) + float(estimate.part42 + estimate.part47) + fitted.nest_registers *"
+                        " float(estimate.part46) + 0.0 + fitted.nest_registers *"
                         " float(max(cdiv(tile.j, estimate.part38) * estimate.part26, estimate.part42,"
                         " estimate.part46)))"
                     ),
                 ),
                 (
-                    "estimate.part49",
-                    "min(min(estimate.part48, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part48",
+                    "min(min(estimate.part47, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part50",
+                    "estimate.part49",
                     (
                         "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.q == 1 else 1.0),"
@@ -1575,36 +1575,36 @@ DESCRIPTION = runtime.Description(
                         " if stride2.o == 1 else 1.0), estimate.part16 *"
                         " (estimate.part9 if estimate.part16 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
                         " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part48 - estimate.part49) * float(config.warps * gpu.warp_size) *"
+                        " ((estimate.part47 - estimate.part48) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part7, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part51", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part50 / rate.clock"),
-                ("estimate.part52", "config.stages if estimate.part24 > 1 else 1"),
-                ("estimate.part53", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part54", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part55", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part50", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part49 / rate.clock"),
+                ("estimate.part51", "config.stages if estimate.part24 > 1 else 1"),
+                ("estimate.part52", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part53", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part54", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part56",
+                    "estimate.part55",
                     (
-                        "max(min(min(estimate.part20 if estimate.part53 < 16"
-                        " else estimate.part53, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part20 if estimate.part54 < 16 else estimate.part54, 16, 16 // bytes_of(T))"
+                        "max(min(min(estimate.part20 if estimate.part52 < 16"
+                        " else estimate.part52, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part20 if estimate.part53 < 16 else estimate.part53, 16, 16 // bytes_of(T))"
                         " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part20 if estimate.part55 < 16 else estimate.part55, 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part20 if estimate.part54 < 16 else estimate.part54, 16, 16 // bytes_of(T))"
                         " if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part57", "min(tile.j, cdiv(gpu.warp_size * estimate.part24, tile.d))"),
+                ("estimate.part56", "min(tile.j, cdiv(gpu.warp_size * estimate.part24, tile.d))"),
                 (
-                    "estimate.part58",
+                    "estimate.part57",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if estimate.part38 > estimate.part57 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part56)) +"
+                        " (fitted.nest_across_warps if estimate.part38 > estimate.part56 else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part58",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
                         " (fitted.nest_issue * float(estimate.part39 * estimate.part26 * estimate.part27 * 3 +"
@@ -1617,13 +1617,14 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part37, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part39 * estimate.part27))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part52 > 1 else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part51 > 1 else 0.0))) +"
                         " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
                         " float(cdiv(tile.j, estimate.part38) * estimate.part26 + estimate.part42 *"
                         " (13 + (2 if given.bias else 0) + (29 if given.cap else 0)) + estimate.part46 +"
-                        " estimate.part47 * 8) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.j, estimate.part38) * estimate.part26, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
+                        " cdiv(tile.j, estimate.part38) * estimate.part25 * estimate.part26 * estimate.part27 * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part38) * estimate.part26,"
+                        " estimate.part40)) + (0.0 if min(estimate.part40,"
+                        " cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part42, estimate.part23)) / 1.0 if given.bias"
                         " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part46, estimate.part45)) +"
@@ -1638,78 +1639,67 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part27 * 20 + estimate.part25 * estimate.part26 *"
                         " estimate.part27 * 9 + estimate.part26 * estimate.part27) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part26 * estimate.part27,"
-                        " estimate.part56)) + (0.0 if min(estimate.part56,"
+                        " estimate.part55)) + (0.0 if min(estimate.part55,"
                         " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part24"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0) +"
-                        " (0.0 + float(estimate.part26 * estimate.part27) * estimate.part58 + estimate.part28 *"
-                        " estimate.part58) + 0.0))"
+                        " (0.0 + float(estimate.part26 * estimate.part27) * estimate.part57 + estimate.part28 *"
+                        " estimate.part57) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part58 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part60",
                     (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
                         "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part48, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part52 - 1) * (0.0 + estimate.part11 + estimate.part13), 0.0 *"
+                        " max(max(max(float(estimate.part51 - 1) * (0.0 + estimate.part11 + estimate.part13), 0.0 *"
                         " (0.0 + estimate.part14 + (estimate.part15 if given.bias else 0.0) + estimate.part17)), 0.0),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part62", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part61", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part63",
+                    "estimate.part62",
                     (
                         "0.0 + float(estimate.part7) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part52 - 1)))) + float(cdiv(J, tile.j))"
-                        " * (1.0 / estimate.part62) + 1.0 * (0.0 / estimate.part62)"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part51 - 1)))) + float(cdiv(J, tile.j))"
+                        " * (1.0 / estimate.part61) + 1.0 * (0.0 / estimate.part61)"
                     ),
                 ),
-                (
-                    "estimate.part64",
-                    (
-                        "(estimate.part61 * (estimate.part63 * fitted.nest_memory_latency +"
-                        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part33))) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part38)) + log2(float(estimate.part38)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part59 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
-                        " max(estimate.part61 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part65", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part63", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("invariance.columns", "E"),
             ),

@@ -1739,4 +1739,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="8405195017a3")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="95ca0ec98c3e")

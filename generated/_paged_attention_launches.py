@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="8405195017a3",
+    digest="95ca0ec98c3e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c8bfca7cd1ad",
+            digest="ec70914b12fd",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -178,9 +178,15 @@ DESCRIPTION = runtime.Description(
                 " estimate.part48 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0), 0.0) +"
                 " (estimate.part49 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " (0.0 + float(min(estimate.part47, N * G * R * E) * 2))) / rate.memory, estimate.part80,"
-                " estimate.part87, estimate.part90, estimate.part91) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part80 + estimate.part87 + estimate.part90 + estimate.part91) if split.j > 1"
-                " else 0.0)"
+                " estimate.part87, (estimate.part88 *"
+                " (estimate.part89 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part68))) +"
+                " log2(float(min(estimate.part41, estimate.part68))) +"
+                " log2(float(min(estimate.part41, estimate.part68))))) * fitted.nest_shuffle_latency + estimate.part86"
+                " * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
+                " max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part80 + estimate.part87 + estimate.part90) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -695,27 +701,19 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part89", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part90",
-                    (
-                        "(estimate.part88 * (estimate.part89 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part68))) +"
-                        " log2(float(min(estimate.part41, estimate.part68))) +"
-                        " log2(float(min(estimate.part41, estimate.part68))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part86 * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part79) + max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part91", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part90", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -733,26 +731,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
@@ -850,9 +844,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1009,7 +1005,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="b6fa7ba162ff",
+            digest="ab6fc5aefac6",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
@@ -1428,9 +1424,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1520,7 +1518,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="da9811bb6415",
+            digest="6bcf69e79c71",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1594,7 +1592,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1620,9 +1618,15 @@ DESCRIPTION = runtime.Description(
                 " estimate.part3 + (estimate.part4 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " estimate.part5 + float((B + 1) * 4) + (float(4) if given.k_scale else 0.0) +"
                 " (estimate.part4 if given.slope else 0.0) + (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) /"
-                " rate.memory, estimate.part47, estimate.part57, estimate.part61, estimate.part62) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part47 + estimate.part57 + estimate.part61 +"
-                " estimate.part62))"
+                " rate.memory, estimate.part45, estimate.part56,"
+                " (estimate.part57 * (estimate.part59 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part16 * (0.0 + log2(float(estimate.part31))) + float(estimate.part7) *"
+                " (0.0 + log2(float(estimate.part36)) + log2(float(estimate.part36)) + log2(float(estimate.part36))) +"
+                " 0.0) * fitted.nest_shuffle_latency + estimate.part55 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part44) +"
+                " max(estimate.part57 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part60) + fitted.nest_not_overlapped *"
+                " (estimate.part45 + estimate.part56 + estimate.part60))"
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
@@ -1657,7 +1661,7 @@ DESCRIPTION = runtime.Description(
                         " stride3.vc, stride2.vc, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part25", "estimate.part24 if estimate.part24 < 16 else 1"),
+                ("estimate.part25", "max(estimate.part24 if estimate.part24 < 16 else 1, 1)"),
                 ("estimate.part26", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
                     "estimate.part27",
@@ -1714,10 +1718,8 @@ DESCRIPTION = runtime.Description(
                     "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part28))) * estimate.part29",
                 ),
                 ("estimate.part41", "float(estimate.part40 * cdiv(tile.j, estimate.part36))"),
-                ("estimate.part42", "estimate.part29 * estimate.part32 * cdiv(tile.j, estimate.part36)"),
-                ("estimate.part43", "estimate.part40 * estimate.part32 * cdiv(tile.j, estimate.part36)"),
                 (
-                    "estimate.part44",
+                    "estimate.part42",
                     (
                         "16.0 + (0.0 + ((1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part29) if given.sink else 0.0) +"
@@ -1732,18 +1734,18 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part33 * cdiv(tile.j, estimate.part36)) + fitted.nest_registers *"
                         " float(max(estimate.part33, estimate.part37)), 0.0 +"
                         " (float(bytes_of(C)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part41 + fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part36)) +"
-                        " float(estimate.part42 + estimate.part43 + estimate.part42) + fitted.nest_registers *"
-                        " float(max(estimate.part40 * cdiv(tile.j, estimate.part36), cdiv(tile.j, estimate.part36)))),"
-                        " 0.0 + fitted.nest_registers * float(estimate.part40 * estimate.part32))"
+                        " estimate.part41 + fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part36)) + 0.0"
+                        " + fitted.nest_registers * float(max(estimate.part40 * cdiv(tile.j, estimate.part36),"
+                        " cdiv(tile.j, estimate.part36)))), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part40 * estimate.part32))"
                     ),
                 ),
                 (
-                    "estimate.part45",
-                    "min(min(estimate.part44, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part43",
+                    "min(min(estimate.part42, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part44",
                     (
                         "(0.0 + float(estimate.part8) * (0.0 + estimate.part13 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12 if stride3.q == 1 else 1.0),"
@@ -1775,44 +1777,45 @@ DESCRIPTION = runtime.Description(
                         " estimate.part21 / 1.0 + (1.0 * estimate.part10 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.slope == 1 else 1.0) *"
                         " 4.0)) if given.slope else 0.0) * estimate.part19 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - estimate.part45) * float(config.warps * gpu.warp_size) *"
+                        " ((estimate.part42 - estimate.part43) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part8, estimate.part7 * cdiv(128, tile.j), estimate.part7, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part47", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part46 / rate.clock"),
-                ("estimate.part48", "config.stages if estimate.part28 > 1 else 1"),
-                ("estimate.part49", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part45", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part44 / rate.clock"),
+                ("estimate.part46", "config.stages if estimate.part28 > 1 else 1"),
+                ("estimate.part47", "estimate.part29 * estimate.part32 * cdiv(tile.j, estimate.part36)"),
+                ("estimate.part48", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part50",
+                    "estimate.part49",
                     (
                         "max(min(min(estimate.part25 if gcd(16, stride2.o, stride1.o) < 16"
                         " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part25 if estimate.part49 < 16 else estimate.part49, 16, 8)"
+                        " min(min(estimate.part25 if estimate.part48 < 16 else estimate.part48, 16, 8)"
                         " if stride2.o == 1 else 1, tile.h),"
                         " min(min(estimate.part25 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part51", "min(tile.j, cdiv(gpu.warp_size * estimate.part28, tile.t * tile.h * tile.d))"),
+                ("estimate.part50", "min(tile.j, cdiv(gpu.warp_size * estimate.part28, tile.t * tile.h * tile.d))"),
                 (
-                    "estimate.part52",
+                    "estimate.part51",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part51)) +"
-                        " (fitted.nest_across_warps if estimate.part36 > estimate.part51 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part50)) +"
+                        " (fitted.nest_across_warps if estimate.part36 > estimate.part50 else 0.0)"
                     ),
                 ),
-                ("estimate.part53", "float(estimate.part29 * estimate.part32) * estimate.part52"),
-                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29)"),
+                ("estimate.part52", "float(estimate.part29 * estimate.part32) * estimate.part51"),
+                ("estimate.part53", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29)"),
                 (
-                    "estimate.part55",
+                    "estimate.part54",
                     (
                         "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part55",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
                         " (fitted.nest_issue * float(estimate.part33 * cdiv(tile.j, estimate.part36) * 3 +"
@@ -1822,19 +1825,20 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part35, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
                         " == estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part37))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part48 > 1 else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part46 > 1 else 0.0))) +"
                         " estimate.part16 * (fitted.nest_issue *"
                         " float(cdiv(tile.j, estimate.part36) * 41 + estimate.part32 * cdiv(tile.j, estimate.part36) *"
-                        " 6 + estimate.part42 * (12 + (1 if given.slope else 0) + (29 if given.cap else 0) +"
+                        " 6 + estimate.part47 * (12 + (1 if given.slope else 0) + (29 if given.cap else 0) +"
                         " (2 if given.sink else 0)) + estimate.part40 * cdiv(tile.j, estimate.part36) * 2 +"
-                        " estimate.part43 * 8) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part40 * cdiv(tile.j, estimate.part36), estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size))"
-                        " == estimate.part28 else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(tile.j, estimate.part36)) +"
+                        " estimate.part40 * estimate.part32 * cdiv(tile.j, estimate.part36) * 8) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40 * cdiv(tile.j, estimate.part36),"
+                        " estimate.part39)) + (0.0 if min(estimate.part39,"
+                        " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part28"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part36)) +"
                         " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part36))))"
-                        " / 1.0) + (0.0 + float(estimate.part42) *"
+                        " / 1.0) + (0.0 + float(estimate.part47) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part28)))) +"
                         " (fitted.nest_across_warps if estimate.part31 >"
                         " min(gpu.warp_size, cdiv(tile.d, estimate.part28)) else 0.0))) +"
@@ -1842,37 +1846,37 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part32 * 7 + estimate.part40 * estimate.part32 *"
                         " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part29 *"
                         " estimate.part32 * (1 + (39 if given.sink else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40 * estimate.part32, estimate.part50))"
-                        " + (0.0 if min(estimate.part50, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40 * estimate.part32, estimate.part49))"
+                        " + (0.0 if min(estimate.part49, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part40 * estimate.part32))) / 1.0) +"
-                        " (0.0 + estimate.part53 + float(estimate.part40 * estimate.part32) * estimate.part52 +"
-                        " estimate.part53) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (0.0 + estimate.part52 + float(estimate.part40 * estimate.part32) * estimate.part51 +"
+                        " estimate.part52) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(8 + estimate.part29 * 22) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part29, estimate.part23)) +"
                         " (0.0 if min(estimate.part23, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part54)) / 1.0 if given.sink else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) + estimate.part55 +"
-                        " estimate.part55 + (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+                        " else estimate.part53)) / 1.0 if given.sink else 0.0) +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) + estimate.part54 +"
+                        " estimate.part54 + (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
                         " ((fitted.nest_access * float(cdiv(estimate.part29, estimate.part30)) +"
                         " (0.0 if min(estimate.part30, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part54)) / 1.0 if given.slope else 0.0)) + 0.0 + 0.0))"
+                        " else estimate.part53)) / 1.0 if given.slope else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part55 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part57",
                     (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part56 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
                         "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part43, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part48 - 1) * (0.0 + estimate.part13 + estimate.part15), 0.0"
+                        " max(max(max(max(float(estimate.part46 - 1) * (0.0 + estimate.part13 + estimate.part15), 0.0"
                         " * (0.0 + estimate.part18 + 1.0 * estimate.part14 * 4.0)), 0.0), 0.0 *"
                         " (0.0 + (1.0 * estimate.part10 * 4.0 if given.sink else 0.0) +"
                         " (4.0 if given.v_scale else 0.0) + 4.0 + 4.0 + (4.0 if given.k_scale else 0.0) +"
@@ -1880,54 +1884,43 @@ DESCRIPTION = runtime.Description(
                         " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
                     ),
                 ),
-                ("estimate.part59", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part58", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part60",
+                    "estimate.part59",
                     (
                         "0.0 + float(estimate.part8) * (3.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part48 - 1)))) + estimate.part16 *"
-                        " (3.0 / estimate.part59) + float(estimate.part7) * (0.0 / estimate.part59) + 1.0 *"
-                        " (1.0 / estimate.part59)"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part46 - 1)))) + estimate.part16 *"
+                        " (3.0 / estimate.part58) + float(estimate.part7) * (0.0 / estimate.part58) + 1.0 *"
+                        " (1.0 / estimate.part58)"
                     ),
                 ),
-                (
-                    "estimate.part61",
-                    (
-                        "(estimate.part58 * (estimate.part60 * fitted.nest_memory_latency +"
-                        " (0.0 + estimate.part16 * (0.0 + log2(float(estimate.part31))) + float(estimate.part7) *"
-                        " (0.0 + log2(float(estimate.part36)) + log2(float(estimate.part36)) +"
-                        " log2(float(estimate.part36))) + 0.0) * fitted.nest_shuffle_latency + estimate.part56 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
-                        " max(estimate.part58 * estimate.part60 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part62", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part60", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
                 ("invariance.columns", "E"),
             ),
@@ -2009,7 +2002,10 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "tile.t",
                         "config.stages",
-                        "gcd(16, E, stride3.o, stride2.o) if gcd(16, E, stride3.o, stride2.o) < 16 else 1",
+                        (
+                            "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
+                            " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "given.sink",

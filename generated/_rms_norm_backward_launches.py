@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="562418ca83cb",
+    digest="4e24982dbdae",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="674a40a58ade",
+            digest="b9b96c88b5cd",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -57,7 +57,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -79,17 +79,27 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
                 " (0.0 + estimate.part0 + estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0))) / rate.memory,"
-                " estimate.part2 * estimate.part19 / rate.clock, estimate.part31, estimate.part35, estimate.part36) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part2 * estimate.part19 / rate.clock + estimate.part31"
-                " + estimate.part35 + estimate.part36)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
-                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part40 * estimate.part50 / rate.clock,"
-                " estimate.part54, estimate.part56, estimate.part57) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part40 * estimate.part50 / rate.clock + estimate.part54 + estimate.part56 +"
-                " estimate.part57))"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
+                " rate.memory, estimate.part2 * estimate.part19 / rate.clock, estimate.part31,"
+                " (estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part12)) + log2(float(estimate.part12))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part15)))) * fitted.nest_shuffle_latency + estimate.part30 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part35) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part19 / rate.clock + estimate.part31 + estimate.part35)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
+                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part39 * estimate.part49 / rate.clock,"
+                " estimate.part53, (estimate.part54 *"
+                " ((0.0 + estimate.part33) * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)))) * fitted.nest_shuffle_latency + estimate.part52 *"
+                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
+                " max(estimate.part54 * (0.0 + estimate.part33) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part55) + fitted.nest_not_overlapped *"
+                " (estimate.part39 * estimate.part49 / rate.clock + estimate.part53 + estimate.part55))"
             ),
             terms=(
                 ("stride2.partial_sum", "N if split.m > 1 else 0"),
@@ -103,7 +113,14 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part6", "estimate.part4 * estimate.part5 * float(bytes_of(T))"),
                 ("estimate.part7", "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"),
-                ("estimate.part8", "estimate.part7 if estimate.part7 < 16 else 1"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
+                        " and stride1.partial_sum == 1 and N > 0 and N % 2 == 1 else estimate.part7"
+                        " if estimate.part7 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part9",
                     (
@@ -270,161 +287,141 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + estimate.part33"
                     ),
                 ),
+                ("estimate.part35", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part36", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part37", "fit(8, next_power_of_2(split.m) * estimate.part36 // 512)"),
+                ("estimate.part38", "float(min(N * split.m, split.m * N) * 4)"),
+                ("estimate.part39", "float(cdiv(tiles(N, estimate.part36), gpu.sms))"),
+                ("estimate.part40", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part36))"),
+                ("estimate.part41", "1.0 * estimate.part40 * float(max(split.m, 1)) * 4.0"),
                 (
-                    "estimate.part35",
-                    (
-                        "(estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
-                        " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part12)) + log2(float(estimate.part12)))"
-                        " + 1.0 * (0.0 + log2(float(estimate.part15)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part30 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part19) + max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part36", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part37", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part38", "fit(8, next_power_of_2(split.m) * estimate.part37 // 512)"),
-                ("estimate.part39", "float(min(N * split.m, split.m * N) * 4)"),
-                ("estimate.part40", "float(cdiv(tiles(N, estimate.part37), gpu.sms))"),
-                ("estimate.part41", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part37))"),
-                ("estimate.part42", "1.0 * estimate.part41 * float(max(split.m, 1)) * 4.0"),
-                (
-                    "estimate.part43",
+                    "estimate.part42",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
                         " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
                         " else 1, next_power_of_2(split.m)),"
                         " min(min(1 if estimate.part27 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part37))"
+                        " if stride1.partial_sum == 1 else 1, estimate.part36))"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(estimate.part42, next_power_of_2(split.m) * estimate.part36 //"
+                        " (estimate.part37 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "max(min(estimate.part43, next_power_of_2(split.m) * estimate.part37 //"
-                        " (estimate.part38 * gpu.warp_size)), 1)"
+                        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size,"
+                        " cdiv(estimate.part36, estimate.part43)))"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size,"
-                        " cdiv(estimate.part37, estimate.part44)))"
+                        "min(next_power_of_2(split.m), cdiv(estimate.part37 * gpu.warp_size * estimate.part43,"
+                        " estimate.part36))"
                     ),
                 ),
+                ("estimate.part46", "estimate.part44 * cdiv(next_power_of_2(split.m), estimate.part45)"),
                 (
-                    "estimate.part46",
+                    "estimate.part47",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part38 * gpu.warp_size * estimate.part44,"
-                        " estimate.part37))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46, estimate.part44))) + 1.0"
                     ),
                 ),
-                ("estimate.part47", "estimate.part45 * cdiv(next_power_of_2(split.m), estimate.part46)"),
                 (
                     "estimate.part48",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47, estimate.part45))) + 1.0"
-                    ),
+                    "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part49",
-                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part41 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
+                        " (float(max(split.m, 1)) if estimate.part40 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part40 *"
+                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part40 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part47 - estimate.part48) *"
+                        " float(estimate.part37 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
                 (
                     "estimate.part50",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
-                        " (float(max(split.m, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part41 *"
-                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part41 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) *"
-                        " float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
+                        " else 1, estimate.part36)"
                     ),
                 ),
                 (
                     "estimate.part51",
-                    (
-                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
-                        " else 1, estimate.part37)"
-                    ),
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part43, estimate.part36))",
                 ),
                 (
                     "estimate.part52",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part44, estimate.part37))",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part42)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) =="
+                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44))) / 1.0) +"
+                        " (0.0 + float(estimate.part44) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
+                        " (fitted.nest_across_warps if estimate.part45 > estimate.part51 else 0.0))) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part53",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) =="
-                        " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0) +"
-                        " (0.0 + float(estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part52 else 0.0))) + 0.0))"
+                        "float(cdiv(tiles(N, estimate.part36), gpu.sms) * estimate.part37 * gpu.warp_size) *"
+                        " estimate.part52 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part54",
                     (
-                        "float(cdiv(tiles(N, estimate.part37), gpu.sms) * estimate.part38 * gpu.warp_size) *"
-                        " estimate.part53 / rate.lanes / rate.clock"
+                        "max(estimate.part39 / max(min(min(min(rate.registers / estimate.part48, rate.threads) /"
+                        " float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part41), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(estimate.part40 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
-                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "(estimate.part55 * ((0.0 + estimate.part33) * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part53 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part50) + max(estimate.part55 * (0.0 + estimate.part33) - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part57", "float(tiles(N, estimate.part37)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part55", "float(tiles(N, estimate.part36)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -457,7 +454,9 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "next_power_of_2(N)",
                         (
-                            "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"
+                            "0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
+                            " and stride1.partial_sum == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"
                             " if gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum) < 16 else 1"
                         ),
                         (
@@ -504,7 +503,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="644d2a8caad7",
+            digest="c85309f353ee",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -547,7 +546,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -581,27 +580,44 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1 + estimate.part1 + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part34, estimate.part43,"
-                " estimate.part48, estimate.part49) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part34 + estimate.part43 + estimate.part48 + estimate.part49)) +"
+                " (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part35, estimate.part44,"
+                " (estimate.part45 * (estimate.part47 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part26)) + log2(float(estimate.part26)))) *"
+                " fitted.nest_shuffle_latency + estimate.part43 * estimate.part48 + estimate.part34) +"
+                " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part49) + fitted.nest_not_overlapped *"
+                " (estimate.part35 + estimate.part44 + estimate.part49)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part51 + estimate.part51 + estimate.part53 +"
-                " (0.0 + estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
-                " 0.0))) / rate.memory, estimate.part74, estimate.part82, estimate.part85, estimate.part86) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part74 + estimate.part82 + estimate.part85 +"
-                " estimate.part86)) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part53 + estimate.part87 + float(N * bytes_of(W)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * bytes_of(W)), 1.0), 0.0) +"
-                " estimate.part87 + estimate.part53 + (0.0 + estimate.part1)) / rate.memory, estimate.part104,"
-                " estimate.part111, estimate.part114, estimate.part115) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part104 + estimate.part111 + estimate.part114 + estimate.part115)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part117)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part118 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part118, 1.0), 0.0) +"
-                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part119 * estimate.part129 / rate.clock,"
-                " estimate.part133, estimate.part135, estimate.part136) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part119 * estimate.part129 / rate.clock + estimate.part133 + estimate.part135 +"
-                " estimate.part136))"
+                " (0.0 + estimate.part54 * max(1.0 - estimate.part3 / max(estimate.part54, 1.0), 0.0))) / rate.memory,"
+                " estimate.part74, estimate.part82,"
+                " (estimate.part83 * (estimate.part84 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part56 * (0.0 + log2(float(estimate.part70))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part65)))) * fitted.nest_shuffle_latency + estimate.part81 *"
+                " estimate.part48 + estimate.part73) + max(estimate.part83 * estimate.part84 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part85) + fitted.nest_not_overlapped *"
+                " (estimate.part74 + estimate.part82 + estimate.part85)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part53 + estimate.part86 + float(N * bytes_of(W)) *"
+                " max(1.0 - estimate.part3 / max(float(N * bytes_of(W)), 1.0), 0.0) + estimate.part86 +"
+                " estimate.part53 + (0.0 + estimate.part1)) / rate.memory, estimate.part103, estimate.part110,"
+                " (estimate.part111 * (estimate.part112 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part90)) + log2(float(estimate.part90)))) *"
+                " fitted.nest_shuffle_latency + estimate.part109 * estimate.part48 + estimate.part102) +"
+                " max(estimate.part111 * estimate.part112 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part113) + fitted.nest_not_overlapped *"
+                " (estimate.part103 + estimate.part110 + estimate.part113)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part115)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part116 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part116, 1.0), 0.0) +"
+                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part117 * estimate.part127 / rate.clock,"
+                " estimate.part131, (estimate.part132 *"
+                " (estimate.part112 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part123))))"
+                " * fitted.nest_shuffle_latency + estimate.part130 *"
+                " max(float(estimate.part115) / 4.0, fitted.nest_instruction_latency) + estimate.part127) +"
+                " max(estimate.part132 * estimate.part112 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part133) + fitted.nest_not_overlapped *"
+                " (estimate.part117 * estimate.part127 / rate.clock + estimate.part131 + estimate.part133))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -616,255 +632,245 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(split.n * M * 4)"),
                 (
                     "estimate.part3",
-                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
                 ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part5", "stride1.x == 1 and aligned.x > 0"),
-                ("estimate.part6", "stride1.dy == 1 and aligned.dy > 0"),
-                ("estimate.part7", "folded2.dy % (16 // bytes_of(T))"),
-                ("estimate.part8", "folded2.x % (16 // bytes_of(T))"),
+                ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
+                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part6", "stride1.x == 1 and aligned.x > 0"),
+                ("estimate.part7", "stride1.dy == 1 and aligned.dy > 0"),
+                ("estimate.part8", "folded2.dy % (16 // bytes_of(T))"),
+                ("estimate.part9", "folded2.x % (16 // bytes_of(T))"),
                 (
-                    "estimate.part9",
+                    "estimate.part10",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and estimate.part5 and folded2.x >= 0 and estimate.part6 and folded2.dy >= 0"
-                        " and estimate.part7 == estimate.part8 else 1"
+                        " and N > 0 and estimate.part6 and folded2.x >= 0 and estimate.part7 and folded2.dy >= 0"
+                        " and estimate.part8 == estimate.part9 else 1"
                     ),
                 ),
-                ("estimate.part10", "cdiv(cdiv(N + (estimate.part9 - 1), tile.n), split.n)"),
-                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part12", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part13", "1.0 * estimate.part11 * estimate.part12 * float(bytes_of(T))"),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part12 if folded2.x == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part12 if estimate.part11 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
+                ("estimate.part11", "cdiv(cdiv(N + (estimate.part10 - 1), tile.n), split.n)"),
+                ("estimate.part12", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))"),
                 (
                     "estimate.part15",
                     (
-                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part12 if folded2.dy == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part12 if estimate.part11 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part13 if folded2.x == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part13 if estimate.part12 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part16", "1.0 * estimate.part11 * float(bytes_of(W))"),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
-                        "estimate.part16 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part11 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        "estimate.part14 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part13 if folded2.dy == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part13 if estimate.part12 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part17", "1.0 * estimate.part12 * float(bytes_of(W))"),
+                (
+                    "estimate.part18",
+                    (
+                        "estimate.part17 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part12 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
                         " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part18", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part19", "gcd(16, stride1.x, M) < 16"),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
-                        "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
-                        " and estimate.part9 <= 1 else 1"
+                        "max(1 if estimate.part10 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                        " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
+                        " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part20", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part21", "min(estimate.part9, 16 // bytes_of(T))"),
+                ("estimate.part21", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part22", "min(estimate.part10, 16 // bytes_of(T))"),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     (
-                        "max(min(min(estimate.part19 if estimate.part18"
+                        "max(min(min(estimate.part20 if estimate.part19"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part19 if estimate.part20"
+                        " min(min(estimate.part20 if estimate.part21"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part21)"
+                        " estimate.part22)"
                     ),
                 ),
-                ("estimate.part23", "max(min(estimate.part22, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part24", "max(min(estimate.part23, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part24",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.n)))",
+                    "estimate.part25",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.n)))",
                 ),
-                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part23))"),
-                ("estimate.part26", "float(cdiv(tile.n, estimate.part25) * estimate.part24)"),
-                ("estimate.part27", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part28", "gcd(16, folded2.dy, N) < 16"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part19 if estimate.part27"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part19 if estimate.part28"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part21)"
-                    ),
-                ),
+                ("estimate.part26", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part24))"),
+                ("estimate.part27", "float(cdiv(tile.n, estimate.part26) * estimate.part25)"),
+                ("estimate.part28", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part29", "gcd(16, folded2.dy, N) < 16"),
                 (
                     "estimate.part30",
                     (
-                        "min(min(estimate.part19 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
+                        "max(min(min(estimate.part20 if estimate.part28"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part20 if estimate.part29"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part22)"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part24)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part26 + (float(bytes_of(T)) / 4.0 if estimate.part29 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part26 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.n, estimate.part25)) +"
-                        " float(cdiv(tile.n, estimate.part25) * estimate.part24 + cdiv(tile.n, estimate.part25) *"
-                        " estimate.part24) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.n, estimate.part25) * estimate.part24, cdiv(tile.n, estimate.part25))))"
+                        "min(min(estimate.part20 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
-                ("estimate.part32", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part33",
+                    "estimate.part32",
                     (
-                        "(0.0 + float(estimate.part10) * (0.0 + estimate.part14 + estimate.part15 + estimate.part17) +"
-                        " 1.0 * (0.0 + 1.0 * estimate.part12 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part12 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - min(min(estimate.part31, 255.0), estimate.part32)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part10, 1)))) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part25)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part27 + (float(bytes_of(T)) / 4.0 if estimate.part30 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part27 +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.n, estimate.part26)) +"
+                        " float(cdiv(tile.n, estimate.part26) * estimate.part25 + cdiv(tile.n, estimate.part26) *"
+                        " estimate.part25) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.n, estimate.part26) * estimate.part25, cdiv(tile.n, estimate.part26))))"
                     ),
                 ),
-                ("estimate.part34", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "fitted.nest_peeled * estimate.part26 if estimate.part9 > 1 else 0.0"),
-                ("estimate.part36", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part37", "config.stages if estimate.part23 > 1 else 1"),
+                ("estimate.part33", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part38",
+                    "estimate.part34",
+                    (
+                        "(0.0 + float(estimate.part11) * (0.0 + estimate.part15 + estimate.part16 + estimate.part18) +"
+                        " 1.0 * (0.0 + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part13 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32 - min(min(estimate.part32, 255.0), estimate.part33)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part11, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part35", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part34 / rate.clock"),
+                ("estimate.part36", "fitted.nest_peeled * estimate.part27 if estimate.part10 > 1 else 0.0"),
+                ("estimate.part37", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part38", "config.stages if estimate.part24 > 1 else 1"),
+                (
+                    "estimate.part39",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part39", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24)"),
+                ("estimate.part40", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25)"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
                         " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part41",
-                    (
-                        "float(estimate.part24) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part23)))) +"
-                        " (fitted.nest_across_warps if estimate.part25 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part23)) else 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part42",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part25) * 3 + cdiv(tile.n, estimate.part25)"
-                        " * estimate.part24 * 9) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25) * estimate.part24,"
-                        " estimate.part22)) + estimate.part35) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25) * estimate.part24,"
-                        " estimate.part29)) + estimate.part35 +"
-                        " (0.0 if min(estimate.part29, estimate.part36) == estimate.part23"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part25), estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part23"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part25))))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 3.0 if estimate.part37 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part39)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part24, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part39)) / 1.0) + (0.0 + estimate.part41 + estimate.part41) + 0.0))"
+                        "float(estimate.part25) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part24)))) +"
+                        " (fitted.nest_across_warps if estimate.part26 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part24)) else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part43",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part42 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part26) * 3 + cdiv(tile.n, estimate.part26)"
+                        " * estimate.part25 * 9) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part26) * estimate.part25,"
+                        " estimate.part23)) + estimate.part36) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part26) * estimate.part25,"
+                        " estimate.part30)) + estimate.part36 +"
+                        " (0.0 if min(estimate.part30, estimate.part37) == estimate.part24"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part26), estimate.part31)) +"
+                        " (0.0 if min(estimate.part31, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part24"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part26))))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 3.0 if estimate.part38 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part39)) +"
+                        " (0.0 if min(estimate.part39, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part40)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part25, estimate.part41)) +"
+                        " (0.0 if min(estimate.part41, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part40)) / 1.0) + (0.0 + estimate.part42 + estimate.part42) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part31, 255.0), estimate.part32),"
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part32, 255.0), estimate.part33),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part37 - 1) *"
-                        " (0.0 + estimate.part13 + estimate.part13 + estimate.part16), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part38 - 1) *"
+                        " (0.0 + estimate.part14 + estimate.part14 + estimate.part17), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part46", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part46",
+                    "estimate.part47",
                     (
-                        "0.0 + float(estimate.part10) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part45)"
+                        "0.0 + float(estimate.part11) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part46)"
                     ),
                 ),
-                ("estimate.part47", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part48",
-                    (
-                        "(estimate.part44 * (estimate.part46 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) + log2(float(estimate.part25)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part42 * estimate.part47 + estimate.part33) +"
-                        " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part49", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part48", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part49", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part50", "float(min(N * M, M * N) * bytes_of(T))"),
-                (
-                    "estimate.part51",
-                    (
-                        "estimate.part50 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
+                ("estimate.part51", "estimate.part50 * max(1.0 - estimate.part3 / max(estimate.part50, 1.0), 0.0)"),
                 ("estimate.part52", "float(min(M * split.n, split.n * M) * 4)"),
-                (
-                    "estimate.part53",
-                    (
-                        "estimate.part52 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part52, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
+                ("estimate.part53", "estimate.part52 * max(1.0 - estimate.part3 / max(estimate.part52, 1.0), 0.0)"),
                 ("estimate.part54", "float(split.m * N * 4)"),
                 ("estimate.part55", "tiles(N, tile.n) * tiles(split.m, 1)"),
                 ("estimate.part56", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part57", "1.0 * float(max(split.n, 1)) * estimate.part12 * 4.0"),
+                ("estimate.part57", "1.0 * float(max(split.n, 1)) * estimate.part13 * 4.0"),
                 ("estimate.part58", "fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part59",
                     (
                         "estimate.part57 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part12"
-                        " * (float(max(split.n, 1)) if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
+                        " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0), estimate.part13"
+                        " * (float(max(split.n, 1)) if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0"
                     ),
                 ),
                 ("estimate.part60", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"),
-                ("estimate.part61", "estimate.part60 if estimate.part60 < 16 else 1"),
+                (
+                    "estimate.part61",
+                    (
+                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_3 == 1 and N > 0"
+                        " and N % 2 == 1 else estimate.part60 if estimate.part60 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part62",
                     (
-                        "max(min(min(estimate.part61 if estimate.part27"
+                        "max(min(min(estimate.part61 if estimate.part28"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part61 if estimate.part28"
+                        " min(min(estimate.part61 if estimate.part29"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
@@ -884,9 +890,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part67",
                     (
-                        "max(min(min(estimate.part61 if estimate.part18"
+                        "max(min(min(estimate.part61 if estimate.part19"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part61 if estimate.part20"
+                        " min(min(estimate.part61 if estimate.part21"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
@@ -895,7 +901,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
                         " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part38)"
+                        " else 1, next_power_of_2(split.n)), estimate.part39)"
                     ),
                 ),
                 ("estimate.part69", "1.0 if estimate.part68 > 1 else fitted.nest_scalar_registers"),
@@ -918,11 +924,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part73",
                     (
-                        "(0.0 + estimate.part56 * (0.0 + estimate.part15 + estimate.part14 + estimate.part59) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum_3 == 1"
+                        "(0.0 + estimate.part56 * (0.0 + estimate.part16 + estimate.part15 + estimate.part59) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum_3 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part72 - min(min(estimate.part72, 255.0), estimate.part32)) *"
+                        " ((estimate.part72 - min(min(estimate.part72, 255.0), estimate.part33)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
@@ -949,7 +955,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65),"
                         " estimate.part62)) / 1.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65), estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, estimate.part36) == estimate.part63"
+                        " (0.0 if min(estimate.part67, estimate.part37) == estimate.part63"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part68)) +"
                         " (0.0 if min(estimate.part68, estimate.part75) == 0"
@@ -978,352 +984,328 @@ DESCRIPTION = runtime.Description(
                     "estimate.part83",
                     (
                         "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part72, 255.0), estimate.part32),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part72, 255.0), estimate.part33),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(max(float(estimate.part77 - 1) *"
-                        " (0.0 + estimate.part13 + estimate.part13 + estimate.part57), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " (0.0 + estimate.part14 + estimate.part14 + estimate.part57), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part84",
                     (
                         "0.0 + estimate.part56 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part77 - 1)))) + 1.0 * (0.0 / estimate.part45)"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part77 - 1)))) + 1.0 * (0.0 / estimate.part46)"
                     ),
                 ),
-                (
-                    "estimate.part85",
-                    (
-                        "(estimate.part83 * (estimate.part84 * fitted.nest_memory_latency +"
-                        " (0.0 + estimate.part56 * (0.0 + log2(float(estimate.part70))) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part65)))) * fitted.nest_shuffle_latency + estimate.part81 *"
-                        " estimate.part47 + estimate.part73) + max(estimate.part83 * estimate.part84 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part86", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part85", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part86", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
                 (
                     "estimate.part87",
-                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
-                ),
-                (
-                    "estimate.part88",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and estimate.part6 and folded2.dy >= 0 and estimate.part5 and folded2.x >= 0"
-                        " and estimate.part8 == estimate.part7 and stride1.dx == 1 and aligned.dx > 0"
-                        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part7 else 1"
+                        " and N > 0 and estimate.part7 and folded2.dy >= 0 and estimate.part6 and folded2.x >= 0"
+                        " and estimate.part9 == estimate.part8 and stride1.dx == 1 and aligned.dx > 0"
+                        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part8 else 1"
                     ),
                 ),
-                ("estimate.part89", "tiles(M, tile.m) * tiles(N + (estimate.part88 - 1), tile.n)"),
+                ("estimate.part88", "tiles(M, tile.m) * tiles(N + (estimate.part87 - 1), tile.n)"),
                 (
-                    "estimate.part90",
+                    "estimate.part89",
                     (
                         "max(min(estimate.part68, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
+                    "estimate.part90",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part89))",
+                ),
+                (
                     "estimate.part91",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part90))",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part89, tile.n)))",
                 ),
+                ("estimate.part92", "cdiv(next_power_of_2(split.n), estimate.part90) * estimate.part91"),
+                ("estimate.part93", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
                 (
-                    "estimate.part92",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part90, tile.n)))",
-                ),
-                ("estimate.part93", "cdiv(next_power_of_2(split.n), estimate.part91) * estimate.part92"),
-                ("estimate.part94", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                ("estimate.part95", "estimate.part94 if estimate.part94 < 16 and estimate.part88 <= 1 else 1"),
-                ("estimate.part96", "min(estimate.part88, 16 // bytes_of(T))"),
-                (
-                    "estimate.part97",
+                    "estimate.part94",
                     (
-                        "max(min(min(estimate.part95 if estimate.part27"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part95 if estimate.part28"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part96)"
+                        "max(1 if estimate.part87 > 1 else 0 if stride1.dy == 1 and stride1.w == 1"
+                        " and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part93"
+                        " if estimate.part93 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part98", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part90)))"),
+                ("estimate.part95", "min(estimate.part87, 16 // bytes_of(T))"),
+                (
+                    "estimate.part96",
+                    (
+                        "max(min(min(estimate.part94 if estimate.part28"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part94 if estimate.part29"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part95)"
+                    ),
+                ),
+                ("estimate.part97", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part89)))"),
+                (
+                    "estimate.part98",
+                    (
+                        "min(min(estimate.part94 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
+                    ),
+                ),
                 (
                     "estimate.part99",
                     (
-                        "min(min(estimate.part95 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
+                        "max(min(min(estimate.part94 if estimate.part19"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part94 if estimate.part21"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+                        " estimate.part95)"
                     ),
                 ),
                 (
                     "estimate.part100",
                     (
-                        "max(min(min(estimate.part95 if estimate.part18"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part95 if estimate.part20"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part96)"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part41)"
                     ),
                 ),
                 (
                     "estimate.part101",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part40)"
+                        "16.0 + (0.0 + estimate.part69 * float(estimate.part92) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part97 * estimate.part91) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part98 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part97) + (float(bytes_of(T)) / 4.0 if estimate.part99 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part97 * estimate.part91) +"
+                        " (1.0 if estimate.part100 > 1 else fitted.nest_scalar_registers) * float(estimate.part92) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part92, estimate.part97 * estimate.part91,"
+                        " estimate.part97))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part102",
                     (
-                        "16.0 + (0.0 + estimate.part69 * float(estimate.part93) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part98 * estimate.part92) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part99 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part98) + (float(bytes_of(T)) / 4.0 if estimate.part100 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part98 * estimate.part92) +"
-                        " (1.0 if estimate.part101 > 1 else fitted.nest_scalar_registers) * float(estimate.part93) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part93, estimate.part98 * estimate.part92,"
-                        " estimate.part98))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part103",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part59 + estimate.part15 + estimate.part17 + estimate.part14 +"
+                        "(0.0 + 1.0 * (0.0 + estimate.part59 + estimate.part16 + estimate.part18 + estimate.part15 +"
                         " estimate.part57 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
-                        " estimate.part12 * (float(max(split.n, 1))"
-                        " if estimate.part12 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0 + estimate.part13 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part12 if folded2.dx == 1 else 1.0),"
-                        " estimate.part11 * (estimate.part12 if estimate.part11 >= float(folded2.dx) else 1.0)"
+                        " estimate.part13 * (float(max(split.n, 1))"
+                        " if estimate.part13 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0 + estimate.part14 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if folded2.dx == 1 else 1.0),"
+                        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part102 - min(min(estimate.part102, 255.0), estimate.part32)) *"
+                        " ((estimate.part101 - min(min(estimate.part101, 255.0), estimate.part33)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part104", "float(cdiv(estimate.part89, gpu.sms)) * estimate.part103 / rate.clock"),
+                ("estimate.part103", "float(cdiv(estimate.part88, gpu.sms)) * estimate.part102 / rate.clock"),
+                (
+                    "estimate.part104",
+                    "fitted.nest_peeled * float(estimate.part97 * estimate.part91) if estimate.part87 > 1 else 0.0",
+                ),
                 (
                     "estimate.part105",
-                    "fitted.nest_peeled * float(estimate.part98 * estimate.part92) if estimate.part88 > 1 else 0.0",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part97 * estimate.part91)",
                 ),
                 (
                     "estimate.part106",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part98 * estimate.part92)",
-                ),
-                (
-                    "estimate.part107",
                     (
-                        "max(min(min(estimate.part95 if gcd(16, stride1.dx, M) < 16"
+                        "max(min(min(estimate.part94 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part95 if gcd(16, folded2.dx, N) < 16"
+                        " min(min(estimate.part94 if gcd(16, folded2.dx, N) < 16"
                         " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part96)"
+                        " estimate.part95)"
                     ),
                 ),
-                ("estimate.part108", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part90))"),
+                ("estimate.part107", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part89))"),
+                (
+                    "estimate.part108",
+                    (
+                        "float(estimate.part91) * (fitted.nest_shuffle * log2(float(estimate.part107)) +"
+                        " (fitted.nest_across_warps if estimate.part90 > estimate.part107 else 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part109",
                     (
-                        "float(estimate.part92) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
-                        " (fitted.nest_across_warps if estimate.part91 > estimate.part108 else 0.0))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part91 * (26 + (1 if N > 0 else 0)) + estimate.part97 *"
+                        " 3 + estimate.part97 * estimate.part91 * 7 + estimate.part92 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part92, estimate.part68)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part97 * estimate.part91, estimate.part96)) +"
+                        " estimate.part104 + (0.0 if min(estimate.part96, estimate.part37) == estimate.part89"
+                        " else estimate.part105)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part97, estimate.part98)) +"
+                        " (0.0 if min(estimate.part98, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part89"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part97))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part97 * estimate.part91, estimate.part99)) +"
+                        " estimate.part104 + (0.0 if min(estimate.part99, estimate.part37) == estimate.part89"
+                        " else estimate.part105)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part92, estimate.part100)) +"
+                        " (0.0 if min(estimate.part100, estimate.part75) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part92))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part97 * estimate.part91, estimate.part106)) +"
+                        " estimate.part104 + (0.0 if min(estimate.part106, estimate.part37) == estimate.part89"
+                        " else estimate.part105)) / 1.0) + (0.0 + estimate.part108 + estimate.part108) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part110",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part92 * (26 + (1 if N > 0 else 0)) + estimate.part98 *"
-                        " 3 + estimate.part98 * estimate.part92 * 7 + estimate.part93 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part93, estimate.part68)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part97)) +"
-                        " estimate.part105 + (0.0 if min(estimate.part97, estimate.part36) == estimate.part90"
-                        " else estimate.part106)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part98, estimate.part99)) +"
-                        " (0.0 if min(estimate.part99, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part90"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part98))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part100)) +"
-                        " estimate.part105 + (0.0 if min(estimate.part100, estimate.part36) == estimate.part90"
-                        " else estimate.part106)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part93, estimate.part101)) +"
-                        " (0.0 if min(estimate.part101, estimate.part75) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part93))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part98 * estimate.part92, estimate.part107)) +"
-                        " estimate.part105 + (0.0 if min(estimate.part107, estimate.part36) == estimate.part90"
-                        " else estimate.part106)) / 1.0) + (0.0 + estimate.part109 + estimate.part109) + 0.0))"
+                        "float(cdiv(estimate.part88, gpu.sms) * config.warps * gpu.warp_size) * estimate.part109 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part111",
                     (
-                        "float(cdiv(estimate.part89, gpu.sms) * config.warps * gpu.warp_size) * estimate.part110 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part112",
-                    (
-                        "max(float(cdiv(estimate.part89, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part102, 255.0), estimate.part32),"
+                        "max(float(cdiv(estimate.part88, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part101, 255.0), estimate.part33),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part57 + estimate.part13 + estimate.part16 + estimate.part13 +"
+                        " max(0.0 * (0.0 + estimate.part57 + estimate.part14 + estimate.part17 + estimate.part14 +"
                         " estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part113", "0.0 + 1.0 * (1.0 / estimate.part45)"),
+                ("estimate.part112", "0.0 + 1.0 * (1.0 / estimate.part46)"),
+                ("estimate.part113", "float(estimate.part88) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part114", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part115", "fit(8, next_power_of_2(split.m) * estimate.part114 // 512)"),
+                ("estimate.part116", "float(min(N * split.m, split.m * N) * 4)"),
+                ("estimate.part117", "float(cdiv(tiles(N, estimate.part114), gpu.sms))"),
+                ("estimate.part118", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part114))"),
+                ("estimate.part119", "1.0 * estimate.part118 * float(max(split.m, 1)) * 4.0"),
                 (
-                    "estimate.part114",
-                    (
-                        "(estimate.part112 * (estimate.part113 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part91)) + log2(float(estimate.part91)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part110 * estimate.part47 + estimate.part103) +"
-                        " max(estimate.part112 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part115", "float(estimate.part89) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part116", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part117", "fit(8, next_power_of_2(split.m) * estimate.part116 // 512)"),
-                ("estimate.part118", "float(min(N * split.m, split.m * N) * 4)"),
-                ("estimate.part119", "float(cdiv(tiles(N, estimate.part116), gpu.sms))"),
-                ("estimate.part120", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part116))"),
-                ("estimate.part121", "1.0 * estimate.part120 * float(max(split.m, 1)) * 4.0"),
-                (
-                    "estimate.part122",
+                    "estimate.part120",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
                         " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
                         " else 1, next_power_of_2(split.m)),"
                         " min(min(1 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part116))"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part114))"
+                    ),
+                ),
+                (
+                    "estimate.part121",
+                    (
+                        "max(min(estimate.part120, next_power_of_2(split.m) * estimate.part114 //"
+                        " (estimate.part115 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part122",
+                    (
+                        "cdiv(estimate.part114, min(estimate.part115 * gpu.warp_size,"
+                        " cdiv(estimate.part114, estimate.part121)))"
                     ),
                 ),
                 (
                     "estimate.part123",
                     (
-                        "max(min(estimate.part122, next_power_of_2(split.m) * estimate.part116 //"
-                        " (estimate.part117 * gpu.warp_size)), 1)"
+                        "min(next_power_of_2(split.m), cdiv(estimate.part115 * gpu.warp_size * estimate.part121,"
+                        " estimate.part114))"
                     ),
                 ),
-                (
-                    "estimate.part124",
-                    (
-                        "cdiv(estimate.part116, min(estimate.part117 * gpu.warp_size,"
-                        " cdiv(estimate.part116, estimate.part123)))"
-                    ),
-                ),
+                ("estimate.part124", "estimate.part122 * cdiv(next_power_of_2(split.m), estimate.part123)"),
                 (
                     "estimate.part125",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part117 * gpu.warp_size * estimate.part123,"
-                        " estimate.part116))"
+                        "16.0 + (0.0 + (1.0 if estimate.part120 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part124) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part124, estimate.part122))) + 1.0"
                     ),
                 ),
-                ("estimate.part126", "estimate.part124 * cdiv(next_power_of_2(split.m), estimate.part125)"),
+                (
+                    "estimate.part126",
+                    "min(min(estimate.part125, 255.0), rate.registers / float(estimate.part115 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part127",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part122 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part126) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part126, estimate.part124))) + 1.0"
+                        "(0.0 + 1.0 * (0.0 + estimate.part119 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part118 *"
+                        " (float(max(split.m, 1)) if estimate.part118 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part118 *"
+                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part118 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part125 - estimate.part126) *"
+                        " float(estimate.part115 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part128",
-                    "min(min(estimate.part127, 255.0), rate.registers / float(estimate.part117 * gpu.warp_size))",
+                    (
+                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
+                        " else 1, estimate.part114)"
+                    ),
                 ),
                 (
                     "estimate.part129",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part121 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part120 *"
-                        " (float(max(split.m, 1)) if estimate.part120 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part120 *"
-                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part120 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part127 - estimate.part128) *"
-                        " float(estimate.part117 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
+                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part121, estimate.part114))",
                 ),
                 (
                     "estimate.part130",
                     (
-                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
-                        " else 1, estimate.part116)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part124 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part124, estimate.part120)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part122, estimate.part128)) +"
+                        " (0.0 if min(estimate.part128, cdiv(estimate.part114, estimate.part115 * gpu.warp_size)) =="
+                        " estimate.part121 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part122))) / 1.0) +"
+                        " (0.0 + float(estimate.part122) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part129)) +"
+                        " (fitted.nest_across_warps if estimate.part123 > estimate.part129 else 0.0))) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part131",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part123, estimate.part116))",
+                    (
+                        "float(cdiv(tiles(N, estimate.part114), gpu.sms) * estimate.part115 * gpu.warp_size) *"
+                        " estimate.part130 / rate.lanes / rate.clock"
+                    ),
                 ),
                 (
                     "estimate.part132",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part126 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part126, estimate.part122)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part124, estimate.part130)) +"
-                        " (0.0 if min(estimate.part130, cdiv(estimate.part116, estimate.part117 * gpu.warp_size)) =="
-                        " estimate.part123 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part124))) / 1.0) +"
-                        " (0.0 + float(estimate.part124) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part131)) +"
-                        " (fitted.nest_across_warps if estimate.part125 > estimate.part131 else 0.0))) + 0.0))"
+                        "max(estimate.part117 / max(min(min(min(rate.registers / estimate.part126, rate.threads) /"
+                        " float(estimate.part115 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part119), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part133",
-                    (
-                        "float(cdiv(tiles(N, estimate.part116), gpu.sms) * estimate.part117 * gpu.warp_size) *"
-                        " estimate.part132 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part134",
-                    (
-                        "max(estimate.part119 / max(min(min(min(rate.registers / estimate.part128, rate.threads) /"
-                        " float(estimate.part117 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part121), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part135",
-                    (
-                        "(estimate.part134 * (estimate.part113 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part125)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part132 * max(float(estimate.part117) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part129) + max(estimate.part134 * estimate.part113 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part136", "float(tiles(N, estimate.part116)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part133", "float(tiles(N, estimate.part114)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1362,12 +1344,13 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
+                            " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
@@ -1387,16 +1370,21 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
+                            " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
@@ -1418,7 +1406,8 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"
+                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_3 == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"
                             " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
@@ -1472,36 +1461,42 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
                             " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.dy == 1 and stride1.w == 1 and stride1.x == 1 and stride1.dx == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "cdiv(tile.n, 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
                             " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.dy == 1 and stride1.w == 1 and stride1.x == 1 and stride1.dx == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
@@ -1534,7 +1529,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3820f3c9f6ac",
+            digest="2da651b56445",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1562,7 +1557,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1599,29 +1594,44 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part31 + estimate.part31 +"
+                " (0.0 + estimate.part32 + estimate.part32 +"
                 " (float(N * bytes_of(W)) + 1.0 * float(N * bytes_of(W)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(float(N * bytes_of(W)) * min(estimate.part29 / estimate.part30, 1.0), 1.0), 0.0)) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part30 * estimate.part36 / rate.clock,"
-                " estimate.part47, estimate.part53, estimate.part54) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part30 * estimate.part36 / rate.clock + estimate.part47 + estimate.part53 +"
-                " estimate.part54)) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part56 + 1.0 * estimate.part55 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part55 * min(estimate.part67 / estimate.part68, 1.0), 1.0), 0.0)) + estimate.part56 +"
-                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part68 * estimate.part70 / rate.clock,"
-                " estimate.part75, estimate.part77, estimate.part78) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part68 * estimate.part70 / rate.clock + estimate.part75 + estimate.part77 +"
-                " estimate.part78))"
+                " max(1.0 - estimate.part2 / max(float(N * bytes_of(W)) * min(estimate.part30 / estimate.part31, 1.0),"
+                " 1.0), 0.0)) + (0.0 + estimate.part1)) / rate.memory, estimate.part31 * estimate.part37 / rate.clock,"
+                " estimate.part48, (max(estimate.part31 / estimate.part30, 1.0) *"
+                " (estimate.part51 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part52 + estimate.part52)) * fitted.nest_shuffle_latency +"
+                " estimate.part47 * estimate.part53 + estimate.part37) +"
+                " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part51 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part54) + fitted.nest_not_overlapped *"
+                " (estimate.part31 * estimate.part37 / rate.clock + estimate.part48 + estimate.part54)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part56 + 1.0 * estimate.part55 *"
+                " max(1.0 - estimate.part2 / max(estimate.part55 * min(estimate.part67 / estimate.part68, 1.0), 1.0),"
+                " 0.0)) + estimate.part56 + (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part68 *"
+                " estimate.part70 / rate.clock, estimate.part75,"
+                " (max(estimate.part68 / estimate.part67, 1.0) *"
+                " (estimate.part76 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(M, tile.m)) * (0.0 +"
+                " log2(float(min(config.warps * gpu.warp_size, estimate.part59)))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part62)))) * fitted.nest_shuffle_latency + estimate.part74 *"
+                " estimate.part53 + estimate.part70) +"
+                " max(max(estimate.part68 / estimate.part67, 1.0) * estimate.part76 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part77) + fitted.nest_not_overlapped *"
+                " (estimate.part68 * estimate.part70 / rate.clock + estimate.part75 + estimate.part77))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part3", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
+                (
+                    "estimate.part2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3", "gcd(16, stride1.x, M) < 16"),
                 ("estimate.part4", "folded2.x % (16 // bytes_of(T))"),
                 (
                     "estimate.part5",
@@ -1634,123 +1644,122 @@ DESCRIPTION = runtime.Description(
                         " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
                     ),
                 ),
-                ("estimate.part6", "estimate.part3 if estimate.part3 < 16 and estimate.part5 <= 1 else 1"),
-                ("estimate.part7", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part8", "min(estimate.part5, 16 // bytes_of(T))"),
+                ("estimate.part6", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
                 (
-                    "estimate.part9",
+                    "estimate.part7",
                     (
-                        "max(min(min(estimate.part6 if estimate.part2"
+                        "max(1 if estimate.part5 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                        " and stride1.w == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part6"
+                        " if estimate.part6 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part8", "gcd(16, folded2.x, N) < 16"),
+                ("estimate.part9", "min(estimate.part5, 16 // bytes_of(T))"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(min(estimate.part7 if estimate.part3"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if estimate.part7 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.n), estimate.part8)"
+                        " min(min(estimate.part7 if estimate.part8 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
+                        " if stride1.x == 1 else 1, tile.n), estimate.part9)"
                     ),
                 ),
-                ("estimate.part10", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("estimate.part11", "cdiv(tile.n, max(min(estimate.part9, estimate.part10), 1))"),
-                ("estimate.part12", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part11))"),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part9, estimate.part10), 1), tile.n)))"
-                    ),
-                ),
+                ("estimate.part11", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("estimate.part12", "cdiv(tile.n, max(min(estimate.part10, estimate.part11), 1))"),
+                ("estimate.part13", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part12))"),
                 (
                     "estimate.part14",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13)"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part10, estimate.part11), 1), tile.n)))"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part16", "gcd(16, folded2.dy, N) < 16"),
                 (
-                    "estimate.part17",
+                    "estimate.part15",
                     (
-                        "max(min(min(estimate.part6 if estimate.part15"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if estimate.part16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part8)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13 * estimate.part14)"
                     ),
                 ),
+                ("estimate.part16", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part17", "gcd(16, folded2.dy, N) < 16"),
                 (
                     "estimate.part18",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13)"
+                        "max(min(min(estimate.part7 if estimate.part16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if estimate.part17"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
+                        " estimate.part9)"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13 * estimate.part14)"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "(float(bytes_of(W)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12)"
+                        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)"
                     ),
                 ),
                 (
                     "estimate.part21",
-                    "fitted.nest_registers * float(max(estimate.part12 * estimate.part13, estimate.part12))",
+                    (
+                        "(float(bytes_of(W)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13)"
+                    ),
                 ),
                 (
                     "estimate.part22",
+                    "fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part13))",
+                ),
+                (
+                    "estimate.part23",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + estimate.part14 + estimate.part18 + estimate.part20 +"
-                        " float(estimate.part12 * estimate.part13 + estimate.part12 * estimate.part13) +"
-                        " estimate.part21, 0.0 + estimate.part18 + estimate.part20 + estimate.part14 + 0.0 +"
-                        " estimate.part21)"
+                        " max(0.0 + estimate.part15 + estimate.part19 + estimate.part21 +"
+                        " float(estimate.part13 * estimate.part14 + estimate.part13 * estimate.part14) +"
+                        " estimate.part22, 0.0 + estimate.part19 + estimate.part21 + estimate.part15 + 0.0 +"
+                        " estimate.part22)"
                     ),
                 ),
-                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part24", "config.stages if max(min(estimate.part9, estimate.part10), 1) > 1 else 1"),
-                ("estimate.part25", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part26", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part27", "1.0 * estimate.part25 * estimate.part26 * float(bytes_of(T))"),
-                ("estimate.part28", "1.0 * estimate.part25 * float(bytes_of(W))"),
+                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part25", "config.stages if max(min(estimate.part10, estimate.part11), 1) > 1 else 1"),
+                ("estimate.part26", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part27", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))"),
+                ("estimate.part29", "1.0 * estimate.part26 * float(bytes_of(W))"),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
+                        "max(min(min(min(rate.registers / min(min(estimate.part23, 255.0), estimate.part24),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part24 - 1) *"
-                        " (0.0 + estimate.part27 + estimate.part27 + estimate.part28), float(estimate.part24 - 1) *"
-                        " (0.0 + estimate.part27 + estimate.part28 + estimate.part27)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(float(estimate.part25 - 1) *"
+                        " (0.0 + estimate.part28 + estimate.part28 + estimate.part29), float(estimate.part25 - 1) *"
+                        " (0.0 + estimate.part28 + estimate.part29 + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part30", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part31", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part31",
+                    "estimate.part32",
                     (
                         "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part1 * min(estimate.part29 / estimate.part30, 1.0), 1.0), 0.0)"
+                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0),"
+                        " 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part32", "cdiv(N + (estimate.part5 - 1), tile.n)"),
-                (
-                    "estimate.part33",
-                    (
-                        "estimate.part27 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part26 if folded2.x == 1 else 1.0), estimate.part25 *"
-                        " (estimate.part26 if estimate.part25 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
+                ("estimate.part33", "cdiv(N + (estimate.part5 - 1), tile.n)"),
                 (
                     "estimate.part34",
                     (
-                        "estimate.part27 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part26 if folded2.dy == 1 else 1.0), estimate.part25 *"
-                        " (estimate.part26 if estimate.part25 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        "estimate.part28 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part27 if folded2.x == 1 else 1.0), estimate.part26 *"
+                        " (estimate.part27 if estimate.part26 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
@@ -1758,155 +1767,150 @@ DESCRIPTION = runtime.Description(
                     "estimate.part35",
                     (
                         "estimate.part28 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part25 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " (max(max(1.0, estimate.part27 if folded2.dy == 1 else 1.0), estimate.part26 *"
+                        " (estimate.part27 if estimate.part26 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
-                        "(0.0 + float(estimate.part32) * (0.0 + estimate.part33 + estimate.part34 + estimate.part35) +"
-                        " float(estimate.part32) * (0.0 + estimate.part34 + estimate.part35 + estimate.part33 +"
-                        " estimate.part27 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part26 if folded2.dx == 1 else 1.0), estimate.part25 *"
-                        " (estimate.part26 if estimate.part25 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part32, 1)))) / fitted.nest_sm_bytes"
+                        "estimate.part29 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part26 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part37",
-                    "fitted.nest_peeled * float(estimate.part12 * estimate.part13) if estimate.part5 > 1 else 0.0",
+                    (
+                        "(0.0 + float(estimate.part33) * (0.0 + estimate.part34 + estimate.part35 + estimate.part36) +"
+                        " float(estimate.part33) * (0.0 + estimate.part35 + estimate.part36 + estimate.part34 +"
+                        " estimate.part28 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part27 if folded2.dx == 1 else 1.0), estimate.part26 *"
+                        " (estimate.part27 if estimate.part26 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
+                        " else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part33, 1)))) / fitted.nest_sm_bytes"
+                    ),
                 ),
                 (
                     "estimate.part38",
+                    "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part5 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part39",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9)) +"
-                        " estimate.part37) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) +"
+                        " estimate.part38) / 1.0"
                     ),
                 ),
-                ("estimate.part39", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part40",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part13)",
-                ),
+                ("estimate.part40", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part41",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part17)) +"
-                        " estimate.part37 + (0.0 if min(estimate.part17, estimate.part39) =="
-                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part40)) / 1.0"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14)",
                 ),
                 (
                     "estimate.part42",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part12, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part9, estimate.part10), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part18)) +"
+                        " estimate.part38 + (0.0 if min(estimate.part18, estimate.part40) =="
+                        " max(min(estimate.part10, estimate.part11), 1) else estimate.part41)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part43",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0)",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+                        " max(min(estimate.part10, estimate.part11), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part44",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part8)"
-                    ),
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0)",
                 ),
                 (
                     "estimate.part45",
                     (
-                        "float(estimate.part13) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part11))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part11) >"
-                        " min(gpu.warp_size, estimate.part11) else 0.0))"
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
+                        " estimate.part9)"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part32) *"
-                        " (fitted.nest_issue * float(estimate.part12 * 3 + estimate.part12 * estimate.part13 * 9) +"
-                        " (0.0 + estimate.part38 + estimate.part41 + estimate.part42) + 0.0 + estimate.part43) +"
-                        " float(estimate.part32) * (fitted.nest_issue *"
-                        " float(estimate.part12 * 3 + estimate.part12 * estimate.part13 * 7) +"
-                        " (0.0 + estimate.part41 + estimate.part42 + estimate.part38 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part44)) +"
-                        " estimate.part37 + (0.0 if min(estimate.part44, estimate.part39) =="
-                        " max(min(estimate.part9, estimate.part10), 1) else estimate.part40)) / 1.0) + 0.0 +"
-                        " estimate.part43) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part13 * (26 + (1 if N > 0 else 0))) + 0.0 +"
-                        " (0.0 + estimate.part45 + estimate.part45) + 0.0))"
+                        "float(estimate.part14) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, estimate.part12))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part12) >"
+                        " min(gpu.warp_size, estimate.part12) else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part47",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part33) *"
+                        " (fitted.nest_issue * float(estimate.part13 * 3 + estimate.part13 * estimate.part14 * 9) +"
+                        " (0.0 + estimate.part39 + estimate.part42 + estimate.part43) + 0.0 + estimate.part44) +"
+                        " float(estimate.part33) * (fitted.nest_issue *"
+                        " float(estimate.part13 * 3 + estimate.part13 * estimate.part14 * 7) +"
+                        " (0.0 + estimate.part42 + estimate.part43 + estimate.part39 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part45)) +"
+                        " estimate.part38 + (0.0 if min(estimate.part45, estimate.part40) =="
+                        " max(min(estimate.part10, estimate.part11), 1) else estimate.part41)) / 1.0) + 0.0 +"
+                        " estimate.part44) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part14 * (26 + (1 if N > 0 else 0))) + 0.0 +"
+                        " (0.0 + estimate.part46 + estimate.part46) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part48",
                     (
-                        "float(estimate.part32) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1))))"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part49", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part50", "0.0 + estimate.part48 + estimate.part48 + 1.0 * (0.0 / estimate.part49)"),
-                ("estimate.part51", "log2(float(min(config.warps * gpu.warp_size, estimate.part11)))"),
-                ("estimate.part52", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part53",
+                    "estimate.part49",
                     (
-                        "(max(estimate.part30 / estimate.part29, 1.0) *"
-                        " (estimate.part50 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + estimate.part51 + estimate.part51)) * fitted.nest_shuffle_latency +"
-                        " estimate.part46 * estimate.part52 + estimate.part36) +"
-                        " max(max(estimate.part30 / estimate.part29, 1.0) * estimate.part50 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
+                        "float(estimate.part33) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1))))"
                     ),
                 ),
+                ("estimate.part50", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part51", "0.0 + estimate.part49 + estimate.part49 + 1.0 * (0.0 / estimate.part50)"),
+                ("estimate.part52", "log2(float(min(config.warps * gpu.warp_size, estimate.part12)))"),
+                ("estimate.part53", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part54", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part55", "float(min(N * M, M * N) * bytes_of(T))"),
-                (
-                    "estimate.part56",
-                    (
-                        "estimate.part55 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
+                ("estimate.part56", "estimate.part55 * max(1.0 - estimate.part2 / max(estimate.part55, 1.0), 0.0)"),
                 (
                     "estimate.part57",
-                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                    (
+                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dw == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part58",
                     (
-                        "max(min(min(estimate.part57 if estimate.part15"
+                        "max(min(min(estimate.part57 if estimate.part16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part57 if estimate.part16"
+                        " min(min(estimate.part57 if estimate.part17"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part59", "cdiv(tile.n, max(min(estimate.part58, estimate.part10), 1))"),
+                ("estimate.part59", "cdiv(tile.n, max(min(estimate.part58, estimate.part11), 1))"),
                 ("estimate.part60", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part59))"),
                 (
                     "estimate.part61",
                     (
-                        "max(min(min(estimate.part57 if estimate.part2"
+                        "max(min(min(estimate.part57 if estimate.part3"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part57 if estimate.part7 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part57 if estimate.part8 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
                         " if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
@@ -1914,7 +1918,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part62",
                     (
                         "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part58, estimate.part10), 1), tile.n))"
+                        " max(min(estimate.part58, estimate.part11), 1), tile.n))"
                     ),
                 ),
                 ("estimate.part63", "float(estimate.part60 * cdiv(tile.m, estimate.part62))"),
@@ -1935,14 +1939,14 @@ DESCRIPTION = runtime.Description(
                         " estimate.part63)"
                     ),
                 ),
-                ("estimate.part66", "config.stages if max(min(estimate.part58, estimate.part10), 1) > 1 else 1"),
+                ("estimate.part66", "config.stages if max(min(estimate.part58, estimate.part11), 1) > 1 else 1"),
                 (
                     "estimate.part67",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part65, 255.0), estimate.part23),"
+                        "max(min(min(min(rate.registers / min(min(estimate.part65, 255.0), estimate.part24),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part66 - 1) * (0.0 + estimate.part27), 0.0 *"
-                        " (0.0 + estimate.part27 + estimate.part27)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(float(estimate.part66 - 1) * (0.0 + estimate.part28), 0.0 *"
+                        " (0.0 + estimate.part28 + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
                 ("estimate.part68", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
@@ -1950,12 +1954,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part70",
                     (
-                        "(0.0 + float(estimate.part69) * (0.0 + estimate.part33) + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part34 + estimate.part33) + 1.0 *"
-                        " (0.0 + estimate.part28 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part25 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
+                        "(0.0 + float(estimate.part69) * (0.0 + estimate.part34) + float(cdiv(M, tile.m)) *"
+                        " (0.0 + estimate.part35 + estimate.part34) + 1.0 *"
+                        " (0.0 + estimate.part29 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part26 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
                         " fitted.nest_spill_bytes * ((estimate.part65 -"
-                        " min(min(estimate.part65, 255.0), estimate.part23)) * float(config.warps * gpu.warp_size) *"
+                        " min(min(estimate.part65, 255.0), estimate.part24)) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part69, cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
@@ -1963,8 +1967,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part71",
                     (
                         "(fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62),"
-                        " estimate.part61)) + (0.0 if min(estimate.part61, estimate.part39) =="
-                        " max(min(estimate.part58, estimate.part10), 1)"
+                        " estimate.part61)) + (0.0 if min(estimate.part61, estimate.part40) =="
+                        " max(min(estimate.part58, estimate.part11), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0"
                     ),
                 ),
@@ -1977,7 +1981,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part73",
-                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part58, estimate.part10), 1), tile.n))",
+                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part58, estimate.part11), 1), tile.n))",
                 ),
                 (
                     "estimate.part74",
@@ -1997,7 +2001,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part72)) +"
                         " (0.0 if min(estimate.part72, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part58, estimate.part10), 1)"
+                        " max(min(estimate.part58, estimate.part11), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60))) / 1.0) +"
                         " (0.0 + float(estimate.part60) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part73)) +"
@@ -2016,51 +2020,39 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(estimate.part69) * (1.0 /"
                         " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66 - 1)))) + float(cdiv(M, tile.m))"
-                        " * (1.0 / estimate.part49) + 1.0 * (0.0 / estimate.part49)"
+                        " * (1.0 / estimate.part50) + 1.0 * (0.0 / estimate.part50)"
                     ),
                 ),
-                (
-                    "estimate.part77",
-                    (
-                        "(max(estimate.part68 / estimate.part67, 1.0) *"
-                        " (estimate.part76 * fitted.nest_memory_latency +"
-                        " (0.0 + float(cdiv(M, tile.m)) *"
-                        " (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part59)))) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part62)))) * fitted.nest_shuffle_latency + estimate.part74 *"
-                        " estimate.part52 + estimate.part70) +"
-                        " max(max(estimate.part68 / estimate.part67, 1.0) * estimate.part76 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part78", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part77", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -2090,15 +2082,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
@@ -2113,21 +2105,27 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "gemma",
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -2147,7 +2145,10 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.n",
-                        "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                        (
+                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dw == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
+                        ),
                         "divides(tile.n, N)",
                         "config.overlap",
                         "tile.m",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm",
-    digest="49ade23da7c0",
+    digest="5f25dd34cf47",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,7 +35,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="55de22cb6783",
+            digest="868da1824eb1",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -69,7 +69,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -99,15 +99,22 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1 + (0.0 + estimate.part2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
-                " estimate.part23, estimate.part27, estimate.part32, estimate.part33) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part23 + estimate.part27 + estimate.part32 + estimate.part33)) +"
+                " max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory, estimate.part24,"
+                " estimate.part28, (estimate.part29 *"
+                " (estimate.part31 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)))) *"
+                " fitted.nest_shuffle_latency + estimate.part27 * estimate.part32 + estimate.part23) +"
+                " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part24 + estimate.part28 + estimate.part33)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0),"
-                " 0.0) + estimate.part34 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0),"
-                " 0.0) + float(N * bytes_of(W)) + (0.0 + estimate.part1)) / rate.memory, estimate.part51,"
-                " estimate.part56, estimate.part59, estimate.part60) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part51 + estimate.part56 + estimate.part59 + estimate.part60))"
+                " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part34"
+                " * max(1.0 - estimate.part3 / max(estimate.part34, 1.0), 0.0) + float(N * bytes_of(W)) +"
+                " (0.0 + estimate.part1)) / rate.memory, estimate.part51, estimate.part56,"
+                " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)))) * fitted.nest_shuffle_latency + estimate.part55 *"
+                " estimate.part32 + estimate.part50) + max(estimate.part57 * estimate.part58 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part59) + fitted.nest_not_overlapped *"
+                " (estimate.part51 + estimate.part56 + estimate.part59))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -116,156 +123,158 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
                 ("estimate.part2", "float(split.n * M * 4)"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part4", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
-                ("estimate.part5", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
-                ("estimate.part6", "16 // bytes_of(T) if estimate.part4 and estimate.part5 else 1"),
-                ("estimate.part7", "cdiv(cdiv(N + (estimate.part6 - 1), tile.n), split.n)"),
-                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
                 (
-                    "estimate.part11",
+                    "estimate.part3",
                     (
-                        "0.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if folded2.x == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part5", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
+                ("estimate.part6", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
+                ("estimate.part7", "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1"),
+                ("estimate.part8", "cdiv(cdiv(N + (estimate.part7 - 1), tile.n), split.n)"),
+                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
+                (
+                    "estimate.part12",
+                    (
+                        "0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if folded2.x == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
                         " * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part12", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
                 (
-                    "estimate.part13",
-                    "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 and estimate.part6 <= 1 else 1",
-                ),
-                ("estimate.part14", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part15",
+                    "estimate.part14",
                     (
-                        "max(min(min(estimate.part13 if estimate.part12"
+                        "max(1 if estimate.part7 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part15", "gcd(16, folded2.x, N) < 16"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part14 if estimate.part13"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if estimate.part14"
+                        " min(min(estimate.part14 if estimate.part15"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " min(estimate.part6, 16 // bytes_of(T)))"
+                        " min(estimate.part7, 16 // bytes_of(T)))"
                     ),
                 ),
-                ("estimate.part16", "max(min(estimate.part15, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part17", "max(min(estimate.part16, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part17",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.n)))",
+                    "estimate.part18",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.n)))",
                 ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part16))"),
-                ("estimate.part19", "float(cdiv(tile.n, estimate.part18) * estimate.part17)"),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part17))"),
+                ("estimate.part20", "float(cdiv(tile.n, estimate.part19) * estimate.part18)"),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + estimate.part19 + fitted.nest_registers * estimate.part19)"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part20 + estimate.part20 + fitted.nest_registers * estimate.part20)"
                     ),
                 ),
-                ("estimate.part21", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     (
-                        "(0.0 + float(estimate.part7) * estimate.part11 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        "(0.0 + float(estimate.part8) * estimate.part12 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20 - min(min(estimate.part20, 255.0), estimate.part21)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part7, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part8, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part23", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part22 / rate.clock"),
-                ("estimate.part24", "config.stages if estimate.part16 > 1 else 1"),
+                ("estimate.part24", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock"),
+                ("estimate.part25", "config.stages if estimate.part17 > 1 else 1"),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part18) * estimate.part17 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part17,"
-                        " estimate.part15)) + (fitted.nest_peeled * estimate.part19 if estimate.part6 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part24 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) +"
-                        " (0.0 + float(estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part16)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part16)) else 0.0))) + 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part27",
                     (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part19) * estimate.part18 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part19) * estimate.part18,"
+                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) +"
+                        " (0.0 + float(estimate.part18) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part17)))) +"
+                        " (fitted.nest_across_warps if estimate.part19 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part17)) else 0.0))) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part20, 255.0), estimate.part21),"
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part11), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part30", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
-                        "0.0 + float(estimate.part7) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part29)"
+                        "0.0 + float(estimate.part8) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part30)"
                     ),
                 ),
-                ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part32",
-                    (
-                        "(estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part26 * estimate.part31 + estimate.part22) +"
-                        " max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part33", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part32", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part33", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part34", "float(min(M * split.n, split.n * M) * 4)"),
                 (
                     "estimate.part35",
                     (
-                        "16 // bytes_of(T) if estimate.part4 and estimate.part5 and stride1.y == 1"
+                        "16 // bytes_of(T) if estimate.part5 and estimate.part6 and stride1.y == 1"
                         " and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
                 ("estimate.part36", "tiles(M, tile.m) * tiles(N + (estimate.part35 - 1), tile.n)"),
-                ("estimate.part37", "1.0 * float(max(split.n, 1)) * estimate.part9 * 4.0"),
-                ("estimate.part38", "1.0 * estimate.part8 * float(bytes_of(W))"),
+                ("estimate.part37", "1.0 * float(max(split.n, 1)) * estimate.part10 * 4.0"),
+                ("estimate.part38", "1.0 * estimate.part9 * float(bytes_of(W))"),
                 (
                     "estimate.part39",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part35 <= 1 else 1"
+                        "max(1 if estimate.part35 > 1 else 0 if stride1.x == 1 and stride1.w == 1"
+                        " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part40", "min(estimate.part35, 16 // bytes_of(T))"),
                 (
                     "estimate.part41",
                     (
-                        "max(min(min(estimate.part39 if estimate.part12"
+                        "max(min(min(estimate.part39 if estimate.part13"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part39 if estimate.part14"
+                        " min(min(estimate.part39 if estimate.part15"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
                         " estimate.part40)"
                     ),
@@ -287,7 +296,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
                         " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part25)"
+                        " else 1, next_power_of_2(split.n)), estimate.part26)"
                     ),
                 ),
                 (
@@ -316,20 +325,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50",
                     (
-                        "(0.0 + 1.0 * (estimate.part11 + estimate.part37 *"
+                        "(0.0 + 1.0 * (estimate.part12 + estimate.part37 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (float(max(split.n, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
+                        " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
                         " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part38 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+                        " (max(1.0, estimate.part9 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
                         " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part10 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part9 if folded2.y == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0)"
+                        " 1.0 + estimate.part11 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part10 if folded2.y == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0)"
                         " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49 - min(min(estimate.part49, 255.0), estimate.part21)) *"
+                        " ((estimate.part49 - min(min(estimate.part49, 255.0), estimate.part22)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
@@ -385,51 +394,43 @@ DESCRIPTION = runtime.Description(
                     "estimate.part57",
                     (
                         "max(float(cdiv(estimate.part36, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part49, 255.0), estimate.part21),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part49, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10 + estimate.part37 + estimate.part38), 1.0)), 32.0), 1.0),"
+                        " max(0.0 * (0.0 + estimate.part11 + estimate.part37 + estimate.part38), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part58", "0.0 + 1.0 * (1.0 / estimate.part29)"),
-                (
-                    "estimate.part59",
-                    (
-                        "(estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part55 * estimate.part31 + estimate.part50) +"
-                        " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part60", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part58", "0.0 + 1.0 * (1.0 / estimate.part30)"),
+                ("estimate.part59", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
-                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
+                ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -466,10 +467,10 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1) <= 1 else 1"
+                            " else 1) > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
@@ -485,12 +486,14 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1, gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1) <= 1 else 1)"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 0"
+                            " if stride1.x == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x)"
+                            " if gcd(16, N, folded2.x) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -529,28 +532,34 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.n",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "config.overlap",
                         "cdiv(tile.n, 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
@@ -562,7 +571,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="25173c8d8b12",
+            digest="e45b5a80a182",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -606,10 +615,13 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + float(N * bytes_of(W)) + estimate.part0) /"
-                " rate.memory, estimate.part1 * estimate.part16 / rate.clock, estimate.part21, estimate.part24,"
-                " estimate.part25) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part1 * estimate.part16 / rate.clock + estimate.part21 + estimate.part24 +"
-                " estimate.part25))"
+                " rate.memory, estimate.part1 * estimate.part16 / rate.clock, estimate.part21,"
+                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)))) * fitted.nest_shuffle_latency + estimate.part20 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16) +"
+                " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part24) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part16 / rate.clock + estimate.part21 + estimate.part24))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -631,8 +643,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part5 <= 1 else 1"
+                        "max(1 if estimate.part5 > 1 else 0 if stride1.x == 1 and stride1.w == 1"
+                        " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part7", "min(estimate.part5, 16 // bytes_of(T))"),
@@ -759,42 +772,32 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part24",
-                    (
-                        "(estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part16) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part25", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part24", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -831,13 +834,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         "next_power_of_2(N)",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
@@ -862,18 +866,24 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
@@ -885,7 +895,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="b06ad5a260ad",
+            digest="899ad9a19630",
             preferred="N > 8192",
             knobs=(
                 runtime.Knob(
@@ -913,7 +923,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -952,12 +962,17 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
                 " max(estimate.part0 * min(estimate.part18 / estimate.part19, 1.0), 1.0), 0.0)) +"
                 " float(N * bytes_of(W)) + (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 /"
-                " rate.clock, estimate.part27, estimate.part30, estimate.part31) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part27 + estimate.part30 +"
-                " estimate.part31))"
+                " rate.clock, estimate.part27, (max(estimate.part19 / estimate.part18, 1.0) *"
+                " (estimate.part29 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) *"
+                " fitted.nest_shuffle_latency + estimate.part26 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
+                " max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part29 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part30) + fitted.nest_not_overlapped *"
+                " (estimate.part19 * estimate.part22 / rate.clock + estimate.part27 + estimate.part30))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -974,8 +989,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part2",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part1 <= 1 else 1"
+                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.w == 1"
+                        " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
@@ -1130,46 +1146,36 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part30",
-                    (
-                        "(max(estimate.part19 / estimate.part18, 1.0) *"
-                        " (estimate.part29 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part22) + max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part29 - 1.0,"
-                        " 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part30", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1200,12 +1206,13 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
@@ -1218,16 +1225,21 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",

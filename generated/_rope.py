@@ -126,4 +126,4 @@ def rope_tiled(
         tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="c43b17f72803")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="3248377daf88")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rope",
-    digest="c43b17f72803",
+    digest="3248377daf88",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="4e79383245ab",
+            digest="fc95f2a54120",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -85,9 +85,12 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + float(min(N * R + N * R, P * 2 * R) * bytes_of(C)) +"
-                " float(N * 8) + estimate.part0) / rate.memory, estimate.part26, estimate.part32, estimate.part35,"
-                " estimate.part36) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part26 + estimate.part32 + estimate.part35 + estimate.part36))"
+                " float(N * 8) + estimate.part0) / rate.memory, estimate.part26, estimate.part32,"
+                " (estimate.part33 * (estimate.part34 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25) + max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
+                " (estimate.part26 + estimate.part32 + estimate.part35))"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * tile.i"),
@@ -119,7 +122,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part10", "estimate.part5 * (1.0 + fitted.nest_store_run / estimate.part6)"),
                 ("estimate.part11", "gcd(16, R, stride3.x, stride2.x, stride2.table)"),
-                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(0 if stride1.x == 1 and stride1.table == 1 and R > 0 and R % 2 == 1"
+                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part13",
                     (
@@ -246,38 +255,29 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part34", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part35",
-                    (
-                        "(estimate.part33 * (estimate.part34 * fitted.nest_memory_latency + 0.0 *"
-                        " fitted.nest_shuffle_latency + estimate.part31 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
-                        " max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part36", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part35", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + H + P"),
                 ("invariance.columns", "D + R"),
             ),
@@ -314,7 +314,8 @@ DESCRIPTION = runtime.Description(
                         "tile.h",
                         "tile.i",
                         (
-                            "gcd(16, R, stride3.x, stride2.x, stride2.table)"
+                            "0 if stride1.x == 1 and stride1.table == 1 and R > 0 and R % 2 == 1"
+                            " else gcd(16, R, stride3.x, stride2.x, stride2.table)"
                             " if gcd(16, R, stride3.x, stride2.x, stride2.table) < 16 else 1"
                         ),
                         "divides(tile.i, R)",

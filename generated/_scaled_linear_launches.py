@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="431ae87a43cb",
+    digest="f52e50f88a19",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="0b3505849c5f",
+            digest="d2885c0a1413",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
@@ -610,7 +610,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -639,7 +641,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
@@ -864,7 +868,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="5b486fa2f112",
+            digest="39d4d48d09f9",
             applies=(
                 "gpu.capability == 90 and Q != 'i8' and gpu.tma"
                 " and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
@@ -1151,7 +1155,9 @@ DESCRIPTION = runtime.Description(
                         "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
@@ -1180,7 +1186,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
                         "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
                         (
-                            "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
                             " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
@@ -1289,7 +1297,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="533c8f899bbc",
+            digest="be699abd6ff5",
             applies="not (K < 131072 or Q != 'i8')",
             preferred="True",
             knobs=(
@@ -1329,7 +1337,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1349,9 +1357,13 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * K) + float(N * K) + float(M * 4) + float(N * 4) +"
-                " (0.0 + float(M * N * 2))) / rate.memory, estimate.part21, estimate.part25, estimate.part28,"
-                " estimate.part29) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part21 + estimate.part25 + estimate.part28 + estimate.part29))"
+                " (0.0 + float(M * N * 2))) / rate.memory, estimate.part21, estimate.part25,"
+                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)))) * fitted.nest_shuffle_latency + estimate.part24 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
+                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part21 + estimate.part25 + estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -1366,7 +1378,7 @@ DESCRIPTION = runtime.Description(
                     "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4) if stride1.x_scale == 1 else 1, tile.m)",
                 ),
                 ("estimate.part7", "gcd(16, K, N, stride2.x, stride2.w, stride2.y)"),
-                ("estimate.part8", "estimate.part7 if estimate.part7 < 16 else 1"),
+                ("estimate.part8", "max(estimate.part7 if estimate.part7 < 16 else 1, 1)"),
                 (
                     "estimate.part9",
                     (
@@ -1519,43 +1531,33 @@ DESCRIPTION = runtime.Description(
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part28",
-                    (
-                        "(estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part20) + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part29", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part28", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),

@@ -897,4 +897,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="2c8d930f218b")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="e07bd100f485")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="2c8d930f218b",
+    digest="e07bd100f485",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="6c6abde6cd35",
+            digest="c7645d7041cc",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -203,9 +203,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part37 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
                 " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part56, estimate.part63,"
-                " estimate.part66, estimate.part67) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part56 + estimate.part63 + estimate.part66 + estimate.part67) if split.j > 1"
-                " else 0.0)"
+                " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part50))))) *"
+                " fitted.nest_shuffle_latency + estimate.part62 *"
+                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
+                " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part66) + fitted.nest_not_overlapped *"
+                " (estimate.part56 + estimate.part63 + estimate.part66) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride5.partial_sum", "B * G * R * I * E if split.j > 1 else 0"),
@@ -702,26 +706,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part65", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part66",
-                    (
-                        "(estimate.part64 * (estimate.part65 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part50))))) *"
-                        " fitted.nest_shuffle_latency + estimate.part62 *"
-                        " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
-                        " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part67", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part66", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -738,25 +736,21 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
@@ -888,7 +882,9 @@ DESCRIPTION = runtime.Description(
                         "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
@@ -933,7 +929,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
@@ -978,7 +976,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned)"
                             " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
@@ -1082,7 +1082,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="d62bef50864a",
+            digest="dc1faa122f3b",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1764,7 +1764,9 @@ DESCRIPTION = runtime.Description(
                         "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
                             " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
@@ -1809,7 +1811,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned)"
                             " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
                             " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
@@ -1854,7 +1858,9 @@ DESCRIPTION = runtime.Description(
                         "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned)"
                             " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
                             " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
@@ -1935,7 +1941,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="756d6b4fdfc7",
+            digest="47f4d4ef3a84",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2006,7 +2012,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -2029,8 +2035,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
                 " (0.0 + float(estimate.part0 * E * 2))) / rate.memory, estimate.part40, estimate.part49,"
-                " estimate.part53, estimate.part54) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part40 + estimate.part49 + estimate.part53 + estimate.part54))"
+                " (estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part25))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part30)))) * fitted.nest_shuffle_latency + estimate.part48 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
+                " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part53) + fitted.nest_not_overlapped *"
+                " (estimate.part40 + estimate.part49 + estimate.part53))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
@@ -2056,7 +2067,7 @@ DESCRIPTION = runtime.Description(
                         " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part16", "estimate.part15 if estimate.part15 < 16 else 1"),
+                ("estimate.part16", "max(estimate.part15 if estimate.part15 < 16 else 1, 1)"),
                 ("estimate.part17", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
                 ("estimate.part18", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
                 (
@@ -2244,43 +2255,33 @@ DESCRIPTION = runtime.Description(
                         " * (1.0 / estimate.part51) + 1.0 * (0.0 / estimate.part51)"
                     ),
                 ),
-                (
-                    "estimate.part53",
-                    (
-                        "(estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
-                        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part25))) + 1.0 *"
-                        " (0.0 + log2(float(estimate.part30)))) * fitted.nest_shuffle_latency + estimate.part48 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
-                        " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part54", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part53", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("invariance.columns", "E"),
             ),

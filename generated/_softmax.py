@@ -224,4 +224,4 @@ def softmax_looped(
         kl.store_row(y_ptrs, y.to(T), m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="63f858f3aa5a")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="6cefd11c9233")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_backward",
-    digest="66d49e75ee3d",
+    digest="a341ed30abc1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="98e401c8d1d7",
+            digest="64823333b71e",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -55,7 +55,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -89,15 +89,22 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0),"
-                " 0.0))) / rate.memory, estimate.part30, estimate.part36, estimate.part41, estimate.part42) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part30 + estimate.part36 + estimate.part41 +"
-                " estimate.part42)) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 + estimate.part44 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part61, estimate.part67, estimate.part70,"
-                " estimate.part71) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part61 + estimate.part67 + estimate.part70 + estimate.part71))"
+                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
+                " estimate.part31, estimate.part37,"
+                " (estimate.part38 * (estimate.part40 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)))) * fitted.nest_shuffle_latency + estimate.part36 *"
+                " estimate.part41 + estimate.part30) + max(estimate.part38 * estimate.part40 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part42) + fitted.nest_not_overlapped *"
+                " (estimate.part31 + estimate.part37 + estimate.part42)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part43 + estimate.part43 + estimate.part44 *"
+                " max(1.0 - estimate.part3 / max(estimate.part44, 1.0), 0.0) + (0.0 + estimate.part1)) / rate.memory,"
+                " estimate.part61, estimate.part67,"
+                " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)))) * fitted.nest_shuffle_latency + estimate.part66 *"
+                " estimate.part41 + estimate.part60) + max(estimate.part68 * estimate.part69 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part70) + fitted.nest_not_overlapped *"
+                " (estimate.part61 + estimate.part67 + estimate.part70))"
             ),
             terms=(
                 ("stride2.partial_sum", "M if split.n > 1 else 0"),
@@ -106,197 +113,200 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
                 ("estimate.part2", "float(split.n * M * 4)"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part4", "stride1.dy == 1 and aligned.dy > 0"),
-                ("estimate.part5", "stride1.y == 1 and aligned.y > 0"),
-                ("estimate.part6", "folded2.y % (16 // bytes_of(T))"),
-                ("estimate.part7", "folded2.dy % (16 // bytes_of(T))"),
                 (
-                    "estimate.part8",
+                    "estimate.part3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part5", "stride1.dy == 1 and aligned.dy > 0"),
+                ("estimate.part6", "stride1.y == 1 and aligned.y > 0"),
+                ("estimate.part7", "folded2.y % (16 // bytes_of(T))"),
+                ("estimate.part8", "folded2.dy % (16 // bytes_of(T))"),
+                (
+                    "estimate.part9",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and estimate.part4 and folded2.dy >= 0 and estimate.part5 and folded2.y >= 0"
-                        " and estimate.part6 == estimate.part7 else 1"
+                        " and N > 0 and estimate.part5 and folded2.dy >= 0 and estimate.part6 and folded2.y >= 0"
+                        " and estimate.part7 == estimate.part8 else 1"
                     ),
                 ),
-                ("estimate.part9", "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)"),
-                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if folded2.dy == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
+                ("estimate.part10", "cdiv(cdiv(N + (estimate.part9 - 1), tile.n), split.n)"),
+                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part12", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part13", "1.0 * estimate.part11 * estimate.part12 * float(bytes_of(T))"),
                 (
                     "estimate.part14",
                     (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0) if stride1.y == 1"
+                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part12 if folded2.dy == 1 else 1.0), estimate.part11 *"
+                        " (estimate.part12 if estimate.part11 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, stride1.dy, M) < 16"),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
-                        "gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16"
-                        " and estimate.part8 <= 1 else 1"
+                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part12 if folded2.y == 1 else 1.0), estimate.part11 *"
+                        " (estimate.part12 if estimate.part11 >= float(folded2.y) else 1.0) if stride1.y == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part17", "gcd(16, folded2.dy, N) < 16"),
-                ("estimate.part18", "min(estimate.part8, 16 // bytes_of(T))"),
+                ("estimate.part16", "gcd(16, stride1.dy, M) < 16"),
                 (
-                    "estimate.part19",
+                    "estimate.part17",
                     (
-                        "max(min(min(estimate.part16 if estimate.part15"
+                        "max(1 if estimate.part9 > 1 else 0 if stride1.dy == 1 and stride1.y == 1 and N > 0"
+                        " and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.y)"
+                        " if gcd(16, N, folded2.dy, folded2.y) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part18", "gcd(16, folded2.dy, N) < 16"),
+                ("estimate.part19", "min(estimate.part9, 16 // bytes_of(T))"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(min(estimate.part17 if estimate.part16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part17"
+                        " min(min(estimate.part17 if estimate.part18"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part18)"
+                        " estimate.part19)"
                     ),
                 ),
-                ("estimate.part20", "max(min(estimate.part19, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part21", "max(min(estimate.part20, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part21",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.n)))",
+                    "estimate.part22",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.n)))",
                 ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part20))"),
-                ("estimate.part23", "float(cdiv(tile.n, estimate.part22) * estimate.part21)"),
-                ("estimate.part24", "gcd(16, stride1.y, M) < 16"),
-                ("estimate.part25", "gcd(16, folded2.y, N) < 16"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part24"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part25"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part18)"
-                    ),
-                ),
+                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part21))"),
+                ("estimate.part24", "float(cdiv(tile.n, estimate.part23) * estimate.part22)"),
+                ("estimate.part25", "gcd(16, stride1.y, M) < 16"),
+                ("estimate.part26", "gcd(16, folded2.y, N) < 16"),
                 (
                     "estimate.part27",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part21)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part23 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part23 + estimate.part23 +"
-                        " fitted.nest_registers * estimate.part23)"
+                        "max(min(min(estimate.part17 if estimate.part25"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part17 if estimate.part26"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
+                        " estimate.part19)"
                     ),
                 ),
-                ("estimate.part28", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part29",
+                    "estimate.part28",
                     (
-                        "(0.0 + float(estimate.part9) * (0.0 + estimate.part13 + estimate.part14) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part28)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part22)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part24 + (float(bytes_of(T)) / 4.0 if estimate.part27 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part24 + estimate.part24 +"
+                        " fitted.nest_registers * estimate.part24)"
                     ),
                 ),
-                ("estimate.part30", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part29 / rate.clock"),
-                ("estimate.part31", "fitted.nest_peeled * estimate.part23 if estimate.part8 > 1 else 0.0"),
-                ("estimate.part32", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part33", "config.stages if estimate.part20 > 1 else 1"),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part34",
+                    "estimate.part30",
+                    (
+                        "(0.0 + float(estimate.part10) * (0.0 + estimate.part14 + estimate.part15) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part10, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part31", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part30 / rate.clock"),
+                ("estimate.part32", "fitted.nest_peeled * estimate.part24 if estimate.part9 > 1 else 0.0"),
+                ("estimate.part33", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part34", "config.stages if estimate.part21 > 1 else 1"),
+                (
+                    "estimate.part35",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * estimate.part21 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
-                        " estimate.part19)) + estimate.part31) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
-                        " estimate.part26)) + estimate.part31 +"
-                        " (0.0 if min(estimate.part26, estimate.part32) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) +"
-                        " (0.0 + float(estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part20)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part20)) else 0.0))) + 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part36",
                     (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part23) * estimate.part22 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part23) * estimate.part22,"
+                        " estimate.part20)) + estimate.part32) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part23) * estimate.part22,"
+                        " estimate.part27)) + estimate.part32 +"
+                        " (0.0 if min(estimate.part27, estimate.part33) == estimate.part21"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) +"
+                        " (0.0 + float(estimate.part22) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part21)))) +"
+                        " (fitted.nest_across_warps if estimate.part23 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part21)) else 0.0))) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part27, 255.0), estimate.part28),"
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part33 - 1) * (0.0 + estimate.part12 + estimate.part12), 0.0), 1.0)),"
+                        " max(max(float(estimate.part34 - 1) * (0.0 + estimate.part13 + estimate.part13), 0.0), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part39", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part39",
+                    "estimate.part40",
                     (
-                        "0.0 + float(estimate.part9) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part38)"
+                        "0.0 + float(estimate.part10) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part39)"
                     ),
                 ),
-                ("estimate.part40", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part41",
-                    (
-                        "(estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part35 * estimate.part40 + estimate.part29) +"
-                        " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part42", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part43",
-                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
-                ),
+                ("estimate.part41", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part42", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
                 ("estimate.part44", "float(min(M * split.n, split.n * M) * 4)"),
                 (
                     "estimate.part45",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and estimate.part5 and folded2.y >= 0 and estimate.part4 and folded2.dy >= 0"
-                        " and estimate.part7 == estimate.part6 and stride1.dx == 1 and aligned.dx > 0"
-                        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part6 else 1"
+                        " and N > 0 and estimate.part6 and folded2.y >= 0 and estimate.part5 and folded2.dy >= 0"
+                        " and estimate.part8 == estimate.part7 and stride1.dx == 1 and aligned.dx > 0"
+                        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part7 else 1"
                     ),
                 ),
                 ("estimate.part46", "tiles(M, tile.m) * tiles(N + (estimate.part45 - 1), tile.n)"),
-                ("estimate.part47", "1.0 * float(max(split.n, 1)) * estimate.part11 * 4.0"),
+                ("estimate.part47", "1.0 * float(max(split.n, 1)) * estimate.part12 * 4.0"),
                 ("estimate.part48", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                ("estimate.part49", "estimate.part48 if estimate.part48 < 16 and estimate.part45 <= 1 else 1"),
+                (
+                    "estimate.part49",
+                    (
+                        "max(1 if estimate.part45 > 1 else 0 if stride1.y == 1 and stride1.dy == 1"
+                        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part48"
+                        " if estimate.part48 < 16 else 1, 1)"
+                    ),
+                ),
                 ("estimate.part50", "min(estimate.part45, 16 // bytes_of(T))"),
                 (
                     "estimate.part51",
                     (
-                        "max(min(min(estimate.part49 if estimate.part24"
+                        "max(min(min(estimate.part49 if estimate.part25"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part49 if estimate.part25"
+                        " min(min(estimate.part49 if estimate.part26"
                         " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
                         " estimate.part50)"
                     ),
@@ -319,9 +329,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part55",
                     (
-                        "max(min(min(estimate.part49 if estimate.part15"
+                        "max(min(min(estimate.part49 if estimate.part16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part49 if estimate.part17"
+                        " min(min(estimate.part49 if estimate.part18"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
                         " estimate.part50)"
                     ),
@@ -331,7 +341,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
                         " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part34)"
+                        " else 1, next_power_of_2(split.n)), estimate.part35)"
                     ),
                 ),
                 (
@@ -353,17 +363,17 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part60",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part13 + estimate.part47 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part15 + estimate.part14 + estimate.part47 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
-                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part12 *"
+                        " (float(max(split.n, 1)) if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
                         " (fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part12 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part11 if folded2.dx == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
+                        " estimate.part13 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part12 if folded2.dx == 1 else 1.0), estimate.part11 *"
+                        " (estimate.part12 if estimate.part11 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part59 - min(min(estimate.part59, 255.0), estimate.part28)) *"
+                        " ((estimate.part59 - min(min(estimate.part59, 255.0), estimate.part29)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
@@ -388,14 +398,14 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part54 * 4 + estimate.part58 * 3) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part51)) +"
                         " estimate.part62) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55))"
-                        " + estimate.part62 + (0.0 if min(estimate.part55, estimate.part32) == estimate.part52"
+                        " + estimate.part62 + (0.0 if min(estimate.part55, estimate.part33) == estimate.part52"
                         " else estimate.part63)) / 1.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part58, estimate.part56)) +"
                         " (0.0 if min(estimate.part56, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
                         " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part58))) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part64)) + estimate.part62 +"
-                        " (0.0 if min(estimate.part64, estimate.part32) == estimate.part52 else estimate.part63)) /"
+                        " (0.0 if min(estimate.part64, estimate.part33) == estimate.part52 else estimate.part63)) /"
                         " 1.0) + (0.0 + float(estimate.part53) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
                         " (fitted.nest_across_warps if estimate.part57 > estimate.part65 else 0.0))) + 0.0))"
@@ -412,51 +422,43 @@ DESCRIPTION = runtime.Description(
                     "estimate.part68",
                     (
                         "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part59, 255.0), estimate.part28),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part59, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + estimate.part12 + estimate.part47), 1.0)), 32.0), 1.0),"
+                        " max(0.0 * (0.0 + estimate.part13 + estimate.part13 + estimate.part47), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part69", "0.0 + 1.0 * (1.0 / estimate.part38)"),
-                (
-                    "estimate.part70",
-                    (
-                        "(estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part66 * estimate.part40 + estimate.part60) +"
-                        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part71", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part69", "0.0 + 1.0 * (1.0 / estimate.part39)"),
+                ("estimate.part70", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
-                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
+                ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -492,12 +494,12 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
                             " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.dy == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
@@ -517,16 +519,20 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
                             " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.dy == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -564,34 +570,40 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(split.n)",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
                         (
@@ -611,7 +623,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="9a0654549cd3",
+            digest="be4efcd63436",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -655,10 +667,13 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part1 * estimate.part17 / rate.clock, estimate.part24, estimate.part27,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27 +"
-                " estimate.part28))"
+                " rate.memory, estimate.part1 * estimate.part17 / rate.clock, estimate.part24,"
+                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)))) * fitted.nest_shuffle_latency + estimate.part23 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
+                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -666,22 +681,29 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part3", "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                ("estimate.part5", "folded2.y % (16 // bytes_of(T))"),
+                ("estimate.part4", "folded2.y % (16 // bytes_of(T))"),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                         " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
                         " and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part5 and stride1.dx == 1"
+                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1"
                         " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part5 else 1"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
                     ),
                 ),
-                ("estimate.part7", "estimate.part4 if estimate.part4 < 16 and estimate.part6 <= 1 else 1"),
-                ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
+                ("estimate.part6", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(1 if estimate.part5 > 1 else 0 if stride1.y == 1 and stride1.dy == 1"
+                        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part6 if estimate.part6 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                ("estimate.part8", "min(estimate.part5, 16 // bytes_of(T))"),
                 (
                     "estimate.part9",
                     (
@@ -708,7 +730,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part13",
                     (
                         "cdiv(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
-                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part6 - 1 == 0"
+                        " if next_power_of_2(N) >= 1024 and divides(64, N) and estimate.part5 - 1 == 0"
                         " else next_power_of_2(N), estimate.part11) * estimate.part12"
                     ),
                 ),
@@ -752,7 +774,7 @@ DESCRIPTION = runtime.Description(
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part18", "fitted.nest_peeled * float(estimate.part13) if estimate.part6 > 1 else 0.0"),
+                ("estimate.part18", "fitted.nest_peeled * float(estimate.part13) if estimate.part5 > 1 else 0.0"),
                 ("estimate.part19", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
                 ("estimate.part20", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
                 (
@@ -798,41 +820,31 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part27",
-                    (
-                        "(estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part17) + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -861,16 +873,16 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "next_power_of_2(N)",
                         (
-                            "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
                             " and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
@@ -908,23 +920,30 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
                             " and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
                             " and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -935,7 +954,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ce12eb93715d",
+            digest="44fca8620914",
             preferred="N > 8192",
             knobs=(
                 runtime.Knob(
@@ -963,7 +982,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -1005,29 +1024,40 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part22 + estimate.part22 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part21 * estimate.part26 / rate.clock, estimate.part34, estimate.part37,"
-                " estimate.part38) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part21 * estimate.part26 / rate.clock + estimate.part34 + estimate.part37 +"
-                " estimate.part38))"
+                " rate.memory, estimate.part21 * estimate.part26 / rate.clock, estimate.part34,"
+                " (max(estimate.part21 / estimate.part20, 1.0) *"
+                " (estimate.part36 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)))) *"
+                " fitted.nest_shuffle_latency + estimate.part33 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26) +"
+                " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part36 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part37) + fitted.nest_not_overlapped *"
+                " (estimate.part21 * estimate.part26 / rate.clock + estimate.part34 + estimate.part37))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                ("estimate.part2", "folded2.y % (16 // bytes_of(T))"),
+                ("estimate.part1", "folded2.y % (16 // bytes_of(T))"),
                 (
-                    "estimate.part3",
+                    "estimate.part2",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
                         " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
                         " and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part2 and stride1.dx == 1"
+                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part1 and stride1.dx == 1"
                         " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part2 else 1"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part1 else 1"
                     ),
                 ),
-                ("estimate.part4", "estimate.part1 if estimate.part1 < 16 and estimate.part3 <= 1 else 1"),
-                ("estimate.part5", "min(estimate.part3, 16 // bytes_of(T))"),
+                ("estimate.part3", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
+                (
+                    "estimate.part4",
+                    (
+                        "max(1 if estimate.part2 > 1 else 0 if stride1.y == 1 and stride1.dy == 1"
+                        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part3 if estimate.part3 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                ("estimate.part5", "min(estimate.part2, 16 // bytes_of(T))"),
                 (
                     "estimate.part6",
                     (
@@ -1100,11 +1130,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22",
                     (
                         "estimate.part0 + 1.0 * estimate.part0 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
                         " max(estimate.part0 * min(estimate.part20 / estimate.part21, 1.0), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part23", "cdiv(N + (estimate.part3 - 1), tile.n)"),
+                ("estimate.part23", "cdiv(N + (estimate.part2 - 1), tile.n)"),
                 (
                     "estimate.part24",
                     (
@@ -1135,7 +1166,7 @@ DESCRIPTION = runtime.Description(
                         " float(max(estimate.part23, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part27", "fitted.nest_peeled * estimate.part11 if estimate.part3 > 1 else 0.0"),
+                ("estimate.part27", "fitted.nest_peeled * estimate.part11 if estimate.part2 > 1 else 0.0"),
                 ("estimate.part28", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part29",
@@ -1207,45 +1238,35 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part37",
-                    (
-                        "(max(estimate.part21 / estimate.part20, 1.0) *"
-                        " (estimate.part36 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)))) * fitted.nest_shuffle_latency +"
-                        " estimate.part33 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part26) + max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part36 - 1.0,"
-                        " 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part38", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part37", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1275,15 +1296,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
@@ -1298,21 +1319,27 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",

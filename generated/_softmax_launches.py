@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax",
-    digest="63f858f3aa5a",
+    digest="6cefd11c9233",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="289aef7d42f8",
+            digest="a5a238e993b4",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -57,7 +57,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -86,14 +86,23 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + (0.0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part24,"
-                " estimate.part31, estimate.part36, estimate.part37) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part24 + estimate.part31 + estimate.part36 + estimate.part37)) +"
+                " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part25,"
+                " estimate.part32, (estimate.part33 *"
+                " (estimate.part35 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)))) *"
+                " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part24) +"
+                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part37) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part32 + estimate.part37)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0),"
-                " 0.0) + estimate.part39 + estimate.part39 + (0.0 + estimate.part1)) / rate.memory, estimate.part56,"
-                " estimate.part64, estimate.part67, estimate.part68) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part56 + estimate.part64 + estimate.part67 + estimate.part68))"
+                " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part39"
+                " + estimate.part39 + (0.0 + estimate.part1)) / rate.memory, estimate.part56, estimate.part64,"
+                " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) + log2(float(estimate.part51)))) *"
+                " fitted.nest_shuffle_latency + estimate.part63 * estimate.part36 + estimate.part55) +"
+                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part67) + fitted.nest_not_overlapped *"
+                " (estimate.part56 + estimate.part64 + estimate.part67))"
             ),
             terms=(
                 ("stride2.partial_max", "M if split.n > 1 else 0"),
@@ -106,184 +115,176 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(split.n * M * 4)"),
                 (
                     "estimate.part3",
-                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part5", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
-                ("estimate.part6", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
-                ("estimate.part7", "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1"),
-                ("estimate.part8", "cdiv(cdiv(N + (estimate.part7 - 1), tile.n), split.n)"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                (
-                    "estimate.part12",
                     (
-                        "0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if folded2.x == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
+                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part6", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
+                ("estimate.part7", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
+                ("estimate.part8", "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1"),
+                ("estimate.part9", "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)"),
+                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
                 (
-                    "estimate.part14",
-                    "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 and estimate.part7 <= 1 else 1",
-                ),
-                ("estimate.part15", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part16",
+                    "estimate.part13",
                     (
-                        "max(min(min(estimate.part14 if estimate.part13"
+                        "0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11 if folded2.x == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part14", "gcd(16, stride1.x, M) < 16"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(1 if estimate.part8 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part16", "gcd(16, folded2.x, N) < 16"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part15 if estimate.part14"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if estimate.part15"
+                        " min(min(estimate.part15 if estimate.part16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " min(estimate.part7, 16 // bytes_of(T)))"
+                        " min(estimate.part8, 16 // bytes_of(T)))"
                     ),
                 ),
-                ("estimate.part17", "max(min(estimate.part16, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part18", "max(min(estimate.part17, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part18",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.n)))",
+                    "estimate.part19",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n)))",
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part17))"),
-                ("estimate.part20", "float(cdiv(tile.n, estimate.part19) * estimate.part18)"),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part18))"),
+                ("estimate.part21", "float(cdiv(tile.n, estimate.part20) * estimate.part19)"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part20 + float(cdiv(tile.n, estimate.part19) * estimate.part18 +"
-                        " cdiv(tile.n, estimate.part19) * estimate.part18) + fitted.nest_registers * estimate.part20)"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part21 + 0.0 + fitted.nest_registers * estimate.part21)"
                     ),
                 ),
-                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
-                        "(0.0 + float(estimate.part8) * estimate.part12 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_max == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_sum == 1"
+                        "(0.0 + float(estimate.part9) * estimate.part13 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_max == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part8, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part24", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part17 > 1 else 1"),
+                ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part18 > 1 else 1"),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, M) < 16"
                         " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
+                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
                         " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part29",
-                    (
-                        "float(estimate.part18) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part17)))) +"
-                        " (fitted.nest_across_warps if estimate.part19 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part17)) else 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part30",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part19) * estimate.part18 * 11) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part19) * estimate.part18,"
-                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0) + (0.0 + estimate.part29 + estimate.part29) + 0.0))"
+                        "float(estimate.part19) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part18)))) +"
+                        " (fitted.nest_across_warps if estimate.part20 >"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part18)) else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part20) * estimate.part19 * 11) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part20) * estimate.part19,"
+                        " estimate.part17)) + (fitted.nest_peeled * estimate.part21 if estimate.part8 > 1 else 0.0)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part19, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part28)) / 1.0) + (0.0 + estimate.part30 + estimate.part30) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part11), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part33", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part34",
+                    "estimate.part35",
                     (
-                        "0.0 + float(estimate.part8) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part33)"
+                        "0.0 + float(estimate.part9) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part34)"
                     ),
                 ),
-                ("estimate.part35", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part36",
-                    (
-                        "(estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part30 * estimate.part35 + estimate.part23) +"
-                        " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part37", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part38", "float(min(M * split.n, split.n * M) * 4)"),
-                (
-                    "estimate.part39",
-                    (
-                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
+                ("estimate.part39", "estimate.part38 * max(1.0 - estimate.part3 / max(estimate.part38, 1.0), 0.0)"),
                 (
                     "estimate.part40",
                     (
-                        "16 // bytes_of(T) if estimate.part5 and estimate.part6 and stride1.y == 1"
+                        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.y == 1"
                         " and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
                 ("estimate.part41", "tiles(M, tile.m) * tiles(N + (estimate.part40 - 1), tile.n)"),
-                ("estimate.part42", "1.0 * float(max(split.n, 1)) * estimate.part10 * 4.0"),
+                ("estimate.part42", "1.0 * float(max(split.n, 1)) * estimate.part11 * 4.0"),
                 ("estimate.part43", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part44",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part40 <= 1 else 1"
+                        "max(1 if estimate.part40 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0"
+                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part45", "min(estimate.part40, 16 // bytes_of(T))"),
                 (
                     "estimate.part46",
                     (
-                        "max(min(min(estimate.part44 if estimate.part13"
+                        "max(min(min(estimate.part44 if estimate.part14"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part44 if estimate.part15"
+                        " min(min(estimate.part44 if estimate.part16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
                         " estimate.part45)"
                     ),
@@ -308,7 +309,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_max, split.n) < 16"
                         " else gcd(16, stride1.partial_max, split.n), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part26)"
+                        " else 1, next_power_of_2(split.n)), estimate.part27)"
                     ),
                 ),
                 (
@@ -321,7 +322,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
                         " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part28)"
+                        " else 1, next_power_of_2(split.n)), estimate.part29)"
                     ),
                 ),
                 (
@@ -337,19 +338,19 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part55",
                     (
-                        "(0.0 + 1.0 * (estimate.part12 + estimate.part42 *"
+                        "(0.0 + 1.0 * (estimate.part13 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part10 *"
-                        " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part11 *"
+                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_max) else 1.0)"
                         " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
-                        " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if folded2.y == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(folded2.y) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
+                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0),"
+                        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part22)) *"
+                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part23)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
@@ -402,51 +403,43 @@ DESCRIPTION = runtime.Description(
                     "estimate.part65",
                     (
                         "max(float(cdiv(estimate.part41, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part54, 255.0), estimate.part22),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part54, 255.0), estimate.part23),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part11 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0),"
+                        " max(0.0 * (0.0 + estimate.part12 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part66", "0.0 + 1.0 * (1.0 / estimate.part33)"),
-                (
-                    "estimate.part67",
-                    (
-                        "(estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) + log2(float(estimate.part51)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part63 * estimate.part35 + estimate.part55) +"
-                        " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part68", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part66", "0.0 + 1.0 * (1.0 / estimate.part34)"),
+                ("estimate.part67", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
-                ("fitted.nest_l1_hit", "0.238"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_dispatch", "1.28"),
+                ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -483,10 +476,10 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1) <= 1 else 1"
+                            " else 1) > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
@@ -508,12 +501,14 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1, gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1) <= 1 else 1)"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 0"
+                            " if stride1.x == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x)"
+                            " if gcd(16, N, folded2.x) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -547,26 +542,30 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(split.n)",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
                         (
@@ -584,7 +583,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="f8c64771a0fc",
+            digest="825fbd1f4ac1",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -628,9 +627,14 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part14 / rate.clock, estimate.part20, estimate.part23, estimate.part24) +"
-                " fitted.nest_not_overlapped * (0.0 + estimate.part1 * estimate.part14 / rate.clock + estimate.part20"
-                " + estimate.part23 + estimate.part24))"
+                " estimate.part14 / rate.clock, estimate.part20,"
+                " (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) + log2(float(estimate.part9)))) *"
+                " fitted.nest_shuffle_latency + estimate.part19 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14) +"
+                " max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part23) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part14 / rate.clock + estimate.part20 + estimate.part23))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -651,8 +655,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part4 <= 1 else 1"
+                        "max(1 if estimate.part4 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0"
+                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part6", "min(estimate.part4, 16 // bytes_of(T))"),
@@ -760,41 +765,31 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part22", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part23",
-                    (
-                        "(estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) + log2(float(estimate.part9)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part19 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14) +"
-                        " max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part24", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("estimate.part23", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -823,13 +818,13 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "next_power_of_2(N)",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
@@ -861,18 +856,23 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
                             " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -883,7 +883,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="47c42d610657",
+            digest="b2974c9e26a7",
             preferred="N > 8192",
             knobs=(
                 runtime.Knob(
@@ -911,7 +911,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -950,12 +950,18 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part0 * min(estimate.part16 / estimate.part17, 1.0), 1.0), 0.0)) +"
-                " (0.0 + estimate.part0)) / rate.memory, estimate.part17 * estimate.part20 / rate.clock,"
-                " estimate.part27, estimate.part30, estimate.part31) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part27 + estimate.part30 +"
-                " estimate.part31))"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+                " max(estimate.part0 * min(estimate.part15 / estimate.part16, 1.0), 1.0), 0.0)) +"
+                " (0.0 + estimate.part0)) / rate.memory, estimate.part16 * estimate.part19 / rate.clock,"
+                " estimate.part26, (max(estimate.part16 / estimate.part15, 1.0) *"
+                " (estimate.part28 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) + log2(float(estimate.part6)))) *"
+                " fitted.nest_shuffle_latency + estimate.part25 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(max(estimate.part16 / estimate.part15, 1.0) * estimate.part28 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
+                " (estimate.part16 * estimate.part19 / rate.clock + estimate.part26 + estimate.part29))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -972,8 +978,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part2",
                     (
-                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                        " and estimate.part1 <= 1 else 1"
+                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0"
+                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
@@ -997,72 +1004,64 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part9",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part8"
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part8 + 0.0 + fitted.nest_registers * estimate.part8)"
                     ),
                 ),
                 (
                     "estimate.part10",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(estimate.part9 + float(cdiv(tile.n, estimate.part6) * estimate.part7 +"
-                        " cdiv(tile.n, estimate.part6) * estimate.part7) + fitted.nest_registers * estimate.part8,"
-                        " estimate.part9 + 0.0 + fitted.nest_registers * estimate.part8)"
-                    ),
+                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
+                ("estimate.part11", "config.stages if estimate.part5 > 1 else 1"),
+                ("estimate.part12", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))"),
                 (
-                    "estimate.part11",
-                    "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part12", "config.stages if estimate.part5 > 1 else 1"),
-                ("estimate.part13", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part14", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(T))"),
-                (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
-                        "max(min(min(min(rate.registers / estimate.part11, rate.threads) /"
+                        "max(min(min(min(rate.registers / estimate.part10, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part12 - 1) * (0.0 + estimate.part15), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(float(estimate.part11 - 1) * (0.0 + estimate.part14), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part17", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part18", "cdiv(N + (estimate.part1 - 1), tile.n)"),
+                ("estimate.part16", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part17", "cdiv(N + (estimate.part1 - 1), tile.n)"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
-                        "0.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14 if folded2.x == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part14 if estimate.part13 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        "0.0 + estimate.part14 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part13 if folded2.x == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part13 if estimate.part12 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
-                        "(0.0 + float(estimate.part18) * estimate.part19 + float(estimate.part18) *"
-                        " (estimate.part19 + estimate.part15 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if folded2.y == 1 else 1.0),"
-                        " estimate.part13 * (estimate.part14 if estimate.part13 >= float(folded2.y) else 1.0)"
+                        "(0.0 + float(estimate.part17) * estimate.part18 + float(estimate.part17) *"
+                        " (estimate.part18 + estimate.part14 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if folded2.y == 1 else 1.0),"
+                        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part10 - estimate.part11) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part18, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part17, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part21", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
+                ("estimate.part20", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
                         "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part4)) + estimate.part21) / 1.0"
+                        " estimate.part4)) + estimate.part20) / 1.0"
                     ),
+                ),
+                (
+                    "estimate.part22",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part11 > 1 else 0.0)",
                 ),
                 (
                     "estimate.part23",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part12 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part24",
                     (
                         "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16"
                         " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
@@ -1072,7 +1071,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part24",
                     (
                         "float(estimate.part7) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
@@ -1081,82 +1080,71 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part25",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part18) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part17) *"
                         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 11) +"
-                        " estimate.part22 + 0.0 + estimate.part23) + float(estimate.part18) *"
+                        " estimate.part21 + 0.0 + estimate.part22) + float(estimate.part17) *"
                         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 18) +"
-                        " (estimate.part22 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part24)) +"
-                        " estimate.part21 + (0.0 if min(estimate.part24,"
+                        " (estimate.part21 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part23)) +"
+                        " estimate.part20 + (0.0 if min(estimate.part23,"
                         " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part5"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0) + 0.0 +"
-                        " estimate.part23) + 1.0 * (fitted.nest_issue * float(estimate.part7 * 3) + 0.0 +"
-                        " (0.0 + estimate.part25 + estimate.part25) + 0.0))"
+                        " estimate.part22) + 1.0 * (fitted.nest_issue * float(estimate.part7 * 3) + 0.0 +"
+                        " (0.0 + estimate.part24 + estimate.part24) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part17) * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part11 - 1))))"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
-                        "float(estimate.part18) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part12 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + estimate.part28 + estimate.part28 + 1.0 *"
+                        "0.0 + estimate.part27 + estimate.part27 + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                (
-                    "estimate.part30",
-                    (
-                        "(max(estimate.part17 / estimate.part16, 1.0) *"
-                        " (estimate.part29 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) + log2(float(estimate.part6)))) *"
-                        " fitted.nest_shuffle_latency + estimate.part26 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
-                        " max(max(estimate.part17 / estimate.part16, 1.0) * estimate.part29 - 1.0, 0.0) *"
-                        " fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_peeled", "4.0"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part29", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_l2_bypassed", "1.87"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_peeled", "4.94"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1186,12 +1174,12 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         (
@@ -1213,16 +1201,20 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.n, N)",
                         (
-                            "max(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
                             " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " else 1, gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) <= 1"
-                            " else 1)"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",

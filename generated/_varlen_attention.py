@@ -1571,4 +1571,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="040c10fd669e")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="3b45ebce1776")

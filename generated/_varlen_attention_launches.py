@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="040c10fd669e",
+    digest="3b45ebce1776",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="3e09f17461b3",
+            digest="9a28ef8b7d0f",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -187,9 +187,15 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part52 + estimate.part55 + estimate.part55 +"
                 " estimate.part57 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part57, 1.0), 0.0) +"
                 " (0.0 + float(min(estimate.part56, N * G * R * E) * 2))) / rate.memory, estimate.part84,"
-                " estimate.part91, estimate.part94, estimate.part95) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part84 + estimate.part91 + estimate.part94 + estimate.part95) if split.j > 1"
-                " else 0.0)"
+                " estimate.part91, (estimate.part92 *"
+                " (estimate.part93 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part74))) +"
+                " log2(float(min(estimate.part50, estimate.part74))) +"
+                " log2(float(min(estimate.part50, estimate.part74))))) * fitted.nest_shuffle_latency + estimate.part90"
+                " * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part83) +"
+                " max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part94) + fitted.nest_not_overlapped *"
+                " (estimate.part84 + estimate.part91 + estimate.part94) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -804,28 +810,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part93", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part94",
-                    (
-                        "(estimate.part92 * (estimate.part93 * fitted.nest_memory_latency +"
-                        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part74))) +"
-                        " log2(float(min(estimate.part50, estimate.part74))) +"
-                        " log2(float(min(estimate.part50, estimate.part74))))) * fitted.nest_shuffle_latency +"
-                        " estimate.part90 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
-                        " estimate.part83) + max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing)"
-                        " / rate.clock"
-                    ),
-                ),
-                ("estimate.part95", "float(estimate.part58) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part94", "float(estimate.part58) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "1740.0"),
                 ("fitted.stream_computed", "8.93"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_l2_share", "0.439"),
-                ("fitted.nest_not_overlapped", "0.162"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_l2_share", "0.448"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
                 ("fitted.stream_program", "1590.0"),
                 ("fitted.stream_narrow", "127.0"),
                 ("fitted.stream_store", "74.0"),
@@ -842,26 +840,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.716"),
                 ("fitted.stream_step_latency", "701.0"),
                 ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + R + L + B"),
             ),
             legal=(
@@ -990,9 +984,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1029,9 +1025,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
+                            " stride2.k_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1068,9 +1066,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
+                            " stride2.v_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
@@ -1235,7 +1235,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="cf02fdc627d1",
+            digest="06e569384f19",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1875,9 +1875,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
+                            " stride2.q_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1914,9 +1916,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
                         "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
                         (
-                            "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
+                            " stride2.k_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
                         "config.overlap",
@@ -1953,9 +1957,11 @@ DESCRIPTION = runtime.Description(
                         "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
                         "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
                         (
-                            "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
-                            " < 16 else 1"
+                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
+                            " stride2.v_aligned) < 16 else 1"
                         ),
                         "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
                         "config.overlap",
@@ -2075,7 +2081,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="0caadb8d75e3",
+            digest="645da71c32d4",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2153,7 +2159,7 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            "fit(32, launch.elements // 512) if launch.elements >= 8192"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -2177,9 +2183,16 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part2 +"
                 " estimate.part3 + estimate.part3 + (estimate.part4 if given.slope else 0.0) +"
-                " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) / rate.memory, estimate.part40,"
-                " estimate.part48, estimate.part52, estimate.part53) + fitted.nest_not_overlapped *"
-                " (0.0 + estimate.part40 + estimate.part48 + estimate.part52 + estimate.part53))"
+                " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) / rate.memory, estimate.part38,"
+                " estimate.part47, (estimate.part48 *"
+                " (estimate.part50 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part15 * (0.0 + log2(float(estimate.part26))) + float(estimate.part6) *"
+                " (0.0 + log2(float(estimate.part30)) + log2(float(estimate.part30))) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part46 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part37) +"
+                " max(estimate.part48 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part51) + fitted.nest_not_overlapped *"
+                " (estimate.part38 + estimate.part47 + estimate.part51))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
@@ -2216,7 +2229,7 @@ DESCRIPTION = runtime.Description(
                         " stride2.o)"
                     ),
                 ),
-                ("estimate.part21", "estimate.part20 if estimate.part20 < 16 else 1"),
+                ("estimate.part21", "max(estimate.part20 if estimate.part20 < 16 else 1, 1)"),
                 ("estimate.part22", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
                     "estimate.part23",
@@ -2277,10 +2290,8 @@ DESCRIPTION = runtime.Description(
                     "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part24))) * estimate.part25",
                 ),
                 ("estimate.part34", "float(estimate.part33 * cdiv(tile.j, estimate.part30))"),
-                ("estimate.part35", "estimate.part25 * cdiv(tile.j, estimate.part30) * estimate.part27"),
-                ("estimate.part36", "estimate.part33 * cdiv(tile.j, estimate.part30) * estimate.part27"),
                 (
-                    "estimate.part37",
+                    "estimate.part35",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
                         " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part25)"
@@ -2289,17 +2300,17 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part28) + (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part31) + float(estimate.part31 * estimate.part27) + fitted.nest_registers *"
                         " float(max(estimate.part28, estimate.part31)), 0.0 +"
-                        " (0.5 if estimate.part32 > 1 else fitted.nest_scalar_registers) * estimate.part34 +"
-                        " float(estimate.part35 + estimate.part36) + fitted.nest_registers * estimate.part34), 0.0 +"
-                        " fitted.nest_registers * float(estimate.part33 * estimate.part27))"
+                        " (0.5 if estimate.part32 > 1 else fitted.nest_scalar_registers) * estimate.part34 + 0.0 +"
+                        " fitted.nest_registers * estimate.part34), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part33 * estimate.part27))"
                     ),
                 ),
                 (
-                    "estimate.part38",
-                    "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part36",
+                    "min(min(estimate.part35, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part37",
                     (
                         "(0.0 + float(estimate.part7) * (0.0 + estimate.part12 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.q == 1 else 1.0),"
@@ -2325,43 +2336,44 @@ DESCRIPTION = runtime.Description(
                         " (1.0 * estimate.part9 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part9 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part37 - estimate.part38) *"
+                        " fitted.nest_spill_bytes * ((estimate.part35 - estimate.part36) *"
                         " float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part7, estimate.part6 * cdiv(L, tile.j), estimate.part6, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part40", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part39 / rate.clock"),
-                ("estimate.part41", "config.stages if estimate.part24 > 1 else 1"),
-                ("estimate.part42", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part38", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part37 / rate.clock"),
+                ("estimate.part39", "config.stages if estimate.part24 > 1 else 1"),
+                ("estimate.part40", "estimate.part25 * cdiv(tile.j, estimate.part30) * estimate.part27"),
+                ("estimate.part41", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part43",
+                    "estimate.part42",
                     (
                         "max(min(min(estimate.part21 if gcd(16, stride2.o, stride1.o) < 16"
                         " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part42 < 16 else estimate.part42, 16, 8)"
+                        " min(min(estimate.part21 if estimate.part41 < 16 else estimate.part41, 16, 8)"
                         " if stride2.o == 1 else 1, tile.h),"
                         " min(min(estimate.part21 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part44", "min(tile.j, cdiv(gpu.warp_size * estimate.part24, tile.h * tile.d))"),
+                ("estimate.part43", "min(tile.j, cdiv(gpu.warp_size * estimate.part24, tile.h * tile.d))"),
                 (
-                    "estimate.part45",
+                    "estimate.part44",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part44)) +"
-                        " (fitted.nest_across_warps if estimate.part30 > estimate.part44 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part43)) +"
+                        " (fitted.nest_across_warps if estimate.part30 > estimate.part43 else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part45",
                     (
                         "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part46",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
                         " (fitted.nest_issue * float(estimate.part31 * estimate.part27 * 3 + estimate.part28 +"
@@ -2370,31 +2382,31 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part29, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
                         " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part31))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) +"
                         " estimate.part15 * (fitted.nest_issue *"
-                        " float(cdiv(tile.j, estimate.part30) * estimate.part27 * 11 + estimate.part35 *"
+                        " float(cdiv(tile.j, estimate.part30) * estimate.part27 * 11 + estimate.part40 *"
                         " (12 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part33 *"
-                        " cdiv(tile.j, estimate.part30) + estimate.part36 * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * cdiv(tile.j, estimate.part30),"
-                        " estimate.part32)) + (0.0 if min(estimate.part32,"
-                        " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part24"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0) +"
-                        " (0.0 + float(estimate.part35) *"
+                        " cdiv(tile.j, estimate.part30) + estimate.part33 * cdiv(tile.j, estimate.part30) *"
+                        " estimate.part27 * 8) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part33 * cdiv(tile.j, estimate.part30), estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size))"
+                        " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) /"
+                        " 1.0) + (0.0 + float(estimate.part40) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part24)))) +"
                         " (fitted.nest_across_warps if estimate.part26 >"
                         " min(gpu.warp_size, cdiv(tile.d, estimate.part24)) else 0.0))) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part6) *"
                         " (fitted.nest_issue * float(estimate.part27 * 4 + estimate.part33 * estimate.part27 * 10 +"
                         " estimate.part25 * estimate.part27) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part27, estimate.part43))"
-                        " + (0.0 if min(estimate.part43, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part27, estimate.part42))"
+                        " + (0.0 if min(estimate.part42, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part33 * estimate.part27))) / 1.0) +"
-                        " (0.0 + float(estimate.part25 * estimate.part27) * estimate.part45 +"
-                        " float(estimate.part33 * estimate.part27) * estimate.part45) +"
+                        " (0.0 + float(estimate.part25 * estimate.part27) * estimate.part44 +"
+                        " float(estimate.part33 * estimate.part27) * estimate.part44) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(6 + estimate.part25 * 21) +"
-                        " (0.0 + estimate.part46 + estimate.part46 +"
+                        " (0.0 + estimate.part45 + estimate.part45 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part25, estimate.part19)) +"
                         " (0.0 if min(estimate.part19, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0"
@@ -2402,72 +2414,61 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part47",
                     (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part48",
                     (
                         "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part38, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part36, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part12 + estimate.part14), 0.0"
+                        " max(max(max(max(float(estimate.part39 - 1) * (0.0 + estimate.part12 + estimate.part14), 0.0"
                         " * (0.0 + estimate.part17)), 0.0), 0.0 *"
                         " (8.0 + (1.0 * estimate.part9 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0),"
                         " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
                     ),
                 ),
-                ("estimate.part50", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part49", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part51",
+                    "estimate.part50",
                     (
                         "0.0 + float(estimate.part7) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + estimate.part15 *"
-                        " (2.0 / estimate.part50) + float(estimate.part6) * (0.0 / estimate.part50) + 1.0 *"
-                        " (1.0 / estimate.part50)"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + estimate.part15 *"
+                        " (2.0 / estimate.part49) + float(estimate.part6) * (0.0 / estimate.part49) + 1.0 *"
+                        " (1.0 / estimate.part49)"
                     ),
                 ),
-                (
-                    "estimate.part52",
-                    (
-                        "(estimate.part49 * (estimate.part51 * fitted.nest_memory_latency +"
-                        " (0.0 + estimate.part15 * (0.0 + log2(float(estimate.part26))) + float(estimate.part6) *"
-                        " (0.0 + log2(float(estimate.part30)) + log2(float(estimate.part30))) + 0.0) *"
-                        " fitted.nest_shuffle_latency + estimate.part47 *"
-                        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
-                        " max(estimate.part49 * estimate.part51 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock"
-                    ),
-                ),
-                ("estimate.part53", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "825.0"),
-                ("fitted.nest_warp_start", "3.96"),
-                ("fitted.nest_dram", "0.982"),
-                ("fitted.nest_not_overlapped", "0.162"),
-                ("fitted.nest_load_run", "68.8"),
-                ("fitted.nest_l1_hit", "0.238"),
-                ("fitted.nest_scalar_registers", "2.02"),
-                ("fitted.nest_registers", "1.07"),
-                ("fitted.nest_store_run", "186.0"),
-                ("fitted.nest_spill_bytes", "1.94"),
-                ("fitted.nest_sm_bytes", "70.1"),
-                ("fitted.nest_shuffle", "0.83"),
-                ("fitted.nest_across_warps", "18.8"),
-                ("fitted.nest_access", "5.14"),
-                ("fitted.nest_conversion", "7.54"),
-                ("fitted.nest_converted", "0.937"),
-                ("fitted.nest_prologue", "39.1"),
-                ("fitted.nest_issue", "0.442"),
-                ("fitted.nest_step", "22.4"),
+                ("estimate.part51", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "828.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "0.978"),
+                ("fitted.nest_memory_latency", "173.0"),
+                ("fitted.nest_shuffle_latency", "14.3"),
+                ("fitted.nest_instruction_latency", "3.23"),
+                ("fitted.nest_queueing", "117.0"),
+                ("fitted.nest_not_overlapped", "0.177"),
+                ("fitted.nest_load_run", "54.3"),
+                ("fitted.nest_l1_hit", "0.226"),
+                ("fitted.nest_scalar_registers", "1.42"),
+                ("fitted.nest_registers", "1.05"),
+                ("fitted.nest_store_run", "145.0"),
+                ("fitted.nest_spill_bytes", "5.91"),
+                ("fitted.nest_sm_bytes", "53.8"),
+                ("fitted.nest_shuffle", "0.898"),
+                ("fitted.nest_across_warps", "19.2"),
+                ("fitted.nest_access", "6.1"),
+                ("fitted.nest_conversion", "7.22"),
+                ("fitted.nest_converted", "0.87"),
+                ("fitted.nest_prologue", "36.8"),
+                ("fitted.nest_issue", "0.533"),
+                ("fitted.nest_step", "22.0"),
                 ("fitted.nest_staged", "15.5"),
-                ("fitted.nest_pipelined", "0.538"),
-                ("fitted.nest_memory_latency", "145.0"),
-                ("fitted.nest_shuffle_latency", "13.1"),
-                ("fitted.nest_instruction_latency", "3.12"),
-                ("fitted.nest_queueing", "92.4"),
-                ("fitted.nest_dispatch", "1.32"),
+                ("fitted.nest_pipelined", "0.563"),
+                ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + R + L + B"),
                 ("invariance.columns", "E"),
             ),
@@ -2533,7 +2534,10 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.e, E)",
                         "tile.t",
                         "config.stages",
-                        "gcd(16, E, stride3.o, stride2.o) if gcd(16, E, stride3.o, stride2.o) < 16 else 1",
+                        (
+                            "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
+                            " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "tile.j",

@@ -45,6 +45,8 @@ def multiple_of(x: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
     """Shows Triton what `x` is a multiple of. Its own `tl.multiple_of` is lost on an argument, or when it folds."""
     if MULTIPLE == 1:
         return x
+    elif MULTIPLE == 0:  # hides what Triton knows of a value that is not negative
+        return tl.abs(x)
     else:
         return (x & -MULTIPLE) // MULTIPLE * MULTIPLE
 
