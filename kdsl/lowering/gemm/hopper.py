@@ -17,8 +17,8 @@ from kdsl.lowering.gemm.scheduler import Tile, TileScheduler
 from kdsl.lowering.parameters import INT, constant, descriptor, flag
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.hopper import CONSUMERS, WGMMA_ROWS, HopperGemm, Part
-from kdsl.schedules.contract.model import BlockLoop
+from kdsl.schedules.contract.hopper import CONSUMERS, WGMMA_ROWS, HopperGemm
+from kdsl.schedules.contract.model import BlockLoop, TmaAccess
 from kdsl.schedules.contract.packing import Repeat
 from kdsl.schedules.contract.wave_tail import backs_up
 from kdsl.semantics import expr, formula
@@ -40,31 +40,21 @@ def lower_hopper_gemm(scope: Scope, gemm: HopperGemm) -> None:
 class _Lowering:
     def __init__(self, scope: Scope, gemm: HopperGemm) -> None:
         self._scope, self._builder, self._gemm, self._body = scope, scope.builder, gemm, gemm.contraction
-        body, s, builder = self._body, self._body.settings, scope.builder
+        body, s, right = self._body, self._body.settings, gemm.main.right
+        size, stacked = footprint.widest_operand(*body.dots), s.rows // (CONSUMERS * WGMMA_ROWS)
         self._main, self._rest = constant("MAIN", gemm.main.width), constant("REST", gemm.rest.width)
         self._has_rest = FALSE if gemm.rest.width is expr.ZERO else self._rest > 0
         self._depth, self._promotes = axes.block_of(body.k_loops[0].axis, s.depth), flag("PROMOTES", gemm.promotes)
-        right, size = gemm.main.right, footprint.widest_operand(*body.dots)
         self._transposed = flag(f"{right.view.tensor.name.upper()}_TRANSPOSED", right.transposed & (size > 1))
-        self._stacked = constant("STACKED", s.rows // (CONSUMERS * WGMMA_ROWS))
-        self._subtiles = constant("SUBTILES", s.rows // (CONSUMERS * WGMMA_ROWS) + formula.minimum(gemm.rest.width, 1))
+        self._stacked = constant("STACKED", stacked)
+        self._subtiles = constant("SUBTILES", stacked + formula.minimum(gemm.rest.width, 1))
         self._widths = ops.named("WIDTHS", (self._main, ops.choose(self._has_rest, self._rest, self._main)))
         layouts = (ops.constexpr("hopper.mma_layout", self._width(at), constant("BITS", 8 * size)) for at in (0, 1))
         self._layouts = ops.named("LAYOUTS", tuple(layouts))
-
         self._left = descriptor(gemm.left.view, expr.TRUE)[0]
-        (right_main, result_main), (right_rest, result_rest) = (
-            self._descriptors(gemm.main),
-            self._descriptors(gemm.rest),
-        )
-        self._rights, self._results = (right_main, right_rest), (result_main, result_rest)
-        tiles = [(ops.dtype_of(self._left), axes.block_of(body.rows, s.rows), self._depth)]
-        for width in (self._main, self._rest):
-            shape = ops.choose(self._transposed, self._depth, width), ops.choose(self._transposed, width, self._depth)
-            tiles.append((ops.dtype_of(right_main), *shape))
-        self.ring = ws.Ring(builder, "ring", constant("STAGES", s.stages), tiles, CONSUMERS, has_last=self._has_rest)
-        staging = [ws.allocate(CONSUMERS, ops.dtype_of(result_main), WGMMA_ROWS, e) for e in (self._main, self._rest)]
-        self._staging = builder.variable("staging", ops.choose(self._has_rest, tuple(staging), (staging[0],)))
+        self._rights = self._descriptors(gemm.main.right, gemm.rest.right)
+        self._results = self._descriptors(gemm.main.result, gemm.rest.result)
+        self.ring, self._staging = self._make_ring(), self._make_staging()
 
     def produce(self) -> None:
         scope, gemm = self._scope.inner(), self._gemm
@@ -98,10 +88,24 @@ class _Lowering:
                 self._store(outer, self._subtile(outer, tile, consumer, at), total.value, consumer, at)
         builder.call("hopper.wait_for_stores")
 
-    def _descriptors(self, part: Part) -> tuple[Value, Value]:
-        """For the right operand and the result."""
-        how = (expr.TRUE,) if part is self._gemm.main else (part.width > 0, "_rest", self._has_rest)
-        return descriptor(part.right.view, *how)[0], descriptor(part.result.view, *how)[0]
+    def _descriptors(self, main: TmaAccess, rest: TmaAccess) -> tuple[Value, Value]:
+        optional = descriptor(rest.view, self._gemm.rest.width > 0, "_rest", self._has_rest)[0]
+        return descriptor(main.view, expr.TRUE)[0], optional
+
+    def _make_ring(self) -> ws.Ring:
+        body, depth = self._body, self._depth
+        tiles = [(ops.dtype_of(self._left), axes.block_of(body.rows, body.settings.rows), depth)]
+        for width in (self._main, self._rest):
+            shape = ops.choose(self._transposed, depth, width), ops.choose(self._transposed, width, depth)
+            tiles.append((ops.dtype_of(self._rights[0]), *shape))
+        slots = constant("STAGES", body.settings.stages)
+        return ws.Ring(self._builder, "ring", slots, tiles, CONSUMERS, has_last=self._has_rest)
+
+    def _make_staging(self) -> Variable:
+        """The shared memory from which TMA stores each consumer's results."""
+        dtype = ops.dtype_of(self._results[0])
+        main, rest = (ws.allocate(CONSUMERS, dtype, WGMMA_ROWS, width) for width in (self._main, self._rest))
+        return self._builder.variable("staging", ops.choose(self._has_rest, (main, rest), (main,)))
 
     def _right_at(self, scope: Scope, column: Value, depth: Value) -> Value:
         orders = (axes.coordinates(scope, self._gemm.main.right, *each) for each in ((depth, column), (column, depth)))

@@ -173,12 +173,10 @@ class Mainloop:
             builder.loop("piece", count, carries=[total], unroll=True) as piece,
         ):
             inner, width = scope.inner(), self._tile.width // count
-            axes.bind_axis(
-                inner, body.columns, axes.lanes(self._tile.column + piece * width, width, 1), self._even, "_again"
-            )
-            old = builder.let(
-                "old", ops.call(Type(tile.type.dtype, (tile.shape[0], width)), "kl.subtile", total, piece, count)
-            )
+            columns = axes.lanes(self._tile.column + piece * width, width, 1)
+            axes.bind_axis(inner, body.columns, columns, self._even, "_again")
+            type = Type(tile.type.dtype, (self._tile.height, width))
+            old = builder.let("old", ops.call(type, "kl.subtile", total, piece, count))
             new = ops.where(old.ne(old), self._term_by_term(inner, loop.axis, matmul, old, bounds), old)
             builder.assign(total, ops.call(tile.type, "kl.with_subtile", total, new, piece, count))
         return total.value
