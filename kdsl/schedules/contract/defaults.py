@@ -123,7 +123,9 @@ class Defaults:
         is_paired = has_room & self._is_crowded() & (s.warps < 8) & (s.rows > 32)
         room = gpu.shared_bytes // where(is_paired, 2, 1) - t.other_bytes - where(s.resident & has_loads, _HEADROOM, 0)
         alone = (s.rows > 32) & ~self._is_crowded()
-        most = (6 if body.block_loops else 3) if self._is_packed else where(alone, 8, 4)
+        # A third program that had to wait for two would be too alone to keep memory busy.
+        has_three = (s.rows <= 32) & equal(formula.cdiv(s.split * t.tiles, gpu.sms), 3) & (t.stage_bytes > 16384)
+        most = (6 if body.block_loops else 3) if self._is_packed else where(alone, 8, where(has_three, 3, 4))
         return maximum(minimum(room // t.stage_bytes, most, t.steps + 1), 1)
 
     def _tails(self) -> tuple[Formula, ...]:

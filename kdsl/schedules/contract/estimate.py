@@ -1,7 +1,7 @@
 """The time of a GEMM's launches.
 
-Each step of a K loop needs the tensor cores, the SM's loads and its other instructions, which run side by side. What
-a program waits for between steps and between tiles is hidden only by other programs on its SM. Memory bounds the whole.
+Each step of a K loop runs its dots and its other instructions in turn, beside the loads for later steps. What a
+program waits for, within steps and between tiles, is hidden only by other programs on its SM. Memory bounds the whole.
 """
 
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ class GemmCost:
         s, t, e, work = self._body.settings, self._t, self._e, self._work
         registers = s.warps * gpu.warp_size * minimum(e.registers, _MOST_REGISTERS)
         fitting = build.op("floor", maximum(minimum(gpu.shared_bytes / t.shared_bytes, rate.registers / registers), 1))
-        steps = overlapped(e.multiplying, e.loading, e.computing, e.fetching) + self._waiting() / e.occupancy
+        steps = overlapped(e.multiplying + e.computing, e.loading, e.fetching) + self._waiting() / e.occupancy
         spilling = 1 + _SPILL * maximum(e.registers - _MOST_REGISTERS, 0)
         return {
             e.tiles: work.tiles(),
@@ -105,9 +105,13 @@ class GemmCost:
         for dot in loop.dots:
             width = len(dot.matmuls) * s.columns
             first, second = where(s.swap, width, s.rows), where(s.swap, s.rows, width)
-            on_hopper = where((first >= 64) & (s.warps >= 4), _wgmma_width(second), _MMA_SYNC * second)
+            on_hopper = where(self._has_wgmma(dot), _wgmma_width(second), _MMA_SYNC * second)
             parts.append(first * where(gpu.capability >= 90, on_hopper, second) * _lane_cycles(dot, loop))
         return build.total(parts)
+
+    def _has_wgmma(self, dot: Dot) -> Formula:
+        s = self._body.settings
+        return (where(s.swap, len(dot.matmuls) * s.columns, s.rows) >= 64) & (s.warps >= 4)
 
     def _loading(self, loop: KLoop) -> Formula:
         """TMA is slower to zero the rows that a tile lacks than to load them."""
@@ -134,7 +138,9 @@ class GemmCost:
         if has_bit_fields(factor.value):
             return fitted.gemm_unpack if footprint.unpacks_in_registers(dot) else fitted.gemm_unpack_staged
         is_converted = (footprint.operand_bytes(factor) < size) | factor.is_computed
-        staging = where(size > 2, fitted.gemm_split_f32, where(is_converted, fitted.gemm_staging, 0))
+        # For mma.sync, every warp that needs an f32 element loads it and splits it into two of tf32 by itself.
+        splitting = where(self._has_wgmma(dot), fitted.gemm_split_f32, fitted.gemm_split_f32_by_warps)
+        staging = where(size > 2, splitting, where(is_converted, fitted.gemm_staging, 0))
         return staging + self._work.instructions([factor.value], own, summed) if factor.is_computed else staging
 
     def _rescaling(self) -> Formula:
@@ -145,11 +151,11 @@ class GemmCost:
         return build.total(parts)
 
     def _waiting(self) -> Formula:
-        """A program's own arithmetic hardly runs beside its dots, and each step waits for a sum that it adds itself."""
+        """One program's few warps stall on their own instructions, and on each dot whose sum they add themselves."""
         body, e = self._body, self._e
         has_sum = TRUE if body.block_loops else self._t.accumulators > footprint.held_tiles(body)
         wait = where(has_sum, fitted.gemm_sum_wait_cycles, 0)
-        return e.steps * wait + fitted.gemm_serial * minimum(e.multiplying, e.computing + e.narrow)
+        return e.steps * wait + fitted.gemm_stalls * (e.computing + e.narrow)
 
     def _starting(self) -> Formula:
         """A tile is located and its pipeline fills, unless its loads started during the tile before."""

@@ -16,7 +16,7 @@ from kdsl.semantics.formula import Formula, Terms, config, equal, fit, gpu, maxi
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.scratch import has_layout, layout
 
-_MERGE_ROWS, _MERGE_COLUMNS = 4, 256
+_MERGE_ROWS, _MERGE_COLUMNS = 4, 128
 _PIPELINED_BYTES = 4  # Triton loads ahead only what gives each thread this much
 
 
