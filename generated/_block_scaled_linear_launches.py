@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="5d5789bd4594",
+    digest="26ba367652e8",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="dd52ddc34867",
+            digest="27639e20e3a2",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -188,7 +188,9 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.g * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.g * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
+                        " and split.g * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
+                        " and cdiv(split.g * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                        " else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -448,12 +450,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.tile",
                     (
-                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps * fitted.gemm_sum_wait_cycles +"
-                        " fitted.gemm_serial * min(estimate.gemm.multiplying, estimate.gemm.computing +"
-                        " estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.m * tile.n) *"
+                        " fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
@@ -476,21 +477,21 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3030.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.621"),
-                ("fitted.gemm_merge_cycles", "701.0"),
-                ("fitted.gemm_partial_traffic", "2.15"),
-                ("fitted.gemm_narrow_cycles", "0.198"),
-                ("fitted.gemm_sector_cycles", "0.987"),
-                ("fitted.gemm_load", "0.372"),
-                ("fitted.gemm_zero_fill", "1.29"),
-                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_launch_cycles", "3090.0"),
+                ("fitted.gemm_memory", "1.16"),
+                ("fitted.gemm_tail_share", "0.681"),
+                ("fitted.gemm_merge_cycles", "1060.0"),
+                ("fitted.gemm_partial_traffic", "1.94"),
+                ("fitted.gemm_narrow_cycles", "0.0899"),
+                ("fitted.gemm_sector_cycles", "0.527"),
+                ("fitted.gemm_load", "0.378"),
+                ("fitted.gemm_zero_fill", "1.38"),
+                ("fitted.gemm_address", "0.129"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "89.5"),
-                ("fitted.gemm_serial", "1.4"),
-                ("fitted.gemm_tile_cycles", "2470.0"),
-                ("fitted.gemm_store", "0.0351"),
+                ("fitted.gemm_sum_wait_cycles", "78.8"),
+                ("fitted.gemm_stalls", "1.17"),
+                ("fitted.gemm_tile_cycles", "2450.0"),
+                ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -834,14 +835,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "block_scaled_linear_product_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 256)) if split.g > 1 else 0",
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.g > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("y", "partial"),
                     scalars=(),
                     values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 256))", "M", "split.g", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 256)",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.g", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)",
                     ),
                 ),
             ),
@@ -1049,17 +1050,17 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3030.0"),
-                ("fitted.gemm_hopper_start_cycles", "974.0"),
-                ("fitted.gemm_hopper_steps", "1.05"),
-                ("fitted.gemm_hopper_rescales", "1.16"),
-                ("fitted.gemm_load", "0.372"),
-                ("fitted.gemm_zero_fill", "1.29"),
-                ("fitted.gemm_hopper_tile_cycles", "415.0"),
-                ("fitted.gemm_store", "0.0351"),
-                ("fitted.gemm_narrow_cycles", "0.198"),
-                ("fitted.gemm_sector_cycles", "0.987"),
-                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_launch_cycles", "3090.0"),
+                ("fitted.gemm_hopper_start_cycles", "968.0"),
+                ("fitted.gemm_hopper_steps", "1.04"),
+                ("fitted.gemm_hopper_rescales", "1.23"),
+                ("fitted.gemm_load", "0.378"),
+                ("fitted.gemm_zero_fill", "1.38"),
+                ("fitted.gemm_hopper_tile_cycles", "700.0"),
+                ("fitted.gemm_store", "0.0348"),
+                ("fitted.gemm_narrow_cycles", "0.0899"),
+                ("fitted.gemm_sector_cycles", "0.527"),
+                ("fitted.gemm_memory", "1.16"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),

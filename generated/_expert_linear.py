@@ -354,4 +354,4 @@ def expert_linear_looped(
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="9bd494de3a00")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="a55618c93872")

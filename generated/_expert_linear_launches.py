@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="9bd494de3a00",
+    digest="a55618c93872",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="ba875dd30289",
+            digest="cf2dd6b7790d",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -214,8 +214,9 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.p > 32 and split.k * launch.tiles <= gpu.sms"
-                        " else 4, launch.steps + 1), 1)"
+                        " launch.stage_bytes, 8 if tile.p > 32 and split.k * launch.tiles <= gpu.sms else 3"
+                        " if tile.p <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -472,12 +473,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.tile",
                     (
-                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
-                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 *"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.p * tile.n) *"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy + float(tile.p * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
@@ -488,20 +489,20 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(E * N) * float(K)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3030.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "701.0"),
-                ("fitted.gemm_partial_traffic", "2.15"),
-                ("fitted.gemm_narrow_cycles", "0.198"),
-                ("fitted.gemm_sector_cycles", "0.987"),
-                ("fitted.gemm_load", "0.372"),
-                ("fitted.gemm_zero_fill", "1.29"),
-                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_launch_cycles", "3090.0"),
+                ("fitted.gemm_memory", "1.16"),
+                ("fitted.gemm_merge_cycles", "1060.0"),
+                ("fitted.gemm_partial_traffic", "1.94"),
+                ("fitted.gemm_narrow_cycles", "0.0899"),
+                ("fitted.gemm_sector_cycles", "0.527"),
+                ("fitted.gemm_load", "0.378"),
+                ("fitted.gemm_zero_fill", "1.38"),
+                ("fitted.gemm_address", "0.129"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "89.5"),
-                ("fitted.gemm_serial", "1.4"),
-                ("fitted.gemm_tile_cycles", "2470.0"),
-                ("fitted.gemm_store", "0.0351"),
+                ("fitted.gemm_sum_wait_cycles", "78.8"),
+                ("fitted.gemm_stalls", "1.17"),
+                ("fitted.gemm_tile_cycles", "2450.0"),
+                ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.columns", "N"),
             ),
@@ -727,14 +728,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "expert_linear_product_merge",
-                    programs="min(P // 4 + E + 1, P) * tiles(N, fit(launch.width, 256)) if split.k > 1 else 0",
+                    programs="min(P // 4 + E + 1, P) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("starts", "y", "partial"),
                     scalars=(),
                     values=(
-                        "N", "E", "P", "tiles(N, fit(launch.width, 256))", "split.k", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 256)", "dtype(T)",
+                        "N", "E", "P", "tiles(N, fit(launch.width, 128))", "split.k", "dtype(call.int)",
+                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "dtype(T)",
                     ),
                 ),
             ),

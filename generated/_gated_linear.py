@@ -210,4 +210,4 @@ def gated_linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="bf25deff5f17")
+KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="e283e58ecec2")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="bf96be76a948",
+    digest="d429f9a0d0b6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="285ff98eac18",
+            digest="009b0e0bfc41",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -242,7 +242,9 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.n * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
+                        " and split.n * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
+                        " and cdiv(split.n * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                        " else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -539,10 +541,14 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(launch1.columns * launch1.depth) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(launch1.rows * launch1.columns) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0)"
                         " + 0.0) / rate.lanes"
                     ),
@@ -557,11 +563,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm1.tile",
                     (
-                        "(overlapped(estimate.gemm1.multiplying, estimate.gemm1.loading, estimate.gemm1.computing,"
+                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
                         " estimate.gemm1.fetching) + (estimate.gemm1.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch1.accumulators > 1 else 0.0) + fitted.gemm_serial *"
-                        " min(estimate.gemm1.multiplying, estimate.gemm1.computing + estimate.gemm1.narrow)) /"
-                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_sum_wait_cycles if launch1.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
+                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
@@ -681,7 +687,9 @@ DESCRIPTION = runtime.Description(
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
                         " launch1.stage_bytes, 8 if launch1.rows > 32"
-                        " and launch1.split * launch1.tiles <= gpu.sms else 4, launch1.steps + 1), 1)"
+                        " and launch1.split * launch1.tiles <= gpu.sms else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -875,10 +883,12 @@ DESCRIPTION = runtime.Description(
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m * tile.n) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.n) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.k) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.n) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -892,11 +902,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.tile",
                     (
-                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
-                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.n == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
@@ -927,24 +937,25 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "estimate.part2 if act != 'identity' else 0.0"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3030.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "701.0"),
-                ("fitted.gemm_partial_traffic", "2.15"),
-                ("fitted.gemm_tail_share", "0.621"),
-                ("fitted.gemm_narrow_cycles", "0.198"),
-                ("fitted.gemm_sector_cycles", "0.987"),
-                ("fitted.gemm_load", "0.372"),
-                ("fitted.gemm_zero_fill", "1.29"),
-                ("fitted.gemm_address", "0.158"),
-                ("fitted.gemm_split_f32", "4.0"),
-                ("fitted.gemm_staging", "1.33"),
+                ("fitted.gemm_launch_cycles", "3090.0"),
+                ("fitted.gemm_memory", "1.16"),
+                ("fitted.gemm_merge_cycles", "1060.0"),
+                ("fitted.gemm_partial_traffic", "1.94"),
+                ("fitted.gemm_tail_share", "0.681"),
+                ("fitted.gemm_narrow_cycles", "0.0899"),
+                ("fitted.gemm_sector_cycles", "0.527"),
+                ("fitted.gemm_load", "0.378"),
+                ("fitted.gemm_zero_fill", "1.38"),
+                ("fitted.gemm_address", "0.129"),
+                ("fitted.gemm_split_f32", "6.26"),
+                ("fitted.gemm_split_f32_by_warps", "40.1"),
+                ("fitted.gemm_staging", "0.329"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "89.5"),
-                ("fitted.gemm_serial", "1.4"),
-                ("fitted.gemm_flat_tile_cycles", "1460.0"),
-                ("fitted.gemm_tile_cycles", "2470.0"),
-                ("fitted.gemm_store", "0.0351"),
+                ("fitted.gemm_sum_wait_cycles", "78.8"),
+                ("fitted.gemm_stalls", "1.17"),
+                ("fitted.gemm_flat_tile_cycles", "1440.0"),
+                ("fitted.gemm_tile_cycles", "2450.0"),
+                ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -1198,7 +1209,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_input_gradient_product_merge",
                     programs=(
-                        "tiles(M, 4) * tiles(N, fit(launch1.width, 256)) if launch1.split > 1"
+                        "tiles(M, 4) * tiles(N, fit(launch1.width, 128)) if launch1.split > 1"
                         " and act != 'identity' else 0"
                     ),
                     warps="4",
@@ -1206,8 +1217,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch1.width, 256))", "M", "launch1.split",
-                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 256)", "act", "given.bias",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch1.width, 128))", "M", "launch1.split",
+                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 128)", "act", "given.bias",
                         "act != 'identity'", "dtype(T)",
                     ),
                 ),
@@ -1454,14 +1465,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_input_gradient_product_merge_2",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 256)) if split.n > 1 else 0",
+                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dx", "partial"),
                     scalars=(),
                     values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 256))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 256)", "dtype(T)",
+                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
                     ),
                 ),
             ),

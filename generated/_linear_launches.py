@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="83bb5194b4e2",
+    digest="a46231591c88",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="b398d6bb9d90",
+            digest="c157e91ba009",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -245,7 +245,9 @@ DESCRIPTION = runtime.Description(
                         " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.m > 32 else 1) - launch.other_bytes -"
                         " (16384 if launch.resident and given.bias else 0)) // launch.stage_bytes, 8"
-                        " if tile.m > 32 and split.k * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
+                        " if tile.m > 32 and split.k * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
+                        " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                        " else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -509,10 +511,12 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m * tile.k) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.n * tile.k) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.n) *"
+                        " ((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.n * tile.k) *"
+                        " ((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.n) *"
                         " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -526,11 +530,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.tile",
                     (
-                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
-                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
@@ -561,24 +565,25 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3030.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.621"),
-                ("fitted.gemm_merge_cycles", "701.0"),
-                ("fitted.gemm_partial_traffic", "2.15"),
-                ("fitted.gemm_narrow_cycles", "0.198"),
-                ("fitted.gemm_sector_cycles", "0.987"),
-                ("fitted.gemm_load", "0.372"),
-                ("fitted.gemm_zero_fill", "1.29"),
-                ("fitted.gemm_address", "0.158"),
-                ("fitted.gemm_split_f32", "4.0"),
-                ("fitted.gemm_staging", "1.33"),
+                ("fitted.gemm_launch_cycles", "3090.0"),
+                ("fitted.gemm_memory", "1.16"),
+                ("fitted.gemm_tail_share", "0.681"),
+                ("fitted.gemm_merge_cycles", "1060.0"),
+                ("fitted.gemm_partial_traffic", "1.94"),
+                ("fitted.gemm_narrow_cycles", "0.0899"),
+                ("fitted.gemm_sector_cycles", "0.527"),
+                ("fitted.gemm_load", "0.378"),
+                ("fitted.gemm_zero_fill", "1.38"),
+                ("fitted.gemm_address", "0.129"),
+                ("fitted.gemm_split_f32", "6.26"),
+                ("fitted.gemm_split_f32_by_warps", "40.1"),
+                ("fitted.gemm_staging", "0.329"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "89.5"),
-                ("fitted.gemm_serial", "1.4"),
-                ("fitted.gemm_flat_tile_cycles", "1460.0"),
-                ("fitted.gemm_tile_cycles", "2470.0"),
-                ("fitted.gemm_store", "0.0351"),
+                ("fitted.gemm_sum_wait_cycles", "78.8"),
+                ("fitted.gemm_stalls", "1.17"),
+                ("fitted.gemm_flat_tile_cycles", "1440.0"),
+                ("fitted.gemm_tile_cycles", "2450.0"),
+                ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -914,14 +919,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_product_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 256)) if split.k > 1 else 0",
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("bias", "y", "partial"),
                     scalars=(),
                     values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 256))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 256)", "act", "given.bias", "dtype(T)",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "act", "given.bias", "dtype(T)",
                     ),
                 ),
             ),
@@ -1172,16 +1177,16 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "act != 'identity' and act != 'relu'"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3030.0"),
-                ("fitted.gemm_hopper_start_cycles", "974.0"),
-                ("fitted.gemm_hopper_steps", "1.05"),
-                ("fitted.gemm_load", "0.372"),
-                ("fitted.gemm_zero_fill", "1.29"),
-                ("fitted.gemm_hopper_tile_cycles", "415.0"),
-                ("fitted.gemm_store", "0.0351"),
-                ("fitted.gemm_narrow_cycles", "0.198"),
-                ("fitted.gemm_sector_cycles", "0.987"),
-                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_launch_cycles", "3090.0"),
+                ("fitted.gemm_hopper_start_cycles", "968.0"),
+                ("fitted.gemm_hopper_steps", "1.04"),
+                ("fitted.gemm_load", "0.378"),
+                ("fitted.gemm_zero_fill", "1.38"),
+                ("fitted.gemm_hopper_tile_cycles", "700.0"),
+                ("fitted.gemm_store", "0.0348"),
+                ("fitted.gemm_narrow_cycles", "0.0899"),
+                ("fitted.gemm_sector_cycles", "0.527"),
+                ("fitted.gemm_memory", "1.16"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),

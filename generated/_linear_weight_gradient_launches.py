@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="e4d2c593e03f",
+    digest="56084c394c7d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="53bb744e8571",
+            digest="093c65791bfe",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -243,7 +243,9 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.n > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.n > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
+                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                        " else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -552,10 +554,14 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(launch1.columns * launch1.depth) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(launch1.rows * launch1.columns) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0)"
                         " + 0.0) / rate.lanes"
                     ),
@@ -570,11 +576,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm1.tile",
                     (
-                        "(overlapped(estimate.gemm1.multiplying, estimate.gemm1.loading, estimate.gemm1.computing,"
+                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
                         " estimate.gemm1.fetching) + (estimate.gemm1.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch1.accumulators > 1 else 0.0) + fitted.gemm_serial *"
-                        " min(estimate.gemm1.multiplying, estimate.gemm1.computing + estimate.gemm1.narrow)) /"
-                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_sum_wait_cycles if launch1.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
+                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
@@ -694,7 +700,9 @@ DESCRIPTION = runtime.Description(
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
                         " launch1.stage_bytes, 8 if launch1.rows > 32"
-                        " and launch1.split * launch1.tiles <= gpu.sms else 4, launch1.steps + 1), 1)"
+                        " and launch1.split * launch1.tiles <= gpu.sms else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -889,10 +897,12 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
                         " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.n * tile.m) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.m) *"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.n * tile.k) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.m) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.n * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.m) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -906,11 +916,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.tile",
                     (
-                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
-                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.n * tile.k) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
@@ -1065,11 +1075,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part33", "float(tiles(N, estimate.part6)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3030.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "701.0"),
-                ("fitted.gemm_partial_traffic", "2.15"),
-                ("fitted.gemm_tail_share", "0.621"),
+                ("fitted.gemm_launch_cycles", "3090.0"),
+                ("fitted.gemm_memory", "1.16"),
+                ("fitted.gemm_merge_cycles", "1060.0"),
+                ("fitted.gemm_partial_traffic", "1.94"),
+                ("fitted.gemm_tail_share", "0.681"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -1079,19 +1089,20 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.gemm_narrow_cycles", "0.198"),
-                ("fitted.gemm_sector_cycles", "0.987"),
-                ("fitted.gemm_load", "0.372"),
-                ("fitted.gemm_zero_fill", "1.29"),
-                ("fitted.gemm_address", "0.158"),
-                ("fitted.gemm_split_f32", "4.0"),
-                ("fitted.gemm_staging", "1.33"),
+                ("fitted.gemm_narrow_cycles", "0.0899"),
+                ("fitted.gemm_sector_cycles", "0.527"),
+                ("fitted.gemm_load", "0.378"),
+                ("fitted.gemm_zero_fill", "1.38"),
+                ("fitted.gemm_address", "0.129"),
+                ("fitted.gemm_split_f32", "6.26"),
+                ("fitted.gemm_split_f32_by_warps", "40.1"),
+                ("fitted.gemm_staging", "0.329"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "89.5"),
-                ("fitted.gemm_serial", "1.4"),
-                ("fitted.gemm_flat_tile_cycles", "1460.0"),
-                ("fitted.gemm_tile_cycles", "2470.0"),
-                ("fitted.gemm_store", "0.0351"),
+                ("fitted.gemm_sum_wait_cycles", "78.8"),
+                ("fitted.gemm_stalls", "1.17"),
+                ("fitted.gemm_flat_tile_cycles", "1440.0"),
+                ("fitted.gemm_tile_cycles", "2450.0"),
+                ("fitted.gemm_store", "0.0348"),
                 ("fitted.nest_registers", "1.05"),
                 ("fitted.nest_scalar_registers", "1.42"),
                 ("fitted.nest_load_run", "54.3"),
@@ -1362,7 +1373,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_weight_gradient_product_merge",
                     programs=(
-                        "tiles(N, 4) * tiles(M, fit(launch1.width, 256)) if launch1.split > 1"
+                        "tiles(N, 4) * tiles(M, fit(launch1.width, 128)) if launch1.split > 1"
                         " and act != 'identity' else 0"
                     ),
                     warps="4",
@@ -1370,8 +1381,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
-                        "N", "tiles(N, 4)", "tiles(M, fit(launch1.width, 256))", "M", "launch1.split",
-                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 256)", "act", "given.bias",
+                        "N", "tiles(N, 4)", "tiles(M, fit(launch1.width, 128))", "M", "launch1.split",
+                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 128)", "act", "given.bias",
                         "act != 'identity'", "dtype(T)",
                     ),
                 ),
@@ -1622,14 +1633,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_weight_gradient_product_merge_2",
-                    programs="tiles(N, 4) * tiles(K, fit(launch.width, 256)) if split.m > 1 else 0",
+                    programs="tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.m > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dw", "partial"),
                     scalars=(),
                     values=(
-                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 256))", "split.m", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 256)", "dtype(T)",
+                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.m", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
                     ),
                 ),
                 runtime.Launch(

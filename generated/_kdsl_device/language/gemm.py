@@ -83,7 +83,7 @@ def sum_partials(
     """In order, so the result is the same on every run. The partials of an integer sum are kept as their bits."""
     total = tl.zeros(pointers.shape, dtype)
     for first in range(0, splits, 8):
-        for at in tl.static_range(8):  # so that their loads are in flight together
+        for at in tl.static_range(8):  # so that their loads can be in flight together
             partial = tl.load(pointers + (first + at) * stride, mask & (first + at < splits), other=0.0)
             total += partial.to(dtype, bitcast=True)
     return total
