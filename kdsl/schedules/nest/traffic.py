@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from kdsl.analysis.subscripts import linear_in
 from kdsl.schedules.nest import alignment
 from kdsl.schedules.nest.alignment import VECTOR_BYTES
 from kdsl.schedules.nest.extents import likely_points, tile_fill
@@ -62,6 +63,10 @@ def run_bytes(access: Load, launch: Launch) -> Formula:
     tensor, steps, runs = access.tensor, dict(_unit_steps(access, launch)), []
     for dimension, index in steps.items():
         run = tile_fill(index, launch)
+        subscript, length = access.subscripts[dimension], build.length(index)
+        for group in (each for each in launch.tiling.dimensions if each in subscript.axes - {index}):
+            if (linear := linear_in(subscript, group)) and linear[0] == polynomial(length):  # as in `8 * g + i`
+                run *= where(run >= length, tile_fill(group, launch), 1) if length.is_static else ONE
         if (outer := steps.get(dimension - 1)) is not None:  # whole rows run on into the next
             run *= where(run >= stride_of(tensor, dimension - 1), tile_fill(outer, launch), 1)
         runs.append(where(equal(stride_of(tensor, dimension), 1), run, 1))

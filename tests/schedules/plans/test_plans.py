@@ -116,6 +116,10 @@ def test_weights_are_unpacked_as_they_are_loaded_for_a_few_rows():
     assert default_for(plan, M=8)["variant"] == "product"
 
 
+def test_weights_are_unpacked_once_for_many_rows():
+    assert default_for(plan_of("packed_columns"))["variant"].startswith("staged_operands")
+
+
 def test_scores_are_stored_only_while_they_are_about_as_large_as_the_arguments(build):
     variants = kernel_of(build(SPECS["gated_mlp"]).module.gated_mlp).variants
     variant = next(each for each in variants if "matmuls" in each.name)
