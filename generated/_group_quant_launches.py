@@ -104,32 +104,32 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(estimate.part1 * bytes_of(T)) +"
                 " (0.0 + float(estimate.part2 * 4) *"
                 " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part26, estimate.part33,"
-                " (estimate.part35 * (estimate.part37 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)))) * fitted.nest_shuffle_latency + estimate.part32 *"
-                " estimate.part38 + estimate.part25) + max(estimate.part35 * estimate.part37 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part33 + estimate.part39)) +"
+                " estimate.part27, estimate.part34,"
+                " (estimate.part36 * (estimate.part38 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)))) * fitted.nest_shuffle_latency + estimate.part33 *"
+                " estimate.part39 + estimate.part26) + max(estimate.part36 * estimate.part38 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
+                " (estimate.part27 + estimate.part34 + estimate.part40)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(estimate.part1 * bytes_of(T)) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0) + estimate.part40 *"
-                " max(1.0 - estimate.part3 / max(estimate.part40, 1.0), 0.0) + (0.0 + float(estimate.part1))) /"
-                " rate.memory, estimate.part56, estimate.part60,"
-                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)))) * fitted.nest_shuffle_latency + estimate.part59 *"
-                " estimate.part38 + estimate.part55) + max(estimate.part61 * estimate.part62 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part60 + estimate.part63)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part67) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part40 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
-                " (0.0 + float(M * (N / group) * 4))) / rate.memory, estimate.part81, estimate.part86,"
-                " (estimate.part87 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part76)))) * fitted.nest_shuffle_latency + estimate.part85 *"
-                " max(estimate.part67 / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
-                " max(estimate.part87 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part88) + fitted.nest_not_overlapped *"
-                " (estimate.part81 + estimate.part86 + estimate.part88))"
+                " max(1.0 - estimate.part3 / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0) + estimate.part41 *"
+                " max(1.0 - estimate.part3 / max(estimate.part41, 1.0), 0.0) + (0.0 + float(estimate.part1))) /"
+                " rate.memory, estimate.part57, estimate.part61,"
+                " (estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)))) * fitted.nest_shuffle_latency + estimate.part60 *"
+                " estimate.part39 + estimate.part56) + max(estimate.part62 * estimate.part63 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part64) + fitted.nest_not_overlapped *"
+                " (estimate.part57 + estimate.part61 + estimate.part64)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part68) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
+                " (0.0 + float(M * (N / group) * 4))) / rate.memory, estimate.part82, estimate.part87,"
+                " (estimate.part88 * (estimate.part63 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)))) * fitted.nest_shuffle_latency + estimate.part86 *"
+                " max(estimate.part68 / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
+                " max(estimate.part88 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part89) + fitted.nest_not_overlapped *"
+                " (estimate.part82 + estimate.part87 + estimate.part89))"
             ),
             terms=(
                 ("stride3.partial_max", "M * (N / group) if split.i > 1 else 0"),
@@ -154,141 +154,142 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part9", "estimate.part8 / float(cdiv(max(N / group, 1), tile.g))"),
                 ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part11", "1.0 * estimate.part7 * estimate.part9 * estimate.part10"),
+                ("estimate.part12", "estimate.part7 * (estimate.part9 if estimate.part7 >= float(group) else 1.0)"),
                 (
-                    "estimate.part12",
+                    "estimate.part13",
                     (
                         "0.0 + estimate.part11 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.x == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part10 if estimate.part7 >= float(stride2.x) else 1.0)"
+                        " estimate.part12 * (estimate.part10 if estimate.part12 >= float(stride2.x) else 1.0)"
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
                         "estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.partial_max) else 1.0)"
                         " if stride1.partial_max == 1 else 1.0"
                     ),
                 ),
-                ("estimate.part14", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part15", "gcd(16, stride1.x, M) < 16"),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "max(0 if stride1.x == 1 and group > 0 and group % 2 == 1 else gcd(16, group, stride2.x)"
                         " if gcd(16, group, stride2.x) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part16", "gcd(16, stride2.x, group) < 16"),
+                ("estimate.part17", "gcd(16, stride2.x, group) < 16"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "max(min(min(estimate.part15 if estimate.part14"
+                        "max(min(min(estimate.part16 if estimate.part15"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part15 if estimate.part16"
+                        " min(min(estimate.part16 if estimate.part17"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part18",
-                    "max(min(estimate.part17, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
                     "estimate.part19",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i)))",
+                    "max(min(estimate.part18, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part20",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.g * tile.i)))",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i)))",
                 ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part18))"),
-                ("estimate.part22", "cdiv(tile.i, estimate.part21) * estimate.part19 * estimate.part20"),
                 (
-                    "estimate.part23",
+                    "estimate.part21",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.g * tile.i)))",
+                ),
+                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part19))"),
+                ("estimate.part23", "cdiv(tile.i, estimate.part22) * estimate.part20 * estimate.part21"),
+                (
+                    "estimate.part24",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19 * estimate.part20)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + 0.0 + fitted.nest_registers * float(estimate.part22))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20 * estimate.part21)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + 0.0 + fitted.nest_registers * float(estimate.part23))"
                     ),
                 ),
-                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part25", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
-                        "(0.0 + estimate.part6 * estimate.part12 + 1.0 *"
+                        "(0.0 + estimate.part6 * estimate.part13 + 1.0 *"
                         " (0.0 + 1.0 * estimate.part9 * estimate.part10 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part13) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part14) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part24 - min(min(estimate.part24, 255.0), estimate.part25)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(group, tile.i), split.i), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part26", "float(estimate.part5) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "config.stages if estimate.part18 > 1 else 1"),
+                ("estimate.part27", "float(estimate.part5) * estimate.part26 / rate.clock"),
+                ("estimate.part28", "config.stages if estimate.part19 > 1 else 1"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride1.partial_max, M) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, M), 16, 4)"
                         " if stride2.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part29", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
+                ("estimate.part30", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
                 (
-                    "estimate.part30",
-                    "min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.partial_max == 1 else 1",
+                    "estimate.part31",
+                    "min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.partial_max == 1 else 1",
                 ),
-                ("estimate.part31", "max(min(estimate.part28, tile.m), min(estimate.part30, tile.g))"),
-                (
-                    "estimate.part32",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
-                        " (fitted.nest_issue * float(estimate.part22 * 4 + cdiv(tile.i, estimate.part21) *"
-                        " estimate.part19) + (0.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part17))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part27 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part19) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part31))"
-                        " + (0.0 if min(estimate.part31, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19 * estimate.part20))) / 1.0) +"
-                        " (0.0 + float(estimate.part19 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part18)))) +"
-                        " (fitted.nest_across_warps if estimate.part21 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part18)) else 0.0))) + 0.0))"
-                    ),
-                ),
+                ("estimate.part32", "max(min(estimate.part29, tile.m), min(estimate.part31, tile.g))"),
                 (
                     "estimate.part33",
-                    "float(estimate.part5 * config.warps * gpu.warp_size) * estimate.part32 / rate.lanes / rate.clock",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+                        " (fitted.nest_issue * float(estimate.part23 * 4 + cdiv(tile.i, estimate.part22) *"
+                        " estimate.part20) + (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part18))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part28 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part20) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part32))"
+                        " + (0.0 if min(estimate.part32, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part20 * estimate.part21))) / 1.0) +"
+                        " (0.0 + float(estimate.part20 * estimate.part21) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part19)))) +"
+                        " (fitted.nest_across_warps if estimate.part22 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part19)) else 0.0))) + 0.0))"
+                    ),
                 ),
-                ("estimate.part34", "0.0 + estimate.part11 * float(bytes_of(T))"),
                 (
-                    "estimate.part35",
+                    "estimate.part34",
+                    "float(estimate.part5 * config.warps * gpu.warp_size) * estimate.part33 / rate.lanes / rate.clock",
+                ),
+                ("estimate.part35", "0.0 + estimate.part11 * float(bytes_of(T))"),
+                (
+                    "estimate.part36",
                     (
                         "max(float(estimate.part5) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part23, 255.0), estimate.part24), rate.threads) /"
+                        " min(min(estimate.part24, 255.0), estimate.part25), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part27 - 1) * estimate.part34, 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part28 - 1) * estimate.part35, 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part36", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part37", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part37",
+                    "estimate.part38",
                     (
                         "0.0 + estimate.part6 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + 1.0 * (0.0 / estimate.part36)"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) + 1.0 * (0.0 / estimate.part37)"
                     ),
                 ),
-                ("estimate.part38", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part39", "float(estimate.part4 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part40", "float(min(M * (N / group) * split.i, estimate.part2) * 4)"),
-                ("estimate.part41", "cdiv(estimate.part4 * tiles(group, tile.i), gpu.sms)"),
-                ("estimate.part42", "1.0 * estimate.part9 * estimate.part10 * float(max(split.i, 1)) * 4.0"),
-                ("estimate.part43", "max(1.0, float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0)"),
+                ("estimate.part39", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part40", "float(estimate.part4 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41", "float(min(M * (N / group) * split.i, estimate.part2) * 4)"),
+                ("estimate.part42", "cdiv(estimate.part4 * tiles(group, tile.i), gpu.sms)"),
+                ("estimate.part43", "1.0 * estimate.part9 * estimate.part10 * float(max(split.i, 1)) * 4.0"),
+                ("estimate.part44", "max(1.0, float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0)"),
                 (
-                    "estimate.part44",
+                    "estimate.part45",
                     (
                         "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
                         " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16"
@@ -296,236 +297,236 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part46",
                     (
-                        "max(min(min(estimate.part44 if estimate.part14"
+                        "max(min(min(estimate.part45 if estimate.part15"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part44 if estimate.part16"
+                        " min(min(estimate.part45 if estimate.part17"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part47",
                     (
-                        "max(min(estimate.part45, max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m *"
+                        "max(min(estimate.part46, max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m *"
                         " tile.g) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part47",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part46, tile.i)))",
-                ),
-                (
                     "estimate.part48",
-                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part46))) * estimate.part47",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.i)))",
                 ),
                 (
                     "estimate.part49",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part46, tile.g * tile.i)))",
+                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part47))) * estimate.part48",
                 ),
                 (
                     "estimate.part50",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.g * tile.i)))",
+                ),
+                (
+                    "estimate.part51",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.i) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.i), 16, 4)"
                         " if stride3.partial_max == 1 else 1, next_power_of_2(split.i))"
                     ),
                 ),
-                ("estimate.part51", "max(estimate.part50, min(estimate.part28, tile.m), min(estimate.part30, tile.g))"),
+                ("estimate.part52", "max(estimate.part51, min(estimate.part29, tile.m), min(estimate.part31, tile.g))"),
                 (
-                    "estimate.part52",
+                    "estimate.part53",
                     (
-                        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part46, tile.m *"
+                        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part47, tile.m *"
                         " tile.g))"
                     ),
                 ),
                 (
-                    "estimate.part53",
-                    "estimate.part47 * estimate.part49 * cdiv(next_power_of_2(split.i), estimate.part52)",
-                ),
-                (
                     "estimate.part54",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part45 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part48 * estimate.part49) +"
-                        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part48 * estimate.part49,"
-                        " estimate.part53))) + 1.0"
-                    ),
+                    "estimate.part48 * estimate.part50 * cdiv(next_power_of_2(split.i), estimate.part53)",
                 ),
                 (
                     "estimate.part55",
                     (
-                        "(0.0 + 1.0 * (estimate.part12 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part43, estimate.part10 *"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part49 * estimate.part50) +"
+                        " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part49 * estimate.part50,"
+                        " estimate.part54))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "(0.0 + 1.0 * (estimate.part13 + estimate.part43 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part10 *"
                         " (float(max(split.i, 1)) if estimate.part10 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part13) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part40 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part14) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part11 * 1.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.y == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part10 if estimate.part7 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
-                        " * 1.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part24)) *"
+                        " (max(max(1.0, estimate.part10 if stride2.y == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part10 if estimate.part12 >= float(stride2.y) else 1.0) if stride1.y == 1"
+                        " else 1.0) * 1.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part55 - min(min(estimate.part55, 255.0), estimate.part25)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part56", "float(estimate.part41) * estimate.part55 / rate.clock"),
+                ("estimate.part57", "float(estimate.part42) * estimate.part56 / rate.clock"),
                 (
-                    "estimate.part57",
+                    "estimate.part58",
                     (
-                        "max(min(min(estimate.part44 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+                        "max(min(min(estimate.part45 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
                         " if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part44 if gcd(16, stride2.y, group) < 16"
+                        " min(min(estimate.part45 if gcd(16, stride2.y, group) < 16"
                         " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
                     ),
                 ),
                 (
-                    "estimate.part58",
-                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part46, tile.m * tile.g))",
-                ),
-                (
                     "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47 + estimate.part48 + estimate.part48 *"
-                        " estimate.part49 * 13 + estimate.part47 * estimate.part49 * 9 + estimate.part53 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48 * estimate.part49, estimate.part45))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part53))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part48 * estimate.part49, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
-                        " == estimate.part46 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part48 * estimate.part49))) / 1.0) +"
-                        " (0.0 + float(estimate.part47 * estimate.part49) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
-                        " (fitted.nest_across_warps if estimate.part52 > estimate.part58 else 0.0))) + 0.0))"
-                    ),
+                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part47, tile.m * tile.g))",
                 ),
                 (
                     "estimate.part60",
-                    "float(estimate.part41 * config.warps * gpu.warp_size) * estimate.part59 / rate.lanes / rate.clock",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 + estimate.part49 *"
+                        " estimate.part50 * 13 + estimate.part48 * estimate.part50 * 9 + estimate.part54 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part46))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part52)) +"
+                        " (0.0 if min(estimate.part52, cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part54))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part58)) +"
+                        " (0.0 if min(estimate.part58, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
+                        " == estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part49 * estimate.part50))) / 1.0) +"
+                        " (0.0 + float(estimate.part48 * estimate.part50) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part59)) +"
+                        " (fitted.nest_across_warps if estimate.part53 > estimate.part59 else 0.0))) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part61",
+                    "float(estimate.part42 * config.warps * gpu.warp_size) * estimate.part60 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part62",
                     (
-                        "max(float(estimate.part41) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part54, 255.0), estimate.part24), rate.threads) /"
+                        "max(float(estimate.part42) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part55, 255.0), estimate.part25), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part34 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (estimate.part35 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part62", "0.0 + 1.0 * (1.0 / estimate.part36)"),
-                ("estimate.part63", "float(estimate.part4 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part64", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
-                ("estimate.part65", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part64))"),
-                ("estimate.part66", "next_power_of_2(split.i) * estimate.part65 * estimate.part64"),
-                ("estimate.part67", "float(fit(8, estimate.part66 // 512))"),
-                ("estimate.part68", "tiles(M, estimate.part65) * tiles(N / group, estimate.part64)"),
-                ("estimate.part69", "estimate.part8 / float(cdiv(max(N / group, 1), estimate.part64))"),
-                ("estimate.part70", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part65))"),
-                ("estimate.part71", "1.0 * estimate.part69 * estimate.part70 * float(max(split.i, 1)) * 4.0"),
+                ("estimate.part63", "0.0 + 1.0 * (1.0 / estimate.part37)"),
+                ("estimate.part64", "float(estimate.part4 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part65", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
+                ("estimate.part66", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part65))"),
+                ("estimate.part67", "next_power_of_2(split.i) * estimate.part66 * estimate.part65"),
+                ("estimate.part68", "float(fit(8, estimate.part67 // 512))"),
+                ("estimate.part69", "tiles(M, estimate.part66) * tiles(N / group, estimate.part65)"),
+                ("estimate.part70", "estimate.part8 / float(cdiv(max(N / group, 1), estimate.part65))"),
+                ("estimate.part71", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part66))"),
+                ("estimate.part72", "1.0 * estimate.part70 * estimate.part71 * float(max(split.i, 1)) * 4.0"),
                 (
-                    "estimate.part72",
+                    "estimate.part73",
                     (
-                        "max(estimate.part50, min(estimate.part28, estimate.part65),"
-                        " min(estimate.part30, estimate.part64))"
+                        "max(estimate.part51, min(estimate.part29, estimate.part66),"
+                        " min(estimate.part31, estimate.part65))"
                     ),
                 ),
-                ("estimate.part73", "fit(8, estimate.part66 // 512) * gpu.warp_size"),
-                ("estimate.part74", "max(min(estimate.part72, estimate.part66 // estimate.part73), 1)"),
-                (
-                    "estimate.part75",
-                    (
-                        "cdiv(estimate.part64, min(estimate.part73, cdiv(estimate.part64, estimate.part74))) *"
-                        " cdiv(estimate.part65, min(estimate.part65,"
-                        " cdiv(estimate.part73 * estimate.part74, estimate.part64)))"
-                    ),
-                ),
+                ("estimate.part74", "fit(8, estimate.part67 // 512) * gpu.warp_size"),
+                ("estimate.part75", "max(min(estimate.part73, estimate.part67 // estimate.part74), 1)"),
                 (
                     "estimate.part76",
                     (
-                        "min(next_power_of_2(split.i), cdiv(estimate.part73 * estimate.part74, estimate.part65 *"
-                        " estimate.part64))"
+                        "cdiv(estimate.part65, min(estimate.part74, cdiv(estimate.part65, estimate.part75))) *"
+                        " cdiv(estimate.part66, min(estimate.part66,"
+                        " cdiv(estimate.part74 * estimate.part75, estimate.part65)))"
                     ),
                 ),
-                ("estimate.part77", "estimate.part75 * cdiv(next_power_of_2(split.i), estimate.part76)"),
                 (
-                    "estimate.part78",
+                    "estimate.part77",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part77) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part77, estimate.part75))) + 1.0"
+                        "min(next_power_of_2(split.i), cdiv(estimate.part74 * estimate.part75, estimate.part66 *"
+                        " estimate.part65))"
                     ),
                 ),
-                ("estimate.part79", "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part73))"),
+                ("estimate.part78", "estimate.part76 * cdiv(next_power_of_2(split.i), estimate.part77)"),
                 (
-                    "estimate.part80",
+                    "estimate.part79",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part71 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part43, estimate.part70 *"
-                        " (float(max(split.i, 1)) if estimate.part70 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part69 *"
-                        " (estimate.part70 if estimate.part69 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part69 *"
-                        " estimate.part70 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part70 if stride2.scale == 1 else 1.0), estimate.part69 *"
-                        " (estimate.part70 if estimate.part69 >= float(stride2.scale) else 1.0)"
+                        "16.0 + (0.0 + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part78) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part78, estimate.part76))) + 1.0"
+                    ),
+                ),
+                ("estimate.part80", "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part74))"),
+                (
+                    "estimate.part81",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part72 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part71 *"
+                        " (float(max(split.i, 1)) if estimate.part71 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part70 *"
+                        " (estimate.part71 if estimate.part70 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part70 *"
+                        " estimate.part71 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part71 if stride2.scale == 1 else 1.0), estimate.part70 *"
+                        " (estimate.part71 if estimate.part70 >= float(stride2.scale) else 1.0)"
                         " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part78 - estimate.part79) * float(estimate.part73) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part79 - estimate.part80) * float(estimate.part74) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part81", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part80 / rate.clock"),
-                ("estimate.part82", "gcd(16, stride2.scale, N / group)"),
-                (
-                    "estimate.part83",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
-                        " if stride2.scale == 1 else 1, estimate.part65),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4) if stride1.scale == 1"
-                        " else 1, estimate.part64))"
-                    ),
-                ),
+                ("estimate.part82", "float(cdiv(estimate.part69, gpu.sms)) * estimate.part81 / rate.clock"),
+                ("estimate.part83", "gcd(16, stride2.scale, N / group)"),
                 (
                     "estimate.part84",
                     (
-                        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part74, estimate.part65 *"
-                        " estimate.part64))"
+                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+                        " if stride2.scale == 1 else 1, estimate.part66),"
+                        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4) if stride1.scale == 1"
+                        " else 1, estimate.part65))"
                     ),
                 ),
                 (
                     "estimate.part85",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part75 * 9 + estimate.part77 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part77, estimate.part72)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(estimate.part64 * estimate.part65, estimate.part73)) =="
-                        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part75))) / 1.0) +"
-                        " (0.0 + float(estimate.part75) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if estimate.part76 > estimate.part84 else 0.0))) + 0.0))"
+                        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part75, estimate.part66 *"
+                        " estimate.part65))"
                     ),
                 ),
                 (
                     "estimate.part86",
                     (
-                        "float(cdiv(estimate.part68, gpu.sms) * estimate.part73) * estimate.part85 / rate.lanes /"
-                        " rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part76 * 9 + estimate.part78 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78, estimate.part73)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part84)) +"
+                        " (0.0 if min(estimate.part84, cdiv(estimate.part65 * estimate.part66, estimate.part74)) =="
+                        " estimate.part75 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part76))) / 1.0) +"
+                        " (0.0 + float(estimate.part76) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part85)) +"
+                        " (fitted.nest_across_warps if estimate.part77 > estimate.part85 else 0.0))) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part87",
                     (
-                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part79, rate.threads) / float(estimate.part73),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part71), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part69, gpu.sms) * estimate.part74) * estimate.part86 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
-                ("estimate.part88", "float(estimate.part68) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part88",
+                    (
+                        "max(float(cdiv(estimate.part69, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) / float(estimate.part74),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part72), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part89", "float(estimate.part69) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "0.978"),
                 ("fitted.nest_memory_latency", "173.0"),
                 ("fitted.nest_shuffle_latency", "14.3"),
@@ -740,14 +741,14 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) +"
-                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part15,"
-                " estimate.part21, (estimate.part22 *"
-                " (estimate.part23 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)))) *"
-                " fitted.nest_shuffle_latency + estimate.part20 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14) +"
-                " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part15 + estimate.part21 + estimate.part24))"
+                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part16,"
+                " estimate.part22, (estimate.part23 *"
+                " (estimate.part24 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)))) *"
+                " fitted.nest_shuffle_latency + estimate.part21 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15) +"
+                " max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part25) + fitted.nest_not_overlapped *"
+                " (estimate.part16 + estimate.part22 + estimate.part25))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
@@ -758,6 +759,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "1.0 * float(max(group, 1)) * estimate.part2 * estimate.part3"),
                 (
                     "estimate.part5",
+                    "float(max(group, 1)) * (estimate.part2 if float(max(group, 1)) >= float(group) else 1.0)",
+                ),
+                (
+                    "estimate.part6",
                     (
                         "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
                         " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16"
@@ -765,136 +770,136 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part6",
+                    "estimate.part7",
                     (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, stride2.x, group) < 16"
+                        " min(min(estimate.part6 if gcd(16, stride2.x, group) < 16"
                         " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
                         " else 1, next_power_of_2(group)))"
                     ),
                 ),
                 (
-                    "estimate.part7",
+                    "estimate.part8",
                     (
-                        "max(min(estimate.part6, tile.m * tile.g * next_power_of_2(group) //"
+                        "max(min(estimate.part7, tile.m * tile.g * next_power_of_2(group) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part7))"),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part7,"
-                        " next_power_of_2(group))))"
-                    ),
-                ),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part8))"),
                 (
                     "estimate.part10",
                     (
-                        "cdiv(cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
-                        " if next_power_of_2(group) >= 1024 and divides(64, group)"
-                        " else next_power_of_2(group), estimate.part8) * estimate.part9"
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part8,"
+                        " next_power_of_2(group))))"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.g *"
-                        " next_power_of_2(group))))"
+                        "cdiv(cdiv(group, cdiv(next_power_of_2(group), 8)) * cdiv(next_power_of_2(group), 8)"
+                        " if next_power_of_2(group) >= 1024 and divides(64, group)"
+                        " else next_power_of_2(group), estimate.part9) * estimate.part10"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10 * estimate.part11) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part10 * estimate.part11, estimate.part9 *"
-                        " estimate.part11))) + 1.0"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.g *"
+                        " next_power_of_2(group))))"
                     ),
                 ),
                 (
                     "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part11 * estimate.part12, estimate.part10 *"
+                        " estimate.part12))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part14",
+                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part15",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.x == 1 else 1.0),"
-                        " float(max(group, 1)) * (estimate.part3 if float(max(group, 1)) >= float(stride2.x) else 1.0)"
+                        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.x) else 1.0)"
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 * 1.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.y == 1 else 1.0),"
-                        " float(max(group, 1)) * (estimate.part3 if float(max(group, 1)) >= float(stride2.y) else 1.0)"
+                        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * 1.0)) + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.scale == 1 else 1.0),"
                         " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.scale) else 1.0)"
                         " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part15", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part14 / rate.clock"),
+                ("estimate.part16", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part15 / rate.clock"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
                         " if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, stride2.y, group) < 16"
+                        " min(min(estimate.part6 if gcd(16, stride2.y, group) < 16"
                         " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1"
                         " else 1, next_power_of_2(group)))"
                     ),
                 ),
-                ("estimate.part17", "gcd(16, stride2.scale, N / group)"),
+                ("estimate.part18", "gcd(16, stride2.scale, N / group)"),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
                         "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
                         " if stride2.scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part17 < 16 else estimate.part17, 16, 4) if stride1.scale == 1"
+                        " min(min(1 if estimate.part18 < 16 else estimate.part18, 16, 4) if stride1.scale == 1"
                         " else 1, tile.g))"
                     ),
                 ),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part7))"),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9 + estimate.part10 + estimate.part10 *"
-                        " estimate.part11 * 16 + estimate.part9 * estimate.part11 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part6)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part16))"
-                        " + (0.0 if min(estimate.part16, cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part10 * estimate.part11))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part11, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9 * estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part9 * estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part8 > estimate.part19 else 0.0))) + 0.0))"
-                    ),
-                ),
+                ("estimate.part20", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part8))"),
                 (
                     "estimate.part21",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10 + estimate.part11 + estimate.part11 *"
+                        " estimate.part12 * 16 + estimate.part10 * estimate.part12 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part17))"
+                        " + (0.0 if min(estimate.part17, cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11 * estimate.part12))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10 * estimate.part12, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part10 * estimate.part12))) / 1.0) +"
+                        " (0.0 + float(estimate.part10 * estimate.part12) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part20 else 0.0))) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part25", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -1047,14 +1052,14 @@ DESCRIPTION = runtime.Description(
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
                 " max(float(estimate.part0 * bytes_of(T)) *"
                 " min(estimate.part15 / float(cdiv(estimate.part16, gpu.sms)), 1.0), 1.0), 0.0)) +"
-                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part19,"
-                " estimate.part26, (estimate.part27 *"
-                " (estimate.part29 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) *"
-                " fitted.nest_shuffle_latency + estimate.part25 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
-                " max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part19 + estimate.part26 + estimate.part30))"
+                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part20,"
+                " estimate.part27, (estimate.part28 *"
+                " (estimate.part30 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) *"
+                " fitted.nest_shuffle_latency + estimate.part26 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part20 + estimate.part27 + estimate.part31))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
@@ -1118,22 +1123,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part16", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
+                ("estimate.part17", "estimate.part11 * (estimate.part12 if estimate.part11 >= float(group) else 1.0)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "0.0 + estimate.part14 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride2.x == 1 else 1.0),"
-                        " estimate.part11 * (estimate.part13 if estimate.part11 >= float(stride2.x) else 1.0)"
+                        " estimate.part17 * (estimate.part13 if estimate.part17 >= float(stride2.x) else 1.0)"
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
-                        "(0.0 + float(cdiv(group, tile.i)) * estimate.part17 + float(cdiv(group, tile.i)) *"
-                        " (estimate.part17 + estimate.part14 * 1.0 *"
+                        "(0.0 + float(cdiv(group, tile.i)) * estimate.part18 + float(cdiv(group, tile.i)) *"
+                        " (estimate.part18 + estimate.part14 * 1.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.y == 1 else 1.0),"
-                        " estimate.part11 * (estimate.part13 if estimate.part11 >= float(stride2.y) else 1.0)"
+                        " estimate.part17 * (estimate.part13 if estimate.part17 >= float(stride2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * 1.0))) + 1.0 *"
                         " (0.0 + 1.0 * estimate.part12 * estimate.part13 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.scale == 1"
@@ -1144,14 +1150,14 @@ DESCRIPTION = runtime.Description(
                         " float(max(cdiv(group, tile.i), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part19", "float(cdiv(estimate.part16, gpu.sms)) * estimate.part18 / rate.clock"),
-                ("estimate.part20", "0.0 + fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) / 1.0"),
+                ("estimate.part20", "float(cdiv(estimate.part16, gpu.sms)) * estimate.part19 / rate.clock"),
+                ("estimate.part21", "0.0 + fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) / 1.0"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part10 > 1 else 0.0)",
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     (
                         "max(min(min(estimate.part1 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
                         " if stride2.y == 1 else 1, tile.m),"
@@ -1159,30 +1165,30 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part23", "gcd(16, stride2.scale, N / group)"),
+                ("estimate.part24", "gcd(16, stride2.scale, N / group)"),
                 (
-                    "estimate.part24",
+                    "estimate.part25",
                     (
                         "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
                         " if stride2.scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.scale == 1"
+                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.scale == 1"
                         " else 1, tile.g))"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
                         " (fitted.nest_issue * float(estimate.part7 * 4 + cdiv(tile.i, estimate.part6) *"
-                        " estimate.part4) + estimate.part20 + 0.0 + estimate.part21) + float(cdiv(group, tile.i)) *"
+                        " estimate.part4) + estimate.part21 + 0.0 + estimate.part22) + float(cdiv(group, tile.i)) *"
                         " (fitted.nest_issue * float(cdiv(tile.i, estimate.part6) * estimate.part4 + estimate.part7 *"
-                        " 13) + (estimate.part20 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part22))"
-                        " + (0.0 if min(estimate.part22, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
+                        " 13) + (estimate.part21 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part23))"
+                        " + (0.0 if min(estimate.part23, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
                         " == estimate.part3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part7))) / 1.0) + 0.0 + estimate.part21) + 1.0 *"
+                        " float(estimate.part7))) / 1.0) + 0.0 + estimate.part22) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part4 + estimate.part4 * estimate.part5 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part4 * estimate.part5, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part4 * estimate.part5, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part4 * estimate.part5))) / 1.0) +"
                         " (0.0 + float(estimate.part4 * estimate.part5) *"
@@ -1192,28 +1198,28 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     (
-                        "float(cdiv(estimate.part16, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        "float(cdiv(estimate.part16, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part27", "max(float(cdiv(estimate.part16, gpu.sms)) / estimate.part15, 1.0)"),
+                ("estimate.part28", "max(float(cdiv(estimate.part16, gpu.sms)) / estimate.part15, 1.0)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
                         "float(cdiv(group, tile.i)) * (1.0 /"
                         " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part10 - 1))))"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
-                        "0.0 + estimate.part28 + estimate.part28 + 1.0 *"
+                        "0.0 + estimate.part29 + estimate.part29 + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part30", "float(estimate.part16) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part31", "float(estimate.part16) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
