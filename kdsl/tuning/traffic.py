@@ -65,7 +65,7 @@ class _Kept:
 class Recorder:
     def __init__(self) -> None:
         self.faults: dict[Kernel, str] = {}  # why a kernel cannot be tuned; its calls, and the block, go on
-        self._shapes: dict[tuple[Kernel, str], list[tables.Shape]] = {}
+        self._shapes: dict[tuple[Kernel, str], list[tuple[tables.Shape, float]]] = {}  # each with how far it covers
         self._kept: dict[Kernel, dict[tuple[str, str], _Kept]] = {}  # by GPU and shape
         self._unsettled: set[Kernel] = set()  # those of which a later call may be the better one to tune
 
@@ -77,11 +77,12 @@ class Recorder:
         shape, key = built.shape(binding), (built, binding.gpu.name)
         if key not in self._shapes:
             own = tables.entries_for(built.folder, built.name, binding.gpu)[0][1]
-            self._shapes[key] = [entry.shape for _, entry in own if entry.staleness(built.digests) is None]
-        is_covered = any(shape.options == each.options and shape.distance(each) <= _NEAR for each in self._shapes[key])
-        if is_covered or 0 in shape.sizes.values():
+            fresh = (entry for _, entry in own if entry.staleness(built.digests) is None)
+            self._shapes[key] = [(entry.shape, _NEAR if entry.extends else 0) for entry in fresh]
+        covering = (shape.options == each.options and shape.distance(each) <= near for each, near in self._shapes[key])
+        if any(covering) or 0 in shape.sizes.values():
             return
-        self._shapes[key].append(shape)
+        self._shapes[key].append((shape, _NEAR))
         try:
             spec, job = _job_of(built, str(shape))
             kept = _Kept(spec, replace(job, observed=_observed(spec, binding, arguments)), binding.device)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import kdsl
+from kdsl.runtime import tables
 from kdsl.runtime.layout import Layout
 from kdsl.semantics import load_text
 from kdsl.tuning import traffic
@@ -16,7 +17,7 @@ from kdsl.tuning.contents import contents_to_keep
 from kdsl.tuning.executor import CheckedExecutor
 from kdsl.tuning.lengths import length_tensors
 from kdsl.tuning.traffic import recording
-from tests.building import build_text, stock
+from tests.building import build_text, stock, table_entry
 
 BUMP = """
 kernel bump(inout x: f32[N], by: f32 = 1):
@@ -244,3 +245,15 @@ def test_the_tuning_process_gets_the_jobs_and_its_failure_is_raised(build, monke
     with pytest.raises(RuntimeError, match="could not tune every shape"):
         traffic._tune_elsewhere([job for job, _ in recorder.jobs], 1)
     assert "none of the GPUs could be reached" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("extends", "recorded"), [(True, 0), (False, 1)])
+def test_a_shape_is_left_only_to_an_entry_that_serves_it(tmp_path, extends, recorded):
+    package = build_text(BUMP, tmp_path)
+    trial = package.trial("bump", {"x": torch.zeros(1000)})
+    entry = replace(table_entry(trial.built, trial.binding), extends=extends)
+    tables.add_entry(tmp_path, trial.binding.gpu, "bump", entry)
+    with recording() as recorder:
+        for length in (1000, 1100):
+            package.module.bump(torch.zeros(length))
+    assert len(recorder.jobs) == recorded
