@@ -29,7 +29,7 @@ _LLAMA = {
     "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072,
     "tie_word_embeddings": True, "pad_token_id": 0, "eos_token_id": None,
 }  # fmt: skip
-_WARM_UP, _PROMPTS, _NEW_TOKENS = 37, (211, 503, 1100), 100
+_WARM_UP, _PROMPTS, _NEW_TOKENS = 37, (211, 503, 1100), 60
 
 
 @dataclass(frozen=True)
@@ -111,10 +111,11 @@ def _generate_rows() -> Iterator[dict[str, str]]:
         prompt = torch.randint(1, config.vocab_size, (1, length), device="cuda")
         model.generate(prompt, max_new_tokens=_NEW_TOKENS, do_sample=False).cpu()
 
-    for length in (_WARM_UP, *_PROMPTS):
+    runs = [(_WARM_UP, ", the warm-up"), *((length, "") for length in _PROMPTS), (_PROMPTS[0], ", again")]
+    for length, remark in runs:
         taken = {name: _seconds(generate, model, length) for name, model in models.items()}
         yield {
-            f"Seconds for {_NEW_TOKENS} tokens": f"A prompt of {length}" + ", the warm-up" * (length == _WARM_UP),
+            f"Seconds for {_NEW_TOKENS} tokens": f"A prompt of {length}{remark}",
             **{name: f"{seconds:.2f}" for name, seconds in taken.items()},
             "Speed": f"{taken['Unpatched'] / taken['Patched']:.2f}",
         }
