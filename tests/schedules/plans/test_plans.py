@@ -151,7 +151,7 @@ def test_an_empty_inner_sum_is_not_multiplied_by_nan(build):
 
 def test_a_norm_and_a_gemm_are_batch_invariant(build):
     normed = build(SPECS["normed"]).module.normed
-    x, g, w = (torch.randn(shape, dtype=torch.float16) for shape in ((70, 1500), (1500,), (20, 1500)))
+    x, g, w = (torch.randn(shape, dtype=torch.float16) for shape in ((70, 1500), (1500,), (32, 1500)))
     with kdsl.batch_invariant():
         assert kdsl.which(normed, x, g, w).config == kdsl.which(normed, x[:1], g, w).config
         assert torch.equal(normed(x, g, w)[:1], normed(x[:1], g, w))
