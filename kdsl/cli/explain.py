@@ -133,6 +133,9 @@ def _variant(variant: Variant) -> Iterator[str]:
 
 def _launch(launch: Launch) -> Iterator[str]:
     fusion = launch.fusion
+    if fusion.purpose == "align":
+        yield f"launch to copy {fusion.loads[0].tensor.name}, if operands is aligned and its rows are not"
+        return
     if launch.body is not None:
         yield from launch.body.describe()
         return

@@ -157,7 +157,8 @@ class _Finder:
             bound = bound.union(node.indices) if isinstance(node, Reduce) else bound
             return [] if is_leaf(place) else [(child, bound) for child in node.children]
 
-        return list(dict.fromkeys(place[0] for place in descend([(self._value, frozenset())], below) if is_leaf(place)))
+        top: _Place = self._value, frozenset()
+        return list(dict.fromkeys(place[0] for place in descend([top], below) if is_leaf(place)))
 
     def _is_redundant(self, subscript: Expr, found: list[Expr]) -> bool:
         """Sharing an index with another coordinate makes the tensor larger. Only a reducer's work can pay for that."""
