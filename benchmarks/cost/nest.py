@@ -2,7 +2,6 @@
 
 import functools
 import random
-from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks.cost.fit import Shape
@@ -24,25 +23,27 @@ def _stock(kernel: str, size: str, widths: tuple[int, ...], rows: tuple[int, ...
 
 
 SUBJECTS = [
-    *_stock("layer_norm", "N", (768, 5120), (8, 400, 3000, 20000)),
+    *_stock("layer_norm", "N", (768, 5120), (8, 400, 20000)),
+    *_stock("rms_norm", "N", (197, 7168, 50257), (16, 300, 1024)),
     *_stock("softmax", "N", (197,), (2364, 100000)),
-    *_stock("softmax", "N", (32000, 50257), (4, 100, 1024)),
-    *_stock("act_and_mul", "N", (2880,), (8, 400, 3000, 10000)),
+    *_stock("softmax", "N", (16384, 32000, 50257, 128256), (4, 100, 512, 1024)),
+    *_stock("act_and_mul", "N", (197, 2880), (8, 400, 3000, 10000)),
     *(Subject(each.name, spec=_SPEC) for each in program_of((ROOT / _SPEC,)).kernels),
     *_stock("rms_norm_backward", "N", (1024, 5120), (64, 1000, 10000)),
-    *_stock("cross_entropy", "V", (50257, 151936), (4, 100, 1024)),
+    *_stock("layer_norm_backward", "N", (768,), (1000, 20000)),
+    *_stock("cross_entropy", "V", (32000, 50257, 151936), (4, 100, 1024)),
     *_stock("group_quant", "N", (2048,), (8, 400, 10000)),
 ]
 
 
-def _extra(subject: Subject) -> Iterator[Config]:
+def _extra(subject: Subject) -> list[Config]:
     """The same for all row counts of one width, so that they share their binaries."""
-    alike = (
-        each
-        for each in SUBJECTS
-        if replace(each, values={**each.values, "M": 0}) == replace(subject, values={**subject.values, "M": 0})
-    )
-    yield from _plausible(max(SUBJECTS.index(each) for each in alike))
+    places = (place for place, each in enumerate(SUBJECTS) if _without_rows(each) == _without_rows(subject))
+    return _plausible(max(places))
+
+
+def _without_rows(subject: Subject) -> Subject:
+    return replace(subject, values={name: value for name, value in subject.values.items() if name != "M"})
 
 
 @functools.cache

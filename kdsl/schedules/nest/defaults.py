@@ -2,14 +2,16 @@
 
 from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.schedules.nest import extents
+from kdsl.schedules.nest.alignment import lanes_along
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
 from kdsl.schedules.nest.loops import rereads
 from kdsl.schedules.nest.taps import is_short, taps_of
+from kdsl.schedules.nest.threads import gemv_vectors
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import Fusion, Launch, Tiling
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index, Load
 from kdsl.semantics.formula import Formula, cdiv, config, divides, fit, gpu, largest, maximum, minimum, where
 
 # In elements.
@@ -102,10 +104,16 @@ def _is_shared(index: Index, by: Index, fusion: Fusion) -> bool:
 
 def _has_many_loads(fusion: Fusion) -> bool:
     """Whether the loads that a tile's rows share may cost more than their own, as in a gather or a matmul."""
-    rows = set(grid_rows(fusion))
-    shared = [load for load in fusion.loads if load.reach and not rows <= load.reach]
-    is_gathered = any(each.axes and not isinstance(each, Index) for load in shared for each in load.subscripts[-1:])
-    return bool(shared) and (is_gathered or bool(taps_of(fusion)) or any(len(load.subscripts) > 1 for load in shared))
+    shared = _shared_loads(fusion)
+    return _gathers(shared) or any(taps_of(fusion) or len(load.subscripts) > 1 for load in shared)
+
+
+def _shared_loads(fusion: Fusion) -> list[Load]:
+    return [load for load in fusion.loads if load.reach and not load.reach.issuperset(grid_rows(fusion))]
+
+
+def _gathers(loads: list[Load]) -> bool:
+    return any(last.axes and not isinstance(last, Index) for load in loads for last in load.subscripts[-1:])
 
 
 def _rows_that_share_a_load(fusion: Fusion) -> list[Index]:
@@ -121,8 +129,11 @@ def warp_counts(launch: Launch) -> tuple[Formula, ...]:
     usual = fit(16, maximum(ELEMENTS // 512, minimum(ELEMENTS // 128, 4)))
     if taps_of(launch.fusion):  # an unrolled loop has the loads of all its steps in registers
         return usual, fit(16, ELEMENTS // 256)
-    if not launch.fusion.reducers and not _has_many_loads(launch.fusion):
+    is_dense = all(lanes_along(each.subscripts[-1], launch) for each in largest_loads(launch.fusion) if each.subscripts)
+    if not is_dense or not (launch.fusion.reducers or _gathers(_shared_loads(launch.fusion))):
         return (usual,)
+    if not launch.fusion.has_loops and any(gemv_vectors(launch)):
+        return usual, fit(32, ELEMENTS // 2048)
     long = fit(32, ELEMENTS // 512 if launch.fusion.has_loops else ELEMENTS // 2048)
     return usual, fit(32, ELEMENTS // 1024), where(ELEMENTS >= _EASY_ROW, long, usual)
 

@@ -11,9 +11,9 @@ from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped
 from kdsl.schedules.nest import traffic
 from kdsl.schedules.nest.extents import largest_loads, longest_to_typical, loop_steps
 from kdsl.schedules.nest.levels import Level, levels_of
-from kdsl.schedules.nest.taps import taps_of, unrolled_steps
+from kdsl.schedules.nest.taps import unrolled_steps
 from kdsl.schedules.nest.threads import Threads
-from kdsl.schedules.nest.traffic import if_present, vector_length
+from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Reduce, Tensor
@@ -35,7 +35,7 @@ class _Model:
 
     def __init__(self, launch: Launch, read_before: Collection[Tensor]) -> None:
         self.launch, self.fusion, self.read_before = launch, launch.fusion, read_before
-        self.levels, self.threads, self.taps = levels_of(launch.fusion), Threads(launch), taps_of(launch.fusion)
+        self.levels, self.threads = levels_of(launch.fusion), Threads(launch)
         self.uses = when_used(launch.fusion.equations, lambda node: instructions(node) > 1, longest=0)
         self.programs = build.product(map(launch.tile_count, launch.fusion.grid))
         self.per_sm = cdiv(self.programs, gpu.sms)
@@ -83,7 +83,7 @@ class _Model:
 
         def loaded(load: Load) -> Formula:
             packed = type_bytes(load.tensor.element) / 4
-            each = where(vector_length(load, self.launch) > 1, packed, fitted.nest_scalar_registers)
+            each = where(self.threads.vector_of(load) > 1, packed, fitted.nest_scalar_registers)
             return if_present(load.tensor, each * self.threads.share(load.reach))
 
         def live(level: Level) -> Formula:
@@ -184,7 +184,7 @@ class _Model:
 
     def access_instructions(self, access: Load) -> Formula:
         """A tile whose vectors are not those of the largest goes through shared memory, to change its layout."""
-        share, vector = self.threads.share(access.reach), vector_length(access, self.launch)
+        share, vector = self.threads.share(access.reach), self.threads.vector_of(access)
         count = fitted.nest_access * cdiv(share, vector)
         if self.launch.peeling and access in self.launch.peeling.accesses:
             count += where(self.launch.peeling.vector > 1, fitted.nest_peeled * share, 0)
@@ -201,7 +201,7 @@ class _Model:
         return self.threads.share(reducer.reach) * each
 
     def sharing(self, access: Load, level: Level) -> Formula:
-        """In an unrolled loop, a window that is another's shifted by a step adds only one load to those of all steps."""
+        """In an unrolled loop, a window that is a step behind another adds one load to those of all the steps."""
         is_shared = level.loops and access in level.loads and traffic.is_shifted(access, self.fusion)
         return unrolled_steps(level.loops[-1], self.launch) or ONE if is_shared else ONE
 

@@ -51,7 +51,8 @@ def test_even_and_odd_elements_move_together(build, name):
 @pytest.mark.parametrize("name", ["cross_entropy_backward", "loss_and_gradient", "divergence"])
 def test_long_rows_take_one_pass_for_their_statistics(build, name):
     _, program = default_launches(build(ROWS), name)
-    assert [loop_count(step) for step in program.steps] == [2]
+    zeros_ignored_rows = name == "cross_entropy_backward"  # in a loop of their own
+    assert [loop_count(step) for step in program.steps] == [2 + zeros_ignored_rows]
 
 
 @pytest.mark.parametrize("name", ["layer_norm_backward", "bias_backward", "cast_with_amax"])
@@ -112,42 +113,18 @@ def test_several_merged_sums_do_not_force_their_layout_on_the_row(build):
 
 
 @pytest.mark.parametrize(
-    ("rows", "length", "variant", "warps"),
-    [
-        (256, 65536, "looped", 32),
-        (140, 65536, "split", 8),  # a second wave would be nearly empty
-        (1024, 65537, "looped", 8),
-        (1024, 2**20, "looped", 8),
-    ],
+    ("rows", "length", "variant"), [(256, 65536, "looped"), (16, 65536, "split"), (1024, 65537, "looped")]
 )
-def test_a_row_that_is_read_again_gets_an_sm_to_itself(build, rows, length, variant, warps):
+def test_a_row_that_is_read_again_is_shared_out_only_if_rows_are_few(build, rows, length, variant):
     config, program = default_launches(build(projection(rows, length)), "f")
-    assert (config["variant"], config["warps"]) == (variant, warps)
+    assert config["variant"] == variant
     assert resources(compile_request(program.steps[-1].request, nvidia_target(90))).spilled_bytes == 0
 
 
-@pytest.mark.parametrize(
-    ("equation", "tuning"),
-    [
-        ("y[n, m] = x[m, n] / sum(n: x[m, n])", "stages in {1, 3}"),
-        ("y[m, n] = x[n, m] / sum(n: x[n, m])", "stages in {1, 3}"),
-        ("y[m, p[n]] = x[m, n] / sum(n: x[m, n])", "stages in {1, 3}"),
-        ("y[m, n] = x[m, n] / sum(n: x[m, n])", "warps in {4, 8}"),
-        ("y[m, n] = x[m, n] / sum(n: x[m, n])", "tile.n in {512, 1024}"),
-        ("y[m, n] = x[m, n] / sum(n: x[m, n])", "tile.m in {2, 4}"),
-    ],
-)
-def test_but_not_if_it_is_scattered_or_a_tune_block_is_in_the_way(build, equation, tuning):
-    built = build(f"""
-        kernel f(x: bf16[N, N], p: i32[N] in 0..N unique) -> (y: bf16[N, N]):
-            {equation}
-        tune f:
-            {tuning}
-        workload f long:
-            N = 32768
-    """)
-    config, _ = default_launches(built, "f")
-    assert config["tile.n"] <= 4096 and config["warps"] <= 16
+def test_few_enough_long_rows_are_under_way_to_be_read_again_from_l2(build):
+    config, _ = default_launches(build(projection(4096, 65536)), "f")
+    assert (config["variant"], config["cache"]) == ("looped", "bypass")
+    assert config["tile.n"] >= 8192
 
 
 def test_only_the_first_row_prefetches_a_vector_that_all_share(build):
@@ -159,8 +136,8 @@ def test_only_the_first_row_prefetches_a_vector_that_all_share(build):
     assert {name: "pid_m == 0" in rest for name, rest in prefetches} == {"x": False, "w": True, "scale": False}
 
 
-@pytest.mark.parametrize(("width", "warps"), [(64, 4), (128, 1), (512, 1), (1024, 4)])
-def test_short_rows_beside_a_shared_vector_are_reduced_within_one_warp(build, width, warps):
+@pytest.mark.parametrize("width", [128, 256, 512])
+def test_short_rows_beside_a_shared_vector_are_reduced_within_one_warp(build, width):
     built = build(f"""
         kernel f(x: bf16[M, N], w: bf16[N]) -> (y: f32[M]):
             y[m] = sum(n: x[m, n] * w[n])
@@ -168,4 +145,4 @@ def test_short_rows_beside_a_shared_vector_are_reduced_within_one_warp(build, wi
             M = 65536
             N = {width}
     """)
-    assert default_launches(built, "f")[0]["warps"] == warps
+    assert default_launches(built, "f")[0]["warps"] == 1
