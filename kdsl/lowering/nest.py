@@ -146,12 +146,13 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
     accumulators = outer | own
     carries = dict.fromkeys(variable for each in _updated(loop.body) for variable in accumulators[each].carries)
     stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
-    options, is_whole = {"num_stages": stages}, FALSE
+    unroll, is_whole = None, FALSE
     if (steps := unrolled_steps(index, launch)) is not None:
-        unroll = options["loop_unroll_factor"] = constant(f"UNROLL_{index.name.upper()}", steps)
+        unroll = constant(f"UNROLL_{index.name.upper()}", steps)
         is_whole = unroll > 1
         bounds = bounds[0], ops.choose(is_whole, bounds[0] + unroll, bounds[1]), bounds[2]
-    with scope.builder.loop(f"{index.name}_start", *bounds, carries=carries, **options) as start:
+    name = f"{index.name}_start"
+    with scope.builder.loop(name, *bounds, carries=carries, num_stages=stages, loop_unroll_factor=unroll) as start:
         inner = scope.inner()
         inner.reread = scope.reread - {index} if is_last_pass else scope.reread | {index}
         tiles.bind_tile(inner, index, start, hi, lo if _is_tile(scope, index.lo) else None, is_whole)

@@ -13,6 +13,7 @@ from kdsl.runtime.formula import Values, evaluate
 from kdsl.runtime.internals.compiler import Pointer, Request, multiplies_matrices
 from kdsl.runtime.internals.descriptors import Box
 from kdsl.runtime.internals.gpu import Device
+from kdsl.runtime.invariance import invariance_requests
 from kdsl.runtime.layout import Layout, contiguous_strides, span_of
 
 # Short of 2 ** 31 by more than a loop's last step can overshoot.
@@ -40,6 +41,7 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
     if (reason := missing_type(binding)) is not None:
         raise TypeError(reason)
     values = with_knobs(variant, config, known)
+    values["invariance.is_requested"] = bool(invariance_requests)
     scratch = {each: _scratch_geometry(each, values) for each in variant.scratch if exists(each, values)}
     wide = _is_wide(signature, binding, list(scratch.values()), values)
     values["call.int"] = "i64" if wide else "i32"

@@ -30,6 +30,7 @@ def _with_batch_sizes(variant: Variant, kernel: Kernel) -> Variant:
     last = set(walk(*(each.shape[-1] for each in floats if len(each.shape) > 1)))
     sizes, widths = [size for size in map(Size, kernel.sizes) if size not in groups], _whole_rows(variant, kernel)
     terms = {INVARIANCE.batch: build.total(size for size in sizes if size not in last)}  # only to name them
+    terms[INVARIANCE.is_requested] = FALSE  # the runtime sets it for the launches of a call
     if columns := [size for size in sizes if size in last and size not in widths]:
         terms[INVARIANCE.columns] = build.total(columns)
     if any(equation.accumulates for launch in variant.launches for equation in launch.fusion.equations):

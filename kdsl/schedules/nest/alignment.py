@@ -35,7 +35,7 @@ def row_accesses(launch: Launch) -> dict[Load, Index]:
     if launch.fusion.is_merge:
         return {}
     found = {each: lanes_along(each.subscripts[-1], launch) for each in launch.fusion.accesses if each.subscripts}
-    return {access: index for access, index in found.items() if index in launch.tiling.contiguous and index}
+    return {access: index for access, index in found.items() if index is not None and index in launch.tiling.contiguous}
 
 
 def row_bounds(indices: Iterable[Index]) -> list[Expr]:

@@ -5,6 +5,7 @@ Their tiles start at the boundary before the row. Whole vectors then move at onc
 
 import itertools
 
+from kdsl.schedules.invariance import INVARIANCE
 from kdsl.schedules.nest import alignment
 from kdsl.schedules.plan import Launch, Peeling
 from kdsl.schedules.tma import fact, stride_of
@@ -59,4 +60,6 @@ def _vector(accesses: tuple[Load, ...], index: Index, launch: Launch) -> Formula
     tile, is_odd = launch.tiles[index], alignment.common_multiple((index.hi, *leading)) < vector
     fits = (index.hi + vector - 1 <= tile) if index in launch.fusion.held else index.hi > 0
     suits = alignment.when_present(first.tensor) & is_odd & (tile >= _SHORTEST_TILE) & fits
+    if launch.fusion.reducers:  # a row's shift, and so the order of its sums, depends on its place in the batch
+        suits &= equal(INVARIANCE.is_requested, 0)
     return where(suits & build.all_of(map(keeps_step, accesses)), vector, 1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import kdsl
 from kdsl import reference
 from kdsl.runtime import configs
 from kdsl.tuning.checking import fault_of
@@ -50,6 +51,14 @@ def test_rows_are_not_peeled_if_the_tensors_miss_the_boundary_by_different_amoun
     x = torch.randn(3 * stride + 1, dtype=torch.float16, device=device).as_strided((3, 521), (stride, 1), start)
     (launch,) = check(build(LAYOUTS), "softmax", {"x": x}, device, "row")
     assert launch["PEEL"] == 1
+
+
+def test_under_batch_invariance_a_rows_sums_do_not_depend_on_its_shift(build, device):
+    kernel = build("kernel f(x: f32[M, N]) -> (y: f32[M]):\n    y[m] = sum(n: x[m, n])").module.f
+    x = torch.randn(1, 1001, generator=torch.Generator().manual_seed(1)).repeat(4, 1).to(device)
+    assert len(kernel(x).unique()) > 1
+    with kdsl.batch_invariant():
+        assert kernel(x).tolist() == kernel(x[:1]).tolist() * 4
 
 
 def test_the_end_of_a_vector_is_peeled(build, device):
