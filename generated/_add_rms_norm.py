@@ -282,4 +282,4 @@ def add_rms_norm_looped(
         kl.store_row(x_ptrs, x_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="4988e73ced37")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="8dba90312f7b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
-    digest="4988e73ced37",
+    digest="8dba90312f7b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="0697f6d7dc23",
+            digest="83e64658a842",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -68,10 +68,10 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 2730 else 1"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                        " (16 // bytes_of(T)) else 1) > 1 else 3 if launch.elements <= 2730 else 1"
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -81,11 +81,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                        " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                        " (16 // bytes_of(T)) else 1) - 1), tile.n), split.n) > 2)"
+                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -128,9 +129,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part5",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                        " (16 // bytes_of(T)) else 1"
                     ),
                 ),
                 ("estimate.part6", "cdiv(cdiv(N + (estimate.part5 - 1), tile.n), split.n)"),
@@ -473,6 +475,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_dispatch", "1.28"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -508,8 +511,9 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
                             " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
                             " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and N > 0 and N % 2 == 1"
                             " else gcd(16, N, folded2.x, folded2.residual)"
@@ -519,34 +523,38 @@ DESCRIPTION = runtime.Description(
                         "cdiv(tile.n, 16)",
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
                             " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
                             " 1), tile.n) == split.n"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1"
                         ),
                         "config.stages",
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.residual)"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
                             " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -558,8 +566,8 @@ DESCRIPTION = runtime.Description(
                     programs=(
                         "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
                         " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                        " and aligned.residual > 0 and folded2.residual >= 0"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
                         " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
                         " tile.n)"
                     ),
@@ -570,8 +578,9 @@ DESCRIPTION = runtime.Description(
                     values=(
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
                             " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
                             " 1), tile.n)"
                         ),
@@ -582,15 +591,17 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1"
                         ),
                         "tile.n",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
                             " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
                             " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
@@ -602,19 +613,22 @@ DESCRIPTION = runtime.Description(
                         "cdiv(tile.n, 16)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
+                            " and stride1.w == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.residual)"
                             " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -626,7 +640,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="3d1a8ea70ab3",
+            digest="441c0ee40082",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -710,8 +724,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                        " and aligned.residual > 0 and folded2.residual >= 0"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
                         " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
@@ -883,6 +897,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -911,19 +926,21 @@ DESCRIPTION = runtime.Description(
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1"
                         ),
                         "next_power_of_2(N)",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
+                            " and stride1.w == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.residual)"
                             " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         (
@@ -931,41 +948,44 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(N) >= 1024 and divides(64, N)"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
-                            " 1 == 0 else next_power_of_2(N), N)"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N), N)"
                         ),
                         (
                             "cdiv(N, cdiv(next_power_of_2(N), 8)) * cdiv(next_power_of_2(N), 8)"
                             " if next_power_of_2(N) >= 1024 and divides(64, N)"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
-                            " 1 == 0 else next_power_of_2(N)"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
+                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
+                            " and stride1.w == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.residual)"
                             " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -977,7 +997,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ef29b1ebd03d",
+            digest="a3aed1d49b85",
             preferred="N > 8192",
             knobs=(
                 runtime.Knob(
@@ -1015,10 +1035,10 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 4096 else 1"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                        " (16 // bytes_of(T)) else 1) > 1 else 3 if launch.elements <= 4096 else 1"
                     ),
                 ),
                 runtime.Knob(
@@ -1032,11 +1052,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                        " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                        " (16 // bytes_of(T)) else 1) - 1), tile.n) > 2)"
+                        " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
@@ -1059,9 +1080,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part1",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                        " (16 // bytes_of(T)) else 1"
                     ),
                 ),
                 (
@@ -1284,6 +1306,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -1313,8 +1336,9 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
+                            " and aligned.residual > 0 and folded2.residual >= 0"
                             " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
                             " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
@@ -1324,27 +1348,31 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1"
                         ),
                         "config.stages",
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
+                            " and stride1.w == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.residual)"
                             " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         "dtype(T)",

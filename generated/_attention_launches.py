@@ -1074,6 +1074,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "I"),
             ),
             legal=(
@@ -2131,6 +2132,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "2.06"),
                 ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "I"),
             ),
             legal=(
@@ -2947,6 +2949,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "I + E"),
             ),
             legal=(

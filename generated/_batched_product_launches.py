@@ -585,6 +585,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_tile_cycles", "2450.0"),
                 ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "B + M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -1146,6 +1147,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_sector_cycles", "0.527"),
                 ("fitted.gemm_memory", "1.16"),
                 ("invariance.batch", "B + M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -1671,6 +1673,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(

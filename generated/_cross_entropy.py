@@ -237,4 +237,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="31207bcd05e0")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="933a325c4cbc")

@@ -298,4 +298,4 @@ def cross_entropy_backward_looped(
         kl.store_row(dlogits_ptrs, dlogits_out, m_mask, v_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="efe566f2d188")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="8c6f97984027")

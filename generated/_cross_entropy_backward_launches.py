@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="efe566f2d188",
+    digest="8c6f97984027",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="f19438931168",
+            digest="37287218e59f",
             preferred="M < 4 * gpu.sms and V > 8192",
             knobs=(
                 runtime.Knob(
@@ -69,8 +69,9 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) > 1 else 3 if launch.elements <= 2730 else 1"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 3"
+                        " if launch.elements <= 2730 else 1"
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -80,8 +81,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * split.v * tile.m * tile.v > 16384 * gpu.sms"
                         " or cdiv(cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
                         " and cdiv(M, tile.m) * split.v * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
@@ -126,7 +127,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
                 ("estimate.part5", "tiles(M, tile.m) * tiles(split.v, 1)"),
-                ("estimate.part6", "gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"),
+                (
+                    "estimate.part6",
+                    (
+                        "gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                        " and invariance.is_requested == 0"
+                    ),
+                ),
                 ("estimate.part7", "stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"),
                 ("estimate.part8", "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1"),
                 ("estimate.part9", "cdiv(cdiv(V + (estimate.part8 - 1), tile.v), split.v)"),
@@ -465,6 +472,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_dispatch", "1.28"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -501,41 +509,44 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
+                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "tile.v",
                         "cdiv(tile.v, 16)",
                         (
                             "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1), tile.v) == split.v"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v) == split.v"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1"
                         ),
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and (divides(8, V) or (16 // bytes_of(T)"
                             " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 > 0)"
-                            " else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 > 0) else 1"
                         ),
                         "config.stages",
                         "divides(tile.v, V)",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1)"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
+                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -545,10 +556,10 @@ DESCRIPTION = runtime.Description(
                     programs=(
                         "tiles(M, tile.m) * tiles(V + ((16 // bytes_of(T)"
                         " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                        " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                        " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1) -"
-                        " 1), tile.v)"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                        " (16 // bytes_of(T)) else 1) - 1), tile.v)"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -557,10 +568,11 @@ DESCRIPTION = runtime.Description(
                     values=(
                         (
                             "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1), tile.v)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) - 1), tile.v)"
                         ),
                         "V",
                         "M",
@@ -569,8 +581,9 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
                             " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
                         ),
                         "tile.v",
@@ -578,28 +591,29 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
-                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
                             " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         "divides(tile.v, V)",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
                             " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0"
@@ -610,17 +624,18 @@ DESCRIPTION = runtime.Description(
                         "'evict_first' if config.cache == 'bypass' else ''",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
                             " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
@@ -635,7 +650,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="0516047ba3b3",
+            digest="2b6d6e415ce4",
             preferred="next_power_of_2(V) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -702,9 +717,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                         " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                        " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                        " (16 // bytes_of(T)) else 1"
                     ),
                 ),
                 (
@@ -862,6 +878,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -890,19 +907,21 @@ DESCRIPTION = runtime.Description(
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1"
                         ),
                         "next_power_of_2(V)",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
+                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
                             " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         (
@@ -910,63 +929,67 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(V) >= 1024 and divides(64, V)"
                             " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(V), V)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V), V)"
                         ),
                         (
                             "cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
                             " if next_power_of_2(V) >= 1024 and divides(64, V)"
                             " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(V)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)"
                         ),
                         "config.overlap",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and next_power_of_2(V) >= 512"
-                            " and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V) and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16 else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16"
+                            " else 1"
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and next_power_of_2(V) >= 512"
-                            " and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V) and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
+                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
                             " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -976,7 +999,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="6b9798aecf58",
+            digest="31c59ed18a58",
             preferred="V > 8192",
             knobs=(
                 runtime.Knob(
@@ -1014,10 +1037,11 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                        " (16 // bytes_of(T)) else 1) > 1 else 3 if launch.elements <= 8192 else 1"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1) >"
+                        " 1 else 3 if launch.elements <= 8192 else 1"
                     ),
                 ),
                 runtime.Knob(
@@ -1031,12 +1055,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * tile.m * tile.v > 16384 * gpu.sms"
                         " or cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                        " (16 // bytes_of(T)) else 1) - 1), tile.v) > 2)"
-                        " and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1) -"
+                        " 1), tile.v) > 2) and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -1066,8 +1090,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3",
                     (
                         "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                        " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 and folded2.dlogits >= 0"
                         " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
                     ),
                 ),
@@ -1257,6 +1282,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -1286,18 +1312,19 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
-                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
                             " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
                             " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
                         ),
                         "tile.v",
@@ -1305,17 +1332,18 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.v, V)",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
                             " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0"
@@ -1328,24 +1356,25 @@ DESCRIPTION = runtime.Description(
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and (divides(8, V) or (16 // bytes_of(T)"
                             " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) - 1 > 0) else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
+                            " (16 // bytes_of(T)) else 1) - 1 > 0) else 1"
                         ),
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
+                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
+                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
+                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
                             " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
                             " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"

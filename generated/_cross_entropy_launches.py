@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="31207bcd05e0",
+    digest="933a325c4cbc",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="df9eeea19fd5",
+            digest="7ced5927c8ed",
             preferred="M < 4 * gpu.sms and V > 8192",
             knobs=(
                 runtime.Knob(
@@ -77,8 +77,9 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) > 1 else 3 if launch.elements <= 8192 else 1"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 3"
+                        " if launch.elements <= 8192 else 1"
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -88,8 +89,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * split.v * tile.m * tile.v > 16384 * gpu.sms"
                         " or cdiv(cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
                         " and cdiv(M, tile.m) * split.v * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
@@ -139,7 +140,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3",
                     (
                         "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 else 1"
                     ),
                 ),
                 ("estimate.part4", "cdiv(cdiv(V + (estimate.part3 - 1), tile.v), split.v)"),
@@ -450,6 +452,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.v)) <= 65536",
@@ -486,41 +489,44 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
+                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "tile.v",
                         "cdiv(tile.v, 16)",
                         (
                             "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1), tile.v) == split.v"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v) == split.v"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1"
                         ),
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and (divides(8, V) or (16 // bytes_of(T)"
                             " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 > 0)"
-                            " else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 > 0) else 1"
                         ),
                         "config.stages",
                         "divides(tile.v, V)",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1)"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
+                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -554,7 +560,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="3fdbdff95567",
+            digest="bfb608ef0792",
             preferred="next_power_of_2(V) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -622,7 +628,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                         " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                        " and folded2.logits >= 0 else 1"
                     ),
                 ),
                 (
@@ -771,6 +778,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -800,45 +808,48 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1"
-                            " else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
                             " if next_power_of_2(V) >= 1024 and divides(64, V)"
                             " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 == 0"
-                            " else next_power_of_2(V), V)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V), V)"
                         ),
                         (
                             "cdiv(V, cdiv(next_power_of_2(V), 8)) * cdiv(next_power_of_2(V), 8)"
                             " if next_power_of_2(V) >= 1024 and divides(64, V)"
                             " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 == 0"
-                            " else next_power_of_2(V)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1"
                         ),
                         "config.overlap",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1)"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
                             " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1"
-                            " else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
+                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -851,7 +862,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="35d1988ecc7c",
+            digest="172633cba2ee",
             preferred="V > 8192",
             knobs=(
                 runtime.Knob(
@@ -887,8 +898,9 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) > 1 else 3 if launch.elements <= 8192 else 1"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 3"
+                        " if launch.elements <= 8192 else 1"
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -898,8 +910,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * tile.m * tile.v > 16384 * gpu.sms"
                         " or cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) - 1), tile.v) > 2)"
+                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v) > 2)"
                         " and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
                         " else 'none'"
                     ),
@@ -924,7 +936,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part1",
                     (
                         "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                        " and aligned.logits > 0 and folded2.logits >= 0 else 1"
                     ),
                 ),
                 ("estimate.part2", "cdiv(V + (estimate.part1 - 1), tile.v)"),
@@ -1084,6 +1097,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -1114,35 +1128,38 @@ DESCRIPTION = runtime.Description(
                         "'evict_first' if config.cache == 'bypass' else ''",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
+                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and (divides(8, V) or (16 // bytes_of(T)"
                             " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1 > 0)"
-                            " else 1"
+                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                            " and folded2.logits >= 0 else 1) - 1 > 0) else 1"
                         ),
                         "tile.v",
                         (
                             "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1"
                         ),
                         "config.stages",
                         "divides(tile.v, V)",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1)"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1)"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
+                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
+                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),

@@ -504,6 +504,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_tile_cycles", "2450.0"),
                 ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "M + E + P"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -1000,6 +1001,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M + E + P"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(

@@ -534,6 +534,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_tile_cycles", "2450.0"),
                 ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(

@@ -1121,6 +1121,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "G + R + P + S + B + W"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -2102,6 +2103,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "G + R + P + S + B + W"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N + E"),
             ),
             legal=(

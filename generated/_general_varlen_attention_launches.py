@@ -1019,6 +1019,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "G + R + L + B"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -1948,6 +1949,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "2.06"),
                 ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "G + R + L + B"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -2727,6 +2729,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "G + R + L + B"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N + E"),
             ),
             legal=(

@@ -556,6 +556,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_dispatch", "1.28"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -924,6 +925,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -1248,6 +1250,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(

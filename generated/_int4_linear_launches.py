@@ -446,6 +446,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_tile_cycles", "2450.0"),
                 ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -1393,6 +1394,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.0348"),
                 ("invariance.outgrows_plan", "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -2111,6 +2113,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_memory", "1.16"),
                 ("invariance.outgrows_plan", "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(

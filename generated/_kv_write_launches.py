@@ -367,6 +367,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + P + S"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "D + E"),
             ),
             legal=(
@@ -867,6 +868,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + P + S"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "D + E"),
             ),
             legal=(
@@ -1292,6 +1294,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + P + S"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -1660,6 +1663,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + P + S"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "D + E"),
             ),
             legal=(

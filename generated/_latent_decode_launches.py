@@ -616,6 +616,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + H + P + S + W"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "tile.h * max(stream.width, tile.j) <= 65536",
@@ -1064,6 +1065,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "2.06"),
                 ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "B + H + P + S + W"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -1526,6 +1528,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + H + P + S + W"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -307,4 +307,4 @@ def layer_norm_looped(
         kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="5daba8e2d4e7")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="d9940471621a")

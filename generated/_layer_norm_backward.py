@@ -772,4 +772,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="78806188d979")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="b1d746e4fd93")

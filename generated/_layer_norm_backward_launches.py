@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="78806188d979",
+    digest="b1d746e4fd93",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -489,6 +489,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -577,7 +578,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="c2e1c4d40bc4",
+            digest="5351fb32c848",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -630,8 +631,8 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                         " else 3 if launch.elements <= 1170 else 1"
                     ),
@@ -643,11 +644,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                        " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                        " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " else 1) - 1), tile.n), split.n) > 2)"
+                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -749,8 +751,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part11",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and estimate.part7 and folded2.x >= 0 and estimate.part8 and folded2.dy >= 0"
-                        " and estimate.part9 == estimate.part10 else 1"
+                        " and N > 0 and invariance.is_requested == 0 and estimate.part7 and folded2.x >= 0"
+                        " and estimate.part8 and folded2.dy >= 0 and estimate.part9 == estimate.part10 else 1"
                     ),
                 ),
                 ("estimate.part12", "cdiv(cdiv(N + (estimate.part11 - 1), tile.n), split.n)"),
@@ -1096,7 +1098,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part83", "float(min(M * split.n, split.n * M) * 4)"),
                 ("estimate.part84", "estimate.part83 * max(1.0 - estimate.part4 / max(estimate.part83, 1.0), 0.0)"),
-                ("estimate.part85", "gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
+                (
+                    "estimate.part85",
+                    (
+                        "gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                        " and invariance.is_requested == 0"
+                    ),
+                ),
                 (
                     "estimate.part86",
                     (
@@ -1830,6 +1838,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -1872,47 +1881,47 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
-                            " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                            " and (not given.w or stride1.w == 1) and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
                         "given.w",
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n) == split.n"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1), tile.n) == split.n"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                         ),
                         "config.stages",
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
-                            " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                            " and (not given.w or stride1.w == 1) and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -1963,47 +1972,48 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x)"
-                            " if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dy == 1"
+                            " and (not given.w or stride1.w == 1) and stride1.x == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
                         "given.w",
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n) == split.n"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) else 1) - 1), tile.n) == split.n"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
                         ),
                         "config.stages",
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x)"
-                            " if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dy == 1"
+                            " and (not given.w or stride1.w == 1) and stride1.x == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -2043,8 +2053,8 @@ DESCRIPTION = runtime.Description(
                     programs=(
                         "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
                         " if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0"
+                        " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
+                        " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                         " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
@@ -2060,10 +2070,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
                             " tile.n)"
                         ),
@@ -2074,8 +2084,8 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
@@ -2083,10 +2093,10 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
                             " and stride1.dx == 1 and N > 0 and N % 2 == 1"
@@ -2100,22 +2110,22 @@ DESCRIPTION = runtime.Description(
                         "given.w",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
                             " and stride1.dx == 1 and N > 0 and N % 2 == 1"
@@ -2157,7 +2167,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d35da00275f1",
+            digest="da9ab098e088",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2195,8 +2205,8 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                         " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
@@ -2210,9 +2220,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                        " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                        " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                         " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
                         " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
@@ -2266,8 +2276,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part5",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1"
                         " and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
@@ -2718,6 +2728,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -2747,10 +2758,10 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
                             " and stride1.dx == 1 and N > 0 and N % 2 == 1"
@@ -2762,8 +2773,8 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
@@ -2772,22 +2783,22 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
                             " and stride1.dx == 1 and N > 0 and N % 2 == 1"

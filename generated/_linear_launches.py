@@ -585,6 +585,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_tile_cycles", "2450.0"),
                 ("fitted.gemm_store", "0.0348"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
@@ -1188,6 +1189,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_sector_cycles", "0.527"),
                 ("fitted.gemm_memory", "1.16"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(

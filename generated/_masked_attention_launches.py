@@ -883,6 +883,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -1701,6 +1702,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "E"),
             ),
             legal=(

@@ -748,6 +748,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -1341,6 +1342,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "2.06"),
                 ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -1922,6 +1924,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "E"),
             ),
             legal=(

@@ -240,4 +240,4 @@ def rms_norm_looped(
         kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="5f25dd34cf47")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="e68adea3cd58")

@@ -493,4 +493,4 @@ def rms_norm_backward_looped_2(
     tl.store(dw_ptr + n_2 * dw_stride_0, total.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="4e24982dbdae")
+KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="d3bbe973cbac")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm",
-    digest="5f25dd34cf47",
+    digest="e68adea3cd58",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,7 +35,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="868da1824eb1",
+            digest="7477ef01e6bf",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -79,8 +79,8 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 3"
-                        " if launch.elements <= 4096 else 1"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -90,9 +90,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
-                        " - 1), tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                        " and aligned.x > 0 and folded2.x >= 0 else 1) - 1), tile.n), split.n) > 2)"
+                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -131,7 +132,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part5", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
+                (
+                    "estimate.part5",
+                    (
+                        "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                        " and invariance.is_requested == 0"
+                    ),
+                ),
                 ("estimate.part6", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
                 ("estimate.part7", "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1"),
                 ("estimate.part8", "cdiv(cdiv(N + (estimate.part7 - 1), tile.n), split.n)"),
@@ -432,6 +439,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_dispatch", "1.28"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -468,32 +476,35 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1) > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 0 if stride1.x == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " else 1) - 1), tile.n) == split.n"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 else 1) - 1), tile.n) == split.n"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 else 1"
                         ),
                         "config.stages",
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 else 1) if"
+                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 0"
-                            " if stride1.x == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x)"
-                            " if gcd(16, N, folded2.x) < 16 else 1"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 else 1) > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -503,8 +514,8 @@ DESCRIPTION = runtime.Description(
                     programs=(
                         "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
                         " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
                     ),
                     warps="config.warps",
@@ -514,10 +525,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n)"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) - 1), tile.n)"
                         ),
                         "N",
                         "M",
@@ -526,18 +537,18 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                         ),
                         "tile.n",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.w == 1"
+                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "divides(tile.n, N)",
@@ -546,19 +557,19 @@ DESCRIPTION = runtime.Description(
                         "cdiv(tile.n, 16)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.w == 1"
+                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -571,7 +582,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="e45b5a80a182",
+            digest="b7a93e9ab4fd",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -635,8 +646,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
@@ -799,6 +810,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -828,16 +840,16 @@ DESCRIPTION = runtime.Description(
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                         ),
                         "next_power_of_2(N)",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
@@ -848,8 +860,8 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(N) >= 1024 and divides(64, N)"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
                             " else next_power_of_2(N), N)"
                         ),
@@ -858,8 +870,8 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(N) >= 1024 and divides(64, N)"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
                             " else next_power_of_2(N)"
                         ),
@@ -868,18 +880,18 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
@@ -895,7 +907,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="899ad9a19630",
+            digest="9603f955e01e",
             preferred="N > 8192",
             knobs=(
                 runtime.Knob(
@@ -933,8 +945,8 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1 else 3"
                         " if launch.elements <= 8192 else 1"
                     ),
@@ -950,11 +962,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
-                        " > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                        " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+                        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+                        " else 1) - 1), tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -981,8 +993,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part1",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                     ),
                 ),
@@ -1177,6 +1189,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -1207,38 +1220,38 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.w == 1"
+                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
                         "tile.n",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                         ),
                         "config.stages",
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
+                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.w == 1"
+                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",

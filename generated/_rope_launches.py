@@ -279,6 +279,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "N + H + P"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "D + R"),
             ),
             legal=(

@@ -752,6 +752,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -1642,6 +1643,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "2.06"),
                 ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -2283,6 +2285,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("invariance.is_requested", "False"),
                 ("invariance.columns", "E"),
             ),
             legal=(

@@ -224,4 +224,4 @@ def softmax_looped(
         kl.store_row(y_ptrs, y.to(T), m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="6cefd11c9233")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="a6e6f2fcd4b7")

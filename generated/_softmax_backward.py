@@ -227,4 +227,4 @@ def softmax_backward_looped(
         kl.store_row(dx_ptrs, (y * (dy - total)).to(T), m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="a341ed30abc1")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="4fdf80e6acf2")

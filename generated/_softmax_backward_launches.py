@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_backward",
-    digest="a341ed30abc1",
+    digest="4fdf80e6acf2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="64823333b71e",
+            digest="ed71a2a94aa6",
             preferred="M < 4 * gpu.sms and N > 8192",
             knobs=(
                 runtime.Knob(
@@ -65,8 +65,8 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
+                        " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                         " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
                         " else 3 if launch.elements <= 2730 else 1"
                     ),
@@ -78,11 +78,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n), split.n) > 2) and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                        " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
+                        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                        " else 1) - 1), tile.n), split.n) > 2)"
+                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -129,8 +130,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part9",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and estimate.part5 and folded2.dy >= 0 and estimate.part6 and folded2.y >= 0"
-                        " and estimate.part7 == estimate.part8 else 1"
+                        " and N > 0 and invariance.is_requested == 0 and estimate.part5 and folded2.dy >= 0"
+                        " and estimate.part6 and folded2.y >= 0 and estimate.part7 == estimate.part8 else 1"
                     ),
                 ),
                 ("estimate.part10", "cdiv(cdiv(N + (estimate.part9 - 1), tile.n), split.n)"),
@@ -284,9 +285,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part45",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and estimate.part6 and folded2.y >= 0 and estimate.part5 and folded2.dy >= 0"
-                        " and estimate.part8 == estimate.part7 and stride1.dx == 1 and aligned.dx > 0"
-                        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part7 else 1"
+                        " and N > 0 and invariance.is_requested == 0 and estimate.part6 and folded2.y >= 0"
+                        " and estimate.part5 and folded2.dy >= 0 and estimate.part8 == estimate.part7"
+                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part7 else 1"
                     ),
                 ),
                 ("estimate.part46", "tiles(M, tile.m) * tiles(N + (estimate.part45 - 1), tile.n)"),
@@ -460,6 +462,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_dispatch", "1.28"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -495,44 +498,47 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dy == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dy == 1 and stride1.y == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.y)"
+                            " if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n) == split.n"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) else 1) - 1), tile.n) == split.n"
                         ),
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
                         ),
                         "config.stages",
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
                             " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dy == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 1"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
+                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy %"
+                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dy == 1 and stride1.y == 1"
+                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.y)"
+                            " if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
                         ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -542,8 +548,8 @@ DESCRIPTION = runtime.Description(
                     programs=(
                         "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
                         " if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                         " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1), tile.n)"
@@ -555,10 +561,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         (
                             "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1),"
                             " tile.n)"
                         ),
@@ -571,10 +577,10 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
@@ -584,22 +590,22 @@ DESCRIPTION = runtime.Description(
                         "cdiv(tile.n, 16)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
@@ -608,8 +614,8 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n, N)",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
@@ -623,7 +629,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="be4efcd63436",
+            digest="71fee2696533",
             preferred="next_power_of_2(N) <= 32768",
             knobs=(
                 runtime.Knob(
@@ -687,8 +693,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                         " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1"
                         " and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
@@ -846,6 +852,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -875,8 +882,8 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
@@ -889,8 +896,8 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(N) >= 1024 and divides(64, N)"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
@@ -901,8 +908,8 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(N) >= 1024 and divides(64, N)"
                             " and (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1 == 0"
@@ -911,8 +918,8 @@ DESCRIPTION = runtime.Description(
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
@@ -922,22 +929,22 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
                             " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0"
+                            " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
@@ -954,7 +961,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="44fca8620914",
+            digest="ebfb0f1600f6",
             preferred="N > 8192",
             knobs=(
                 runtime.Knob(
@@ -992,8 +999,8 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                        " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                         " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
@@ -1011,9 +1018,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
                         " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
+                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
+                        " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                        " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                         " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1),"
                         " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
@@ -1041,8 +1048,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part2",
                     (
                         "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                        " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                         " and folded2.dy % (16 // bytes_of(T)) == estimate.part1 and stride1.dx == 1"
                         " and aligned.dx > 0 and folded2.dx >= 0"
                         " and folded2.dx % (16 // bytes_of(T)) == estimate.part1 else 1"
@@ -1268,6 +1275,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.563"),
                 ("fitted.nest_dispatch", "1.28"),
                 ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -1297,10 +1305,10 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
@@ -1310,8 +1318,8 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         (
                             "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
@@ -1320,22 +1328,22 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n, N)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
                             " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
+                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
                             " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
                             " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
                             " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
+                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
                             " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
