@@ -15,6 +15,7 @@ from benchmarks import entries
 from benchmarks.contest import OURS, TUNED, Call, Contender, Contest, Inputs, WrongResult, as_tensors
 from benchmarks.results import fastest_of_families
 from kdsl import reference, semantics
+from kdsl.cost.roofline import traffic_of
 from kdsl.diagnostics import SpecError
 from kdsl.runtime import places, tables
 from kdsl.runtime.choice import pinned_choice
@@ -27,7 +28,6 @@ from kdsl.tuning.keys import problem_of
 from kdsl.tuning.packages import built_kernel, import_package
 from kdsl.tuning.store import Comparison, Store
 from kdsl.tuning.trial import Trial
-from kdsl.tuning.work import work_of
 
 ROOT = Path(__file__).parent.parent
 STOCK = ROOT / "generated"
@@ -68,7 +68,7 @@ class KernelContest(Contest):
         super().__init__(device, inputs, {OURS: by_keyword(kernel, function), **peers})
         self.peers = tuple(peers)
         self.trial = Trial(kernel, built_kernel(package, kernel.name), inputs)
-        self.work = work_of(kernel, workload, self.trial.binding)
+        self.work = traffic_of(kernel, workload)
         self.configs = {OURS: kdsl.which(function, **inputs).config}
         self._workload, self._package, self._has_entry = workload, package, False
 

@@ -21,6 +21,7 @@ from benchmarks.contest import difference
 from benchmarks.cost.subjects import Subject, Swept
 from benchmarks.gpu_lock import gpu_to_itself
 from kdsl import reference
+from kdsl.cost.roofline import traffic_of
 from kdsl.runtime import configs
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals import gpu
@@ -32,7 +33,6 @@ from kdsl.tuning.pool import CompilePool
 from kdsl.tuning.results import describe_failure
 from kdsl.tuning.space import Space, key_of
 from kdsl.tuning.trial import Trial
-from kdsl.tuning.work import work_of
 
 _SHAPES_AT_ONCE, _TIMERS = 8, 2
 _DEADLINE = 120.0  # seconds for a batch of configurations, waiting for the GPU included
@@ -142,7 +142,7 @@ class _Timer:
             gpu.launchers([step.request], torch.device("cuda", 0))  # loads it, while another has the GPU
         with gpu_to_itself():
             trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda"))
-            watch = Stopwatch(trial, work_of(kernel, case, trial.binding))
+            watch = Stopwatch(trial, traffic_of(kernel, case))
             outcomes: dict[Any, Any] = dict(_faults(trial, batch, checks))
             replays: dict[Any, timing.Replay] = {}
             best = math.inf
@@ -153,7 +153,7 @@ class _Timer:
                 else:
                     replays[place] = watch.replay(config)
             if with_peers and subject.peers:
-                sets = timing.input_sets(trial.inputs, work_of(kernel, case, trial.binding).read)
+                sets = timing.input_sets(trial.inputs, traffic_of(kernel, case).read)
                 for name, contender in pkgutil.resolve_name(subject.peers).items():
                     try:
                         replays[name] = watch.recorder.record(operator.call, [contender(each) for each in sets])

@@ -17,6 +17,7 @@ from benchmarks.results import Results
 from benchmarks.study.subjects import Inputs, Study
 from benchmarks.subjects import Subject, caption
 from kdsl import reference
+from kdsl.cost.roofline import traffic_of
 from kdsl.diagnostics import SpecError
 from kdsl.runtime import configs
 from kdsl.runtime.configs import Config
@@ -34,7 +35,7 @@ from kdsl.tuning.results import describe_failure
 from kdsl.tuning.space import key_of
 from kdsl.tuning.trial import Trial
 from kdsl.tuning.tuner import Tuned
-from kdsl.tuning.work import operations_of, work_of
+from kdsl.tuning.work import operations_of
 
 Keep = Callable[[str, Results], None]  # is given a kernel's name and its results so far, after each shape
 DEVICE = "cuda"
@@ -137,7 +138,7 @@ def _race_shape(
     if winner not in working:
         reason = next((fault for config, fault in faults if config == winner), "it is not legal")
         raise ValueError(f"its winner cannot run: {reason}")
-    work = work_of(trial.kernel, case, trial.binding)
+    work = traffic_of(trial.kernel, case)
     stopwatch = Stopwatch(trial, work)
     replays: dict[Any, timing.Replay] = {number: stopwatch.replay(config) for number, config in enumerate(working)}
     known = study.prepare(dict(trial.inputs))

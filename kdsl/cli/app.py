@@ -55,14 +55,10 @@ def build(
     ] = False,
 ) -> None:
     """Write a Python package of Triton kernels. Needs no GPU."""
-    gc.disable()  # a build makes many small objects and frees almost none, so collecting is a sixth of its time
-    try:
-        from kdsl.cli.build import run
+    from kdsl.cli.build import run
 
-        run(specs, kernel, output, standalone, backup)
-    finally:
-        gc.freeze()
-        gc.enable()
+    run(specs, kernel, output, standalone, backup)
+    gc.freeze()  # or the interpreter would go through all that the build made, as it exits
 
 
 @app.command()

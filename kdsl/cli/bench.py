@@ -11,6 +11,7 @@ from kdsl import reference, runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, print_json, show_config, table
 from kdsl.cli.prerequisites import require_gpu, with_workloads
+from kdsl.cost.roofline import traffic_of
 from kdsl.diagnostics import error
 from kdsl.runtime import tables
 from kdsl.runtime.configs import Config
@@ -22,7 +23,7 @@ from kdsl.tuning.keys import problem_of
 from kdsl.tuning.packages import built_kernel, temporary_package
 from kdsl.tuning.store import ROOFLINE, Comparison, Store
 from kdsl.tuning.trial import Trial
-from kdsl.tuning.work import operations_of, work_of
+from kdsl.tuning.work import operations_of
 
 _ROUNDS, _SECONDS = 7, 0.5
 _GEMM_SIZE = 4096
@@ -66,7 +67,7 @@ def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Pa
 
 def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, gemm_rate: float, store: Store) -> _Timed:
     trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda"))
-    choice, work = built.settle(trial.binding), work_of(kernel, case, trial.binding)
+    choice, work = built.settle(trial.binding), traffic_of(kernel, case)
     operations = operations_of(kernel, trial.inputs)
     if (fault := fault_of(trial, choice.config)) is not None:
         raise error(f"'{kernel.name}' is wrong on {case.label}: {fault}", kernel.span, "run kdsl check on it")

@@ -12,7 +12,7 @@ from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config
 from kdsl.package import render_package
 from kdsl.package.entry import describe
-from kdsl.package.estimates import estimate_workloads, warnings_of
+from kdsl.package.estimates import MOST_WORKLOADS, estimate_workloads, warnings_of
 from kdsl.runtime import tables
 from kdsl.runtime.choice import refuse_old_gpu
 from kdsl.runtime.internals import gpu
@@ -26,8 +26,6 @@ from kdsl.semantics.kernel import Equation
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
 from kdsl.tuning.packages import built_kernel, temporary_folder
-
-_MOST_SHAPES = 32
 
 
 def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool) -> None:
@@ -174,8 +172,8 @@ def _defaults(plan: Plan, built: runtime.Kernel, device: gpu.Device) -> Iterator
     if not (cases := plan.kernel.cases):
         return
     yield f"with no table, on {device.name}"
-    estimates = {each.case.label: each for each in estimate_workloads(plan, cases[:_MOST_SHAPES], device.values)}
-    for case in cases[:_MOST_SHAPES]:
+    estimates = {each.case.label: each for each in estimate_workloads(plan, cases[:MOST_WORKLOADS], device.values)}
+    for case in cases[:MOST_WORKLOADS]:
         if (each := estimates.get(case.label)) is None:
             yield f"  {case.label}: nothing is legal"
             continue
@@ -183,7 +181,7 @@ def _defaults(plan: Plan, built: runtime.Kernel, device: gpu.Device) -> Iterator
         roofline = f"{each.share:.0%} of the roofline, which is set by {each.roofline.resource}"
         cause = "; {}, at line {.line}".format(*each.bottleneck) if each.is_far else ""
         yield f"    about {each.microseconds:.1f} µs, {roofline}{cause}"
-    yield from [f"  and {len(cases) - _MOST_SHAPES} more"] if len(cases) > _MOST_SHAPES else ()
+    yield from [f"  and {len(cases) - MOST_WORKLOADS} more"] if len(cases) > MOST_WORKLOADS else ()
     yield ""
 
 

@@ -21,9 +21,9 @@ from kdsl.semantics.expr import walk
 from kdsl.semantics.formula import Formula, text
 
 _TARGET = TARGETS["sm90"]  # a build does not look for a GPU, so that it gives the same warnings everywhere
+MOST_WORKLOADS = 32  # of a kernel, that a build checks or `kdsl explain` shows
 _FAR = 4  # times the roofline
 _NEGLIGIBLE = 20.0  # microseconds over the roofline, which a few launches' fixed costs can come to
-_MOST_CHECKED = 16  # of a kernel's workloads
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,7 @@ def warnings_of(plan: Plan) -> tuple[Diagnostic, ...]:
 
 
 def _slow_workload(plan: Plan) -> Iterator[Diagnostic]:
-    cases = plan.kernel.cases
-    checked = cases[:: -(len(cases) // _MOST_CHECKED + 1)]  # from the end, where the largest tend to be
-    far = [each for each in estimate_workloads(plan, checked, _TARGET.values) if each.is_far]
+    far = [each for each in estimate_workloads(plan, plan.kernel.cases[:MOST_WORKLOADS], _TARGET.values) if each.is_far]
     if (worst := min(far, key=lambda each: each.share, default=None)) is not None:
         (cause, span), least = worst.bottleneck, worst.roofline
         yield warning(

@@ -1,5 +1,6 @@
 """A program as the files of a Python package."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -79,7 +80,7 @@ def render_package(
 
     exports, digests, helpers, errors = [], {}, set[Global](), ErrorList()
     warnings: list[Diagnostic] = []
-    with _started(render, wanted, may_fork) as results:
+    with _collector_paused(), _started(render, wanted, may_fork) as results:
         for kernel, name in modules.items():
             with errors.attempt(kernel.span):
                 module, own_warnings = results[kernel]()
@@ -94,6 +95,17 @@ def render_package(
     files = with_own_runtime(files) if standalone else files
     files[MANIFEST] = _manifest(files, entries).text()
     return Package(files, entries, tuple(warnings), {copy: original for original, copy in specs.items()}, digests)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many small objects and frees almost none, so collecting would be a quarter of its time."""
+    resume = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    try:
+        yield
+    finally:
+        resume()
 
 
 @contextmanager

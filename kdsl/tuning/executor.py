@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 import triton
 
+from kdsl.cost.roofline import Traffic, traffic_of
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals import gpu
@@ -15,7 +16,6 @@ from kdsl.tuning.jobs import Job
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import Result, Verdict, describe_failure
 from kdsl.tuning.trial import Trial
-from kdsl.tuning.work import Work, work_of
 
 _FINAL_ROUNDS, _FINAL_SECONDS = 9, 0.4
 # Microseconds. A kernel this long hides the host, which can take 200 while every core compiles, so it needs no graph.
@@ -48,7 +48,7 @@ class Executor(Protocol):
 class Stopwatch:
     """Records a trial's configurations over one rotation of inputs."""
 
-    def __init__(self, trial: Trial, work: Work) -> None:
+    def __init__(self, trial: Trial, work: Traffic) -> None:
         self._trial = trial
         self.recorder = timing.Recorder()
         outputs = trial.poisoned_outputs()  # shared, as when an allocator hands the same memory to each call
@@ -81,7 +81,7 @@ class CheckedExecutor:
         kernel, case = job.load()
         inputs = job.make_inputs(kernel, case, self._device)
         self.trial = Trial(kernel, built_kernel(job.package, job.kernel), inputs, job.buffers(kernel))
-        self.work = work_of(kernel, case, self.trial.binding)
+        self.work = traffic_of(kernel, case)
         return Opened(self.trial.binding, job.data_digest(case))
 
     def settle(self) -> None:

@@ -1,51 +1,16 @@
-"""The least memory traffic and arithmetic that a call needs."""
+"""The arithmetic that a call's own masks and lengths leave."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from kdsl.analysis.contraction import is_matmul
 from kdsl.reference import binding as reference_binding
 from kdsl.reference.frames import Context, Frame, Points, sweep
-from kdsl.runtime.binding import Binding
-from kdsl.semantics import Case, Kernel, static
-from kdsl.semantics.accesses import Access, reads_of, write_of
+from kdsl.semantics import Kernel
 from kdsl.semantics.expr import TRUE, Expr, Index, Reduce, axes_in_order, conjuncts
-from kdsl.semantics.names import python_name
 
 _MOST_POINTS_TESTED = 2**33
-
-
-@dataclass(frozen=True)
-class Work:
-    read: int
-    written: int
-
-    @property
-    def moved(self) -> int:
-        return self.read + self.written
-
-
-def work_of(kernel: Kernel, case: Case, binding: Binding) -> Work:
-    """Each element that an access can reach counts once. Ranges that depend on the data reach the whole tensor."""
-
-    def points(indices: frozenset[Index]) -> float:
-        if not all(index.is_rectangular for index in indices):
-            return math.inf
-        bounds = ([static.evaluate(bound, case.values, case.given) for bound in (i.lo, i.hi)] for i in indices)
-        return math.prod(max(hi - lo, 0) for lo, hi in bounds)
-
-    def traffic(accesses: list[Access]) -> int:
-        total = 0
-        for tensor in kernel.tensors:
-            if (layout := binding.layouts.get(python_name(tensor.name))) is not None:
-                reached = sum(points(load.reach) for load in {each.load for each in accesses if each.tensor == tensor})
-                total += int(min(reached, layout.count)) * layout.dtype.itemsize
-        return total
-
-    reads = [read for equation in kernel.equations for read in reads_of(equation)]
-    return Work(traffic(reads), traffic(list(map(write_of, kernel.equations))))
 
 
 def operations_of(kernel: Kernel, inputs: Mapping[str, Any]) -> int | None:
