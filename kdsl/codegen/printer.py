@@ -114,11 +114,10 @@ class _Printer:
             case ir.Multiples(parameters, of):
                 names = texts.join(parameters)
                 self._add(indent, "multiples", names, texts[of])
-            case ir.Pipeline(_, roles, _, registers, running, warps):
+            case ir.Pipeline(_, roles, _, registers, running):
                 calls = (each for role in roles for each in role.operands if isinstance(each, Call))
                 partitions = [(each.function, texts.join(each.args)) for each in calls]
-                sizes = (texts[registers], running and texts[running], texts[warps] if warps else "4")
-                self._add(indent, "pipeline", partitions, sizes)
+                self._add(indent, "pipeline", partitions, (texts[registers], running and texts[running]))
 
     def _assignment(self, statement: ir.Let | ir.Assign, indent: str) -> None:
         """One line, or a line for each side of a compile-time choice that reads better as an `if`."""

@@ -148,7 +148,6 @@ class Builder:
         consumers: int,
         registers: Value,
         running: Value | None = None,
-        warps: Value | None = None,
     ) -> None:
         """Each role has a summary and a function that builds it. A consumer is given its number."""
         index = Variable("CONSUMER", Type(I32), is_constexpr=True).value
@@ -157,7 +156,7 @@ class Builder:
                 producer[1]()
             with self.region("consumer", consumer[0], index=index):
                 consumer[1](index)
-        self.add(Pipeline(tuple(each.value for each in rings), roles, consumers, registers, running, warps))
+        self.add(Pipeline(tuple(each.value for each in rings), roles, consumers, registers, running))
 
 
 def _merged(assigned: dict[Variable, Definition]) -> tuple[Definition, ...]:

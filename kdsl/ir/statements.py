@@ -142,8 +142,7 @@ class Pipeline(Statement):
     consumers: int
     registers: Value  # for each thread of each consumer
     running: Value | None = None  # how many of the consumers, if a configuration decides that
-    warps: Value | None = None  # of each consumer, if not one warp group
-    operands = _derived(lambda self: (*self.rings, self.registers, *filter(None, [self.running, self.warps])))
+    operands = _derived(lambda self: (*self.rings, self.registers, *filter(None, [self.running])))
 
 
 class Multiples(Statement):

@@ -7,12 +7,10 @@ from kdsl.ir import ops
 from kdsl.ir.builder import Builder
 from kdsl.ir.values import TRUE, Operand, Type, Value, lift
 
-WARPS = ops.constexpr("gl.num_warps")  # of the role that uses it
-
 
 def accumulator_layout(name: str, width: Value, bits: int = 16) -> Value:
     """The layout of the result of a wgmma whose operands have so many bits."""
-    return ops.named(name, ops.constexpr("hopper.mma_layout", width, bits, WARPS))
+    return ops.named(name, ops.constexpr("hopper.mma_layout", width, bits))
 
 
 def allocate(slots: Operand, dtype: Value, rows: Operand, width: Operand) -> Value:

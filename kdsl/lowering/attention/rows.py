@@ -2,12 +2,11 @@
 
 from kdsl.ir import ops
 from kdsl.ir.statements import Multiples
-from kdsl.ir.values import FALSE, ONE, Type, Value, Variable
+from kdsl.ir.values import FALSE, ONE, Type, Value, Variable, symbol
 from kdsl.lowering import reducers
 from kdsl.lowering.parameters import INT, constant, count, pointer, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import lower_value
-from kdsl.lowering.warp_specialisation import WARPS
 from kdsl.schedules.stream.alignment import HEAD_MULTIPLE
 from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream
 from kdsl.schedules.stream.geometry import DECODES, batch_count, tile_count, unsegmented_batch
@@ -27,9 +26,7 @@ def lower_bounds(scope: Scope, node: Expr) -> Value:
 
 def bind(scope: Scope, index: Index, start: Value, end: Value, layout: Value | None = None) -> None:
     """In Gluon, a tile that no dot meets needs no layout of its own."""
-    layout = layout or (
-        ops.constexpr("hopper.row_layout", WARPS) if isinstance(scope.launch.body, HopperStream) else None
-    )
+    layout = layout or (symbol("hopper.ROW_LAYOUT") if isinstance(scope.launch.body, HopperStream) else None)
     scope.bind_lanes(index, start + scope.lanes(index, layout), end)
 
 

@@ -35,9 +35,8 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     stage_bytes = (rows + columns) * depth * size
     stages = gpu.shared_bytes * 7 // 8 // (stage_bytes * size // 2)
     # Programs that run together then share their rows, which each step reads again.
-    splits = geometry.split_knob(
-        split, geometry.busy_programs(stream, rows), column_tiles, (4, 1, 2), minimum(8, column_tiles)
-    )
+    busy = geometry.busy_programs(stream, rows)
+    splits = geometry.split_knob(split, busy, column_tiles, (4, 1, 2), least=minimum(8, column_tiles))
     return Variant(
         "deep",
         "each program takes a tile of rows through its share of the columns, with a loop for each product",

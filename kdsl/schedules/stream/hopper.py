@@ -16,16 +16,15 @@ from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS
 from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import F32, FALSE, ONE, Const, Expr, Index, Op, Reduce, Tensor, Term, walk
+from kdsl.semantics.expr import F32, FALSE, ONE, Const, Expr, Index, Knob, Op, Reduce, Tensor, Term, walk
 from kdsl.semantics.formula import Formula, config, equal, gpu, host_call, minimum, type_name, where
 from kdsl.transforms.rewriter import Rewriter
 
 QUERY_SLOTS = Term("stream.query_slots")
 CONSUMERS = Term("stream.consumers")
-_WARP_ROWS = 16  # of a wgmma
-_SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
-_LEAST_FEATURES = 16  # of a wgmma
 IS_DYNAMIC = equal(config.grid, "dynamic")
+_CONSUMER_ROWS, _LEAST_FEATURES = 64, 16  # of a wgmma
+_SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
 
 
 def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
@@ -35,7 +34,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         return None
     rows, columns, (product,) = geometry.row_knob(stream), geometry.column_knob(stream), stream.products
     assert product.value is not None and product.feature is not None
-    tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {stream.row: _WARP_ROWS * config.warps}
+    tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {stream.row: Const(_CONSUMER_ROWS)}
     by_tma = find_tma_loads(stream, tiles, with_rest=False)
     queries = _pieces([(dot.main.query, dot.main.feature) for dot in stream.dots], tiles)
     keys = _pieces([(dot.main.key, dot.main.feature) for dot in stream.dots], tiles)
@@ -58,10 +57,10 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         QUERY_BYTES: 2 * _width(queries),
         KEY_BYTES: 2 * (_width(keys) + _width(values)),
         QUERY_SLOTS: minimum(2, (left - _SPARE_BYTES) // (rows * QUERY_BYTES)),
-        CONSUMERS: rows // tiles[stream.row],
+        CONSUMERS: rows // _CONSUMER_ROWS,
         WORKS: works,
     }
-    registers = where(equal(rows, 128), 168, 128)
+    registers = where(equal(CONSUMERS, 2), 168, 128)
     estimate = hopper_estimate(body, tiles)
     return Variant(
         "hopper",
@@ -72,12 +71,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             Scratch(replace(flags, condition=stream.may_leak)),
         ),
         (
-            KnobRange(rows, _row_counts(stream), Const(128), alternatives=(where(WIDTH <= 64, 192, 128),)),
-            KnobRange(
-                columns, (32, 64, 128, 256), where((KEY_BYTES <= 640) & (WIDTH <= 128) & (COLUMNS > 64), 128, 64)
-            ),
-            KnobRange(config.warps, (4, 8), Const(4)),
-            KnobRange(config.stages, (2, 3, 4), where(columns * KEY_BYTES <= 32768, where(columns <= 64, 3, 2), 2)),
+            *_tile_knobs(stream, rows, columns),
             KnobRange(config.weights, ("under", "after"), Const("under")),  # a group's own matmul with the values
             KnobRange(config.pingpong, ("on", "off"), Const("on")),
             KnobRange(config.grid, ("static", "dynamic"), where(needs_counter, "dynamic", "static"), is_fragile=True),
@@ -86,17 +80,22 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             overlap_knob(),
         ),
         terms,
-        (
-            QUERY_SLOTS >= 1,
-            2 * WIDTH + 3 * columns <= where(equal(rows, 128), 896, 544),
-            equal(rows % tiles[stream.row], 0),
-            loads_are_legal,
-        ),
+        (QUERY_SLOTS >= 1, 2 * WIDTH + 3 * columns <= where(equal(CONSUMERS, 2), 896, 544), loads_are_legal),
         (ROWS >= 32, (columns >= 64) | (WIDTH > 128), distinct_groups, is_balanced),
-        preferred=(ROWS > 64) & (COLUMNS > 32),
+        preferred=(ROWS > _CONSUMER_ROWS) & (COLUMNS > 32),
         applies=suits_the_call & geometry.fits_in_a_tile(stream),
         is_portable=False,
     )
+
+
+def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
+    """A third consumer hides more of the softmax, but only small heads leave it the registers."""
+    has_room = (KEY_BYTES <= 640) & (WIDTH <= 128)
+    return [
+        KnobRange(rows, _row_counts(stream), Const(128), alternatives=(where(WIDTH <= 64, 192, 128),)),
+        KnobRange(columns, (32, 64, 128, 256), where(has_room & (COLUMNS > 64), 128, 64)),
+        KnobRange(config.stages, (2, 3, 4), where(has_room & (columns <= 64), 3, 2)),
+    ]
 
 
 def _pieces(operands: list[tuple[Expr, Index]], tiles: geometry.Tiles) -> Pieces:

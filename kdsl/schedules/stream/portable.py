@@ -64,8 +64,8 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         terms |= {WORKS: programs, REDO_LAUNCH: stream.needs_exact_loop & is_large}
         scratch.append(Scratch(flags))
         body, fusion = PortableStream(stream, {}, redo_flags=flags, is_redo=True), replace(main.fusion, purpose="redo")
-        redo = [replace(main, body=body, fusion=fusion, programs=minimum(WORKS, gpu.sms), when=REDO_LAUNCH, options=())]
-        redo = [replace(each, estimate=redo_estimate()) for each in redo]
+        redo_launch = replace(main, body=body, fusion=fusion, when=REDO_LAUNCH, options=(), estimate=redo_estimate())
+        redo = [replace(redo_launch, programs=minimum(WORKS, gpu.sms))]
     return Variant(
         "stream",
         "each program takes a tile of rows through its keys",
@@ -105,7 +105,8 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
 
     usual = fitting(where((rows > 32) | is_crowded | (KEY_BYTES > 256), 64, 128))
     may_vary = (rows > 16) & is_crowded | (not stream.column.is_rectangular)
-    widths = tuple(where(may_vary, fitting(each), usual) for each in (32, 128))
+    splits_one_step = (COLUMNS > 32) & (usual >= COLUMNS)
+    widths = where(may_vary & ~splits_one_step, fitting(32), usual), where(may_vary, fitting(128), usual)
 
     two, three = (maximum(minimum(each, room // (columns * column_bytes)), 1) for each in (2, 3))
     deepest = where((rows < 64) & (two > 1), 1 + 2 * work.round_trips(stream), three)  # two tiles are on their way
@@ -116,7 +117,9 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
         _row_knob(stream, rows),
         KnobRange(columns, geometry.TILES, usual, alternatives=widths),
         KnobRange(config.warps, (1, 2, 4, 8, 16), where(rows * (WIDTH + columns) > 16384, 8, 4)),
-        KnobRange(config.stages, (1, 2, 3, 4, 5), three, alternatives=(where(may_vary, two, three), deepest)),
+        KnobRange(
+            config.stages, (1, 2, 3, 4, 5), three, alternatives=(where(may_vary & (columns > 32), two, three), deepest)
+        ),
         KnobRange(config.registers, (128, 168, _ALL_REGISTERS), where(is_light, 128, _ALL_REGISTERS)),
     ]
 

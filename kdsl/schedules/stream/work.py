@@ -145,7 +145,7 @@ def score_traffic(stream: Stream) -> Traffic:
     total = Traffic()
     for load in stream.whole_tiles(*stream.scores, stream.mask):
         if any(each.axes >= {stream.row, stream.column} for each in load.subscripts):  # a table, which stays in L1
-            amounts = ZERO, Const(_FROM_L1), ZERO, ONE
+            amounts: tuple[Formula, ...] = ZERO, Const(_FROM_L1), ZERO, ONE
         else:
             is_dense = equal(stride_of(load.tensor, len(load.subscripts) - 1), 1)
             is_dense &= steps_by_one(load.subscripts[-1], stream.column)

@@ -14,8 +14,9 @@ from kdsl.runtime.targets import TARGETS
 from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel
 from tests.building import stock
-from tests.schedules.stream.test_variants import NAMES, TEXT
+from tests.schedules.stream.test_variants import TEXT
 
+KINDS = ("no_rows", "window_by_head", "padded", "block_sparse", "biased", "two_passes", "after_a_cache", "best_match")
 FORMS = """
     kernel plain(q: f16[H, I, D], k: f16[H, I, D], v: f16[H, I, D], const W = 256) -> (o: f16[H, I, D]):
         o[h, i, e] = attend(j if i - W < j <= i: sum(d: q[h, i, d] * k[h, j, d]), v[h, j, e])
@@ -48,7 +49,7 @@ class Call:
 
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
 def test_every_candidate_has_an_estimate(build, target):
-    calls = [Call(build(TEXT), name, target) for name in NAMES if name != "all_in_fp8"]
+    calls = [Call(build(TEXT), name, target) for name in KINDS]
     calls += [Call(build(FORMS), "vocabulary", target, I=300, J=50000, D=depth) for depth in (64, 4096)]
     for call in calls:
         found = [each for variant in call.kernel.variants for each in configs.candidates(variant, call.binding.known)]

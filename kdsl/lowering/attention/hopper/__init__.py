@@ -1,7 +1,7 @@
 """The Hopper stream variant, in Gluon.
 
-The producer finds each tile's keys, posts that as a work descriptor, and fills three rings. Each consumer takes 64
-of a tile's rows. While one wgmma runs they work out the softmax for the next, and they store one tile while its
+The producer finds each tile's keys, posts that as a work descriptor, and fills three rings. Each consumer takes a
+share of a tile's rows. While one wgmma runs they work out the softmax for the next, and they store one tile while its
 successor's first wgmma runs.
 
 A dot gives 0 * NaN to the rows that do not see a value. So a tile whose sums have a NaN is flagged, and a second round
@@ -32,5 +32,4 @@ def lower_hopper_attention(scope: Scope, body: HopperStream) -> None:
         3,
         ops.constexpr("hopper.consumer_registers", shared.consumers, is_light),
         shared.consumers,
-        constant("CONSUMER_WARPS", config.warps),
     )

@@ -3,7 +3,7 @@
 from kdsl.ir import ops
 from kdsl.ir.printing import name_of
 from kdsl.ir.statements import Store
-from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Operand, Type, Value, Variable
+from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Operand, Type, Value, Variable, symbol
 from kdsl.lowering import stores
 from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.attention import rows
@@ -16,11 +16,10 @@ from kdsl.lowering.memory import access
 from kdsl.lowering.parameters import INT, constant, presence
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import Pieces
-from kdsl.schedules.stream.hopper import CONSUMERS
 from kdsl.semantics import build
 from kdsl.semantics.formula import config, equal, minimum
 
-_PINGPONG = constant("PINGPONG", equal(config.pingpong, "on") & (CONSUMERS > 1))
+_PINGPONG = constant("PINGPONG", equal(config.pingpong, "on"))
 
 
 class Consumer:
@@ -30,14 +29,14 @@ class Consumer:
         self._score_layout = ws.accumulator_layout("SCORE_LAYOUT", shared.columns)
         self._main, self._rest = map(width_of, shared.body.values)
         self._acc_layout = ws.accumulator_layout("ACC_LAYOUT", self._main)
-        self._rest_layout = ops.constexpr("hopper.mma_layout", self._rest, 16, ws.WARPS)
+        self._rest_layout = ops.constexpr("hopper.mma_layout", self._rest, 16)
         self._result_layout = ws.accumulator_layout("RESULT_LAYOUT", shared.scope.block(shared.feature))
 
     def run(self) -> None:
         shared, builder = self._shared, self._builder
         if shared.scope.launch.checks:
             with builder.only_if(self._number.eq(0)):
-                check_while_idle(shared.scope, ops.constexpr("hopper.flat_layout", ws.WARPS))
+                check_while_idle(shared.scope, symbol("hopper.FLAT_LAYOUT"))
         builder.pin(self._score_layout, self._acc_layout)
         self._tile, self._step = builder.variable("tiles_done", 0), builder.variable("steps_done", 0)
         with builder.only_if(ops.both(_PINGPONG, self._number.eq(shared.consumers - 1))):
@@ -78,9 +77,7 @@ class Consumer:
             next_qk = self._start_qk(step + 1, exists())
             self._end_pv(sums, pv, self._groups(shared.body.keys), p)
             builder.assign(step, step + 1)
-            whole = Type(F32, (shared.rows, scope.block(shared.feature)), self._result_layout)
-            joined = ops.call(whole, "hopper.side_by_side", acc, self._acc_rest)
-            builder.assign(acc, ops.retyped(ops.choose(self._rest, joined, acc), whole))
+            builder.assign(acc, self._with_the_rest(acc))
             if has_nan is not None:
                 row_max = sums.row_max and as_rows(sums.row_max.value, self._result_layout)
                 may_change = ops.hinted("may_change", (row_max.eq(row_max) if row_max else TRUE) & round.eq(0))
@@ -124,6 +121,13 @@ class Consumer:
         return constant(
             f"{pieces[0].feature.name.upper()}_PIECES", build.total(minimum(each.width, 1) for each in pieces)
         )
+
+    def _with_the_rest(self, acc: Variable) -> Value:
+        """Both accumulators as one tile, so that the epilogue is written once."""
+        shared = self._shared
+        whole = Type(F32, (shared.rows, shared.scope.block(shared.feature)), self._result_layout)
+        joined = ops.call(whole, "hopper.side_by_side", acc, self._acc_rest)
+        return ops.retyped(ops.choose(self._rest, joined, acc), whole)
 
     def _start_tile(self, work: Work) -> tuple[Scope, RowSums]:
         scope, stream = self._shared.scope.inner(), self._stream

@@ -10,7 +10,7 @@ from kdsl.ir.values import FALSE, Operand, Value
 from kdsl.lowering.attention.keys import KeyRange
 from kdsl.lowering.parameters import INT, constant, element_type, pointer
 from kdsl.lowering.scope import Scope
-from kdsl.lowering.warp_specialisation import WARPS, Ring
+from kdsl.lowering.warp_specialisation import Ring
 from kdsl.schedules.stream.body import HopperStream, Piece, Pieces, Stream
 from kdsl.schedules.stream.hopper import CONSUMERS, QUERY_SLOTS
 from kdsl.semantics import expr
@@ -78,7 +78,7 @@ def width_of(piece: Piece) -> Value:
 
 
 def copy_layout(width: Value) -> Value:
-    return ops.constexpr("hopper.copy_layout", width, WARPS)
+    return ops.constexpr("hopper.copy_layout", width)
 
 
 def _known(scope: Scope, stream: Stream) -> list[Expr]:
