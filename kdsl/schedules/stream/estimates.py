@@ -18,7 +18,7 @@ from kdsl.semantics.expr import ONE, Const, Expr, Index
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, maximum, minimum, type_bytes, where
 
 _SCHEDULERS = 4  # of an SM, each with a quarter of its lanes and tensor cores
-_MOST_REGISTERS, _SPARE_REGISTERS = 255, 40  # of a thread; the spare ones hold addresses, bounds and row statistics
+_SPARE_REGISTERS = 66, 36  # of a thread, with wgmma and without: addresses, bounds, row statistics and rounded weights
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _SPLIT_F32 = 6  # an f32 dot is three of tf32, at half the rate
 _LEAST_RUN = 128  # of the keys that a sparse mask is taken to keep together
@@ -49,7 +49,7 @@ def deep_estimate(stream: Stream, tiles: Tiles, split: Formula) -> Estimate:
     operands = model.queries * model.rows + model.keys * model.columns
     is_wgmma = (gpu.capability >= 90) & (model.rows >= 64) & (config.warps >= 4)
     step = {
-        _MMA: model.mma * where(is_wgmma, fitted.stream_deep_wgmma, fitted.stream_mma_sync),
+        _MMA: model.mma * where(is_wgmma, 1.0, fitted.stream_mma_sync),
         _SCORES: model.scores / rate.lanes + fitted.stream_deep_step,
         _NARROW: operands.narrow_loads * fitted.stream_narrow / rate.lanes,
         _COMPUTED: operands.instructions / rate.lanes,
@@ -79,7 +79,10 @@ def hopper_estimate(body: HopperStream, tiles: Tiles) -> Estimate:
     # A tile's first step and its epilogue run once, so each consumer waits for their instructions to be fetched.
     once = WIDTH * fitted.stream_hopper_store + model.columns * fitted.stream_hopper_first_step
     tile = fitted.stream_hopper_tile + model.rows * once / rate.lanes
+    if body.stream.spans.prepass:  # too long for the rings to hide
+        tile += model.search
     fixed = fitted.stream_hopper_launch + model.turns(1) * tile + model.search
+    fixed += where(equal(config.grid, "dynamic"), fitted.stream_clear_counter, 0.0)
     beside = {cause: model.steps_of_an_sm * each for cause, each in step.items()}
     return model.combined(fixed, {_MMA: model.mma * fitted.stream_hopper_wgmma}, beside)
 
@@ -128,7 +131,8 @@ class _Model:
 
     @cached_property
     def steps_of_an_sm(self) -> Formula:
-        return maximum(self.turns(1) * self.steps, self.longest)
+        """The busiest one's."""
+        return maximum((self.turns(1) + where(self.is_uneven, fitted.stream_imbalance, 0.0)) * self.steps, self.longest)
 
     @cached_property
     def mma(self) -> Formula:
@@ -214,10 +218,12 @@ class _Portable(_Model):
     def _registers(self) -> Formula:
         """Of a thread. With wgmma a warp has at least 16 whole rows. Without it, it holds its rows' queries."""
         sharing = maximum(16 * config.warps // self.rows, 1)
-        sums = (WIDTH + self.columns * 3 // 2) * where(self.is_wgmma, sharing, 1)
+        sums = (WIDTH + self.columns) * where(self.is_wgmma, sharing, 1)
         queries = where(self.is_wgmma, 0, QUERY_BYTES * sharing // 4)
         loads = 2 * self.keys.held + self.rows * self.biases.held + where(self.by_tma, 0, KEY_BYTES // 8)
-        return (self.rows * (sums + queries) + self.columns * loads) // THREADS + _SPARE_REGISTERS
+        return (self.rows * (sums + queries) + self.columns * loads) // THREADS + where(
+            self.is_wgmma, *_SPARE_REGISTERS
+        )
 
     def _occupancy(self) -> Formula:
         """mma.sync takes its operands out of shared memory before the next are loaded. wgmma needs a buffer more."""

@@ -96,7 +96,8 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     """Every candidate fits in shared memory. Each is a compile, so few are offered where a length may keep growing."""
     room = gpu.shared_bytes * 7 // 8 - rows * QUERY_BYTES
     column_bytes = KEY_BYTES + rows * work.score_traffic(stream).bytes
-    is_crowded = 4 * geometry.busy_programs(stream, rows) > gpu.sms
+    busy = geometry.busy_programs(stream, rows)
+    is_crowded = 4 * busy > gpu.sms
 
     def fitting(most: Operand) -> Formula:
         """The operands of fewer rows than a wgmma has pass through registers."""
@@ -105,11 +106,14 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
 
     usual = fitting(where((rows > 32) | is_crowded | (KEY_BYTES > 256), 64, 128))
     may_vary = (rows > 16) & is_crowded | (not stream.column.is_rectangular)
-    splits_one_step = (COLUMNS > 32) & (usual >= COLUMNS)
-    widths = where(may_vary & ~splits_one_step, fitting(32), usual), where(may_vary, fitting(128), usual)
+    # With wgmma a narrow tile pays only if it follows a mask more closely, or a short row.
+    is_narrow = (work.columns_seen(stream)[1] < COLUMNS) | work.is_sparse(stream)
+    may_narrow = (rows < 64) | (KEY_BYTES > 512) | (COLUMNS <= 32) | (is_narrow & (usual < COLUMNS))
+    widths = where(may_vary & may_narrow, fitting(32), usual), where(may_vary, fitting(128), usual)
 
     two, three = (maximum(minimum(each, room // (columns * column_bytes)), 1) for each in (2, 3))
-    deepest = where((rows < 64) & (two > 1), 1 + 2 * work.round_trips(stream), three)  # two tiles are on their way
+    # A program that has an SM to itself needs two tiles on their way.
+    deepest = where((rows < 64) & (two > 1) & (busy <= gpu.sms), 1 + 2 * work.round_trips(stream), three)
     # A few rows wait on memory, which an occupancy of four programs hides.
     in_flight = work.steps_ahead(stream, config.stages) * columns * KEY_BYTES
     is_light = gpu.capability & equal(rows, 16) & is_crowded & (in_flight <= 32768) & _loads_plain_rows(stream)
@@ -128,7 +132,9 @@ def _row_knob(stream: Stream, rows: Knob) -> KnobRange:
     most = minimum(32768 // WIDTH, gpu.shared_bytes // (3 * QUERY_BYTES))
     usual = fit(where(ROWS <= 16, 16, 64), most)
     is_short = (ROWS <= 32) & (geometry.element_count(stream) > gpu.sms)
-    other = where(is_short | (WIDTH > 256), minimum(usual, 32), where(ROWS >= _MANY_ROWS, fit(128, most), usual))
+    # With wgmma, 64 rows reach the full rate, unless wide heads leave room for only one program.
+    is_tall = (ROWS >= _MANY_ROWS) & ((WIDTH > 128) | ~equal(gpu.capability, 90))
+    other = where(is_short | (WIDTH > 256), minimum(usual, 32), where(is_tall, fit(128, most), usual))
     return KnobRange(rows, geometry.TILES, usual, alternatives=(other,))
 
 

@@ -24,8 +24,8 @@ FORMS = """
     kernel vocabulary(x: bf16[I, D], w: bf16[J, D]) -> (total: f32[I]):
         total[i] = logsumexp(j: sum(d: x[i, d] * w[j, d]))
 
-    kernel each_scaled(q: f16[I, D], r: f16[I, F], k: f16[J, D], p: f16[J, F], v: f16[J, D], scale: f32) -> (o: f16[I, D]):
-        o[i, e] = attend(j: scale * sum(d: q[i, d] * k[j, d]) + scale * sum(f: r[i, f] * p[j, f]), v[j, e])
+    kernel each_scaled(q: f16[I, D], r: f16[I, F], k: f16[J, D], p: f16[J, F], scale: f32) -> (o: f16[I, D]):
+        o[i, e] = attend(j: scale * sum(d: q[i, d] * k[j, d]) + scale * sum(f: r[i, f] * p[j, f]), k[j, e])
 """
 
 

@@ -61,7 +61,7 @@ def test_a_value_that_is_part_of_its_key(device, keys, values):
 
 def test_sequences_that_share_no_keys_share_no_tile():
     launch = plan_kernel(load_text(TEXT).kernel("keys_by_offsets")).variants[0].main
-    assert next(launch.body.describe()) == "batch: h_group < G, b < B"
+    assert next(launch.body.describe()) == "batch: b < B, h_group < G"
 
 
 def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):

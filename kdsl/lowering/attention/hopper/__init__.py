@@ -14,10 +14,8 @@ from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.hopper.consumer import Consumer
 from kdsl.lowering.attention.hopper.producer import Producer
 from kdsl.lowering.attention.hopper.shared import Shared
-from kdsl.lowering.parameters import constant
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import HopperStream
-from kdsl.semantics.formula import config
 
 
 def lower_hopper_attention(scope: Scope, body: HopperStream) -> None:
