@@ -5,7 +5,7 @@ from dataclasses import replace
 from kdsl.analysis.operands import element_in_attention
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant, knob_for
-from kdsl.schedules.stream import geometry
+from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.body import PortableStream, Stream
 from kdsl.schedules.stream.estimates import deep_estimate
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS, TILES, WIDTH
@@ -53,7 +53,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             splits,
             *last_knobs,
         ),
-        geometry.likely_shape(stream) | {WIDTH: ONE},
+        {**geometry.likely_shape(stream), **work.terms(stream), WIDTH: ONE},
         (rows * columns <= 65536, THREADS <= 1024, OVERLAP_IS_LEGAL),
         (
             rows <= maximum(16, next_power_of_2(ROWS)),

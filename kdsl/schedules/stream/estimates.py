@@ -113,7 +113,7 @@ class _Model:
 
     def _count_steps(self) -> None:
         """A tile's later rows see further than its first, and in a sliding window they also start later."""
-        stream, columns, (seen, most) = self.stream, self.columns, work.columns_seen(self.stream)
+        stream, columns, seen, most = self.stream, self.columns, work.MEAN_SEEN, work.MOST_SEEN
         height = minimum(self.rows, ROWS) // maximum(stream.rows_per_step, 1)
         slide = where(most < COLUMNS, height, 0)
         longest = cdiv(minimum(most + slide, COLUMNS), columns)
@@ -170,7 +170,7 @@ class _Model:
     def combined(self, fixed: Formula, step: Times, beside: Times) -> Estimate:
         """The parts of a step follow one another. The other times are for the whole launch, and run beside them."""
         results = WIDTH * where(self.split > 1, 4 * self.split, 2)  # partial results are f32
-        keys = minimum(work.columns_seen(self.stream)[1] + ROWS, COLUMNS) * self.keys.bytes
+        keys = minimum(work.MOST_SEEN + ROWS, COLUMNS) * self.keys.bytes
         size = geometry.element_count(self.stream) * (ROWS * (self.queries.bytes + results) + keys)
         in_turn = {cause: in_microseconds(self.steps_of_an_sm * each) for cause, each in step.items()}
         others = {cause: in_microseconds(each) for cause, each in beside.items()}
@@ -205,8 +205,9 @@ class _Portable(_Model):
     def _step(self) -> Times:
         narrow = self.columns * (self.keys.narrow_loads + self.rows * self.biases.narrow_loads)
         pointers = where(self.by_tma, 0.0, self.loaded * fitted.stream_pointers)
+        control = THREADS * (fitted.stream_step + fitted.stream_prologue / self.steps)
         lanes = {
-            _SCORES: self.scores + self.rows * WIDTH + THREADS * fitted.stream_step + pointers,
+            _SCORES: self.scores + self.rows * WIDTH + control + pointers,
             _NARROW: narrow * fitted.stream_narrow,
             _COMPUTED: self.columns * self.keys.instructions * fitted.stream_computed,
             _SPILLS: maximum(self._registers - self.allowed_registers, 0) * THREADS * fitted.stream_spill,

@@ -79,7 +79,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             *loads,
             overlap_knob(),
         ),
-        terms,
+        {**terms, **work.terms(stream)},
         (QUERY_SLOTS >= 1, 2 * WIDTH + 3 * columns <= where(equal(CONSUMERS, 2), 896, 544), loads_are_legal),
         (ROWS >= 32, (columns >= 64) | (WIDTH > 128), distinct_groups, is_balanced),
         preferred=(ROWS > _CONSUMER_ROWS) & (COLUMNS > 32),

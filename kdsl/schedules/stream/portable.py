@@ -72,7 +72,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         (main, *redo, *(replace(geometry.merge_by_rows(each, split), when=split > 1) for each in merges)),
         tuple(scratch),
         (*knobs, *last_knobs),
-        terms,
+        {**terms, **work.terms(stream)},
         (
             rows * maximum(WIDTH, columns) <= 65536,
             columns >= _fewest_columns(stream),
@@ -107,7 +107,7 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     usual = fitting(where((rows > 32) | is_crowded | (KEY_BYTES > 256), 64, 128))
     may_vary = (rows > 16) & is_crowded | (not stream.column.is_rectangular)
     # With wgmma a narrow tile pays only if it follows a mask more closely, or a short row.
-    is_narrow = (work.columns_seen(stream)[1] < COLUMNS) | work.is_sparse(stream)
+    is_narrow = (work.MOST_SEEN < COLUMNS) | work.is_sparse(stream)
     may_narrow = (rows < 64) | (KEY_BYTES > 512) | (COLUMNS <= 32) | (is_narrow & (usual < COLUMNS))
     widths = where(may_vary & may_narrow, fitting(32), usual), where(may_vary, fitting(128), usual)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kdsl.analysis.operands import element_in_attention, is_always_given, stored_alternatives, stored_operand
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.cost.instructions import instructions
+from kdsl.schedules.estimate import with_shared_terms
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.stream.alignment import is_wide
 from kdsl.schedules.stream.body import Stream
@@ -27,28 +28,34 @@ from kdsl.semantics.expr import (
     Reduce,
     Scalar,
     Select,
+    Term,
     loads_in,
     rewrite,
 )
 from kdsl.semantics.formula import Formula, equal, maximum, minimum, type_bytes, where
+
+MEAN_SEEN, MOST_SEEN = Term("stream.mean_seen"), Term("stream.most_seen")  # the columns that a row's loop covers
 
 _FEW_COLUMNS = 64
 _FROM_L1 = 0.25  # of the cost of a narrow load from L2
 _UNKNOWN_SCALAR = Const(1024)  # such as a window, whose value the choice of a configuration may not depend on
 
 
-def columns_seen(stream: Stream) -> tuple[Formula, Formula]:
-    """The mean and the most that a row's loop covers, judged by the first row, the middle one and the last."""
+def terms(stream: Stream) -> dict[Formula, Formula]:
+    """Judged by the first row, the middle one and the last."""
     last = maximum(ROWS // maximum(stream.rows_per_step, 1) - 1, 0)
-    first, middle, final = (_columns_of_row(stream, position) for position in (ZERO, last // 2, last))
-    return (first if first is middle is final else (first + 2 * middle + final) // 4), maximum(first, middle, final)
+    named, seen = dict[Formula, Formula](), []
+    for name, position in (("first", ZERO), ("middle", last // 2), ("last", last)):
+        columns, parts = with_shared_terms(_columns_of_row(stream, position), f"{name}_row")
+        seen.append(Term(f"stream.{name}_row_sees"))
+        named |= parts | {seen[-1]: columns}
+    return named | {MEAN_SEEN: (build.total(seen) + seen[1]) // 4, MOST_SEEN: maximum(*seen)}
 
 
 def is_uneven(stream: Stream) -> Formula:
     """Whether some tiles of rows are likely to take many more steps than others."""
-    seen, most = columns_seen(stream)
     is_ragged = FALSE if stream.segments is None else stream.rows_per_step < ROWS
-    return (seen + _FEW_COLUMNS < most) | is_ragged | is_sparse(stream)
+    return (MEAN_SEEN + _FEW_COLUMNS < MOST_SEEN) | is_ragged | is_sparse(stream)
 
 
 def is_sparse(stream: Stream) -> Formula:
