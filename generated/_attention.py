@@ -943,11 +943,11 @@ def attention_hopper(
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
     BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    CONSUMER_WARPS: tl.constexpr, MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
-    EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, PINGPONG: tl.constexpr,
-    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
+    MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    EVEN_E_REST: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o, lse."""
@@ -1027,7 +1027,7 @@ def attention_hopper(
                 )
             ),
         ][: 1 + CONSUMERS],
-        [CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS][:CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
         hopper.consumer_registers(CONSUMERS, TMA),
     )
 
@@ -1088,27 +1088,21 @@ def attention_hopper_producer(
                         query = CONSUMERS * tiles_done + CONSUMER
                         hopper.wait_free(q_ring, query)
                         row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                        row = (
-                            row_start_plus_consumer
-                            + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
-                        )
+                        row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                         h_member = row % R
                         h = h_group * R + h_member
                         i = row // R
-                        d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                        d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                         q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
                         row_mask = row < row_count
                         d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
                         hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
                         if D_REST:
-                            row = (
-                                row_start_plus_consumer
-                                + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
-                            )
+                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
                             h_member = row % R
                             h = h_group * R + h_member
                             i = row // R
-                            d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                            d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
                             q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_2 * q_stride_3)
                             row_mask = row < row_count
                             d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
@@ -1143,8 +1137,8 @@ def attention_hopper_producer(
                             )
                         else:
                             hopper.wait_free(k_ring, steps_done)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                             k_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
@@ -1152,10 +1146,8 @@ def attention_hopper_producer(
                             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
                             hopper.gather(hopper.slot(k_ring, steps_done), k_ptrs, j_key_mask & d_mask)
                             if D_REST:
-                                j_key = (
-                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
-                                )
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
                                 k_ptrs = (
                                     k_ptr
                                     + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
@@ -1165,8 +1157,8 @@ def attention_hopper_producer(
                                 hopper.gather(hopper.slot(k_ring, steps_done, 1), k_ptrs, j_key_mask & d_mask_2)
                             hopper.commit(k_ring, steps_done, False)
                             hopper.wait_free(v_ring, steps_done)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
-                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
+                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
                             v_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
@@ -1174,10 +1166,8 @@ def attention_hopper_producer(
                             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
                             hopper.gather(hopper.slot(v_ring, steps_done), v_ptrs, j_key_mask & e_mask)
                             if E_REST:
-                                j_key = (
-                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST, gl.num_warps()), INT)
-                                )
-                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST, gl.num_warps()), INT)
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
+                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
                                 v_ptrs = (
                                     v_ptr
                                     + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
@@ -1210,8 +1200,8 @@ def attention_hopper_consumer(
     EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16, gl.num_warps())
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16, gl.num_warps())
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
     if PINGPONG and CONSUMER == CONSUMERS - 1:
@@ -1219,7 +1209,7 @@ def attention_hopper_consumer(
     round = 0
     rounds = 1
     while round < rounds:
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16, gl.num_warps())
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 8)
         query_2 = CONSUMERS * tiles_done + CONSUMER
@@ -1247,10 +1237,7 @@ def attention_hopper_consumer(
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
-            if E_REST:
-                acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-            else:
-                acc_rest = None
+            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
             qk_term = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
@@ -1309,10 +1296,9 @@ def attention_hopper_consumer(
                 hopper.wait_full(v_ring, steps_done, TMA)
                 acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
                 if E_REST:
-                    rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-                    acc_rest *= rescale_as_rows[:, None]
+                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
                 if E_REST:
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
@@ -1349,10 +1335,9 @@ def attention_hopper_consumer(
             hopper.wait_full(v_ring, steps_done, TMA)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             if E_REST:
-                rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-                acc_rest *= rescale_as_rows[:, None]
+                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
             if E_REST:
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
@@ -1379,7 +1364,7 @@ def attention_hopper_consumer(
             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
             row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
             o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E, gl.num_warps())
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             h_member = row % R
@@ -1535,4 +1520,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="799bb9f517de")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="10b46035dc6a")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="799bb9f517de",
+    digest="10b46035dc6a",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -71,7 +71,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -93,6 +94,14 @@ DESCRIPTION = runtime.Description(
                             " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                            " or stream.most_seen < stream.columns"
+                            " and max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) < stream.columns)"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
@@ -127,12 +136,14 @@ DESCRIPTION = runtime.Description(
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " and tile.j > 32 else max(min(3,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
                         (
                             "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
                             " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
@@ -189,40 +200,39 @@ DESCRIPTION = runtime.Description(
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part7) / rate.clock +"
-                " overlapped(0.0 + estimate.part28 * estimate.part30 / rate.clock + estimate.part28 * estimate.part33"
-                " / rate.clock + estimate.part28 * estimate.part37 / rate.clock + estimate.part28 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part28 * estimate.part41 /"
-                " rate.clock, max((estimate.part43 - 1.0) * estimate.part7 + estimate.part43 * estimate.part27 *"
-                " estimate.part45, float(cdiv(estimate.part26, split.j)) * estimate.part45) / rate.clock,"
-                " estimate.part28 * estimate.part44 / rate.clock,"
-                " float(estimate.part22 * (stream.rows *"
-                " (estimate.part31 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part10, estimate.part15, estimate.part19) + stream.rows, stream.columns) *"
-                " estimate.part32)) / rate.memory)) +"
+                " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19"
+                " / rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 /"
+                " rate.clock, max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 *"
+                " estimate.part31, float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock,"
+                " estimate.part14 * estimate.part30 / rate.clock,"
+                " float(estimate.part8 * (stream.rows *"
+                " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part47)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part50 + estimate.part50 + estimate.part51 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part51, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part91, estimate.part100,"
-                " (estimate.part101 * (estimate.part102 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part46, estimate.part76))) +"
-                " log2(float(min(estimate.part46, estimate.part76))) +"
-                " log2(float(min(estimate.part46, estimate.part76))))) * fitted.nest_shuffle_latency + estimate.part99"
-                " * max(float(estimate.part47) / 4.0, fitted.nest_instruction_latency) + estimate.part90) +"
-                " max(estimate.part101 * estimate.part102 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part103) + fitted.nest_not_overlapped *"
-                " (estimate.part91 + estimate.part100 + estimate.part103) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part50 + estimate.part50 +"
-                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part121,"
-                " estimate.part129, (estimate.part130 *"
-                " (estimate.part102 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part46, estimate.part113))) +"
-                " log2(float(min(estimate.part46, estimate.part113))))) * fitted.nest_shuffle_latency +"
-                " estimate.part128 * max(float(estimate.part104) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part120) + max(estimate.part130 * estimate.part102 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part131) + fitted.nest_not_overlapped *"
-                " (estimate.part121 + estimate.part129 + estimate.part131) if split.j > 1 and with_lse else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part37 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part77, estimate.part86,"
+                " (estimate.part87 * (estimate.part88 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part62))) +"
+                " log2(float(min(estimate.part32, estimate.part62))) +"
+                " log2(float(min(estimate.part32, estimate.part62))))) * fitted.nest_shuffle_latency + estimate.part85"
+                " * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
+                " max(estimate.part87 * estimate.part88 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part89) + fitted.nest_not_overlapped *"
+                " (estimate.part77 + estimate.part86 + estimate.part89) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part90)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 +"
+                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part107,"
+                " estimate.part115, (estimate.part116 *"
+                " (estimate.part88 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part99))) +"
+                " log2(float(min(estimate.part32, estimate.part99))))) * fitted.nest_shuffle_latency +"
+                " estimate.part114 * max(float(estimate.part90) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part106) + max(estimate.part116 * estimate.part88 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part117) + fitted.nest_not_overlapped *"
+                " (estimate.part107 + estimate.part115 + estimate.part117) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -440,6 +450,57 @@ DESCRIPTION = runtime.Description(
                         " > 8 * gpu.sms"
                     ),
                 ),
+                ("first_row.part0", "min(J, J + 1 - I) if causal else J"),
+                (
+                    "first_row.part1",
+                    "max(min(first_row.part0, 1024 + J + 1 - I) if given.ahead else first_row.part0, 0)",
+                ),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(first_row.part1 - min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, first_row.part1), stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
+                ("middle_row.part1", "J + middle_row.part0 + 1 - I"),
+                ("middle_row.part2", "min(J, middle_row.part1) if causal else J"),
+                (
+                    "middle_row.part3",
+                    (
+                        "max(min(middle_row.part2, 1024 + J + middle_row.part0 + 1 - I) if given.ahead"
+                        " else middle_row.part2, 0)"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(middle_row.part3 - min(max(0, middle_row.part1 - 1024) if given.window"
+                        " else 0, middle_row.part3), stream.columns), 1)"
+                    ),
+                ),
+                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("last_row.part1", "J + last_row.part0 + 1 - I"),
+                ("last_row.part2", "min(J, last_row.part1) if causal else J"),
+                (
+                    "last_row.part3",
+                    "max(min(last_row.part2, 1024 + J + last_row.part0 + 1 - I) if given.ahead else last_row.part2, 0)",
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(last_row.part3 - min(max(0, last_row.part1 - 1024) if given.window"
+                        " else 0, last_row.part3), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 (
                     "estimate.part0",
                     (
@@ -481,103 +542,54 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_search"
                     ),
                 ),
-                ("estimate.part8", "min(J, J + 1 - I) if causal else J"),
-                ("estimate.part9", "max(min(estimate.part8, 1024 + J + 1 - I) if given.ahead else estimate.part8, 0)"),
+                ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part10", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part11", "estimate.part10 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part12", "cdiv(min(stream.most_seen + estimate.part11, stream.columns), tile.j)"),
                 (
-                    "estimate.part10",
+                    "estimate.part13",
                     (
-                        "max(min(estimate.part9 - min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, estimate.part9), stream.columns), 1)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part10, tile.j) + estimate.part11) /"
+                        " 2.0) / float(tile.j), float(estimate.part12)) / float(split.j), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part12, split.j))"
                     ),
                 ),
-                ("estimate.part11", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part12", "J + estimate.part11 // 2 + 1 - I"),
-                ("estimate.part13", "min(J, estimate.part12) if causal else J"),
                 (
                     "estimate.part14",
                     (
-                        "max(min(estimate.part13, 1024 + J + estimate.part11 // 2 + 1 - I) if given.ahead"
-                        " else estimate.part13, 0)"
+                        "max(((max(float(estimate.part9) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, gpu.sms))) +"
+                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
+                        " estimate.part13, float(cdiv(estimate.part12, split.j)))"
                     ),
                 ),
+                ("estimate.part15", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
                 (
-                    "estimate.part15",
-                    (
-                        "max(min(estimate.part14 - min(max(0, estimate.part12 - 1024) if given.window"
-                        " else 0, estimate.part14), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part16", "J + estimate.part11 + 1 - I"),
-                ("estimate.part17", "min(J, estimate.part16) if causal else J"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part17, 1024 + J + estimate.part11 + 1 - I) if given.ahead"
-                        " else estimate.part17, 0)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(estimate.part18 - min(max(0, estimate.part16 - 1024) if given.window"
-                        " else 0, estimate.part18), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part20", "(estimate.part10 + 2 * estimate.part15 + estimate.part19) // 4"),
-                ("estimate.part21", "estimate.part20 + 64 < max(estimate.part10, estimate.part15, estimate.part19)"),
-                ("estimate.part22", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part23", "max(estimate.part22 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part24", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part25", "max(estimate.part10, estimate.part15, estimate.part19) < stream.columns"),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(min(max(estimate.part10, estimate.part15, estimate.part19) +"
-                        " (estimate.part24 if estimate.part25 else 0), stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min((float(estimate.part20) +"
-                        " float(max(estimate.part24, tile.j) + (estimate.part24 if estimate.part25 else 0)) / 2.0) /"
-                        " float(tile.j), float(estimate.part26)) / float(split.j), 1.0) if estimate.part21"
-                        " else float(cdiv(estimate.part26, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max((max(float(estimate.part23) / float(gpu.sms), 1.0) if estimate.part21"
-                        " else float(cdiv(estimate.part23, gpu.sms))) * estimate.part27,"
-                        " float(cdiv(estimate.part26, split.j)))"
-                    ),
-                ),
-                ("estimate.part29", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part30",
+                    "estimate.part16",
                     (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part29 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part15 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part31", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part32", "estimate.part31 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                ("estimate.part17", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part18", "estimate.part17 + 2 * min(E, max(next_power_of_2(E), 16))"),
                 (
-                    "estimate.part33",
+                    "estimate.part19",
                     (
                         "(float(tile.i * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if estimate.part25 else 1.0) / estimate.part27, 1.0) + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part32) *"
+                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
+                        " estimate.part13, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+                        " float(config.warps * gpu.warp_size) *"
+                        " (fitted.stream_step + fitted.stream_prologue / estimate.part13) +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part18) *"
                         " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part20",
                     (
                         "0 if operands.aligned.k and operands.stride1.k == 1"
                         " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
@@ -585,453 +597,449 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part21",
                     (
-                        "main_tile(D, 16) * estimate.part34 + rest_tile(D, 16) * estimate.part34 +"
+                        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 +"
                         " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
                         " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part36", "estimate.part35 + -(estimate.part35 if config.loads == 'tma' else 0)"),
-                ("estimate.part37", "float(tile.j * estimate.part36) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part38", "max(16 * config.warps // tile.i, 1)"),
+                ("estimate.part22", "estimate.part21 + -(estimate.part21 if config.loads == 'tma' else 0)"),
+                ("estimate.part23", "float(tile.j * estimate.part22) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part24", "max(16 * config.warps // tile.i, 1)"),
                 (
-                    "estimate.part39",
+                    "estimate.part25",
                     (
-                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part38 if estimate.part29 else 1) +"
-                        " (0 if estimate.part29 else stream.query_bytes * estimate.part38 // 4)) + tile.j *"
-                        " (2 * estimate.part36 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
+                        "float((tile.i * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
+                        " (0 if estimate.part15 else stream.query_bytes * estimate.part24 // 4)) + tile.j *"
+                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part26",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part27",
                     (
-                        "max(estimate.part39 - estimate.part40, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part25 - estimate.part26, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part28",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part29 else 0)) *"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
                         " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part39, estimate.part40))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part25, estimate.part26))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part29",
                     (
-                        "max(float(estimate.part23) / estimate.part42, 1.0) if estimate.part21"
-                        " else cdiv(float(estimate.part23), estimate.part42)"
+                        "max(float(estimate.part9) / estimate.part28, 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part9), estimate.part28)"
                     ),
                 ),
                 (
-                    "estimate.part44",
-                    "float(tile.j * estimate.part32) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part30",
+                    "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part31",
                     (
-                        "overlapped((0.0 + estimate.part30 + estimate.part33 + estimate.part37 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part41) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part36 > 0 else max(config.stages - 1, 1)) + estimate.part44) + 0.0"
+                        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
                     ),
                 ),
-                ("estimate.part46", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part47", "fit(8, estimate.part46 * fit(E, config.merge) // 1024)"),
-                ("estimate.part48", "split.j * B * G * R * I"),
-                ("estimate.part49", "float(min(estimate.part2 * split.j, estimate.part48) * 4)"),
+                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
+                ("estimate.part34", "split.j * B * G * R * I"),
+                ("estimate.part35", "float(min(estimate.part2 * split.j, estimate.part34) * 4)"),
                 (
-                    "estimate.part50",
+                    "estimate.part36",
                     (
-                        "estimate.part49 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part49, 1.0),"
+                        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part51", "float(min(estimate.part2 * E * split.j, estimate.part48 * E) * 4)"),
-                ("estimate.part52", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part53", "estimate.part52 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part54", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part55", "float(max(G * R, 1))"),
+                ("estimate.part37", "float(min(estimate.part2 * E * split.j, estimate.part34 * E) * 4)"),
+                ("estimate.part38", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part39", "estimate.part38 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part40", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part41", "float(max(G * R, 1))"),
                 (
-                    "estimate.part56",
-                    "1.0 * estimate.part54 * (estimate.part55 / estimate.part55) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part42",
+                    "1.0 * estimate.part40 * (estimate.part41 / estimate.part41) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part57", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
-                ("estimate.part58", "fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part59", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
-                ("estimate.part60", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part61", "1.0 * estimate.part60 * estimate.part54 * (estimate.part55 / estimate.part55)"),
-                ("estimate.part62", "estimate.part61 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part63", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part43", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
+                ("estimate.part44", "fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part45", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
+                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part47", "1.0 * estimate.part46 * estimate.part40 * (estimate.part41 / estimate.part41)"),
+                ("estimate.part48", "estimate.part47 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part49", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
-                    "estimate.part64",
+                    "estimate.part50",
                     (
-                        "min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part46)"
+                        "min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part32)"
                     ),
                 ),
-                ("estimate.part65", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part51", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part66",
+                    "estimate.part52",
                     (
-                        "min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        "min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part67", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part53", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
-                    "estimate.part68",
-                    "min(1 if estimate.part67 < 16 else estimate.part67, 16, 4) if stride1.partial_max == 1 else 1",
+                    "estimate.part54",
+                    "min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride1.partial_max == 1 else 1",
                 ),
-                ("estimate.part69", "max(estimate.part64, estimate.part66, min(estimate.part68, 1))"),
+                ("estimate.part55", "max(estimate.part50, estimate.part52, min(estimate.part54, 1))"),
                 (
-                    "estimate.part70",
+                    "estimate.part56",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part57",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part58",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part59",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part60",
                     (
-                        "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part46),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part61",
                     (
-                        "max(min(estimate.part74, estimate.part46 * fit(E, config.merge) //"
-                        " (estimate.part47 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part60, estimate.part32 * fit(E, config.merge) //"
+                        " (estimate.part33 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part76", "cdiv(estimate.part47 * gpu.warp_size * estimate.part75, fit(E, config.merge))"),
-                ("estimate.part77", "cdiv(1, min(1, estimate.part76)) * cdiv(1, min(1, estimate.part76))"),
-                ("estimate.part78", "estimate.part77 * cdiv(estimate.part46, min(estimate.part46, estimate.part76))"),
-                ("estimate.part79", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part62", "cdiv(estimate.part33 * gpu.warp_size * estimate.part61, fit(E, config.merge))"),
+                ("estimate.part63", "cdiv(1, min(1, estimate.part62)) * cdiv(1, min(1, estimate.part62))"),
+                ("estimate.part64", "estimate.part63 * cdiv(estimate.part32, min(estimate.part32, estimate.part62))"),
+                ("estimate.part65", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
                 (
-                    "estimate.part80",
+                    "estimate.part66",
                     (
-                        "min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part46)"
+                        "min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part32)"
                     ),
                 ),
-                ("estimate.part81", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part67", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part82",
+                    "estimate.part68",
                     (
-                        "min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
+                        "min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part83", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part69", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part84",
-                    "min(1 if estimate.part83 < 16 else estimate.part83, 16, 4) if stride1.partial_sum == 1 else 1",
+                    "estimate.part70",
+                    "min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride1.partial_sum == 1 else 1",
                 ),
-                ("estimate.part85", "max(estimate.part80, estimate.part82, min(estimate.part84, 1))"),
+                ("estimate.part71", "max(estimate.part66, estimate.part68, min(estimate.part70, 1))"),
                 (
-                    "estimate.part86",
+                    "estimate.part72",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part47 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part75))) * cdiv(1, min(1, estimate.part76)) *"
-                        " cdiv(1, min(1, estimate.part76))"
+                        "cdiv(fit(E, config.merge), min(estimate.part33 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part61))) * cdiv(1, min(1, estimate.part62)) *"
+                        " cdiv(1, min(1, estimate.part62))"
                     ),
                 ),
-                ("estimate.part87", "estimate.part86 * cdiv(estimate.part46, min(estimate.part46, estimate.part76))"),
+                ("estimate.part73", "estimate.part72 * cdiv(estimate.part32, min(estimate.part32, estimate.part62))"),
                 (
-                    "estimate.part88",
+                    "estimate.part74",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78) + (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78) + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part87) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part78, estimate.part87, estimate.part86))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part64) + (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part64) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part73) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part64, estimate.part73, estimate.part72))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part89",
-                    "min(min(estimate.part88, 255.0), rate.registers / float(estimate.part47 * gpu.warp_size))",
+                    "estimate.part75",
+                    "min(min(estimate.part74, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part90",
+                    "estimate.part76",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part56 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part57, estimate.part55 / estimate.part55"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part54 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0 +"
-                        " estimate.part56 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part59, estimate.part55 / estimate.part55 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part54 * (estimate.part55 / estimate.part55"
-                        " if estimate.part54 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * estimate.part58 / 1.0 + estimate.part62 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part43, estimate.part41 / estimate.part41"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
+                        " estimate.part42 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part45, estimate.part41 / estimate.part41 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part40 * (estimate.part41 / estimate.part41"
+                        " if estimate.part40 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part48 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_acc == 1 else 1.0), estimate.part55 / estimate.part55"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part54 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part54 if estimate.part60 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part61 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part55 / estimate.part55"
-                        " if stride3.o == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part54 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part54 if estimate.part60 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride5.partial_acc == 1 else 1.0), estimate.part41 / estimate.part41"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part40 if estimate.part46 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41"
+                        " if stride3.o == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part40 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part88 - estimate.part89) * float(estimate.part47 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part74 - estimate.part75) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part91", "float(cdiv(estimate.part53, gpu.sms)) * estimate.part90 / rate.clock"),
-                ("estimate.part92", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part78)"),
-                ("estimate.part93", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part94", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part95", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part77", "float(cdiv(estimate.part39, gpu.sms)) * estimate.part76 / rate.clock"),
+                ("estimate.part78", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)"),
+                ("estimate.part79", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part80", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part81", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part96",
+                    "estimate.part82",
                     (
-                        "max(min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part95 < 16 else estimate.part95, 16, 8)"
+                        "max(min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part97",
-                    "min(estimate.part46, cdiv(gpu.warp_size * estimate.part75, fit(E, config.merge)))",
+                    "estimate.part83",
+                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part61, fit(E, config.merge)))",
                 ),
                 (
-                    "estimate.part98",
+                    "estimate.part84",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part97)) +"
-                        " (fitted.nest_across_warps if min(estimate.part46, estimate.part76) > estimate.part97"
+                        "fitted.nest_shuffle * log2(float(estimate.part83)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part62) > estimate.part83"
                         " else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part85",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part86 * 9 + estimate.part77 * 2 + estimate.part78 * 16"
-                        " + estimate.part87 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part78, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, cdiv(estimate.part46, estimate.part47 * gpu.warp_size)) == 0"
-                        " else estimate.part92)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part78, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(estimate.part46, estimate.part47 * gpu.warp_size)) == 0"
-                        " else estimate.part92)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part87, estimate.part74)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part86, estimate.part96)) +"
-                        " (0.0 if min(estimate.part96, cdiv(fit(E, config.merge), estimate.part47 * gpu.warp_size)) =="
-                        " estimate.part75 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part86))) / 1.0) +"
-                        " (0.0 + float(estimate.part77) * estimate.part98 + float(estimate.part77) * estimate.part98 +"
-                        " float(estimate.part86) * estimate.part98) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part72 * 9 + estimate.part63 * 2 + estimate.part64 * 16"
+                        " + estimate.part73 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0"
+                        " else estimate.part78)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part64, estimate.part71)) +"
+                        " (0.0 if min(estimate.part71, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0"
+                        " else estimate.part78)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part73, estimate.part60)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part82)) +"
+                        " (0.0 if min(estimate.part82, cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part61 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part72))) / 1.0) +"
+                        " (0.0 + float(estimate.part63) * estimate.part84 + float(estimate.part63) * estimate.part84 +"
+                        " float(estimate.part72) * estimate.part84) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part100",
+                    "estimate.part86",
                     (
-                        "float(cdiv(estimate.part53, gpu.sms) * estimate.part47 * gpu.warp_size) * estimate.part99 /"
+                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part85 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part101",
+                    "estimate.part87",
                     (
-                        "max(float(cdiv(estimate.part53, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part89, rate.threads) /"
-                        " float(estimate.part47 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part56 + estimate.part56 + estimate.part62), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part39, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part75, rate.threads) /"
+                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part48), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part102", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part103", "float(estimate.part53) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part104", "fit(8, estimate.part46 * fit(I, config.merge) // 1024)"),
-                ("estimate.part105", "estimate.part52 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part106", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part107", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part108", "1.0 * estimate.part106 * (estimate.part55 / estimate.part55) * estimate.part107"),
-                ("estimate.part109", "estimate.part108 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part110", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
+                ("estimate.part88", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part89", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part90", "fit(8, estimate.part32 * fit(I, config.merge) // 1024)"),
+                ("estimate.part91", "estimate.part38 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part92", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part93", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part94", "1.0 * estimate.part92 * (estimate.part41 / estimate.part41) * estimate.part93"),
+                ("estimate.part95", "estimate.part94 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part96", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part111",
+                    "estimate.part97",
                     (
-                        "max(estimate.part64, min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part66,"
-                        " min(estimate.part68, fit(I, config.merge)))"
+                        "max(estimate.part50, min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part52,"
+                        " min(estimate.part54, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part112",
+                    "estimate.part98",
                     (
-                        "max(min(estimate.part111, estimate.part46 * fit(I, config.merge) //"
-                        " (estimate.part104 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part97, estimate.part32 * fit(I, config.merge) //"
+                        " (estimate.part90 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part113", "cdiv(estimate.part104 * gpu.warp_size * estimate.part112, fit(I, config.merge))"),
+                ("estimate.part99", "cdiv(estimate.part90 * gpu.warp_size * estimate.part98, fit(I, config.merge))"),
                 (
-                    "estimate.part114",
+                    "estimate.part100",
                     (
-                        "cdiv(fit(I, config.merge), min(estimate.part104 * gpu.warp_size,"
-                        " cdiv(fit(I, config.merge), estimate.part112))) * cdiv(1, min(1, estimate.part113)) *"
-                        " cdiv(1, min(1, estimate.part113))"
+                        "cdiv(fit(I, config.merge), min(estimate.part90 * gpu.warp_size,"
+                        " cdiv(fit(I, config.merge), estimate.part98))) * cdiv(1, min(1, estimate.part99)) *"
+                        " cdiv(1, min(1, estimate.part99))"
                     ),
                 ),
+                ("estimate.part101", "estimate.part100 * cdiv(estimate.part32, min(estimate.part32, estimate.part99))"),
+                ("estimate.part102", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
                 (
-                    "estimate.part115",
-                    "estimate.part114 * cdiv(estimate.part46, min(estimate.part46, estimate.part113))",
-                ),
-                ("estimate.part116", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part117",
+                    "estimate.part103",
                     (
-                        "max(estimate.part80, min(min(1 if estimate.part116 < 16 else estimate.part116, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part82,"
-                        " min(estimate.part84, fit(I, config.merge)))"
+                        "max(estimate.part66, min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part68,"
+                        " min(estimate.part70, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part118",
+                    "estimate.part104",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part111 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part115, estimate.part114))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part101) + (1.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part101) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part101, estimate.part100))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part119",
-                    "min(min(estimate.part118, 255.0), rate.registers / float(estimate.part104 * gpu.warp_size))",
+                    "estimate.part105",
+                    "min(min(estimate.part104, 255.0), rate.registers / float(estimate.part90 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part120",
+                    "estimate.part106",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part57, estimate.part107 *"
-                        " (float(max(split.j, 1)) if estimate.part107 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part55 / estimate.part55 *"
-                        " (estimate.part107 if estimate.part55 / estimate.part55 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part106 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part106 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part109 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part59, estimate.part107 *"
-                        " (float(max(split.j, 1)) if estimate.part107 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part55 / estimate.part55 *"
-                        " (estimate.part107 if estimate.part55 / estimate.part55 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part106 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part106 >= float(stride2.partial_sum)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part95 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part43, estimate.part93 *"
+                        " (float(max(split.j, 1)) if estimate.part93 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part41 / estimate.part41 *"
+                        " (estimate.part93 if estimate.part41 / estimate.part41 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part92 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part92 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part95 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part45, estimate.part93 *"
+                        " (float(max(split.j, 1)) if estimate.part93 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part41 / estimate.part41 *"
+                        " (estimate.part93 if estimate.part41 / estimate.part41 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part92 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part92 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part108 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part107 if stride3.lse == 1 else 1.0), estimate.part55 /"
-                        " estimate.part55 * (estimate.part107"
-                        " if estimate.part55 / estimate.part55 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part106 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part106 >= float(stride2.lse) else 1.0)"
+                        " (estimate.part94 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part93 if stride3.lse == 1 else 1.0), estimate.part41 /"
+                        " estimate.part41 * (estimate.part93"
+                        " if estimate.part41 / estimate.part41 >= float(stride3.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part92 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part92 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part118 - estimate.part119) * float(estimate.part104 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part104 - estimate.part105) * float(estimate.part90 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part121", "float(cdiv(estimate.part105, gpu.sms)) * estimate.part120 / rate.clock"),
-                ("estimate.part122", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part123", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part124", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                ("estimate.part107", "float(cdiv(estimate.part91, gpu.sms)) * estimate.part106 / rate.clock"),
+                ("estimate.part108", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part109", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part110", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
                 (
-                    "estimate.part125",
+                    "estimate.part111",
                     (
-                        "max(min(min(1 if estimate.part122 < 16 else estimate.part122, 16, 4) if stride3.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4)"
+                        "max(min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4) if stride3.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part124 < 16 else estimate.part124, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4) if stride1.lse == 1"
                         " else 1, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part126",
-                    "min(estimate.part46, cdiv(gpu.warp_size * estimate.part112, fit(I, config.merge)))",
+                    "estimate.part112",
+                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part98, fit(I, config.merge)))",
                 ),
                 (
-                    "estimate.part127",
+                    "estimate.part113",
                     (
-                        "float(estimate.part114) * (fitted.nest_shuffle * log2(float(estimate.part126)) +"
-                        " (fitted.nest_across_warps if min(estimate.part46, estimate.part113) > estimate.part126"
+                        "float(estimate.part100) * (fitted.nest_shuffle * log2(float(estimate.part112)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part99) > estimate.part112"
                         " else 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part128",
+                    "estimate.part114",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part114 * ((21 if with_lse else 0) + 1) +"
-                        " estimate.part115 * (5 + (11 if with_lse else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part115, estimate.part111)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part117)) +"
-                        " (0.0 if min(estimate.part117, cdiv(fit(I, config.merge) * estimate.part46, estimate.part104"
-                        " * gpu.warp_size)) == estimate.part112"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part115))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part114, estimate.part125)) +"
-                        " (0.0 if min(estimate.part125, cdiv(fit(I, config.merge), estimate.part104 * gpu.warp_size))"
-                        " == estimate.part112 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part114))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part127 + estimate.part127) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part100 * ((21 if with_lse else 0) + 1) +"
+                        " estimate.part101 * (5 + (11 if with_lse else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part101, estimate.part97)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part101, estimate.part103)) +"
+                        " (0.0 if min(estimate.part103, cdiv(fit(I, config.merge) * estimate.part32, estimate.part90 *"
+                        " gpu.warp_size)) == estimate.part98"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part101))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part100, estimate.part111)) +"
+                        " (0.0 if min(estimate.part111, cdiv(fit(I, config.merge), estimate.part90 * gpu.warp_size))"
+                        " == estimate.part98 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part100))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part113 + estimate.part113) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part129",
+                    "estimate.part115",
                     (
-                        "float(cdiv(estimate.part105, gpu.sms) * estimate.part104 * gpu.warp_size) * estimate.part128"
-                        " / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part91, gpu.sms) * estimate.part90 * gpu.warp_size) * estimate.part114 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part130",
+                    "estimate.part116",
                     (
-                        "max(float(cdiv(estimate.part105, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part119, rate.threads) /"
-                        " float(estimate.part104 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part109 + estimate.part109), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part91, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part105, rate.threads) /"
+                        " float(estimate.part90 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part95 + estimate.part95), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part131", "float(estimate.part105) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part117", "float(estimate.part91) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
-                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_computed", "4.37"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -1041,22 +1049,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("fitted.nest_scalar_registers", "1.42"),
                 ("fitted.nest_registers", "1.05"),
@@ -1506,7 +1516,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="c776ed1479e2",
+            digest="65513521d6ba",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1717,11 +1727,10 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1730,48 +1739,7 @@ DESCRIPTION = runtime.Description(
                     ("static", "dynamic"),
                     (
                         "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and (max(min(max(min(min(J, J + 1 - I) if causal else J, 1024 + J + 1 - I)"
-                        " if given.ahead else min(J, J + 1 - I) if causal else J, 0) -"
-                        " min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, max(min(min(J, J + 1 - I) if causal else J, 1024 + J + 1 - I) if given.ahead"
-                        " else min(J, J + 1 - I) if causal else J, 0)), stream.columns), 1) + 2 *"
-                        " max(min(max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if given.ahead"
-                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0) -"
-                        " min(max(0, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I - 1024)"
-                        " if given.window else 0, max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 -"
-                        " I) if causal else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I)"
-                        " if given.ahead else min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I)"
-                        " if causal else J, 0)), stream.columns), 1) +"
-                        " max(min(max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal"
-                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if given.ahead"
-                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0) -"
-                        " min(max(0, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I - 1024) if given.window"
-                        " else 0, max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal"
-                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if given.ahead"
-                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0)),"
-                        " stream.columns), 1)) // 4 + 64 <"
-                        " max(min(max(min(min(J, J + 1 - I) if causal else J, 1024 + J + 1 - I) if given.ahead"
-                        " else min(J, J + 1 - I) if causal else J, 0) -"
-                        " min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, max(min(min(J, J + 1 - I) if causal else J, 1024 + J + 1 - I) if given.ahead"
-                        " else min(J, J + 1 - I) if causal else J, 0)), stream.columns), 1,"
-                        " min(max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if given.ahead"
-                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0) -"
-                        " min(max(0, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I - 1024)"
-                        " if given.window else 0, max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 -"
-                        " I) if causal else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I)"
-                        " if given.ahead else min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I)"
-                        " if causal else J, 0)), stream.columns),"
-                        " min(max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal"
-                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if given.ahead"
-                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0) -"
-                        " min(max(0, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I - 1024) if given.window"
-                        " else 0, max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal"
-                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if given.ahead"
-                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0)),"
-                        " stream.columns)) else 'static'"
+                        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
                     ),
                     is_fragile=True,
                 ),
@@ -1799,25 +1767,20 @@ DESCRIPTION = runtime.Description(
                 " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part18 *"
+                " ((fitted.stream_hopper_launch + estimate.part4 *"
                 " (fitted.stream_hopper_tile + float(tile.i) *"
                 " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part18 * estimate.part22, estimate.part21) *"
-                " (estimate.part25 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " max(estimate.part18 * estimate.part22, estimate.part21) *"
-                " (estimate.part26 * fitted.stream_hopper_lanes) / rate.clock,"
-                " max(estimate.part18 * estimate.part22, estimate.part21) *"
-                " ((estimate.part25 * fitted.stream_consumer_mma + estimate.part26 * fitted.stream_consumer_lanes) *"
-                " float(16 * config.warps) / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
-                " max(estimate.part18 * estimate.part22, estimate.part21) *"
-                " (float(tile.j * estimate.part27) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " max(estimate.part18 * estimate.part22, estimate.part21) * (0.0 * fitted.stream_narrow / rate.lanes)"
-                " / rate.clock, float(estimate.part16 *"
-                " (stream.rows * (2 * min(D, estimate.part23) + stream.width * 2) +"
-                " min(max(estimate.part4, estimate.part9, estimate.part13) + stream.rows, stream.columns) *"
-                " estimate.part27)) / rate.memory))"
+                " / rate.lanes) + 0.0 * fitted.stream_search +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock, estimate.part9 *"
+                " ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part9 *"
+                " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part9 *"
+                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " float(estimate.part2 * (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -2020,125 +1983,135 @@ DESCRIPTION = runtime.Description(
                         " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                ("stream.consumers", "tile.i // (16 * config.warps)"),
+                ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
+                ("first_row.part0", "min(J, J + 1 - I) if causal else J"),
+                (
+                    "first_row.part1",
+                    "max(min(first_row.part0, 1024 + J + 1 - I) if given.ahead else first_row.part0, 0)",
+                ),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(first_row.part1 - min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, first_row.part1), stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
+                ("middle_row.part1", "J + middle_row.part0 + 1 - I"),
+                ("middle_row.part2", "min(J, middle_row.part1) if causal else J"),
+                (
+                    "middle_row.part3",
+                    (
+                        "max(min(middle_row.part2, 1024 + J + middle_row.part0 + 1 - I) if given.ahead"
+                        " else middle_row.part2, 0)"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(middle_row.part3 - min(max(0, middle_row.part1 - 1024) if given.window"
+                        " else 0, middle_row.part3), stream.columns), 1)"
+                    ),
+                ),
+                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("last_row.part1", "J + last_row.part0 + 1 - I"),
+                ("last_row.part2", "min(J, last_row.part1) if causal else J"),
+                (
+                    "last_row.part3",
+                    "max(min(last_row.part2, 1024 + J + last_row.part0 + 1 - I) if given.ahead else last_row.part2, 0)",
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(last_row.part3 - min(max(0, last_row.part1 - 1024) if given.window"
+                        " else 0, last_row.part3), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
                 ("estimate.part1", "float(B * G) * float(J)"),
-                ("estimate.part2", "min(J, J + 1 - I) if causal else J"),
-                ("estimate.part3", "max(min(estimate.part2, 1024 + J + 1 - I) if given.ahead else estimate.part2, 0)"),
+                ("estimate.part2", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part3", "max(estimate.part2 * tiles(stream.rows, tile.i), 1)"),
                 (
                     "estimate.part4",
                     (
-                        "max(min(estimate.part3 - min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, estimate.part3), stream.columns), 1)"
+                        "max(float(estimate.part3) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, gpu.sms))"
                     ),
                 ),
-                ("estimate.part5", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part6", "J + estimate.part5 // 2 + 1 - I"),
-                ("estimate.part7", "min(J, estimate.part6) if causal else J"),
+                ("estimate.part5", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part6", "estimate.part5 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part7", "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))"),
                 (
                     "estimate.part8",
                     (
-                        "max(min(estimate.part7, 1024 + J + estimate.part5 // 2 + 1 - I) if given.ahead"
-                        " else estimate.part7, 0)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0)"
+                        " / float(tile.j), estimate.part7) / 1.0, 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
                     ),
                 ),
                 (
                     "estimate.part9",
                     (
-                        "max(min(estimate.part8 - min(max(0, estimate.part6 - 1024) if given.window"
-                        " else 0, estimate.part8), stream.columns), 1)"
+                        "max((estimate.part4 + (fitted.stream_imbalance"
+                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part8, estimate.part7)"
                     ),
                 ),
-                ("estimate.part10", "J + estimate.part5 + 1 - I"),
-                ("estimate.part11", "min(J, estimate.part10) if causal else J"),
+                ("estimate.part10", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part11", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
                     "estimate.part12",
                     (
-                        "max(min(estimate.part11, 1024 + J + estimate.part5 + 1 - I) if given.ahead"
-                        " else estimate.part11, 0)"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
+                        " estimate.part11)) / rate.mma"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "max(min(estimate.part12 - min(max(0, estimate.part10 - 1024) if given.window"
-                        " else 0, estimate.part12), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part14", "(estimate.part4 + 2 * estimate.part9 + estimate.part13) // 4"),
-                ("estimate.part15", "estimate.part14 + 64 < max(estimate.part4, estimate.part9, estimate.part13)"),
-                ("estimate.part16", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part17", "max(estimate.part16 * tiles(stream.rows, tile.i), 1)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(float(estimate.part17) / float(gpu.sms), 1.0) if estimate.part15"
-                        " else float(cdiv(estimate.part17, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part19", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part20", "max(estimate.part4, estimate.part9, estimate.part13) < stream.columns"),
-                (
-                    "estimate.part21",
-                    (
-                        "float(cdiv(min(max(estimate.part4, estimate.part9, estimate.part13) +"
-                        " (estimate.part19 if estimate.part20 else 0), stream.columns), tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min((float(estimate.part14) +"
-                        " float(max(estimate.part19, tile.j) + (estimate.part19 if estimate.part20 else 0)) / 2.0) /"
-                        " float(tile.j), estimate.part21) / 1.0, 1.0) if estimate.part15 else estimate.part21"
-                    ),
-                ),
-                ("estimate.part23", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part24", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part25",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part23 + tile.j *"
-                        " estimate.part24)) / rate.mma"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
                         "(float(tile.i * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if estimate.part20 else 1.0) / estimate.part22, 1.0) + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
+                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
+                        " estimate.part8, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width)) /"
+                        " rate.lanes"
                     ),
                 ),
-                ("estimate.part27", "2 * min(D, estimate.part23) + 2 * min(E, estimate.part24)"),
+                ("estimate.part14", "2 * min(D, estimate.part10) + 2 * min(E, estimate.part11)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "12700.0"),
-                ("fitted.stream_hopper_tile", "71.8"),
-                ("fitted.stream_hopper_store", "14.0"),
-                ("fitted.stream_hopper_first_step", "0.865"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "1.46"),
-                ("fitted.stream_consumer_mma", "0.65"),
-                ("fitted.stream_consumer_lanes", "0.691"),
-                ("fitted.stream_consumer_step", "925.0"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_hopper_pointers", "2.51"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_hopper_launch", "8780.0"),
+                ("fitted.stream_hopper_tile", "31.9"),
+                ("fitted.stream_hopper_store", "21.8"),
+                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_wgmma", "1.17"),
+                ("fitted.stream_hopper_lanes", "2.61"),
+                ("fitted.stream_consumer_mma", "0.714"),
+                ("fitted.stream_consumer_lanes", "0.918"),
+                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "I"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if tile.i == 128 else 544)",
-                "tile.i % (16 * config.warps) == 0",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -2379,14 +2352,13 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
                         "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "16 * config.warps",
+                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
                         "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
-                        "main_tile(E, 16)", "config.overlap", "config.warps",
-                        "(causal or given.window or given.ahead) and I > 1", "tile.i", "R", "given.window",
-                        "given.ahead", "causal", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E",
-                        "config.pingpong == 'on' and stream.consumers > 1", "max(next_power_of_2(E), 16)",
-                        "given.slope", "given.cap", "gpu.capability >= 75",
+                        "main_tile(E, 16)", "config.overlap", "(causal or given.window or given.ahead) and I > 1",
+                        "tile.i", "R", "given.window", "given.ahead", "causal", "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "gpu.capability >= 75",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
                         "with_lse",
@@ -2434,7 +2406,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if tile.i == 128 else 128"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                     ),
                 ),
             ),

@@ -395,4 +395,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="878f45226169")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="ce01a0eb48f7")

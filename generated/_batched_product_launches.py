@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="878f45226169",
+    digest="ce01a0eb48f7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -853,7 +853,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="1915d01495fe",
+            digest="9dcaa4967046",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
                 " and (1 if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"

@@ -320,4 +320,4 @@ def block_scaled_linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="26ba367652e8")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="40f48693d0de")

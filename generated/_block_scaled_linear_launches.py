@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="26ba367652e8",
+    digest="40f48693d0de",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -850,7 +850,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="0f09876909cf",
+            digest="80785ff91a67",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="97367cab28db",
+    digest="34eb3331d1ef",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -64,7 +64,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -86,6 +87,14 @@ DESCRIPTION = runtime.Description(
                             " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                            " or (stream.most_seen < stream.columns or N > 1)"
+                            " and max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) < stream.columns)"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
@@ -120,12 +129,14 @@ DESCRIPTION = runtime.Description(
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " and tile.j > 32 else max(min(3,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
                         (
                             "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
                             " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
@@ -182,29 +193,28 @@ DESCRIPTION = runtime.Description(
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part7) / rate.clock +"
-                " overlapped(0.0 + estimate.part20 * estimate.part22 / rate.clock + estimate.part20 * estimate.part25"
-                " / rate.clock + estimate.part20 * estimate.part29 / rate.clock + estimate.part20 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part20 * estimate.part33 /"
-                " rate.clock, max((estimate.part35 - 1.0) * estimate.part7 + estimate.part35 * estimate.part19 *"
-                " estimate.part37, float(cdiv(estimate.part18, split.j)) * estimate.part37) / rate.clock,"
-                " estimate.part20 * estimate.part36 / rate.clock,"
-                " float(estimate.part14 * (stream.rows *"
-                " (estimate.part23 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part8, estimate.part10, estimate.part11) + stream.rows, stream.columns) *"
-                " estimate.part24)) / rate.memory)) +"
+                " overlapped(0.0 + estimate.part15 * estimate.part17 / rate.clock + estimate.part15 * estimate.part20"
+                " / rate.clock + estimate.part15 * estimate.part24 / rate.clock + estimate.part15 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part28 /"
+                " rate.clock, max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part14 *"
+                " estimate.part32, float(cdiv(estimate.part13, split.j)) * estimate.part32) / rate.clock,"
+                " estimate.part15 * estimate.part31 / rate.clock,"
+                " float(estimate.part9 * (stream.rows *"
+                " (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part19)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part74, estimate.part83,"
-                " (estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part38, estimate.part62))) +"
-                " log2(float(min(estimate.part38, estimate.part62))) +"
-                " log2(float(min(estimate.part38, estimate.part62))))) * fitted.nest_shuffle_latency + estimate.part82"
-                " * max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) + estimate.part73) +"
-                " max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part86) + fitted.nest_not_overlapped *"
-                " (estimate.part74 + estimate.part83 + estimate.part86) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part38 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part69, estimate.part78,"
+                " (estimate.part79 * (estimate.part80 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part33, estimate.part57))) +"
+                " log2(float(min(estimate.part33, estimate.part57))) +"
+                " log2(float(min(estimate.part33, estimate.part57))))) * fitted.nest_shuffle_latency + estimate.part77"
+                " * max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part68) +"
+                " max(estimate.part79 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part81) + fitted.nest_not_overlapped *"
+                " (estimate.part69 + estimate.part78 + estimate.part81) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * N if split.j > 1 else 0"),
@@ -421,6 +431,29 @@ DESCRIPTION = runtime.Description(
                         " config.warps > 8 * gpu.sms"
                     ),
                 ),
+                ("stream.first_row_sees", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1) if causal else N, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 (
                     "estimate.part0",
                     (
@@ -462,70 +495,56 @@ DESCRIPTION = runtime.Description(
                         " float(cdiv(stream.columns, 2048)) * fitted.stream_search"
                     ),
                 ),
-                ("estimate.part8", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part8", "stream.mean_seen + 64 < stream.most_seen or N > 1"),
+                ("estimate.part9", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part10", "max(estimate.part9 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part12", "estimate.part11 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part13", "cdiv(min(stream.most_seen + estimate.part12, stream.columns), tile.j)"),
                 (
-                    "estimate.part10",
-                    "max(min(max(min(N, estimate.part9 // 2 + 1) if causal else N, 0), stream.columns), 1)",
-                ),
-                ("estimate.part11", "max(min(max(min(N, estimate.part9 + 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part12", "(estimate.part8 + 2 * estimate.part10 + estimate.part11) // 4"),
-                (
-                    "estimate.part13",
-                    "estimate.part12 + 64 < max(estimate.part8, estimate.part10, estimate.part11) or N > 1",
-                ),
-                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part16", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part17", "max(estimate.part8, estimate.part10, estimate.part11) < stream.columns"),
-                (
-                    "estimate.part18",
+                    "estimate.part14",
                     (
-                        "cdiv(min(max(estimate.part8, estimate.part10, estimate.part11) +"
-                        " (estimate.part16 if estimate.part17 else 0), stream.columns), tile.j)"
+                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
+                        " float(min(stream.mean_seen, 128))) if N > 1 else float(stream.mean_seen)) +"
+                        " float(max(estimate.part11, tile.j) + estimate.part12) / 2.0) / float(tile.j),"
+                        " float(estimate.part13)) / float(split.j), 1.0) if estimate.part8"
+                        " else float(cdiv(estimate.part13, split.j))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part15",
                     (
-                        "max(min(((max(float(estimate.part12) * fitted.stream_density,"
-                        " float(min(estimate.part12, 128))) if N > 1 else float(estimate.part12)) +"
-                        " float(max(estimate.part16, tile.j) + (estimate.part16 if estimate.part17 else 0)) / 2.0) /"
-                        " float(tile.j), float(estimate.part18)) / float(split.j), 1.0) if estimate.part13"
-                        " else float(cdiv(estimate.part18, split.j))"
+                        "max(((max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part8"
+                        " else float(cdiv(estimate.part10, gpu.sms))) +"
+                        " (fitted.stream_imbalance if estimate.part8 else 0.0)) * estimate.part14,"
+                        " float(cdiv(estimate.part13, split.j)))"
                     ),
                 ),
+                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
                 (
-                    "estimate.part20",
-                    (
-                        "max((max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part13"
-                        " else float(cdiv(estimate.part15, gpu.sms))) * estimate.part19,"
-                        " float(cdiv(estimate.part18, split.j)))"
-                    ),
-                ),
-                ("estimate.part21", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part22",
+                    "estimate.part17",
                     (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part21 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part23", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part24", "estimate.part23 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                ("estimate.part18", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part19", "estimate.part18 + 2 * min(E, max(next_power_of_2(E), 16))"),
                 (
-                    "estimate.part25",
+                    "estimate.part20",
                     (
                         "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
-                        " min((2.0 if estimate.part17 else 1.0) / estimate.part19, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * fitted.stream_step + (0.0 if config.loads == 'tma'"
-                        " else float(tile.j * estimate.part24) * fitted.stream_pointers)) / rate.lanes"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part14, 1.0) + 1.0 + 1.0"
+                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
+                        " float(config.warps * gpu.warp_size) *"
+                        " (fitted.stream_step + fitted.stream_prologue / estimate.part14) +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part19) *"
+                        " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part21",
                     (
                         "0 if operands.aligned.k and operands.stride1.k == 1"
                         " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
@@ -533,288 +552,287 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part22",
                     (
-                        "main_tile(D, 16) * estimate.part26 + rest_tile(D, 16) * estimate.part26 +"
+                        "main_tile(D, 16) * estimate.part21 + rest_tile(D, 16) * estimate.part21 +"
                         " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
                         " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part28", "estimate.part27 + -(estimate.part27 if config.loads == 'tma' else 0)"),
-                ("estimate.part29", "float(tile.j * estimate.part28) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part30", "max(16 * config.warps // tile.i, 1)"),
+                ("estimate.part23", "estimate.part22 + -(estimate.part22 if config.loads == 'tma' else 0)"),
+                ("estimate.part24", "float(tile.j * estimate.part23) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part25", "max(16 * config.warps // tile.i, 1)"),
                 (
-                    "estimate.part31",
+                    "estimate.part26",
                     (
-                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part30 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else stream.query_bytes * estimate.part30 // 4)) + tile.j *"
-                        " (2 * estimate.part28 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
+                        "float((tile.i * ((stream.width + tile.j) * (estimate.part25 if estimate.part16 else 1) +"
+                        " (0 if estimate.part16 else stream.query_bytes * estimate.part25 // 4)) + tile.j *"
+                        " (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part16 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part27",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part28",
                     (
-                        "max(estimate.part31 - estimate.part32, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part26 - estimate.part27, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part29",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) *"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
                         " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part31, estimate.part32))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part26, estimate.part27))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part30",
                     (
-                        "max(float(estimate.part15) / estimate.part34, 1.0) if estimate.part13"
-                        " else cdiv(float(estimate.part15), estimate.part34)"
+                        "max(float(estimate.part10) / estimate.part29, 1.0) if estimate.part8"
+                        " else cdiv(float(estimate.part10), estimate.part29)"
                     ),
                 ),
                 (
-                    "estimate.part36",
-                    "float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part31",
+                    "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
+                (
+                    "estimate.part32",
+                    (
+                        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part28) * 4.0 / float(min(config.warps, 4)) *"
+                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part31) + 0.0"
+                    ),
+                ),
+                ("estimate.part33", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part34", "fit(8, estimate.part33 * fit(E, config.merge) // 1024)"),
+                ("estimate.part35", "split.j * B * G * R * N"),
+                ("estimate.part36", "float(min(estimate.part2 * split.j, estimate.part35) * 4)"),
                 (
                     "estimate.part37",
                     (
-                        "overlapped((0.0 + estimate.part22 + estimate.part25 + estimate.part29 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part33) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part28 > 0 else max(config.stages - 1, 1)) + estimate.part36) + 0.0"
-                    ),
-                ),
-                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part39", "fit(8, estimate.part38 * fit(E, config.merge) // 1024)"),
-                ("estimate.part40", "split.j * B * G * R * N"),
-                ("estimate.part41", "float(min(estimate.part2 * split.j, estimate.part40) * 4)"),
-                (
-                    "estimate.part42",
-                    (
-                        "estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0),"
+                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part43", "float(min(estimate.part2 * E * split.j, estimate.part40 * E) * 4)"),
-                ("estimate.part44", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part45", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part46", "float(max(G * R, 1))"),
+                ("estimate.part38", "float(min(estimate.part2 * E * split.j, estimate.part35 * E) * 4)"),
+                ("estimate.part39", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part40", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part41", "float(max(G * R, 1))"),
                 (
-                    "estimate.part47",
-                    "1.0 * estimate.part45 * (estimate.part46 / estimate.part46) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part42",
+                    "1.0 * estimate.part40 * (estimate.part41 / estimate.part41) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part48", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part50", "1.0 * estimate.part49 * estimate.part45 * (estimate.part46 / estimate.part46)"),
-                ("estimate.part51", "estimate.part50 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part52", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part53", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
+                ("estimate.part43", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part44", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part45", "1.0 * estimate.part44 * estimate.part40 * (estimate.part41 / estimate.part41)"),
+                ("estimate.part46", "estimate.part45 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part47", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part48", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part49", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
                 (
-                    "estimate.part55",
+                    "estimate.part50",
                     (
-                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part33),"
+                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part51",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part52",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part53",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part54",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part55",
                     (
-                        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part33),"
+                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part56",
                     (
-                        "max(min(estimate.part60, estimate.part38 * fit(E, config.merge) //"
-                        " (estimate.part39 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part55, estimate.part33 * fit(E, config.merge) //"
+                        " (estimate.part34 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part62", "cdiv(estimate.part39 * gpu.warp_size * estimate.part61, fit(E, config.merge))"),
-                ("estimate.part63", "cdiv(1, min(1, estimate.part62)) * cdiv(1, min(1, estimate.part62))"),
-                ("estimate.part64", "estimate.part63 * cdiv(estimate.part38, min(estimate.part38, estimate.part62))"),
-                ("estimate.part65", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part66", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part67", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
+                ("estimate.part57", "cdiv(estimate.part34 * gpu.warp_size * estimate.part56, fit(E, config.merge))"),
+                ("estimate.part58", "cdiv(1, min(1, estimate.part57)) * cdiv(1, min(1, estimate.part57))"),
+                ("estimate.part59", "estimate.part58 * cdiv(estimate.part33, min(estimate.part33, estimate.part57))"),
+                ("estimate.part60", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part61", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part62", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
                 (
-                    "estimate.part68",
+                    "estimate.part63",
                     (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part33),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part64",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part39 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part61))) * cdiv(1, min(1, estimate.part62)) *"
-                        " cdiv(1, min(1, estimate.part62))"
+                        "cdiv(fit(E, config.merge), min(estimate.part34 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part56))) * cdiv(1, min(1, estimate.part57)) *"
+                        " cdiv(1, min(1, estimate.part57))"
                     ),
                 ),
-                ("estimate.part70", "estimate.part69 * cdiv(estimate.part38, min(estimate.part38, estimate.part62))"),
+                ("estimate.part65", "estimate.part64 * cdiv(estimate.part33, min(estimate.part33, estimate.part57))"),
                 (
-                    "estimate.part71",
+                    "estimate.part66",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part64) + (1.0 if estimate.part68 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part64) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part70) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part64, estimate.part70, estimate.part69))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59) + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part59, estimate.part65, estimate.part64))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part72",
-                    "min(min(estimate.part71, 255.0), rate.registers / float(estimate.part39 * gpu.warp_size))",
+                    "estimate.part67",
+                    "min(min(estimate.part66, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part68",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part46 / estimate.part46"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part48 / 1.0 +"
-                        " estimate.part47 * (1.0 + fitted.nest_load_run /"
+                        " if stride4.partial_max == 1 else 1.0), estimate.part41 / estimate.part41"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 +"
+                        " estimate.part42 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part46 / estimate.part46 if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part48 / 1.0 +"
-                        " estimate.part51 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part41 / estimate.part41 if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 +"
+                        " estimate.part46 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part46 / estimate.part46 if stride3.partial_acc == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part45 if estimate.part49 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part46 / estimate.part46"
-                        " if stride3.o == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part45 if estimate.part49 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " estimate.part41 / estimate.part41 if stride3.partial_acc == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part40 if estimate.part44 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part45 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41"
+                        " if stride3.o == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part40 if estimate.part44 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part71 - estimate.part72) * float(estimate.part39 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part66 - estimate.part67) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part74", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part73 / rate.clock"),
-                ("estimate.part75", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)"),
-                ("estimate.part76", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part77", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part78", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part69", "float(cdiv(estimate.part39, gpu.sms)) * estimate.part68 / rate.clock"),
+                ("estimate.part70", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part59)"),
+                ("estimate.part71", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part72", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part73", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part79",
+                    "estimate.part74",
                     (
-                        "max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 8)"
+                        "max(min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part80",
-                    "min(estimate.part38, cdiv(gpu.warp_size * estimate.part61, fit(E, config.merge)))",
+                    "estimate.part75",
+                    "min(estimate.part33, cdiv(gpu.warp_size * estimate.part56, fit(E, config.merge)))",
                 ),
                 (
-                    "estimate.part81",
+                    "estimate.part76",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part80)) +"
-                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part62) > estimate.part80"
+                        "fitted.nest_shuffle * log2(float(estimate.part75)) +"
+                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part57) > estimate.part75"
                         " else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part82",
+                    "estimate.part77",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part69 * 9 + estimate.part63 * 2 + estimate.part64 * 16"
-                        " + estimate.part70 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part38, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part75)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part64, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(estimate.part38, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part75)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part70, estimate.part60)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part69, estimate.part79)) +"
-                        " (0.0 if min(estimate.part79, cdiv(fit(E, config.merge), estimate.part39 * gpu.warp_size)) =="
-                        " estimate.part61 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part69))) / 1.0) +"
-                        " (0.0 + float(estimate.part63) * estimate.part81 + float(estimate.part63) * estimate.part81 +"
-                        " float(estimate.part69) * estimate.part81) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part64 * 9 + estimate.part58 * 2 + estimate.part59 * 16"
+                        " + estimate.part65 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) == 0"
+                        " else estimate.part70)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part59, estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) == 0"
+                        " else estimate.part70)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part65, estimate.part55)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part74)) +"
+                        " (0.0 if min(estimate.part74, cdiv(fit(E, config.merge), estimate.part34 * gpu.warp_size)) =="
+                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part64))) / 1.0) +"
+                        " (0.0 + float(estimate.part58) * estimate.part76 + float(estimate.part58) * estimate.part76 +"
+                        " float(estimate.part64) * estimate.part76) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part83",
+                    "estimate.part78",
                     (
-                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part39 * gpu.warp_size) * estimate.part82 /"
+                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part77 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part84",
+                    "estimate.part79",
                     (
-                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part72, rate.threads) /"
-                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part47 + estimate.part47 + estimate.part51), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part39, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part67, rate.threads) /"
+                        " float(estimate.part34 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part46), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part85", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part86", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part80", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part81", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
-                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_computed", "4.37"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -824,23 +842,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_density", "0.218"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_density", "0.203"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("fitted.nest_scalar_registers", "1.42"),
                 ("fitted.nest_registers", "1.05"),
@@ -1246,7 +1266,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="047eface977a",
+            digest="75413fb16c62",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1457,11 +1477,10 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1470,14 +1489,7 @@ DESCRIPTION = runtime.Description(
                     ("static", "dynamic"),
                     (
                         "'dynamic' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and ((max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1) + 2 *"
-                        " max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0),"
-                        " stream.columns), 1) + max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1)"
-                        " if causal else N, 0), stream.columns), 1)) // 4 + 64 <"
-                        " max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1,"
-                        " min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0),"
-                        " stream.columns), min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1) if causal"
-                        " else N, 0), stream.columns)) or N > 1) else 'static'"
+                        " and (stream.mean_seen + 64 < stream.most_seen or N > 1) else 'static'"
                     ),
                     is_fragile=True,
                 ),
@@ -1505,25 +1517,20 @@ DESCRIPTION = runtime.Description(
                 " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part10 *"
+                " ((fitted.stream_hopper_launch + estimate.part5 *"
                 " (fitted.stream_hopper_tile + float(tile.i) *"
                 " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + float(cdiv(stream.columns, 2048)) * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " (estimate.part17 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " (estimate.part18 * fitted.stream_hopper_lanes) / rate.clock,"
-                " max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " ((estimate.part17 * fitted.stream_consumer_mma + estimate.part18 * fitted.stream_consumer_lanes) *"
-                " float(16 * config.warps) / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
-                " max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " (float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " max(estimate.part10 * estimate.part14, estimate.part13) * (0.0 * fitted.stream_narrow / rate.lanes)"
-                " / rate.clock, float(estimate.part8 *"
-                " (stream.rows * (2 * min(D, estimate.part15) + stream.width * 2) +"
-                " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
-                " estimate.part19)) / rate.memory))"
+                " / rate.lanes + estimate.part6) + estimate.part6 +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part11 * (estimate.part14 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part11 * (estimate.part15 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
+                " ((estimate.part14 * fitted.stream_consumer_mma + estimate.part15 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part11 *"
+                " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part11 *"
+                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " float(estimate.part3 * (stream.rows * (2 * min(D, estimate.part12) + stream.width * 2) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part16)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1726,93 +1733,108 @@ DESCRIPTION = runtime.Description(
                         " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                ("stream.consumers", "tile.i // (16 * config.warps)"),
+                ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
+                ("stream.first_row_sees", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1) if causal else N, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 ("estimate.part0", "float(B) * float(G * R) * float(N) * float(D)"),
                 ("estimate.part1", "float(B * G) * float(N)"),
-                ("estimate.part2", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part2", "stream.mean_seen + 64 < stream.most_seen or N > 1"),
+                ("estimate.part3", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part4", "max(estimate.part3 * tiles(stream.rows, tile.i), 1)"),
                 (
-                    "estimate.part4",
-                    "max(min(max(min(N, estimate.part3 // 2 + 1) if causal else N, 0), stream.columns), 1)",
+                    "estimate.part5",
+                    (
+                        "max(float(estimate.part4) / float(gpu.sms), 1.0) if estimate.part2"
+                        " else float(cdiv(estimate.part4, gpu.sms))"
+                    ),
                 ),
-                ("estimate.part5", "max(min(max(min(N, estimate.part3 + 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part6", "(estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4"),
-                (
-                    "estimate.part7",
-                    "estimate.part6 + 64 < max(estimate.part2, estimate.part4, estimate.part5) or N > 1",
-                ),
-                ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, tile.i), 1)"),
+                ("estimate.part6", "float(cdiv(stream.columns, 2048)) * fitted.stream_search"),
+                ("estimate.part7", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part8", "estimate.part7 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part9", "float(cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j))"),
                 (
                     "estimate.part10",
                     (
-                        "max(float(estimate.part9) / float(gpu.sms), 1.0) if estimate.part7"
-                        " else float(cdiv(estimate.part9, gpu.sms))"
+                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
+                        " float(min(stream.mean_seen, 128))) if N > 1 else float(stream.mean_seen)) +"
+                        " float(max(estimate.part7, tile.j) + estimate.part8) / 2.0) / float(tile.j), estimate.part9)"
+                        " / 1.0, 1.0) if estimate.part2 else estimate.part9"
                     ),
                 ),
-                ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part12", "max(estimate.part2, estimate.part4, estimate.part5) < stream.columns"),
                 (
-                    "estimate.part13",
+                    "estimate.part11",
                     (
-                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) +"
-                        " (estimate.part11 if estimate.part12 else 0), stream.columns), tile.j))"
+                        "max((estimate.part5 + (fitted.stream_imbalance if estimate.part2 else 0.0)) *"
+                        " estimate.part10, estimate.part9)"
                     ),
                 ),
+                ("estimate.part12", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part13", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
                     "estimate.part14",
                     (
-                        "max(min(((max(float(estimate.part6) * fitted.stream_density, float(min(estimate.part6, 128)))"
-                        " if N > 1 else float(estimate.part6)) +"
-                        " float(max(estimate.part11, tile.j) + (estimate.part11 if estimate.part12 else 0)) / 2.0) /"
-                        " float(tile.j), estimate.part13) / 1.0, 1.0) if estimate.part7 else estimate.part13"
-                    ),
-                ),
-                ("estimate.part15", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part16", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part17",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part15 + tile.j *"
-                        " estimate.part16)) / rate.mma"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part12 + tile.j *"
+                        " estimate.part13)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part15",
                     (
                         "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
-                        " min((2.0 if estimate.part12 else 1.0) / estimate.part14, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 1.0"
+                        " * fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part19", "2 * min(D, estimate.part15) + 2 * min(E, estimate.part16)"),
+                ("estimate.part16", "2 * min(D, estimate.part12) + 2 * min(E, estimate.part13)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "12700.0"),
-                ("fitted.stream_hopper_tile", "71.8"),
-                ("fitted.stream_hopper_store", "14.0"),
-                ("fitted.stream_hopper_first_step", "0.865"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "1.46"),
-                ("fitted.stream_consumer_mma", "0.65"),
-                ("fitted.stream_consumer_lanes", "0.691"),
-                ("fitted.stream_consumer_step", "925.0"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_hopper_pointers", "2.51"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_density", "0.218"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_hopper_launch", "8780.0"),
+                ("fitted.stream_hopper_tile", "31.9"),
+                ("fitted.stream_hopper_store", "21.8"),
+                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_wgmma", "1.17"),
+                ("fitted.stream_hopper_lanes", "2.61"),
+                ("fitted.stream_consumer_mma", "0.714"),
+                ("fitted.stream_consumer_lanes", "0.918"),
+                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_density", "0.203"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
                 ("invariance.batch", "B + G + R + N"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if tile.i == 128 else 544)",
-                "tile.i % (16 * config.warps) == 0",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -2048,13 +2070,13 @@ DESCRIPTION = runtime.Description(
                         "N", "D", "E", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
                         "tiles(G, 1)", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
                         "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots",
-                        "16 * config.warps", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
-                        "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap", "config.warps", "N > 1", "tile.i",
-                        "R", "causal", "2048", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E",
-                        "config.pingpong == 'on' and stream.consumers > 1", "max(next_power_of_2(E), 16)",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
+                        "64", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
+                        "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap", "N > 1", "tile.i", "R", "causal",
+                        "2048", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
+                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                        "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -2099,7 +2121,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if tile.i == 128 else 128"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                     ),
                 ),
             ),

@@ -97,7 +97,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -115,6 +116,20 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16) if tile.t < 64"
+                            " or stream.key_bytes > 512 or stream.columns <= 32"
+                            " or stream.most_seen < stream.columns"
+                            " and max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16) < stream.columns"
+                            " else max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
                             " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
                             " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
                         ),
@@ -137,10 +152,13 @@ DESCRIPTION = runtime.Description(
                         (
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                             " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
+                            " if tile.j > 32 else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+                            " // (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
                         ),
                         (
                             "5 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
                             " // (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1) > 1"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                             " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
                         ),
@@ -179,42 +197,41 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
                 " ((fitted.stream_launch + estimate.part5) / rate.clock +"
-                " overlapped(0.0 + estimate.part55 * estimate.part58 / rate.clock + estimate.part55 * estimate.part63"
-                " / rate.clock + estimate.part55 * estimate.part66 / rate.clock + estimate.part55 * estimate.part68 /"
-                " rate.clock + estimate.part55 * estimate.part73 / rate.clock,"
-                " max((estimate.part76 - 1.0) * estimate.part5 + estimate.part76 * estimate.part54 * estimate.part78,"
-                " float(cdiv(estimate.part53, split.j)) * estimate.part78) / rate.clock, estimate.part55 *"
-                " estimate.part77 / rate.clock, float(tiles(G, 1) * B *"
+                " overlapped(0.0 + estimate.part12 * estimate.part15 / rate.clock + estimate.part12 * estimate.part20"
+                " / rate.clock + estimate.part12 * estimate.part23 / rate.clock + estimate.part12 * estimate.part25 /"
+                " rate.clock + estimate.part12 * estimate.part30 / rate.clock,"
+                " max((estimate.part33 - 1.0) * estimate.part5 + estimate.part33 * estimate.part11 * estimate.part35,"
+                " float(cdiv(estimate.part10, split.j)) * estimate.part35) / rate.clock, estimate.part12 *"
+                " estimate.part34 / rate.clock, float(tiles(G, 1) * B *"
                 " (stream.rows * (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) *"
                 " min(D, rest_tile(D, estimate.part2)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part23, estimate.part36, estimate.part47) + stream.rows, stream.columns) *"
-                " estimate.part61)) / rate.memory)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part80)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part85 + estimate.part87 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part87, 1.0), 0.0) +"
-                " (estimate.part88 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(estimate.part86, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part124,"
-                " estimate.part132, (estimate.part133 *"
-                " (estimate.part134 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part111))) +"
-                " log2(float(min(estimate.part79, estimate.part111))) +"
-                " log2(float(min(estimate.part79, estimate.part111))))) * fitted.nest_shuffle_latency +"
-                " estimate.part131 * max(float(estimate.part80) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part123) + max(estimate.part133 * estimate.part134 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part135) + fitted.nest_not_overlapped *"
-                " (estimate.part124 + estimate.part132 + estimate.part135) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part136)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part85 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part151,"
-                " estimate.part158, (estimate.part159 *"
-                " (estimate.part134 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part79, estimate.part144))) +"
-                " log2(float(min(estimate.part79, estimate.part144))))) * fitted.nest_shuffle_latency +"
-                " estimate.part157 * max(float(estimate.part136) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part150) + max(estimate.part159 * estimate.part134 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part160) + fitted.nest_not_overlapped *"
-                " (estimate.part151 + estimate.part158 + estimate.part160) if split.j > 1 and with_lse else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part42 + estimate.part44 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
+                " (estimate.part45 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(estimate.part43, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part81,"
+                " estimate.part89, (estimate.part90 *"
+                " (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part68))) +"
+                " log2(float(min(estimate.part36, estimate.part68))) +"
+                " log2(float(min(estimate.part36, estimate.part68))))) * fitted.nest_shuffle_latency + estimate.part88"
+                " * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
+                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part92) + fitted.nest_not_overlapped *"
+                " (estimate.part81 + estimate.part89 + estimate.part92) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part93)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part42 +"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part108,"
+                " estimate.part115, (estimate.part116 *"
+                " (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part101))) +"
+                " log2(float(min(estimate.part36, estimate.part101))))) * fitted.nest_shuffle_latency +"
+                " estimate.part114 * max(float(estimate.part93) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part107) + max(estimate.part116 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part117) + fitted.nest_not_overlapped *"
+                " (estimate.part108 + estimate.part115 + estimate.part117) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -306,6 +323,251 @@ DESCRIPTION = runtime.Description(
                     "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j * config.warps > 8 * gpu.sms",
                 ),
                 (
+                    "first_row.part0",
+                    (
+                        "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
+                        " else stream.columns"
+                    ),
+                ),
+                ("first_row.part1", "N // max(B + 1 - 1, 1)"),
+                (
+                    "first_row.part2",
+                    (
+                        "min(first_row.part0, (stream.columns - first_row.part1"
+                        " if (stream.columns != 0 if given.is_causal else causal)"
+                        " else stream.columns - first_row.part1 + 1024 if given.ahead else stream.columns) + 1)"
+                    ),
+                ),
+                ("first_row.part3", "max(min(first_row.part2, -2147483647) if 0 >= B else first_row.part2, 0)"),
+                (
+                    "first_row.part4",
+                    "min(first_row.part2, stream.columns) if given.window and given.prefix else first_row.part2",
+                ),
+                (
+                    "first_row.part5",
+                    "min(first_row.part4, -2147483647) if given.window and not given.prefix else first_row.part4",
+                ),
+                ("first_row.part6", "max(min(first_row.part5, -2147483647) if 0 >= B else first_row.part5, 0)"),
+                ("first_row.part7", "min(first_row.part0, stream.columns) if given.span else first_row.part0"),
+                ("first_row.part8", "min(first_row.part7, -2147483647) if not given.span else first_row.part7"),
+                ("first_row.part9", "max(min(first_row.part8, -2147483647) if 0 >= B else first_row.part8, 0)"),
+                (
+                    "first_row.part10",
+                    (
+                        "max(1 if given.first else 0, stream.columns + 1 - first_row.part1 - 1024)"
+                        " if given.window else 1 if given.first else 0"
+                    ),
+                ),
+                ("first_row.part11", "(stream.columns - (first_row.part1 - 0 // R)) // 1024 * 1024 - 1048576"),
+                (
+                    "first_row.part12",
+                    (
+                        "min(max(first_row.part10, first_row.part11) if given.chunk"
+                        " else first_row.part10, first_row.part3)"
+                    ),
+                ),
+                (
+                    "first_row.part13",
+                    (
+                        "min(max(1 if given.first else 0, first_row.part11) if given.chunk else 1 if given.first"
+                        " else 0, first_row.part6)"
+                    ),
+                ),
+                (
+                    "first_row.part14",
+                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, first_row.part9)",
+                ),
+                (
+                    "first_row.part15",
+                    (
+                        "min(max(first_row.part3, first_row.part6),"
+                        " max(min(first_row.part3, first_row.part6), first_row.part9))"
+                    ),
+                ),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(min(first_row.part3, first_row.part6, first_row.part9) -"
+                        " min(first_row.part12, first_row.part13, first_row.part14) +"
+                        " (first_row.part15 - max(min(max(first_row.part12, first_row.part13),"
+                        " max(min(first_row.part12, first_row.part13), first_row.part14)),"
+                        " min(first_row.part3, first_row.part6, first_row.part9))) +"
+                        " (max(first_row.part3, first_row.part6, min(first_row.part3, first_row.part6),"
+                        " first_row.part9) - max(first_row.part12, first_row.part13,"
+                        " min(first_row.part12, first_row.part13), first_row.part14, first_row.part15)),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "middle_row.part0",
+                    (
+                        "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
+                        " else stream.columns"
+                    ),
+                ),
+                ("middle_row.part1", "N // max(B + 1 - 1, 1)"),
+                ("middle_row.part2", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
+                (
+                    "middle_row.part3",
+                    (
+                        "min(middle_row.part0, (stream.columns - (middle_row.part1 - middle_row.part2)"
+                        " if (stream.columns != 0 if given.is_causal else causal)"
+                        " else stream.columns - (middle_row.part1 - middle_row.part2) + 1024 if given.ahead"
+                        " else stream.columns) + 1)"
+                    ),
+                ),
+                ("middle_row.part4", "max(min(middle_row.part3, -2147483647) if 0 >= B else middle_row.part3, 0)"),
+                (
+                    "middle_row.part5",
+                    "min(middle_row.part3, stream.columns) if given.window and given.prefix else middle_row.part3",
+                ),
+                (
+                    "middle_row.part6",
+                    "min(middle_row.part5, -2147483647) if given.window and not given.prefix else middle_row.part5",
+                ),
+                ("middle_row.part7", "max(min(middle_row.part6, -2147483647) if 0 >= B else middle_row.part6, 0)"),
+                ("middle_row.part8", "min(middle_row.part0, stream.columns) if given.span else middle_row.part0"),
+                ("middle_row.part9", "min(middle_row.part8, -2147483647) if not given.span else middle_row.part8"),
+                ("middle_row.part10", "max(min(middle_row.part9, -2147483647) if 0 >= B else middle_row.part9, 0)"),
+                (
+                    "middle_row.part11",
+                    (
+                        "max(1 if given.first else 0, stream.columns + middle_row.part2 + 1 - middle_row.part1 - 1024)"
+                        " if given.window else 1 if given.first else 0"
+                    ),
+                ),
+                (
+                    "middle_row.part12",
+                    "(stream.columns - (middle_row.part1 - middle_row.part2 * R // R)) // 1024 * 1024 - 1048576",
+                ),
+                (
+                    "middle_row.part13",
+                    (
+                        "min(max(middle_row.part11, middle_row.part12) if given.chunk"
+                        " else middle_row.part11, middle_row.part4)"
+                    ),
+                ),
+                (
+                    "middle_row.part14",
+                    (
+                        "min(max(1 if given.first else 0, middle_row.part12) if given.chunk else 1 if given.first"
+                        " else 0, middle_row.part7)"
+                    ),
+                ),
+                (
+                    "middle_row.part15",
+                    (
+                        "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first"
+                        " else 0, middle_row.part10)"
+                    ),
+                ),
+                (
+                    "middle_row.part16",
+                    (
+                        "min(max(middle_row.part4, middle_row.part7),"
+                        " max(min(middle_row.part4, middle_row.part7), middle_row.part10))"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(min(middle_row.part4, middle_row.part7, middle_row.part10) -"
+                        " min(middle_row.part13, middle_row.part14, middle_row.part15) +"
+                        " (middle_row.part16 - max(min(max(middle_row.part13, middle_row.part14),"
+                        " max(min(middle_row.part13, middle_row.part14), middle_row.part15)),"
+                        " min(middle_row.part4, middle_row.part7, middle_row.part10))) +"
+                        " (max(middle_row.part4, middle_row.part7, min(middle_row.part4, middle_row.part7),"
+                        " middle_row.part10) - max(middle_row.part13, middle_row.part14,"
+                        " min(middle_row.part13, middle_row.part14), middle_row.part15, middle_row.part16)),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "last_row.part0",
+                    (
+                        "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
+                        " else stream.columns"
+                    ),
+                ),
+                ("last_row.part1", "N // max(B + 1 - 1, 1)"),
+                ("last_row.part2", "max(stream.rows // max(R, 1) - 1, 0)"),
+                (
+                    "last_row.part3",
+                    (
+                        "min(last_row.part0, (stream.columns - (last_row.part1 - last_row.part2)"
+                        " if (stream.columns != 0 if given.is_causal else causal)"
+                        " else stream.columns - (last_row.part1 - last_row.part2) + 1024 if given.ahead"
+                        " else stream.columns) + 1)"
+                    ),
+                ),
+                ("last_row.part4", "max(min(last_row.part3, -2147483647) if 0 >= B else last_row.part3, 0)"),
+                (
+                    "last_row.part5",
+                    "min(last_row.part3, stream.columns) if given.window and given.prefix else last_row.part3",
+                ),
+                (
+                    "last_row.part6",
+                    "min(last_row.part5, -2147483647) if given.window and not given.prefix else last_row.part5",
+                ),
+                ("last_row.part7", "max(min(last_row.part6, -2147483647) if 0 >= B else last_row.part6, 0)"),
+                ("last_row.part8", "min(last_row.part0, stream.columns) if given.span else last_row.part0"),
+                ("last_row.part9", "min(last_row.part8, -2147483647) if not given.span else last_row.part8"),
+                ("last_row.part10", "max(min(last_row.part9, -2147483647) if 0 >= B else last_row.part9, 0)"),
+                (
+                    "last_row.part11",
+                    (
+                        "max(1 if given.first else 0, stream.columns + last_row.part2 + 1 - last_row.part1 - 1024)"
+                        " if given.window else 1 if given.first else 0"
+                    ),
+                ),
+                (
+                    "last_row.part12",
+                    "(stream.columns - (last_row.part1 - last_row.part2 * R // R)) // 1024 * 1024 - 1048576",
+                ),
+                (
+                    "last_row.part13",
+                    "min(max(last_row.part11, last_row.part12) if given.chunk else last_row.part11, last_row.part4)",
+                ),
+                (
+                    "last_row.part14",
+                    (
+                        "min(max(1 if given.first else 0, last_row.part12) if given.chunk else 1 if given.first"
+                        " else 0, last_row.part7)"
+                    ),
+                ),
+                (
+                    "last_row.part15",
+                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, last_row.part10)",
+                ),
+                (
+                    "last_row.part16",
+                    (
+                        "min(max(last_row.part4, last_row.part7),"
+                        " max(min(last_row.part4, last_row.part7), last_row.part10))"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(min(last_row.part4, last_row.part7, last_row.part10) -"
+                        " min(last_row.part13, last_row.part14, last_row.part15) +"
+                        " (last_row.part16 - max(min(max(last_row.part13, last_row.part14),"
+                        " max(min(last_row.part13, last_row.part14), last_row.part15)),"
+                        " min(last_row.part4, last_row.part7, last_row.part10))) +"
+                        " (max(last_row.part4, last_row.part7, min(last_row.part4, last_row.part7), last_row.part10) -"
+                        " max(last_row.part13, last_row.part14, min(last_row.part13, last_row.part14),"
+                        " last_row.part15, last_row.part16)), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
+                (
                     "estimate.part0",
                     (
                         "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -334,278 +596,74 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_search"
                     ),
                 ),
-                (
-                    "estimate.part6",
-                    (
-                        "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
-                        " else stream.columns"
-                    ),
-                ),
-                ("estimate.part7", "stream.columns != 0 if given.is_causal else causal"),
-                ("estimate.part8", "N // max(B + 1 - 1, 1)"),
-                (
-                    "estimate.part9",
-                    (
-                        "min(estimate.part6, (stream.columns - estimate.part8 if estimate.part7"
-                        " else stream.columns - estimate.part8 + 1024 if given.ahead else stream.columns) + 1)"
-                    ),
-                ),
-                ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
+                ("estimate.part6", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
+                ("estimate.part7", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part8", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part9", "estimate.part8 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part10", "cdiv(min(stream.most_seen + estimate.part9, stream.columns), tile.j)"),
                 (
                     "estimate.part11",
-                    "min(estimate.part9, stream.columns) if given.window and given.prefix else estimate.part9",
+                    (
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part8, tile.j) + estimate.part9) / 2.0)"
+                        " / float(tile.j), float(estimate.part10)) / float(split.j), 1.0) if estimate.part6"
+                        " else float(cdiv(estimate.part10, split.j))"
+                    ),
                 ),
                 (
                     "estimate.part12",
-                    "min(estimate.part11, -2147483647) if given.window and not given.prefix else estimate.part11",
+                    (
+                        "max(((max(float(estimate.part7) / float(gpu.sms), 1.0) if estimate.part6"
+                        " else float(cdiv(estimate.part7, gpu.sms))) +"
+                        " (fitted.stream_imbalance if estimate.part6 else 0.0)) * estimate.part11,"
+                        " float(cdiv(estimate.part10, split.j)))"
+                    ),
                 ),
-                ("estimate.part13", "max(min(estimate.part12, -2147483647) if 0 >= B else estimate.part12, 0)"),
-                ("estimate.part14", "min(estimate.part6, stream.columns) if given.span else estimate.part6"),
-                ("estimate.part15", "min(estimate.part14, -2147483647) if not given.span else estimate.part14"),
-                ("estimate.part16", "max(min(estimate.part15, -2147483647) if 0 >= B else estimate.part15, 0)"),
+                ("estimate.part13", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part14", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part15",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
+                        " (main_tile(D, estimate.part2) * estimate.part13 + rest_tile(D, estimate.part2) *"
+                        " estimate.part13) + tile.j * max(next_power_of_2(E), 16) * estimate.part13)) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part14 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part16", "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0"),
                 (
                     "estimate.part17",
                     (
-                        "max(1 if given.first else 0, stream.columns + 1 - estimate.part8 - 1024) if given.window"
-                        " else 1 if given.first else 0"
-                    ),
-                ),
-                ("estimate.part18", "(stream.columns - (estimate.part8 - 0 // R)) // 1024 * 1024 - 1048576"),
-                (
-                    "estimate.part19",
-                    "min(max(estimate.part17, estimate.part18) if given.chunk else estimate.part17, estimate.part10)",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part18) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part13)"
+                        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part16"
+                        " if given.slope else estimate.part16"
                     ),
                 ),
                 (
-                    "estimate.part21",
-                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, estimate.part16)",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "min(max(estimate.part10, estimate.part13),"
-                        " max(min(estimate.part10, estimate.part13), estimate.part16))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part10, estimate.part13, estimate.part16) -"
-                        " min(estimate.part19, estimate.part20, estimate.part21) +"
-                        " (estimate.part22 - max(min(max(estimate.part19, estimate.part20),"
-                        " max(min(estimate.part19, estimate.part20), estimate.part21)),"
-                        " min(estimate.part10, estimate.part13, estimate.part16))) +"
-                        " (max(estimate.part10, estimate.part13, min(estimate.part10, estimate.part13),"
-                        " estimate.part16) - max(estimate.part19, estimate.part20,"
-                        " min(estimate.part19, estimate.part20), estimate.part21, estimate.part22)), stream.columns),"
-                        " 1)"
-                    ),
-                ),
-                ("estimate.part24", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part25", "stream.columns - (estimate.part8 - estimate.part24 // 2)"),
-                (
-                    "estimate.part26",
-                    (
-                        "min(estimate.part6, (estimate.part25 if estimate.part7 else estimate.part25 + 1024"
-                        " if given.ahead else stream.columns) + 1)"
-                    ),
-                ),
-                ("estimate.part27", "max(min(estimate.part26, -2147483647) if 0 >= B else estimate.part26, 0)"),
-                (
-                    "estimate.part28",
-                    "min(estimate.part26, stream.columns) if given.window and given.prefix else estimate.part26",
-                ),
-                (
-                    "estimate.part29",
-                    "min(estimate.part28, -2147483647) if given.window and not given.prefix else estimate.part28",
-                ),
-                ("estimate.part30", "max(min(estimate.part29, -2147483647) if 0 >= B else estimate.part29, 0)"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(1 if given.first else 0, stream.columns + estimate.part24 // 2 + 1 - estimate.part8 -"
-                        " 1024) if given.window else 1 if given.first else 0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "(stream.columns - (estimate.part8 - estimate.part24 // 2 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "estimate.part33",
-                    "min(max(estimate.part31, estimate.part32) if given.chunk else estimate.part31, estimate.part27)",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part32) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part30)"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "min(max(estimate.part27, estimate.part30),"
-                        " max(min(estimate.part27, estimate.part30), estimate.part16))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(estimate.part27, estimate.part30, estimate.part16) -"
-                        " min(estimate.part33, estimate.part34, estimate.part21) +"
-                        " (estimate.part35 - max(min(max(estimate.part33, estimate.part34),"
-                        " max(min(estimate.part33, estimate.part34), estimate.part21)),"
-                        " min(estimate.part27, estimate.part30, estimate.part16))) +"
-                        " (max(estimate.part27, estimate.part30, min(estimate.part27, estimate.part30),"
-                        " estimate.part16) - max(estimate.part33, estimate.part34,"
-                        " min(estimate.part33, estimate.part34), estimate.part21, estimate.part35)), stream.columns),"
-                        " 1)"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "min(estimate.part6, (stream.columns - (estimate.part8 - estimate.part24)"
-                        " if estimate.part7 else stream.columns - (estimate.part8 - estimate.part24) + 1024"
-                        " if given.ahead else stream.columns) + 1)"
-                    ),
-                ),
-                ("estimate.part38", "max(min(estimate.part37, -2147483647) if 0 >= B else estimate.part37, 0)"),
-                (
-                    "estimate.part39",
-                    "min(estimate.part37, stream.columns) if given.window and given.prefix else estimate.part37",
-                ),
-                (
-                    "estimate.part40",
-                    "min(estimate.part39, -2147483647) if given.window and not given.prefix else estimate.part39",
-                ),
-                ("estimate.part41", "max(min(estimate.part40, -2147483647) if 0 >= B else estimate.part40, 0)"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(1 if given.first else 0, stream.columns + estimate.part24 + 1 - estimate.part8 - 1024)"
-                        " if given.window else 1 if given.first else 0"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    "(stream.columns - (estimate.part8 - estimate.part24 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "estimate.part44",
-                    "min(max(estimate.part42, estimate.part43) if given.chunk else estimate.part42, estimate.part38)",
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part43) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part41)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(max(estimate.part38, estimate.part41),"
-                        " max(min(estimate.part38, estimate.part41), estimate.part16))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(estimate.part38, estimate.part41, estimate.part16) -"
-                        " min(estimate.part44, estimate.part45, estimate.part21) +"
-                        " (estimate.part46 - max(min(max(estimate.part44, estimate.part45),"
-                        " max(min(estimate.part44, estimate.part45), estimate.part21)),"
-                        " min(estimate.part38, estimate.part41, estimate.part16))) +"
-                        " (max(estimate.part38, estimate.part41, min(estimate.part38, estimate.part41),"
-                        " estimate.part16) - max(estimate.part44, estimate.part45,"
-                        " min(estimate.part44, estimate.part45), estimate.part21, estimate.part46)), stream.columns),"
-                        " 1)"
-                    ),
-                ),
-                ("estimate.part48", "(estimate.part23 + 2 * estimate.part36 + estimate.part47) // 4"),
-                (
-                    "estimate.part49",
-                    "estimate.part48 + 64 < max(estimate.part23, estimate.part36, estimate.part47) or R < stream.rows",
-                ),
-                ("estimate.part50", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part51", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part52", "max(estimate.part23, estimate.part36, estimate.part47) < stream.columns"),
-                (
-                    "estimate.part53",
-                    (
-                        "cdiv(min(max(estimate.part23, estimate.part36, estimate.part47) +"
-                        " (estimate.part51 if estimate.part52 else 0), stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(min((float(estimate.part48) +"
-                        " float(max(estimate.part51, tile.j) + (estimate.part51 if estimate.part52 else 0)) / 2.0) /"
-                        " float(tile.j), float(estimate.part53)) / float(split.j), 1.0) if estimate.part49"
-                        " else float(cdiv(estimate.part53, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max((max(float(estimate.part50) / float(gpu.sms), 1.0) if estimate.part49"
-                        " else float(cdiv(estimate.part50, gpu.sms))) * estimate.part54,"
-                        " float(cdiv(estimate.part53, split.j)))"
-                    ),
-                ),
-                ("estimate.part56", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part57", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part58",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part2) * estimate.part56 + rest_tile(D, estimate.part2) *"
-                        " estimate.part56) + tile.j * max(next_power_of_2(E), 16) * estimate.part56)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part57 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part59", "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0"),
-                (
-                    "estimate.part60",
-                    (
-                        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part59"
-                        " if given.slope else estimate.part59"
-                    ),
-                ),
-                (
-                    "estimate.part61",
+                    "estimate.part18",
                     (
                         "bytes_of(C) * min(D, main_tile(D, estimate.part2)) + bytes_of(C) *"
                         " min(D, rest_tile(D, estimate.part2)) + bytes_of(C) * min(E, max(next_power_of_2(E), 16))"
                     ),
                 ),
                 (
-                    "estimate.part62",
-                    "float(tile.j * (estimate.part61 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
+                    "estimate.part19",
+                    "float(tile.j * (estimate.part18 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part20",
                     (
-                        "(float(tile.t * tile.j) * (float(5 + estimate.part60 if given.bias else estimate.part60) *"
+                        "(float(tile.t * tile.j) * (float(5 + estimate.part17 if given.bias else estimate.part17) *"
                         " fitted.stream_score + float(11 + (1 if given.first or given.span else 0) +"
                         " (1 if given.first or given.chunk else 0) +"
                         " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if estimate.part52 else 1.0) / estimate.part54, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.t * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * fitted.stream_step + estimate.part62 * fitted.stream_pointers) / rate.lanes"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 1.0 + 1.0"
+                        " * fitted.stream_softmax) + float(tile.t * stream.width) +"
+                        " float(config.warps * gpu.warp_size) *"
+                        " (fitted.stream_step + fitted.stream_prologue / estimate.part11) + estimate.part19 *"
+                        " fitted.stream_pointers) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part21",
                     (
                         "0 if aligned.kc and stride1.kc == 1"
                         " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
@@ -613,196 +671,192 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part65",
-                    "main_tile(D, estimate.part2) * estimate.part64 + rest_tile(D, estimate.part2) * estimate.part64",
+                    "estimate.part22",
+                    "main_tile(D, estimate.part2) * estimate.part21 + rest_tile(D, estimate.part2) * estimate.part21",
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part23",
                     (
-                        "float(tile.j * (estimate.part65 + max(next_power_of_2(E), 16) *"
+                        "float(tile.j * (estimate.part22 + max(next_power_of_2(E), 16) *"
                         " (0 if aligned.vc and stride1.vc == 1"
                         " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
                         " and E % 16 == 0 or stream.head_multiple > 1) else 1) + tile.t *"
                         " ((0 if stride1.bias == 1 else 1) if given.bias else 0))) * fitted.stream_narrow / rate.lanes"
                     ),
                 ),
-                ("estimate.part67", "1 if bytes_of(C) < bytes_of(T) else 0"),
+                ("estimate.part24", "1 if bytes_of(C) < bytes_of(T) else 0"),
                 (
-                    "estimate.part68",
+                    "estimate.part25",
                     (
-                        "float(tile.j * (main_tile(D, estimate.part2) * estimate.part67 + rest_tile(D, estimate.part2)"
-                        " * estimate.part67 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
+                        "float(tile.j * (main_tile(D, estimate.part2) * estimate.part24 + rest_tile(D, estimate.part2)"
+                        " * estimate.part24 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
                         " fitted.stream_computed / rate.lanes"
                     ),
                 ),
-                ("estimate.part69", "max(16 * config.warps // tile.t, 1)"),
-                ("estimate.part70", "estimate.part65 + max(next_power_of_2(E), 16)"),
+                ("estimate.part26", "max(16 * config.warps // tile.t, 1)"),
+                ("estimate.part27", "estimate.part22 + max(next_power_of_2(E), 16)"),
                 (
-                    "estimate.part71",
+                    "estimate.part28",
                     (
-                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part69 if estimate.part57 else 1) +"
-                        " (0 if estimate.part57 else stream.query_bytes * estimate.part69 // 4)) + tile.j *"
-                        " (2 * estimate.part70 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + 40)"
+                        "float((tile.t * ((stream.width + tile.j) * (estimate.part26 if estimate.part14 else 1) +"
+                        " (0 if estimate.part14 else stream.query_bytes * estimate.part26 // 4)) + tile.j *"
+                        " (2 * estimate.part27 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part29",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part30",
                     (
-                        "max(estimate.part71 - estimate.part72, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part28 - estimate.part29, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
-                ("estimate.part74", "max((config.stages - 1) // 2, 1)"),
+                ("estimate.part31", "max((config.stages - 1) // 2, 1)"),
                 (
-                    "estimate.part75",
+                    "estimate.part32",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part74 + (1 if estimate.part57 else 0)) * tile.j *"
+                        " (tile.t * stream.query_bytes + (estimate.part31 + (1 if estimate.part14 else 0)) * tile.j *"
                         " (stream.key_bytes + tile.t * (4 if given.bias else 0)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part71, estimate.part72))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part28, estimate.part29))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part76",
+                    "estimate.part33",
                     (
-                        "max(float(estimate.part50) / estimate.part75, 1.0) if estimate.part49"
-                        " else cdiv(float(estimate.part50), estimate.part75)"
+                        "max(float(estimate.part7) / estimate.part32, 1.0) if estimate.part6"
+                        " else cdiv(float(estimate.part7), estimate.part32)"
                     ),
                 ),
-                ("estimate.part77", "estimate.part62 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                ("estimate.part34", "estimate.part19 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
                 (
-                    "estimate.part78",
+                    "estimate.part35",
                     (
-                        "overlapped((0.0 + estimate.part58 + estimate.part63 + estimate.part66 + estimate.part68 +"
-                        " estimate.part73) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((0.0 + estimate.part15 + estimate.part20 + estimate.part23 + estimate.part25 +"
+                        " estimate.part30) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part70 > 0 else estimate.part74) + estimate.part77) +"
+                        " float(1 if estimate.part27 > 0 else estimate.part31) + estimate.part34) +"
                         " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part79", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part80", "fit(8, estimate.part79 * fit(E, config.merge) // 1024)"),
-                ("estimate.part81", "float(min(1, B + 1) * 4)"),
-                ("estimate.part82", "split.j * G * R * N"),
-                ("estimate.part83", "float(min(G * R * N * split.j, estimate.part82) * 4)"),
+                ("estimate.part36", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part37", "fit(8, estimate.part36 * fit(E, config.merge) // 1024)"),
+                ("estimate.part38", "float(min(1, B + 1) * 4)"),
+                ("estimate.part39", "split.j * G * R * N"),
+                ("estimate.part40", "float(min(G * R * N * split.j, estimate.part39) * 4)"),
                 (
-                    "estimate.part84",
+                    "estimate.part41",
                     (
-                        "estimate.part83 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part83, 1.0),"
+                        "estimate.part40 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part85", "0.0 + estimate.part81 + estimate.part84 + estimate.part84"),
-                ("estimate.part86", "G * R * E * N"),
-                ("estimate.part87", "float(min(estimate.part86 * split.j, estimate.part82 * E) * 4)"),
-                ("estimate.part88", "float(G * R * 4)"),
-                ("estimate.part89", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part90", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part42", "0.0 + estimate.part38 + estimate.part41 + estimate.part41"),
+                ("estimate.part43", "G * R * E * N"),
+                ("estimate.part44", "float(min(estimate.part43 * split.j, estimate.part39 * E) * 4)"),
+                ("estimate.part45", "float(G * R * 4)"),
+                ("estimate.part46", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part47", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 (
-                    "estimate.part91",
+                    "estimate.part48",
                     (
-                        "0.0 + estimate.part90 * (fitted.nest_l1_hit"
-                        " if estimate.part81 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        "0.0 + estimate.part47 * (fitted.nest_l1_hit"
+                        " if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part92", "float(max(G * R, 1))"),
-                ("estimate.part93", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part49", "float(max(G * R, 1))"),
+                ("estimate.part50", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part94",
-                    "1.0 * (estimate.part92 / estimate.part92) * estimate.part93 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part51",
+                    "1.0 * (estimate.part49 / estimate.part49) * estimate.part50 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
-                    "estimate.part95",
+                    "estimate.part52",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part92 /"
-                        " estimate.part92 * (float(max(split.j, 1))"
-                        " if estimate.part92 / estimate.part92 >= float(stride3.partial_max) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part49 /"
+                        " estimate.part49 * (float(max(split.j, 1))"
+                        " if estimate.part49 / estimate.part49 >= float(stride3.partial_max) else 1.0)"
                         " if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part96", "fitted.nest_l1_hit if estimate.part83 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part53", "fitted.nest_l1_hit if estimate.part40 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part97",
+                    "estimate.part54",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part92 /"
-                        " estimate.part92 * (float(max(split.j, 1))"
-                        " if estimate.part92 / estimate.part92 >= float(stride3.partial_sum) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part49 /"
+                        " estimate.part49 * (float(max(split.j, 1))"
+                        " if estimate.part49 / estimate.part49 >= float(stride3.partial_sum) else 1.0)"
                         " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part98", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part99", "1.0 * estimate.part98 * (estimate.part92 / estimate.part92) * estimate.part93"),
-                ("estimate.part100", "estimate.part99 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part101", "1.0 * (estimate.part92 / estimate.part92) * 4.0"),
-                ("estimate.part102", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part55", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part56", "1.0 * estimate.part55 * (estimate.part49 / estimate.part49) * estimate.part50"),
+                ("estimate.part57", "estimate.part56 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part58", "1.0 * (estimate.part49 / estimate.part49) * 4.0"),
+                ("estimate.part59", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part103",
+                    "estimate.part60",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part79),"
-                        " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part36),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part104",
+                    "estimate.part61",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part105", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part106", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part107", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part108", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part62", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part63", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part64", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part65", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part109",
+                    "estimate.part66",
                     (
-                        "max(min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part79),"
-                        " min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
+                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part36),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
+                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part110",
+                    "estimate.part67",
                     (
-                        "max(min(estimate.part109, estimate.part79 * fit(E, config.merge) //"
-                        " (estimate.part80 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part66, estimate.part36 * fit(E, config.merge) //"
+                        " (estimate.part37 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part111", "cdiv(estimate.part80 * gpu.warp_size * estimate.part110, fit(E, config.merge))"),
-                ("estimate.part112", "cdiv(1, min(1, estimate.part111)) * cdiv(1, min(1, estimate.part111))"),
+                ("estimate.part68", "cdiv(estimate.part37 * gpu.warp_size * estimate.part67, fit(E, config.merge))"),
+                ("estimate.part69", "cdiv(1, min(1, estimate.part68)) * cdiv(1, min(1, estimate.part68))"),
+                ("estimate.part70", "estimate.part69 * cdiv(estimate.part36, min(estimate.part36, estimate.part68))"),
+                ("estimate.part71", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part113",
-                    "estimate.part112 * cdiv(estimate.part79, min(estimate.part79, estimate.part111))",
-                ),
-                ("estimate.part114", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part115",
+                    "estimate.part72",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part79),"
-                        " min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part36),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part116",
+                    "estimate.part73",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
@@ -810,273 +864,269 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part117",
+                    "estimate.part74",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part80 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part110))) * cdiv(1, min(1, estimate.part111)) *"
-                        " cdiv(1, min(1, estimate.part111))"
+                        "cdiv(fit(E, config.merge), min(estimate.part37 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part67))) * cdiv(1, min(1, estimate.part68)) *"
+                        " cdiv(1, min(1, estimate.part68))"
                     ),
                 ),
+                ("estimate.part75", "estimate.part74 * cdiv(estimate.part36, min(estimate.part36, estimate.part68))"),
                 (
-                    "estimate.part118",
-                    "estimate.part117 * cdiv(estimate.part79, min(estimate.part79, estimate.part111))",
-                ),
-                (
-                    "estimate.part119",
+                    "estimate.part76",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
                 ),
-                ("estimate.part120", "float(cdiv(1, min(1, estimate.part111)))"),
+                ("estimate.part77", "float(cdiv(1, min(1, estimate.part68)))"),
                 (
-                    "estimate.part121",
+                    "estimate.part78",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part103, min(estimate.part104, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part113) +"
-                        " (1.0 if max(estimate.part115, min(estimate.part116, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part113) +"
-                        " (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) * float(estimate.part118) +"
-                        " ((1.0 if estimate.part119 > 1 else fitted.nest_scalar_registers) * estimate.part120"
+                        " (1.0 if max(estimate.part60, min(estimate.part61, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part70) + (1.0 if max(estimate.part72, min(estimate.part73, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part70) +"
+                        " (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) +"
+                        " ((1.0 if estimate.part76 > 1 else fitted.nest_scalar_registers) * estimate.part77"
                         " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part113, estimate.part118,"
-                        " cdiv(1, min(1, estimate.part111)), estimate.part117))) + 1.0"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part70, estimate.part75,"
+                        " cdiv(1, min(1, estimate.part68)), estimate.part74))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part122",
-                    "min(min(estimate.part121, 255.0), rate.registers / float(estimate.part80 * gpu.warp_size))",
+                    "estimate.part79",
+                    "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part123",
+                    "estimate.part80",
                     (
-                        "(0.0 + 1.0 * (estimate.part91 + estimate.part94 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part93 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part96 / 1.0 +"
-                        " estimate.part94 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part97, estimate.part93 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part96 / 1.0 +"
-                        " estimate.part100 * (1.0 + fitted.nest_load_run /"
+                        "(0.0 + 1.0 * (estimate.part48 + estimate.part51 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part52, estimate.part50 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part53 / 1.0 +"
+                        " estimate.part51 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part54, estimate.part50 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part53 / 1.0 +"
+                        " estimate.part57 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part92 / estimate.part92 *"
-                        " (float(max(split.j, 1)) if estimate.part92 / estimate.part92 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part93 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part93 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part98 *"
-                        " (estimate.part93 if estimate.part98 >= float(stride2.partial_acc) else 1.0)"
+                        " estimate.part49 / estimate.part49 *"
+                        " (float(max(split.j, 1)) if estimate.part49 / estimate.part49 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part55 *"
+                        " (estimate.part50 if estimate.part55 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part101 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part92 / estimate.part92 if stride1.sink == 1 else 1.0) * 4.0))"
+                        " (estimate.part58 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part49 / estimate.part49 if stride1.sink == 1 else 1.0) * 4.0))"
                         " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part88 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part90 if given.v_scale else 0.0) *"
+                        " if estimate.part45 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part47 if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part99 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part93 if stride3.o == 1"
-                        " else 1.0), estimate.part92 / estimate.part92 *"
-                        " (estimate.part93 if estimate.part92 / estimate.part92 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part98 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part98 >= float(stride2.o) else 1.0)"
+                        " estimate.part56 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.o == 1"
+                        " else 1.0), estimate.part49 / estimate.part49 *"
+                        " (estimate.part50 if estimate.part49 / estimate.part49 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part55 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part55 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part121 - estimate.part122) * float(estimate.part80 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part78 - estimate.part79) * float(estimate.part37 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part124", "float(cdiv(estimate.part89, gpu.sms)) * estimate.part123 / rate.clock"),
-                ("estimate.part125", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part126", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part113)"),
-                ("estimate.part127", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part81", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part80 / rate.clock"),
+                ("estimate.part82", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part83", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
+                ("estimate.part84", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part128",
+                    "estimate.part85",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part127 < 16 else estimate.part127, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 16 // bytes_of(T))"
                         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part129",
-                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part110, fit(E, config.merge)))",
+                    "estimate.part86",
+                    "min(estimate.part36, cdiv(gpu.warp_size * estimate.part67, fit(E, config.merge)))",
                 ),
                 (
-                    "estimate.part130",
+                    "estimate.part87",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part129)) +"
-                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part111) > estimate.part129"
+                        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
+                        " (fitted.nest_across_warps if min(estimate.part36, estimate.part68) > estimate.part86"
                         " else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part131",
+                    "estimate.part88",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part111)) * 2 + 2 + estimate.part117 * 11"
-                        " + estimate.part112 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
-                        " estimate.part113 * 16 + estimate.part118 * 4) +"
-                        " (estimate.part125 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part113, max(estimate.part103, min(estimate.part104, 1)))) +"
-                        " (0.0 if min(max(estimate.part103, min(estimate.part104, 1)),"
-                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size)) == 0 else estimate.part126)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part113,"
-                        " max(estimate.part115, min(estimate.part116, 1)))) +"
-                        " (0.0 if min(max(estimate.part115, min(estimate.part116, 1)),"
-                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size)) == 0 else estimate.part126)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part118, estimate.part109)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part111)), estimate.part119)) +"
-                        " (0.0 if min(estimate.part119, cdiv(1, estimate.part80 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part120)) / 1.0"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part68)) * 2 + 2 + estimate.part74 * 11 +"
+                        " estimate.part69 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
+                        " estimate.part70 * 16 + estimate.part75 * 4) +"
+                        " (estimate.part82 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part70, max(estimate.part60, min(estimate.part61, 1)))) +"
+                        " (0.0 if min(max(estimate.part60, min(estimate.part61, 1)),"
+                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == 0 else estimate.part83)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part70,"
+                        " max(estimate.part72, min(estimate.part73, 1)))) +"
+                        " (0.0 if min(max(estimate.part72, min(estimate.part73, 1)),"
+                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == 0 else estimate.part83)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part75, estimate.part66)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part68)), estimate.part76)) +"
+                        " (0.0 if min(estimate.part76, cdiv(1, estimate.part37 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part77)) / 1.0"
                         " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part117, estimate.part128)) +"
-                        " (0.0 if min(estimate.part128, cdiv(fit(E, config.merge), estimate.part80 * gpu.warp_size))"
-                        " == estimate.part110 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part117))) / 1.0) +"
-                        " (0.0 + float(estimate.part112) * estimate.part130 + float(estimate.part112) *"
-                        " estimate.part130 + float(estimate.part117) * estimate.part130) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part85)) +"
+                        " (0.0 if min(estimate.part85, cdiv(fit(E, config.merge), estimate.part37 * gpu.warp_size)) =="
+                        " estimate.part67 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part74))) / 1.0) +"
+                        " (0.0 + float(estimate.part69) * estimate.part87 + float(estimate.part69) * estimate.part87 +"
+                        " float(estimate.part74) * estimate.part87) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part132",
+                    "estimate.part89",
                     (
-                        "float(cdiv(estimate.part89, gpu.sms) * estimate.part80 * gpu.warp_size) * estimate.part131 /"
+                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part88 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part133",
+                    "estimate.part90",
                     (
-                        "max(float(cdiv(estimate.part89, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part122, rate.threads) /"
-                        " float(estimate.part80 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part94 + estimate.part94 + estimate.part100 +"
-                        " (estimate.part101 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
+                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part79, rate.threads) /"
+                        " float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part51 + estimate.part51 + estimate.part57 +"
+                        " (estimate.part58 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part134", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part135", "float(estimate.part89) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part136", "fit(8, estimate.part79 * fit(N, config.merge) // 1024)"),
-                ("estimate.part137", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part138", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part139", "1.0 * estimate.part138 * (estimate.part92 / estimate.part92)"),
-                ("estimate.part140", "estimate.part139 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part141", "max(estimate.part103, min(estimate.part104, fit(N, config.merge)))"),
+                ("estimate.part91", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part92", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part93", "fit(8, estimate.part36 * fit(N, config.merge) // 1024)"),
+                ("estimate.part94", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part95", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part96", "1.0 * estimate.part95 * (estimate.part49 / estimate.part49)"),
+                ("estimate.part97", "estimate.part96 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part98", "max(estimate.part60, min(estimate.part61, fit(N, config.merge)))"),
                 (
-                    "estimate.part142",
+                    "estimate.part99",
                     (
-                        "max(min(estimate.part141, estimate.part79 * fit(N, config.merge) //"
-                        " (estimate.part136 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part98, estimate.part36 * fit(N, config.merge) //"
+                        " (estimate.part93 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part143",
+                    "estimate.part100",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part136 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part142)))"
+                        "cdiv(fit(N, config.merge), min(estimate.part93 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part99)))"
                     ),
                 ),
-                ("estimate.part144", "cdiv(estimate.part136 * gpu.warp_size * estimate.part142, fit(N, config.merge))"),
-                ("estimate.part145", "estimate.part143 * cdiv(1, min(1, estimate.part144))"),
+                ("estimate.part101", "cdiv(estimate.part93 * gpu.warp_size * estimate.part99, fit(N, config.merge))"),
+                ("estimate.part102", "estimate.part100 * cdiv(1, min(1, estimate.part101))"),
                 (
-                    "estimate.part146",
-                    "estimate.part145 * cdiv(estimate.part79, min(estimate.part79, estimate.part144))",
+                    "estimate.part103",
+                    "estimate.part102 * cdiv(estimate.part36, min(estimate.part36, estimate.part101))",
                 ),
-                ("estimate.part147", "max(estimate.part115, min(estimate.part116, fit(N, config.merge)))"),
+                ("estimate.part104", "max(estimate.part72, min(estimate.part73, fit(N, config.merge)))"),
                 (
-                    "estimate.part148",
+                    "estimate.part105",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part141 > 1 else fitted.nest_scalar_registers) * float(estimate.part146) +"
-                        " (1.0 if estimate.part147 > 1 else fitted.nest_scalar_registers) * float(estimate.part146) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part146, estimate.part145))) + 1.0"
+                        " (1.0 if estimate.part98 > 1 else fitted.nest_scalar_registers) * float(estimate.part103) +"
+                        " (1.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) * float(estimate.part103) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part103, estimate.part102))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part149",
-                    "min(min(estimate.part148, 255.0), rate.registers / float(estimate.part136 * gpu.warp_size))",
+                    "estimate.part106",
+                    "min(min(estimate.part105, 255.0), rate.registers / float(estimate.part93 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part150",
+                    "estimate.part107",
                     (
-                        "(0.0 + 1.0 * (estimate.part91 + estimate.part140 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part95, estimate.part138 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part138 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part140 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part97, estimate.part138 *"
-                        " (estimate.part92 / estimate.part92 if estimate.part138 >= float(stride2.partial_sum)"
+                        "(0.0 + 1.0 * (estimate.part48 + estimate.part97 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part52, estimate.part95 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part95 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part97 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part54, estimate.part95 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part95 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part139 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part92 / estimate.part92 if stride2.lse == 1 else 1.0),"
-                        " estimate.part138 * (estimate.part92 / estimate.part92"
-                        " if estimate.part138 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " (estimate.part96 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part49 / estimate.part49 if stride2.lse == 1 else 1.0),"
+                        " estimate.part95 * (estimate.part49 / estimate.part49"
+                        " if estimate.part95 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part148 - estimate.part149) * float(estimate.part136 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part105 - estimate.part106) * float(estimate.part93 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part151", "float(cdiv(estimate.part137, gpu.sms)) * estimate.part150 / rate.clock"),
-                ("estimate.part152", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part153", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part108", "float(cdiv(estimate.part94, gpu.sms)) * estimate.part107 / rate.clock"),
+                ("estimate.part109", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part110", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part154",
+                    "estimate.part111",
                     (
-                        "max(min(min(1 if estimate.part152 < 16 else estimate.part152, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part153 < 16 else estimate.part153, 16, 4)"
+                        "max(min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part155",
-                    "min(estimate.part79, cdiv(gpu.warp_size * estimate.part142, fit(N, config.merge)))",
+                    "estimate.part112",
+                    "min(estimate.part36, cdiv(gpu.warp_size * estimate.part99, fit(N, config.merge)))",
                 ),
                 (
-                    "estimate.part156",
+                    "estimate.part113",
                     (
-                        "float(estimate.part145) * (fitted.nest_shuffle * log2(float(estimate.part155)) +"
-                        " (fitted.nest_across_warps if min(estimate.part79, estimate.part144) > estimate.part155"
+                        "float(estimate.part102) * (fitted.nest_shuffle * log2(float(estimate.part112)) +"
+                        " (fitted.nest_across_warps if min(estimate.part36, estimate.part101) > estimate.part112"
                         " else 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part157",
+                    "estimate.part114",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part143 + 1 + estimate.part145 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part146 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part125 + fitted.nest_access * float(cdiv(estimate.part146, estimate.part141)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part146, estimate.part147)) +"
-                        " (0.0 if min(estimate.part147, cdiv(fit(N, config.merge) * estimate.part79, estimate.part136"
-                        " * gpu.warp_size)) == estimate.part142"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part146))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part145, estimate.part154)) +"
-                        " (0.0 if min(estimate.part154, cdiv(fit(N, config.merge), estimate.part136 * gpu.warp_size))"
-                        " == estimate.part142 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part145))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part156 + estimate.part156) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part100 + 1 + estimate.part102 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part103 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part82 + fitted.nest_access * float(cdiv(estimate.part103, estimate.part98)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part103, estimate.part104)) +"
+                        " (0.0 if min(estimate.part104, cdiv(fit(N, config.merge) * estimate.part36, estimate.part93 *"
+                        " gpu.warp_size)) == estimate.part99"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part102, estimate.part111)) +"
+                        " (0.0 if min(estimate.part111, cdiv(fit(N, config.merge), estimate.part93 * gpu.warp_size))"
+                        " == estimate.part99 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part102))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part113 + estimate.part113) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part158",
+                    "estimate.part115",
                     (
-                        "float(cdiv(estimate.part137, gpu.sms) * estimate.part136 * gpu.warp_size) * estimate.part157"
-                        " / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part94, gpu.sms) * estimate.part93 * gpu.warp_size) * estimate.part114 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part159",
+                    "estimate.part116",
                     (
-                        "max(float(cdiv(estimate.part137, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part149, rate.threads) /"
-                        " float(estimate.part136 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part140 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part94, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part106, rate.threads) /"
+                        " float(estimate.part93 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part97 + estimate.part97), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part160", "float(estimate.part137) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part117", "float(estimate.part94) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
+                ("fitted.stream_launch", "710.0"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -1086,24 +1136,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_computed", "8.93"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.stream_bias_latency", "338.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_load_run", "54.3"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("fitted.nest_scalar_registers", "1.42"),

@@ -1003,12 +1003,11 @@ def general_varlen_attention_hopper(
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
     BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    CONSUMER_WARPS: tl.constexpr, MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
-    EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr,
-    PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_LSE: tl.constexpr,
+    MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
+    D_PIECES: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o, lse."""
@@ -1087,7 +1086,7 @@ def general_varlen_attention_hopper(
                 )
             ),
         ][: 1 + CONSUMERS],
-        [CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS][:CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
         hopper.consumer_registers(CONSUMERS, TMA),
     )
 
@@ -1170,14 +1169,11 @@ def general_varlen_attention_hopper_producer(
                             query = CONSUMERS * tiles_done + CONSUMER
                             hopper.wait_free(q_ring, query)
                             row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                            row = (
-                                row_start_plus_consumer
-                                + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
-                            )
+                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                             t = cu_q + row // R
                             h_member = row % R
                             h = h_group * R + h_member
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                             q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                             row_mask = row < row_count
                             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
@@ -1185,12 +1181,12 @@ def general_varlen_attention_hopper_producer(
                             if D_REST:
                                 row = (
                                     row_start_plus_consumer
-                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
                                 )
                                 t = cu_q + row // R
                                 h_member = row % R
                                 h = h_group * R + h_member
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
                                 q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                                 row_mask = row < row_count
                                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
@@ -1229,46 +1225,30 @@ def general_varlen_attention_hopper_producer(
                                 )
                             else:
                                 hopper.wait_free(k_ring, steps_done)
-                                j_key = (
-                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
-                                )
-                                d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
+                                d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                                 k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
                                 j_key_mask = j_key < j_hi
                                 d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
                                 hopper.gather(hopper.slot(k_ring, steps_done), k_ptrs, j_key_mask & d_mask)
                                 if D_REST:
-                                    j_key = (
-                                        start
-                                        + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
-                                    )
-                                    d_2 = (
-                                        D_MAIN
-                                        + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
-                                    )
+                                    j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                                    d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
                                     k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
                                     j_key_mask = j_key < j_hi
                                     d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
                                     hopper.gather(hopper.slot(k_ring, steps_done, 1), k_ptrs, j_key_mask & d_mask_2)
                                 hopper.commit(k_ring, steps_done, False)
                                 hopper.wait_free(v_ring, steps_done)
-                                j_key = (
-                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
-                                )
-                                e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
+                                e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
                                 v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
                                 j_key_mask = j_key < j_hi
                                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
                                 hopper.gather(hopper.slot(v_ring, steps_done), v_ptrs, j_key_mask & e_mask)
                                 if E_REST:
-                                    j_key = (
-                                        start
-                                        + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST, gl.num_warps()), INT)
-                                    )
-                                    e = (
-                                        E_MAIN
-                                        + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST, gl.num_warps()), INT)
-                                    )
+                                    j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
+                                    e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
                                     v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
                                     j_key_mask = j_key < j_hi
                                     e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
@@ -1302,7 +1282,7 @@ def general_varlen_attention_hopper_consumer(
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
                 cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
                 cu_q_previous_index = point - 1
@@ -1315,7 +1295,7 @@ def general_varlen_attention_hopper_consumer(
                 )
             if (check_tile >= checks_end) & (check_tile < checkers):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
                 cu_k = tl.load(cu_k_ptr + point * cu_k_stride_0, point_mask, other=0).to(INT)
                 cu_k_previous_index = point - 1
@@ -1326,8 +1306,8 @@ def general_varlen_attention_hopper_consumer(
                     in_range, "general_varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L",
                     True
                 )
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16, gl.num_warps())
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16, gl.num_warps())
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
     if PINGPONG and CONSUMER == CONSUMERS - 1:
@@ -1335,7 +1315,7 @@ def general_varlen_attention_hopper_consumer(
     round = 0
     rounds = 1
     while round < rounds:
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16, gl.num_warps())
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 12)
         query_2 = CONSUMERS * tiles_done + CONSUMER
@@ -1367,10 +1347,7 @@ def general_varlen_attention_hopper_consumer(
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
-            if E_REST:
-                acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-            else:
-                acc_rest = None
+            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
             qk_term = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
@@ -1437,10 +1414,9 @@ def general_varlen_attention_hopper_consumer(
                 hopper.wait_full(v_ring, steps_done, TMA)
                 acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
                 if E_REST:
-                    rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-                    acc_rest *= rescale_as_rows[:, None]
+                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
                 if E_REST:
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
@@ -1475,10 +1451,9 @@ def general_varlen_attention_hopper_consumer(
             hopper.wait_full(v_ring, steps_done, TMA)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             if E_REST:
-                rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-                acc_rest *= rescale_as_rows[:, None]
+                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
             if E_REST:
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
@@ -1506,7 +1481,7 @@ def general_varlen_attention_hopper_consumer(
             row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
             o = acc * (1.0 / row_sum_column)
             o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E, gl.num_warps())
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             t = cu_q + row // R
@@ -1735,4 +1710,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="d4598b0b540c")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="a7c62ba6280a")

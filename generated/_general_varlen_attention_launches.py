@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="d4598b0b540c",
+    digest="a7c62ba6280a",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -75,7 +75,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -93,6 +94,19 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
+                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
+                            " and max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) < stream.columns"
+                            " else max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
                             " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16)"
                         ),
@@ -114,11 +128,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
                         (
                             "3 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
                             " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
@@ -175,41 +192,40 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
                 " rate.memory if config.operands == 'aligned' and estimate.part4 else 0.0) +"
                 " ((fitted.stream_launch + estimate.part7) / rate.clock +"
-                " overlapped(0.0 + estimate.part32 * estimate.part34 / rate.clock + estimate.part32 * estimate.part37"
-                " / rate.clock + estimate.part32 * estimate.part41 / rate.clock + estimate.part32 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part32 * estimate.part45 /"
-                " rate.clock, max((estimate.part47 - 1.0) * estimate.part7 + estimate.part47 * estimate.part31 *"
-                " estimate.part49, float(cdiv(estimate.part30, split.j)) * estimate.part49) / rate.clock,"
-                " estimate.part32 * estimate.part48 / rate.clock,"
+                " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19"
+                " / rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 /"
+                " rate.clock, max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 *"
+                " estimate.part31, float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock,"
+                " estimate.part14 * estimate.part30 / rate.clock,"
                 " float(tiles(G, 1) * B * (stream.rows *"
-                " (estimate.part35 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part13, estimate.part19, estimate.part24) + stream.rows, stream.columns) *"
-                " estimate.part36)) / rate.memory)) +"
+                " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part56 + estimate.part58 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part58, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part57, N * G * R * E) * 2))) / rate.memory, estimate.part90,"
-                " estimate.part98, (estimate.part99 *"
-                " (estimate.part100 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part79))) +"
-                " log2(float(min(estimate.part50, estimate.part79))) +"
-                " log2(float(min(estimate.part50, estimate.part79))))) * fitted.nest_shuffle_latency + estimate.part97"
-                " * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
-                " max(estimate.part99 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part101) + fitted.nest_not_overlapped *"
-                " (estimate.part90 + estimate.part98 + estimate.part101) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part102)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part56 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part117,"
-                " estimate.part124, (estimate.part125 *"
-                " (estimate.part100 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part110))) +"
-                " log2(float(min(estimate.part50, estimate.part110))))) * fitted.nest_shuffle_latency +"
-                " estimate.part123 * max(float(estimate.part102) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part116) + max(estimate.part125 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part126) + fitted.nest_not_overlapped *"
-                " (estimate.part117 + estimate.part124 + estimate.part126) if split.j > 1 and with_lse else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part38 + estimate.part40 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part39, N * G * R * E) * 2))) / rate.memory, estimate.part72,"
+                " estimate.part80, (estimate.part81 *"
+                " (estimate.part82 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part61))) +"
+                " log2(float(min(estimate.part32, estimate.part61))) +"
+                " log2(float(min(estimate.part32, estimate.part61))))) * fitted.nest_shuffle_latency + estimate.part79"
+                " * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part71) +"
+                " max(estimate.part81 * estimate.part82 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part83) + fitted.nest_not_overlapped *"
+                " (estimate.part72 + estimate.part80 + estimate.part83) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part84)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part38 +"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part99,"
+                " estimate.part106, (estimate.part107 *"
+                " (estimate.part82 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part92))) +"
+                " log2(float(min(estimate.part32, estimate.part92))))) * fitted.nest_shuffle_latency +"
+                " estimate.part105 * max(float(estimate.part84) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part98) + max(estimate.part107 * estimate.part82 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part108) + fitted.nest_not_overlapped *"
+                " (estimate.part99 + estimate.part106 + estimate.part108) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -396,6 +412,73 @@ DESCRIPTION = runtime.Description(
                         " gpu.sms and not stream.decodes"
                     ),
                 ),
+                ("first_row.part0", "max(B + 1 - 1, 1)"),
+                ("first_row.part1", "L // first_row.part0 + 1 - N // first_row.part0"),
+                ("first_row.part2", "min(L // first_row.part0, first_row.part1) if causal else L // first_row.part0"),
+                (
+                    "first_row.part3",
+                    (
+                        "min(first_row.part2, 1024 + L // first_row.part0 + 1 - N // first_row.part0)"
+                        " if given.ahead else first_row.part2"
+                    ),
+                ),
+                ("first_row.part4", "max(min(first_row.part3, -2147483647) if 0 >= B else first_row.part3, 0)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(first_row.part4 - min(max(0, first_row.part1 - 1024) if given.window"
+                        " else 0, first_row.part4), stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(B + 1 - 1, 1)"),
+                ("middle_row.part1", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
+                ("middle_row.part2", "L // middle_row.part0 + middle_row.part1 + 1 - N // middle_row.part0"),
+                (
+                    "middle_row.part3",
+                    "min(L // middle_row.part0, middle_row.part2) if causal else L // middle_row.part0",
+                ),
+                (
+                    "middle_row.part4",
+                    (
+                        "min(middle_row.part3, 1024 + L // middle_row.part0 + middle_row.part1 + 1 - N //"
+                        " middle_row.part0) if given.ahead else middle_row.part3"
+                    ),
+                ),
+                ("middle_row.part5", "max(min(middle_row.part4, -2147483647) if 0 >= B else middle_row.part4, 0)"),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(middle_row.part5 - min(max(0, middle_row.part2 - 1024) if given.window"
+                        " else 0, middle_row.part5), stream.columns), 1)"
+                    ),
+                ),
+                ("last_row.part0", "max(B + 1 - 1, 1)"),
+                ("last_row.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("last_row.part2", "L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0"),
+                ("last_row.part3", "min(L // last_row.part0, last_row.part2) if causal else L // last_row.part0"),
+                (
+                    "last_row.part4",
+                    (
+                        "min(last_row.part3, 1024 + L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0)"
+                        " if given.ahead else last_row.part3"
+                    ),
+                ),
+                ("last_row.part5", "max(min(last_row.part4, -2147483647) if 0 >= B else last_row.part4, 0)"),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(last_row.part5 - min(max(0, last_row.part2 - 1024) if given.window"
+                        " else 0, last_row.part5), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 (
                     "estimate.part0",
                     (
@@ -437,116 +520,54 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_search"
                     ),
                 ),
-                ("estimate.part8", "max(B + 1 - 1, 1)"),
-                ("estimate.part9", "L // estimate.part8 + 1 - N // estimate.part8"),
-                ("estimate.part10", "min(L // estimate.part8, estimate.part9) if causal else L // estimate.part8"),
-                (
-                    "estimate.part11",
-                    (
-                        "min(estimate.part10, 1024 + L // estimate.part8 + 1 - N // estimate.part8)"
-                        " if given.ahead else estimate.part10"
-                    ),
-                ),
-                ("estimate.part12", "max(min(estimate.part11, -2147483647) if 0 >= B else estimate.part11, 0)"),
+                ("estimate.part8", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
+                ("estimate.part9", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part10", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part11", "estimate.part10 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part12", "cdiv(min(stream.most_seen + estimate.part11, stream.columns), tile.j)"),
                 (
                     "estimate.part13",
                     (
-                        "max(min(estimate.part12 - min(max(0, estimate.part9 - 1024) if given.window"
-                        " else 0, estimate.part12), stream.columns), 1)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part10, tile.j) + estimate.part11) /"
+                        " 2.0) / float(tile.j), float(estimate.part12)) / float(split.j), 1.0) if estimate.part8"
+                        " else float(cdiv(estimate.part12, split.j))"
                     ),
                 ),
-                ("estimate.part14", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part15", "L // estimate.part8 + estimate.part14 // 2 + 1 - N // estimate.part8"),
-                ("estimate.part16", "min(L // estimate.part8, estimate.part15) if causal else L // estimate.part8"),
                 (
-                    "estimate.part17",
+                    "estimate.part14",
                     (
-                        "min(estimate.part16, 1024 + L // estimate.part8 + estimate.part14 // 2 + 1 - N //"
-                        " estimate.part8) if given.ahead else estimate.part16"
+                        "max(((max(float(estimate.part9) / float(gpu.sms), 1.0) if estimate.part8"
+                        " else float(cdiv(estimate.part9, gpu.sms))) +"
+                        " (fitted.stream_imbalance if estimate.part8 else 0.0)) * estimate.part13,"
+                        " float(cdiv(estimate.part12, split.j)))"
                     ),
                 ),
-                ("estimate.part18", "max(min(estimate.part17, -2147483647) if 0 >= B else estimate.part17, 0)"),
+                ("estimate.part15", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
                 (
-                    "estimate.part19",
-                    (
-                        "max(min(estimate.part18 - min(max(0, estimate.part15 - 1024) if given.window"
-                        " else 0, estimate.part18), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part20", "L // estimate.part8 + estimate.part14 + 1 - N // estimate.part8"),
-                ("estimate.part21", "min(L // estimate.part8, estimate.part20) if causal else L // estimate.part8"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(estimate.part21, 1024 + L // estimate.part8 + estimate.part14 + 1 - N // estimate.part8)"
-                        " if given.ahead else estimate.part21"
-                    ),
-                ),
-                ("estimate.part23", "max(min(estimate.part22, -2147483647) if 0 >= B else estimate.part22, 0)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(estimate.part23 - min(max(0, estimate.part20 - 1024) if given.window"
-                        " else 0, estimate.part23), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part25", "(estimate.part13 + 2 * estimate.part19 + estimate.part24) // 4"),
-                (
-                    "estimate.part26",
-                    "estimate.part25 + 64 < max(estimate.part13, estimate.part19, estimate.part24) or R < stream.rows",
-                ),
-                ("estimate.part27", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part28", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part29", "max(estimate.part13, estimate.part19, estimate.part24) < stream.columns"),
-                (
-                    "estimate.part30",
-                    (
-                        "cdiv(min(max(estimate.part13, estimate.part19, estimate.part24) +"
-                        " (estimate.part28 if estimate.part29 else 0), stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min((float(estimate.part25) +"
-                        " float(max(estimate.part28, tile.j) + (estimate.part28 if estimate.part29 else 0)) / 2.0) /"
-                        " float(tile.j), float(estimate.part30)) / float(split.j), 1.0) if estimate.part26"
-                        " else float(cdiv(estimate.part30, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "max((max(float(estimate.part27) / float(gpu.sms), 1.0) if estimate.part26"
-                        " else float(cdiv(estimate.part27, gpu.sms))) * estimate.part31,"
-                        " float(cdiv(estimate.part30, split.j)))"
-                    ),
-                ),
-                ("estimate.part33", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part34",
+                    "estimate.part16",
                     (
                         "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part33 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part15 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part35", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part36", "estimate.part35 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                ("estimate.part17", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part18", "estimate.part17 + 2 * min(E, max(next_power_of_2(E), 16))"),
                 (
-                    "estimate.part37",
+                    "estimate.part19",
                     (
                         "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if estimate.part29 else 1.0) / estimate.part31, 1.0) + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part36) *"
+                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
+                        " estimate.part13, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
+                        " float(config.warps * gpu.warp_size) *"
+                        " (fitted.stream_step + fitted.stream_prologue / estimate.part13) +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part18) *"
                         " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part20",
                     (
                         "0 if operands.aligned.k and operands.stride1.k == 1"
                         " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
@@ -554,178 +575,177 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part21",
                     (
-                        "main_tile(D, 16) * estimate.part38 + rest_tile(D, 16) * estimate.part38 +"
+                        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 +"
                         " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
                         " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
                         " or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part40", "estimate.part39 + -(estimate.part39 if config.loads == 'tma' else 0)"),
-                ("estimate.part41", "float(tile.j * estimate.part40) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part42", "max(16 * config.warps // tile.t, 1)"),
+                ("estimate.part22", "estimate.part21 + -(estimate.part21 if config.loads == 'tma' else 0)"),
+                ("estimate.part23", "float(tile.j * estimate.part22) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part24", "max(16 * config.warps // tile.t, 1)"),
                 (
-                    "estimate.part43",
+                    "estimate.part25",
                     (
-                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part42 if estimate.part33 else 1) +"
-                        " (0 if estimate.part33 else stream.query_bytes * estimate.part42 // 4)) + tile.j *"
-                        " (2 * estimate.part40 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
+                        "float((tile.t * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
+                        " (0 if estimate.part15 else stream.query_bytes * estimate.part24 // 4)) + tile.j *"
+                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part26",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part27",
                     (
-                        "max(estimate.part43 - estimate.part44, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part25 - estimate.part26, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part28",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part33 else 0)) *"
+                        " (tile.t * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
                         " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part43, estimate.part44))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part25, estimate.part26))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part29",
                     (
-                        "max(float(estimate.part27) / estimate.part46, 1.0) if estimate.part26"
-                        " else cdiv(float(estimate.part27), estimate.part46)"
+                        "max(float(estimate.part9) / estimate.part28, 1.0) if estimate.part8"
+                        " else cdiv(float(estimate.part9), estimate.part28)"
                     ),
                 ),
                 (
-                    "estimate.part48",
-                    "float(tile.j * estimate.part36) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part30",
+                    "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part31",
                     (
-                        "overlapped((0.0 + estimate.part34 + estimate.part37 + estimate.part41 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part45) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part40 > 0 else max(config.stages - 1, 1)) + estimate.part48) + 0.0"
+                        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
                     ),
                 ),
-                ("estimate.part50", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part51", "fit(8, estimate.part50 * fit(E, config.merge) // 1024)"),
-                ("estimate.part52", "float(min(1, B + 1) * 4)"),
-                ("estimate.part53", "split.j * G * R * N"),
-                ("estimate.part54", "float(min(G * R * N * split.j, estimate.part53) * 4)"),
+                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
+                ("estimate.part34", "float(min(1, B + 1) * 4)"),
+                ("estimate.part35", "split.j * G * R * N"),
+                ("estimate.part36", "float(min(G * R * N * split.j, estimate.part35) * 4)"),
                 (
-                    "estimate.part55",
+                    "estimate.part37",
                     (
-                        "estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
+                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part56", "0.0 + estimate.part52 + estimate.part55 + estimate.part55"),
-                ("estimate.part57", "G * R * E * N"),
-                ("estimate.part58", "float(min(estimate.part57 * split.j, estimate.part53 * E) * 4)"),
-                ("estimate.part59", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part38", "0.0 + estimate.part34 + estimate.part37 + estimate.part37"),
+                ("estimate.part39", "G * R * E * N"),
+                ("estimate.part40", "float(min(estimate.part39 * split.j, estimate.part35 * E) * 4)"),
+                ("estimate.part41", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
                 (
-                    "estimate.part60",
+                    "estimate.part42",
                     (
                         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part61", "float(max(G * R, 1))"),
-                ("estimate.part62", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part43", "float(max(G * R, 1))"),
+                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part63",
-                    "1.0 * (estimate.part61 / estimate.part61) * estimate.part62 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part45",
+                    "1.0 * (estimate.part43 / estimate.part43) * estimate.part44 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part46",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part61 /"
-                        " estimate.part61 * (float(max(split.j, 1))"
-                        " if estimate.part61 / estimate.part61 >= float(stride3.partial_max) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part43 /"
+                        " estimate.part43 * (float(max(split.j, 1))"
+                        " if estimate.part43 / estimate.part43 >= float(stride3.partial_max) else 1.0)"
                         " if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part65", "fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part47", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part66",
+                    "estimate.part48",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part61 /"
-                        " estimate.part61 * (float(max(split.j, 1))"
-                        " if estimate.part61 / estimate.part61 >= float(stride3.partial_sum) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part43 /"
+                        " estimate.part43 * (float(max(split.j, 1))"
+                        " if estimate.part43 / estimate.part43 >= float(stride3.partial_sum) else 1.0)"
                         " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part67", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part68", "1.0 * estimate.part67 * (estimate.part61 / estimate.part61) * estimate.part62"),
-                ("estimate.part69", "estimate.part68 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part70", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part50", "1.0 * estimate.part49 * (estimate.part43 / estimate.part43) * estimate.part44"),
+                ("estimate.part51", "estimate.part50 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part52", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part71",
+                    "estimate.part53",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part54",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part73", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part74", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part75", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part76", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part55", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part56", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part57", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part58", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part77",
+                    "estimate.part59",
                     (
-                        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
+                        "max(min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part78",
+                    "estimate.part60",
                     (
-                        "max(min(estimate.part77, estimate.part50 * fit(E, config.merge) //"
-                        " (estimate.part51 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part59, estimate.part32 * fit(E, config.merge) //"
+                        " (estimate.part33 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part79", "cdiv(estimate.part51 * gpu.warp_size * estimate.part78, fit(E, config.merge))"),
-                ("estimate.part80", "cdiv(1, min(1, estimate.part79)) * cdiv(1, min(1, estimate.part79))"),
-                ("estimate.part81", "estimate.part80 * cdiv(estimate.part50, min(estimate.part50, estimate.part79))"),
-                ("estimate.part82", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part61", "cdiv(estimate.part33 * gpu.warp_size * estimate.part60, fit(E, config.merge))"),
+                ("estimate.part62", "cdiv(1, min(1, estimate.part61)) * cdiv(1, min(1, estimate.part61))"),
+                ("estimate.part63", "estimate.part62 * cdiv(estimate.part32, min(estimate.part32, estimate.part61))"),
+                ("estimate.part64", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part83",
+                    "estimate.part65",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part84",
+                    "estimate.part66",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
@@ -733,250 +753,247 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part85",
+                    "estimate.part67",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part51 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part78))) * cdiv(1, min(1, estimate.part79)) *"
-                        " cdiv(1, min(1, estimate.part79))"
+                        "cdiv(fit(E, config.merge), min(estimate.part33 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part60))) * cdiv(1, min(1, estimate.part61)) *"
+                        " cdiv(1, min(1, estimate.part61))"
                     ),
                 ),
-                ("estimate.part86", "estimate.part85 * cdiv(estimate.part50, min(estimate.part50, estimate.part79))"),
+                ("estimate.part68", "estimate.part67 * cdiv(estimate.part32, min(estimate.part32, estimate.part61))"),
                 (
-                    "estimate.part87",
+                    "estimate.part69",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part71, min(estimate.part72, 1)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part81) + (1.0 if max(estimate.part83, min(estimate.part84, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part81) +"
-                        " (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part81, estimate.part86,"
-                        " estimate.part85))) + 1.0"
+                        " (1.0 if max(estimate.part53, min(estimate.part54, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part63) + (1.0 if max(estimate.part65, min(estimate.part66, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part63) +"
+                        " (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part63, estimate.part68,"
+                        " estimate.part67))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part88",
-                    "min(min(estimate.part87, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                    "estimate.part70",
+                    "min(min(estimate.part69, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part89",
+                    "estimate.part71",
                     (
-                        "(0.0 + 1.0 * (estimate.part60 + estimate.part63 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part62 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part65 / 1.0 +"
-                        " estimate.part63 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part66, estimate.part62 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part65 / 1.0 +"
-                        " estimate.part69 * (1.0 + fitted.nest_load_run /"
+                        "(0.0 + 1.0 * (estimate.part42 + estimate.part45 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part46, estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 +"
+                        " estimate.part45 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part48, estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 +"
+                        " estimate.part51 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part61 / estimate.part61 *"
-                        " (float(max(split.j, 1)) if estimate.part61 / estimate.part61 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part62 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part62 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part67 *"
-                        " (estimate.part62 if estimate.part67 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part68 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part62 if stride3.o == 1"
-                        " else 1.0), estimate.part61 / estimate.part61 *"
-                        " (estimate.part62 if estimate.part61 / estimate.part61 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part67 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part67 >= float(stride2.o) else 1.0)"
+                        " estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part44 if estimate.part49 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 if stride3.o == 1"
+                        " else 1.0), estimate.part43 / estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 / estimate.part43 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part49 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part87 - estimate.part88) * float(estimate.part51 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part69 - estimate.part70) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part90", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part89 / rate.clock"),
-                ("estimate.part91", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part92", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part81)"),
-                ("estimate.part93", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part72", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part71 / rate.clock"),
+                ("estimate.part73", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part74", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63)"),
+                ("estimate.part75", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part94",
+                    "estimate.part76",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part95",
-                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part78, fit(E, config.merge)))",
+                    "estimate.part77",
+                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part60, fit(E, config.merge)))",
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part78",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part95)) +"
-                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part79) > estimate.part95"
+                        "fitted.nest_shuffle * log2(float(estimate.part77)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part61) > estimate.part77"
                         " else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part97",
+                    "estimate.part79",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part79)) + 1 + estimate.part85 * 10 +"
-                        " estimate.part80 * 2 + estimate.part81 * 16 + estimate.part86 * 4) +"
-                        " (estimate.part91 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part81, max(estimate.part71, min(estimate.part72, 1)))) +"
-                        " (0.0 if min(max(estimate.part71, min(estimate.part72, 1)),"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0 else estimate.part92)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part81,"
-                        " max(estimate.part83, min(estimate.part84, 1)))) +"
-                        " (0.0 if min(max(estimate.part83, min(estimate.part84, 1)),"
-                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0 else estimate.part92)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part86, estimate.part77)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part94)) +"
-                        " (0.0 if min(estimate.part94, cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)) =="
-                        " estimate.part78 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part85))) / 1.0) +"
-                        " (0.0 + float(estimate.part80) * estimate.part96 + float(estimate.part80) * estimate.part96 +"
-                        " float(estimate.part85) * estimate.part96) + 0.0))"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part61)) + 1 + estimate.part67 * 10 +"
+                        " estimate.part62 * 2 + estimate.part63 * 16 + estimate.part68 * 4) +"
+                        " (estimate.part73 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part63, max(estimate.part53, min(estimate.part54, 1)))) +"
+                        " (0.0 if min(max(estimate.part53, min(estimate.part54, 1)),"
+                        " cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0 else estimate.part74)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63,"
+                        " max(estimate.part65, min(estimate.part66, 1)))) +"
+                        " (0.0 if min(max(estimate.part65, min(estimate.part66, 1)),"
+                        " cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0 else estimate.part74)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part76)) +"
+                        " (0.0 if min(estimate.part76, cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part60 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part67))) / 1.0) +"
+                        " (0.0 + float(estimate.part62) * estimate.part78 + float(estimate.part62) * estimate.part78 +"
+                        " float(estimate.part67) * estimate.part78) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part98",
+                    "estimate.part80",
                     (
-                        "float(cdiv(estimate.part59, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part97 /"
+                        "float(cdiv(estimate.part41, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part79 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part81",
                     (
-                        "max(float(cdiv(estimate.part59, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part88, rate.threads) /"
-                        " float(estimate.part51 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part63 + estimate.part63 + estimate.part69), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part70, rate.threads) /"
+                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part45 + estimate.part45 + estimate.part51), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part100", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part101", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part102", "fit(8, estimate.part50 * fit(N, config.merge) // 1024)"),
-                ("estimate.part103", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part104", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part105", "1.0 * estimate.part104 * (estimate.part61 / estimate.part61)"),
-                ("estimate.part106", "estimate.part105 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part107", "max(estimate.part71, min(estimate.part72, fit(N, config.merge)))"),
+                ("estimate.part82", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part83", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part84", "fit(8, estimate.part32 * fit(N, config.merge) // 1024)"),
+                ("estimate.part85", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part86", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part87", "1.0 * estimate.part86 * (estimate.part43 / estimate.part43)"),
+                ("estimate.part88", "estimate.part87 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part89", "max(estimate.part53, min(estimate.part54, fit(N, config.merge)))"),
                 (
-                    "estimate.part108",
+                    "estimate.part90",
                     (
-                        "max(min(estimate.part107, estimate.part50 * fit(N, config.merge) //"
-                        " (estimate.part102 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part89, estimate.part32 * fit(N, config.merge) //"
+                        " (estimate.part84 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part109",
+                    "estimate.part91",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part102 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part108)))"
+                        "cdiv(fit(N, config.merge), min(estimate.part84 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part90)))"
                     ),
                 ),
-                ("estimate.part110", "cdiv(estimate.part102 * gpu.warp_size * estimate.part108, fit(N, config.merge))"),
-                ("estimate.part111", "estimate.part109 * cdiv(1, min(1, estimate.part110))"),
+                ("estimate.part92", "cdiv(estimate.part84 * gpu.warp_size * estimate.part90, fit(N, config.merge))"),
+                ("estimate.part93", "estimate.part91 * cdiv(1, min(1, estimate.part92))"),
+                ("estimate.part94", "estimate.part93 * cdiv(estimate.part32, min(estimate.part32, estimate.part92))"),
+                ("estimate.part95", "max(estimate.part65, min(estimate.part66, fit(N, config.merge)))"),
                 (
-                    "estimate.part112",
-                    "estimate.part111 * cdiv(estimate.part50, min(estimate.part50, estimate.part110))",
-                ),
-                ("estimate.part113", "max(estimate.part83, min(estimate.part84, fit(N, config.merge)))"),
-                (
-                    "estimate.part114",
+                    "estimate.part96",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
-                        " (1.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part112, estimate.part111))) + 1.0"
+                        " (1.0 if estimate.part89 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
+                        " (1.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part94, estimate.part93))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part115",
-                    "min(min(estimate.part114, 255.0), rate.registers / float(estimate.part102 * gpu.warp_size))",
+                    "estimate.part97",
+                    "min(min(estimate.part96, 255.0), rate.registers / float(estimate.part84 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part116",
+                    "estimate.part98",
                     (
-                        "(0.0 + 1.0 * (estimate.part60 + estimate.part106 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part64, estimate.part104 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part104 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part106 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part66, estimate.part104 *"
-                        " (estimate.part61 / estimate.part61 if estimate.part104 >= float(stride2.partial_sum)"
+                        "(0.0 + 1.0 * (estimate.part42 + estimate.part88 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part46, estimate.part86 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part86 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part88 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part48, estimate.part86 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part86 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part105 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part61 / estimate.part61 if stride2.lse == 1 else 1.0),"
-                        " estimate.part104 * (estimate.part61 / estimate.part61"
-                        " if estimate.part104 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " (estimate.part87 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part43 / estimate.part43 if stride2.lse == 1 else 1.0),"
+                        " estimate.part86 * (estimate.part43 / estimate.part43"
+                        " if estimate.part86 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part114 - estimate.part115) * float(estimate.part102 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part96 - estimate.part97) * float(estimate.part84 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part117", "float(cdiv(estimate.part103, gpu.sms)) * estimate.part116 / rate.clock"),
-                ("estimate.part118", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part119", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part99", "float(cdiv(estimate.part85, gpu.sms)) * estimate.part98 / rate.clock"),
+                ("estimate.part100", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part101", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part120",
+                    "estimate.part102",
                     (
-                        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4)"
+                        "max(min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part121",
-                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part108, fit(N, config.merge)))",
+                    "estimate.part103",
+                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part90, fit(N, config.merge)))",
                 ),
                 (
-                    "estimate.part122",
+                    "estimate.part104",
                     (
-                        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part121)) +"
-                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part110) > estimate.part121"
+                        "float(estimate.part93) * (fitted.nest_shuffle * log2(float(estimate.part103)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part92) > estimate.part103"
                         " else 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part123",
+                    "estimate.part105",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part109 + 1 + estimate.part111 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part112 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part91 + fitted.nest_access * float(cdiv(estimate.part112, estimate.part107)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part112, estimate.part113)) +"
-                        " (0.0 if min(estimate.part113, cdiv(fit(N, config.merge) * estimate.part50, estimate.part102"
-                        " * gpu.warp_size)) == estimate.part108"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part112))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part111, estimate.part120)) +"
-                        " (0.0 if min(estimate.part120, cdiv(fit(N, config.merge), estimate.part102 * gpu.warp_size))"
-                        " == estimate.part108 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part111))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part122 + estimate.part122) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part91 + 1 + estimate.part93 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part94 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part73 + fitted.nest_access * float(cdiv(estimate.part94, estimate.part89)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part95)) +"
+                        " (0.0 if min(estimate.part95, cdiv(fit(N, config.merge) * estimate.part32, estimate.part84 *"
+                        " gpu.warp_size)) == estimate.part90"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part94))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part93, estimate.part102)) +"
+                        " (0.0 if min(estimate.part102, cdiv(fit(N, config.merge), estimate.part84 * gpu.warp_size))"
+                        " == estimate.part90 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part93))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part104 + estimate.part104) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part124",
+                    "estimate.part106",
                     (
-                        "float(cdiv(estimate.part103, gpu.sms) * estimate.part102 * gpu.warp_size) * estimate.part123"
-                        " / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part85, gpu.sms) * estimate.part84 * gpu.warp_size) * estimate.part105 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part125",
+                    "estimate.part107",
                     (
-                        "max(float(cdiv(estimate.part103, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part115, rate.threads) /"
-                        " float(estimate.part102 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part106 + estimate.part106), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part85, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part97, rate.threads) /"
+                        " float(estimate.part84 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part88 + estimate.part88), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part126", "float(estimate.part103) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part108", "float(estimate.part85) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
-                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_computed", "4.37"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -986,22 +1003,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
                 ("fitted.nest_load_run", "54.3"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("fitted.nest_scalar_registers", "1.42"),
@@ -1429,7 +1448,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="801757cdd2ee",
+            digest="ce89db3f21d3",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1593,11 +1612,10 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1631,25 +1649,20 @@ DESCRIPTION = runtime.Description(
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part23 *"
+                " ((fitted.stream_hopper_launch + estimate.part5 *"
                 " (fitted.stream_hopper_tile + float(tile.t) *"
                 " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " (estimate.part30 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " (estimate.part31 * fitted.stream_hopper_lanes) / rate.clock,"
-                " max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " ((estimate.part30 * fitted.stream_consumer_mma + estimate.part31 * fitted.stream_consumer_lanes) *"
-                " float(16 * config.warps) / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
-                " max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " (float(tile.j * estimate.part32) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " max(estimate.part23 * estimate.part27, estimate.part26) * (0.0 * fitted.stream_narrow / rate.lanes)"
-                " / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (2 * min(D, estimate.part28) + stream.width * 2) +"
-                " min(max(estimate.part8, estimate.part14, estimate.part19) + stream.rows, stream.columns) *"
-                " estimate.part32)) / rate.memory))"
+                " / rate.lanes) + 3.0 * fitted.stream_search +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part10 * (estimate.part13 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part10 * (estimate.part14 * fitted.stream_hopper_lanes) / rate.clock, estimate.part10 *"
+                " ((estimate.part13 * fitted.stream_consumer_mma + estimate.part14 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part10 *"
+                " (float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part10 *"
+                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part11) + stream.width * 2) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1823,139 +1836,151 @@ DESCRIPTION = runtime.Description(
                         " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.t * stream.query_bytes))"
                     ),
                 ),
-                ("stream.consumers", "tile.t // (16 * config.warps)"),
+                ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
+                ("first_row.part0", "max(B + 1 - 1, 1)"),
+                ("first_row.part1", "L // first_row.part0 + 1 - N // first_row.part0"),
+                ("first_row.part2", "min(L // first_row.part0, first_row.part1) if causal else L // first_row.part0"),
+                (
+                    "first_row.part3",
+                    (
+                        "min(first_row.part2, 1024 + L // first_row.part0 + 1 - N // first_row.part0)"
+                        " if given.ahead else first_row.part2"
+                    ),
+                ),
+                ("first_row.part4", "max(min(first_row.part3, -2147483647) if 0 >= B else first_row.part3, 0)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(first_row.part4 - min(max(0, first_row.part1 - 1024) if given.window"
+                        " else 0, first_row.part4), stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(B + 1 - 1, 1)"),
+                ("middle_row.part1", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
+                ("middle_row.part2", "L // middle_row.part0 + middle_row.part1 + 1 - N // middle_row.part0"),
+                (
+                    "middle_row.part3",
+                    "min(L // middle_row.part0, middle_row.part2) if causal else L // middle_row.part0",
+                ),
+                (
+                    "middle_row.part4",
+                    (
+                        "min(middle_row.part3, 1024 + L // middle_row.part0 + middle_row.part1 + 1 - N //"
+                        " middle_row.part0) if given.ahead else middle_row.part3"
+                    ),
+                ),
+                ("middle_row.part5", "max(min(middle_row.part4, -2147483647) if 0 >= B else middle_row.part4, 0)"),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(middle_row.part5 - min(max(0, middle_row.part2 - 1024) if given.window"
+                        " else 0, middle_row.part5), stream.columns), 1)"
+                    ),
+                ),
+                ("last_row.part0", "max(B + 1 - 1, 1)"),
+                ("last_row.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("last_row.part2", "L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0"),
+                ("last_row.part3", "min(L // last_row.part0, last_row.part2) if causal else L // last_row.part0"),
+                (
+                    "last_row.part4",
+                    (
+                        "min(last_row.part3, 1024 + L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0)"
+                        " if given.ahead else last_row.part3"
+                    ),
+                ),
+                ("last_row.part5", "max(min(last_row.part4, -2147483647) if 0 >= B else last_row.part4, 0)"),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(last_row.part5 - min(max(0, last_row.part2 - 1024) if given.window"
+                        " else 0, last_row.part5), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 ("estimate.part0", "float(N) * float(G * R) * float(D)"),
                 ("estimate.part1", "float(L * G) * float(D)"),
                 ("estimate.part2", "float(L * G) * float(E)"),
-                ("estimate.part3", "max(B + 1 - 1, 1)"),
-                ("estimate.part4", "L // estimate.part3 + 1 - N // estimate.part3"),
-                ("estimate.part5", "min(L // estimate.part3, estimate.part4) if causal else L // estimate.part3"),
+                ("estimate.part3", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
+                ("estimate.part4", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
-                        "min(estimate.part5, 1024 + L // estimate.part3 + 1 - N // estimate.part3) if given.ahead"
-                        " else estimate.part5"
+                        "max(float(estimate.part4) / float(gpu.sms), 1.0) if estimate.part3"
+                        " else float(cdiv(estimate.part4, gpu.sms))"
                     ),
                 ),
-                ("estimate.part7", "max(min(estimate.part6, -2147483647) if 0 >= B else estimate.part6, 0)"),
+                ("estimate.part6", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part7", "estimate.part6 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part8", "float(cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j))"),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
-                        "max(min(estimate.part7 - min(max(0, estimate.part4 - 1024) if given.window"
-                        " else 0, estimate.part7), stream.columns), 1)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0)"
+                        " / float(tile.j), estimate.part8) / 1.0, 1.0) if estimate.part3 else estimate.part8"
                     ),
                 ),
-                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part10", "L // estimate.part3 + estimate.part9 // 2 + 1 - N // estimate.part3"),
-                ("estimate.part11", "min(L // estimate.part3, estimate.part10) if causal else L // estimate.part3"),
                 (
-                    "estimate.part12",
+                    "estimate.part10",
                     (
-                        "min(estimate.part11, 1024 + L // estimate.part3 + estimate.part9 // 2 + 1 - N //"
-                        " estimate.part3) if given.ahead else estimate.part11"
+                        "max((estimate.part5 + (fitted.stream_imbalance if estimate.part3 else 0.0)) * estimate.part9,"
+                        " estimate.part8)"
                     ),
                 ),
-                ("estimate.part13", "max(min(estimate.part12, -2147483647) if 0 >= B else estimate.part12, 0)"),
+                ("estimate.part11", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part12", "main_tile(E, 16) + rest_tile(E, 16)"),
+                (
+                    "estimate.part13",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part11 + tile.j *"
+                        " estimate.part12)) / rate.mma"
+                    ),
+                ),
                 (
                     "estimate.part14",
                     (
-                        "max(min(estimate.part13 - min(max(0, estimate.part10 - 1024) if given.window"
-                        " else 0, estimate.part13), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part15", "L // estimate.part3 + estimate.part9 + 1 - N // estimate.part3"),
-                ("estimate.part16", "min(L // estimate.part3, estimate.part15) if causal else L // estimate.part3"),
-                (
-                    "estimate.part17",
-                    (
-                        "min(estimate.part16, 1024 + L // estimate.part3 + estimate.part9 + 1 - N // estimate.part3)"
-                        " if given.ahead else estimate.part16"
-                    ),
-                ),
-                ("estimate.part18", "max(min(estimate.part17, -2147483647) if 0 >= B else estimate.part17, 0)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(estimate.part18 - min(max(0, estimate.part15 - 1024) if given.window"
-                        " else 0, estimate.part18), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part20", "(estimate.part8 + 2 * estimate.part14 + estimate.part19) // 4"),
-                (
-                    "estimate.part21",
-                    "estimate.part20 + 64 < max(estimate.part8, estimate.part14, estimate.part19) or R < stream.rows",
-                ),
-                ("estimate.part22", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(float(estimate.part22) / float(gpu.sms), 1.0) if estimate.part21"
-                        " else float(cdiv(estimate.part22, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part24", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part25", "max(estimate.part8, estimate.part14, estimate.part19) < stream.columns"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(min(max(estimate.part8, estimate.part14, estimate.part19) +"
-                        " (estimate.part24 if estimate.part25 else 0), stream.columns), tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min((float(estimate.part20) +"
-                        " float(max(estimate.part24, tile.j) + (estimate.part24 if estimate.part25 else 0)) / 2.0) /"
-                        " float(tile.j), estimate.part26) / 1.0, 1.0) if estimate.part21 else estimate.part26"
-                    ),
-                ),
-                ("estimate.part28", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part29", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part30",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part28 + tile.j *"
-                        " estimate.part29)) / rate.mma"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
                         "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if estimate.part25 else 1.0) / estimate.part27, 1.0) + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) / rate.lanes"
+                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
+                        " estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) /"
+                        " rate.lanes"
                     ),
                 ),
-                ("estimate.part32", "2 * min(D, estimate.part28) + 2 * min(E, estimate.part29)"),
+                ("estimate.part15", "2 * min(D, estimate.part11) + 2 * min(E, estimate.part12)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "12700.0"),
-                ("fitted.stream_hopper_tile", "71.8"),
-                ("fitted.stream_hopper_store", "14.0"),
-                ("fitted.stream_hopper_first_step", "0.865"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "1.46"),
-                ("fitted.stream_consumer_mma", "0.65"),
-                ("fitted.stream_consumer_lanes", "0.691"),
-                ("fitted.stream_consumer_step", "925.0"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_hopper_pointers", "2.51"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_hopper_launch", "8780.0"),
+                ("fitted.stream_hopper_tile", "31.9"),
+                ("fitted.stream_hopper_store", "21.8"),
+                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_wgmma", "1.17"),
+                ("fitted.stream_hopper_lanes", "2.61"),
+                ("fitted.stream_consumer_mma", "0.714"),
+                ("fitted.stream_consumer_lanes", "0.918"),
+                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if tile.t == 128 else 544)",
-                "tile.t % (16 * config.warps) == 0",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -2194,7 +2219,7 @@ DESCRIPTION = runtime.Description(
                         "rest_tile(D, 16)",
                         "dtype(T)",
                         "stream.query_slots",
-                        "16 * config.warps",
+                        "64",
                         "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
@@ -2202,7 +2227,6 @@ DESCRIPTION = runtime.Description(
                         "rest_tile(E, 16)",
                         "main_tile(E, 16)",
                         "config.overlap",
-                        "config.warps",
                         "causal or given.window or given.ahead",
                         "R",
                         "tile.t",
@@ -2214,7 +2238,7 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
-                        "config.pingpong == 'on' and stream.consumers > 1",
+                        "config.pingpong == 'on'",
                         "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
@@ -2268,7 +2292,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if tile.t == 128 else 128"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

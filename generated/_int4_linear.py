@@ -476,4 +476,4 @@ def int4_linear_staged_operands_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="8e1f47888d14")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="68711ddab2ab")

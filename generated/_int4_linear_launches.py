@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="8e1f47888d14",
+    digest="68711ddab2ab",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1731,7 +1731,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="7ddf1644af57",
+            digest="457cc2fcc097",
             applies=(
                 "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
                 " and gpu.tma and (1 if not (aligned.x"

@@ -305,10 +305,10 @@ def latent_decode_hopper(
     D, row_tiles, batch_count, group, H, W, P, dynamic, checkers, checks_end, points, points_2, b_count,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr,
-    E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, CONSUMER_WARPS: tl.constexpr,
-    BLOCK_H_2: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E: tl.constexpr,
-    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H_2: tl.constexpr,
+    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, E_PIECES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
     if HEAD_MULTIPLE > 1:
@@ -375,7 +375,7 @@ def latent_decode_hopper(
                 )
             ),
         ][: 1 + CONSUMERS],
-        [CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS][:CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
         hopper.consumer_registers(CONSUMERS, False),
     )
 
@@ -416,18 +416,15 @@ def latent_decode_hopper_producer(
             query = CONSUMERS * tiles_done + CONSUMER
             hopper.wait_free(q_ring, query)
             row_start_plus_consumer = row_start + CONSUMER * BLOCK_H_2
-            h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
-            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+            h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_MAIN), INT)
+            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
             q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
             h_mask = h < row_count
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
             hopper.gather(hopper.slot(q_ring, query), q_ptrs, h_mask & d_mask)
             if D_REST:
-                h = (
-                    row_start_plus_consumer
-                    + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
-                )
-                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_REST), INT)
+                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
                 q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                 h_mask = h < row_count
                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
@@ -436,52 +433,52 @@ def latent_decode_hopper_producer(
         for step in range(steps):
             start = tl.maximum(j_lo + step * BLOCK_J, 0)
             hopper.wait_free(k_ring, steps_done)
-            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
             table_index = j_key // S
             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
             j_key_mask = j_key < j_hi
 
             # let page = table[b, j // S]
             page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
             cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
             cache_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
             hopper.gather(hopper.slot(k_ring, steps_done), cache_ptrs, cache_mask)
             if D_REST:
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
                 table_index = j_key // S
                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                 j_key_mask = j_key < j_hi
 
                 # let page = table[b, j // S]
                 page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
                 cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_2 * cache_stride_2)
                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
                 cache_mask = j_key_mask & d_mask_2 & (page >= 0) & (page < P) & (S != 0)
                 hopper.gather(hopper.slot(k_ring, steps_done, 1), cache_ptrs, cache_mask)
             hopper.commit(k_ring, steps_done, False)
             hopper.wait_free(v_ring, steps_done)
-            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
             table_index = j_key // S
             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
             j_key_mask = j_key < j_hi
             page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
+            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
             cache_e_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
             e_mask = (e < E) | EVEN_E_MAIN
             cache_e_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
             hopper.gather(hopper.slot(v_ring, steps_done), cache_e_ptrs, cache_e_mask)
             if E_REST:
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST, gl.num_warps()), INT)
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
                 table_index = j_key // S
                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                 j_key_mask = j_key < j_hi
 
                 # let page = table[b, j // S]
                 page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST, gl.num_warps()), INT)
+                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
                 cache_e_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
                 e_mask = (e < E) | EVEN_E_REST
                 cache_e_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
@@ -512,7 +509,7 @@ def latent_decode_hopper_consumer(
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
 
                 # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
@@ -524,7 +521,7 @@ def latent_decode_hopper_consumer(
                 )
             if (check_tile >= checks_end) & (check_tile < checkers):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points_2
                 j_block = point // b_count
                 b = point % b_count
@@ -541,8 +538,8 @@ def latent_decode_hopper_consumer(
                     " of 'table'",
                     True
                 )
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16, gl.num_warps())
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16, gl.num_warps())
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
     if PINGPONG and CONSUMER == CONSUMERS - 1:
@@ -562,10 +559,7 @@ def latent_decode_hopper_consumer(
         row_max = gl.full((BLOCK_H,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
         row_sum = gl.zeros((BLOCK_H,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
         acc = gl.zeros((BLOCK_H, E_MAIN), tl.float32, ACC_LAYOUT)
-        if E_REST:
-            acc_rest = gl.zeros((BLOCK_H, E_REST), tl.float32, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-        else:
-            acc_rest = None
+        acc_rest = gl.zeros((BLOCK_H, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         score_2 = qk
@@ -593,10 +587,9 @@ def latent_decode_hopper_consumer(
             hopper.wait_full(v_ring, steps_done, False)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             if E_REST:
-                rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-                acc_rest *= rescale_as_rows[:, None]
+                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
             if E_REST:
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
@@ -630,10 +623,9 @@ def latent_decode_hopper_consumer(
         hopper.wait_full(v_ring, steps_done, False)
         acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
         if E_REST:
-            rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-            acc_rest *= rescale_as_rows[:, None]
+            acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
         pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-        p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+        p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
         pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest) if E_REST else None
         tiles_done += 1
         posted = hopper.read(work_queue, tiles_done, 7)
@@ -649,12 +641,12 @@ def latent_decode_hopper_consumer(
         hopper.release(v_ring, steps_done)
         steps_done += 1
         acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16, gl.num_warps())
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
         row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
         o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
-        STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E, gl.num_warps())
+        STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
         o = gl.convert_layout(o, STORE_LAYOUT)
         h = row_start + CONSUMER * BLOCK_H + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
         e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
@@ -770,4 +762,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="bdaed803b0bd")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="d2ed52ab3ba5")

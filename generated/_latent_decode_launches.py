@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="bdaed803b0bd",
+    digest="d2ed52ab3ba5",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -64,7 +64,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(B, 1) > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -82,6 +83,19 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
+                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.h < 64 or stream.key_bytes > 512"
+                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
+                            " and max(fit(64 if tile.h > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
+                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) < stream.columns"
+                            " else max(fit(64 if tile.h > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
                             " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16)"
                         ),
@@ -103,11 +117,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
                         (
                             "5 if tile.h < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes)"
                             " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " and max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
@@ -155,27 +172,27 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " ((fitted.stream_launch + estimate.part2) / rate.clock +"
-                " overlapped(0.0 + estimate.part8 * estimate.part10 / rate.clock + estimate.part8 * estimate.part12 /"
-                " rate.clock + estimate.part8 * estimate.part15 / rate.clock + estimate.part8 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part8 * estimate.part19 /"
-                " rate.clock, max((estimate.part22 - 1.0) * estimate.part2 + estimate.part22 * estimate.part7 *"
-                " estimate.part24, float(cdiv(estimate.part6, split.j)) * estimate.part24) / rate.clock,"
-                " estimate.part8 * estimate.part23 / rate.clock,"
+                " overlapped(0.0 + estimate.part7 * estimate.part9 / rate.clock + estimate.part7 * estimate.part11 /"
+                " rate.clock + estimate.part7 * estimate.part14 / rate.clock + estimate.part7 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7 * estimate.part18 /"
+                " rate.clock, max((estimate.part21 - 1.0) * estimate.part2 + estimate.part21 * estimate.part6 *"
+                " estimate.part23, float(cdiv(estimate.part5, split.j)) * estimate.part23) / rate.clock,"
+                " estimate.part7 * estimate.part22 / rate.clock,"
                 " float(tiles(B, 1) * (stream.rows *"
-                " (estimate.part11 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(estimate.part3 + stream.rows, stream.columns) * estimate.part11)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part26)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28 + estimate.part28 + estimate.part29 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part54, estimate.part60,"
-                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25, estimate.part45))) +"
-                " log2(float(min(estimate.part25, estimate.part45))) +"
-                " log2(float(min(estimate.part25, estimate.part45))))) * fitted.nest_shuffle_latency + estimate.part59"
-                " * max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) + estimate.part53) +"
-                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part54 + estimate.part60 + estimate.part63) if split.j > 1 else 0.0)"
+                " (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part10)) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 + estimate.part28 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0) +"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part53, estimate.part59,"
+                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24, estimate.part44))) +"
+                " log2(float(min(estimate.part24, estimate.part44))) +"
+                " log2(float(min(estimate.part24, estimate.part44))))) * fitted.nest_shuffle_latency + estimate.part58"
+                " * max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
+                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part53 + estimate.part59 + estimate.part62) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H if split.j > 1 else 0"),
@@ -254,6 +271,17 @@ DESCRIPTION = runtime.Description(
                         " and E == min(D, main_tile(D, 16)) else 0)"
                     ),
                 ),
+                ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 ("estimate.part0", "float(B * H) * float(D)"),
                 (
                     "estimate.part1",
@@ -272,133 +300,134 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_search"
                     ),
                 ),
-                ("estimate.part3", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("estimate.part4", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
-                ("estimate.part5", "min(tile.h, stream.rows) if estimate.part3 < stream.columns else 0"),
-                ("estimate.part6", "cdiv(min(estimate.part3 + estimate.part5, stream.columns), tile.j)"),
+                ("estimate.part3", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
+                ("estimate.part4", "min(tile.h, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part5", "cdiv(min(stream.most_seen + estimate.part4, stream.columns), tile.j)"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(min((float(stream.mean_seen) +"
+                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part4) / 2.0) / float(tile.j),"
+                        " float(estimate.part5)) / float(split.j), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part5, split.j))"
+                    ),
+                ),
                 (
                     "estimate.part7",
                     (
-                        "max(min((float(estimate.part3) +"
-                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part5) / 2.0) / float(tile.j),"
-                        " float(estimate.part6)) / float(split.j), 1.0) if estimate.part3 + 64 < estimate.part3"
-                        " else float(cdiv(estimate.part6, split.j))"
+                        "max(((max(float(estimate.part3) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, gpu.sms))) +"
+                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
+                        " estimate.part6, float(cdiv(estimate.part5, split.j)))"
                     ),
                 ),
+                ("estimate.part8", "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4"),
                 (
-                    "estimate.part8",
-                    (
-                        "max((max(float(estimate.part4) / float(gpu.sms), 1.0)"
-                        " if estimate.part3 + 64 < estimate.part3 else float(cdiv(estimate.part4, gpu.sms))) *"
-                        " estimate.part7, float(cdiv(estimate.part6, split.j)))"
-                    ),
-                ),
-                ("estimate.part9", "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part10",
+                    "estimate.part9",
                     (
                         "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part9 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part8 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part11", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part10", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
                         "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " min((2.0 if estimate.part3 < stream.columns else 1.0) / estimate.part7, 1.0) + 1.0 + 1.0 *"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part6, 1.0) + 1.0 + 1.0 *"
                         " fitted.stream_softmax) + float(tile.h * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * fitted.stream_step + float(tile.j * estimate.part11) * fitted.stream_pointers) / rate.lanes"
+                        " * (fitted.stream_step + fitted.stream_prologue / estimate.part6) +"
+                        " float(tile.j * estimate.part10) * fitted.stream_pointers) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
                         "0 if aligned.cache and stride1.cache == 1"
                         " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
                         " or stream.head_multiple > 1) else 1"
                     ),
                 ),
-                ("estimate.part14", "main_tile(D, 16) * estimate.part13 + rest_tile(D, 16) * estimate.part13"),
-                ("estimate.part15", "float(tile.j * estimate.part14) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part16", "max(16 * config.warps // tile.h, 1)"),
+                ("estimate.part13", "main_tile(D, 16) * estimate.part12 + rest_tile(D, 16) * estimate.part12"),
+                ("estimate.part14", "float(tile.j * estimate.part13) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part15", "max(16 * config.warps // tile.h, 1)"),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
-                        "float((tile.h * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part16 if estimate.part9 else 1) +"
-                        " (0 if estimate.part9 else stream.query_bytes * estimate.part16 // 4)) + tile.j *"
-                        " (2 * estimate.part14 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) + 40)"
+                        "float((tile.h * ((stream.width + tile.j) * (estimate.part15 if estimate.part8 else 1) +"
+                        " (0 if estimate.part8 else stream.query_bytes * estimate.part15 // 4)) + tile.j *"
+                        " (2 * estimate.part13 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
+                        " (66 if estimate.part8 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part17",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
-                        "max(estimate.part17 - estimate.part18, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part16 - estimate.part17, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
-                ("estimate.part20", "max((config.stages - 1) // 2, 1)"),
+                ("estimate.part19", "max((config.stages - 1) // 2, 1)"),
                 (
-                    "estimate.part21",
+                    "estimate.part20",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + (estimate.part20 + (1 if estimate.part9 else 0)) * tile.j *"
+                        " (tile.h * stream.query_bytes + (estimate.part19 + (1 if estimate.part8 else 0)) * tile.j *"
                         " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part17, estimate.part18))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part16, estimate.part17))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
-                        "max(float(estimate.part4) / estimate.part21, 1.0)"
-                        " if estimate.part3 + 64 < estimate.part3 else cdiv(float(estimate.part4), estimate.part21)"
+                        "max(float(estimate.part3) / estimate.part20, 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part3), estimate.part20)"
                     ),
+                ),
+                (
+                    "estimate.part22",
+                    "float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part23",
-                    "float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part24",
                     (
-                        "overlapped((0.0 + estimate.part10 + estimate.part12 + estimate.part15 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part19) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part9 + estimate.part11 + estimate.part14 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part18) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part14 > 0 else estimate.part20) + estimate.part23) + 0.0"
+                        " float(1 if estimate.part13 > 0 else estimate.part19) + estimate.part22) + 0.0"
                     ),
                 ),
-                ("estimate.part25", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part26", "fit(8, estimate.part25 * fit(E, config.merge) // 1024)"),
-                ("estimate.part27", "float(min(B * H * split.j, split.j * B * H) * 4)"),
+                ("estimate.part24", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part25", "fit(8, estimate.part24 * fit(E, config.merge) // 1024)"),
+                ("estimate.part26", "float(min(B * H * split.j, split.j * B * H) * 4)"),
                 (
-                    "estimate.part28",
+                    "estimate.part27",
                     (
-                        "estimate.part27 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27, 1.0),"
+                        "estimate.part26 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part26, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part29", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
-                ("estimate.part30", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part31", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part32", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part33", "1.0 * estimate.part31 * estimate.part32 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part34", "fitted.nest_l1_hit if estimate.part27 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part35", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part36", "1.0 * estimate.part35 * estimate.part31 * estimate.part32"),
-                ("estimate.part37", "estimate.part36 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part28", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
+                ("estimate.part29", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part30", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part31", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part32", "1.0 * estimate.part30 * estimate.part31 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part33", "fitted.nest_l1_hit if estimate.part26 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part34", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part35", "1.0 * estimate.part34 * estimate.part30 * estimate.part31"),
+                ("estimate.part36", "estimate.part35 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part38",
+                    "estimate.part37",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part25),"
+                        " if stride3.partial_max == 1 else 1, estimate.part24),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
@@ -407,39 +436,39 @@ DESCRIPTION = runtime.Description(
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part39", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part40", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part41", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part42", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part38", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part39", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part40", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part41", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part43",
+                    "estimate.part42",
                     (
-                        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part25),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part24),"
+                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part43",
                     (
-                        "max(min(estimate.part43, estimate.part25 * fit(E, config.merge) //"
-                        " (estimate.part26 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part42, estimate.part24 * fit(E, config.merge) //"
+                        " (estimate.part25 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part45", "cdiv(estimate.part26 * gpu.warp_size * estimate.part44, fit(E, config.merge))"),
-                ("estimate.part46", "cdiv(1, min(1, estimate.part45)) * cdiv(1, min(1, estimate.part45))"),
-                ("estimate.part47", "estimate.part46 * cdiv(estimate.part25, min(estimate.part25, estimate.part45))"),
+                ("estimate.part44", "cdiv(estimate.part25 * gpu.warp_size * estimate.part43, fit(E, config.merge))"),
+                ("estimate.part45", "cdiv(1, min(1, estimate.part44)) * cdiv(1, min(1, estimate.part44))"),
+                ("estimate.part46", "estimate.part45 * cdiv(estimate.part24, min(estimate.part24, estimate.part44))"),
                 (
-                    "estimate.part48",
+                    "estimate.part47",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part25),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part24),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
                         " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
@@ -449,65 +478,65 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part48",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part26 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part44))) * cdiv(1, min(1, estimate.part45)) *"
-                        " cdiv(1, min(1, estimate.part45))"
+                        "cdiv(fit(E, config.merge), min(estimate.part25 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part43))) * cdiv(1, min(1, estimate.part44)) *"
+                        " cdiv(1, min(1, estimate.part44))"
                     ),
                 ),
-                ("estimate.part50", "estimate.part49 * cdiv(estimate.part25, min(estimate.part25, estimate.part45))"),
+                ("estimate.part49", "estimate.part48 * cdiv(estimate.part24, min(estimate.part24, estimate.part44))"),
+                (
+                    "estimate.part50",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46) + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46) + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part49) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46, estimate.part49, estimate.part48))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part51",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47, estimate.part50, estimate.part49))) + 1.0"
-                    ),
+                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part25 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part52",
-                    "min(min(estimate.part51, 255.0), rate.registers / float(estimate.part26 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part53",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part33 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part32 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part32 *"
-                        " (float(max(split.j, 1)) if estimate.part32 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part31 *"
-                        " (estimate.part32 if estimate.part31 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part34 / 1.0 + estimate.part33 *"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part31 *"
+                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part30 *"
+                        " (estimate.part31 if estimate.part30 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part33 / 1.0 + estimate.part32 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part32 *"
-                        " (float(max(split.j, 1)) if estimate.part32 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part31 *"
-                        " (estimate.part32 if estimate.part31 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part34 / 1.0 + estimate.part37 *"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part31 *"
+                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part30 *"
+                        " (estimate.part31 if estimate.part30 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part33 / 1.0 + estimate.part36 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_acc == 1 else 1.0), estimate.part32 *"
-                        " (float(max(split.j, 1)) if estimate.part32 >= float(stride4.partial_acc) else 1.0)"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part31 *"
-                        " (estimate.part32 if estimate.part31 >= float(stride3.partial_acc) else 1.0)"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part35 *"
-                        " (estimate.part31 if estimate.part35 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part32 if stride3.o == 1"
-                        " else 1.0), estimate.part31 * (estimate.part32 if estimate.part31 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part35 *"
-                        " (estimate.part31 if estimate.part35 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride4.partial_acc == 1 else 1.0), estimate.part31 *"
+                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride4.partial_acc) else 1.0)"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part30 *"
+                        " (estimate.part31 if estimate.part30 >= float(stride3.partial_acc) else 1.0)"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part34 *"
+                        " (estimate.part30 if estimate.part34 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part31 if stride3.o == 1"
+                        " else 1.0), estimate.part30 * (estimate.part31 if estimate.part30 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part34 *"
+                        " (estimate.part30 if estimate.part34 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part51 - estimate.part52) * float(estimate.part26 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part50 - estimate.part51) * float(estimate.part25 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part54", "float(cdiv(estimate.part30, gpu.sms)) * estimate.part53 / rate.clock"),
-                ("estimate.part55", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47)"),
+                ("estimate.part53", "float(cdiv(estimate.part29, gpu.sms)) * estimate.part52 / rate.clock"),
+                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46)"),
                 (
-                    "estimate.part56",
+                    "estimate.part55",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
@@ -519,61 +548,61 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
+                    "estimate.part56",
+                    "min(estimate.part24, cdiv(gpu.warp_size * estimate.part43, fit(E, config.merge)))",
+                ),
+                (
                     "estimate.part57",
-                    "min(estimate.part25, cdiv(gpu.warp_size * estimate.part44, fit(E, config.merge)))",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part56)) +"
+                        " (fitted.nest_across_warps if min(estimate.part24, estimate.part44) > estimate.part56"
+                        " else 0.0)"
+                    ),
                 ),
                 (
                     "estimate.part58",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25, estimate.part45) > estimate.part57"
-                        " else 0.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part48 * 9 + estimate.part45 * 2 + estimate.part46 * 16"
+                        " + estimate.part49 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part46, estimate.part37)) +"
+                        " (0.0 if min(estimate.part37, cdiv(estimate.part24, estimate.part25 * gpu.warp_size)) == 0"
+                        " else estimate.part54)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part46, estimate.part47)) +"
+                        " (0.0 if min(estimate.part47, cdiv(estimate.part24, estimate.part25 * gpu.warp_size)) == 0"
+                        " else estimate.part54)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part49, estimate.part42)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, cdiv(fit(E, config.merge), estimate.part25 * gpu.warp_size)) =="
+                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part48))) / 1.0) +"
+                        " (0.0 + float(estimate.part45) * estimate.part57 + float(estimate.part45) * estimate.part57 +"
+                        " float(estimate.part48) * estimate.part57) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part49 * 9 + estimate.part46 * 2 + estimate.part47 * 16"
-                        " + estimate.part50 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, cdiv(estimate.part25, estimate.part26 * gpu.warp_size)) == 0"
-                        " else estimate.part55)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part47, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part25, estimate.part26 * gpu.warp_size)) == 0"
-                        " else estimate.part55)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part50, estimate.part43)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(fit(E, config.merge), estimate.part26 * gpu.warp_size)) =="
-                        " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49))) / 1.0) +"
-                        " (0.0 + float(estimate.part46) * estimate.part58 + float(estimate.part46) * estimate.part58 +"
-                        " float(estimate.part49) * estimate.part58) + 0.0))"
+                        "float(cdiv(estimate.part29, gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part58 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part60",
                     (
-                        "float(cdiv(estimate.part30, gpu.sms) * estimate.part26 * gpu.warp_size) * estimate.part59 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(float(cdiv(estimate.part30, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part52, rate.threads) /"
-                        " float(estimate.part26 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part33 + estimate.part33 + estimate.part37), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part29, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part51, rate.threads) /"
+                        " float(estimate.part25 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part32 + estimate.part32 + estimate.part36), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part62", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63", "float(estimate.part30) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62", "float(estimate.part29) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
-                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_computed", "4.37"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -583,22 +612,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("fitted.nest_scalar_registers", "1.42"),
                 ("fitted.nest_registers", "1.05"),
@@ -792,7 +823,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="73ce417b966d",
+            digest="3d9440b69307",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -894,11 +925,10 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -907,8 +937,7 @@ DESCRIPTION = runtime.Description(
                     ("static", "dynamic"),
                     (
                         "'dynamic' if tiles(H, tile.h) * tiles(B, 1) > 2 * gpu.sms"
-                        " and max(min(max(stream.columns, 0), stream.columns), 1) + 64 <"
-                        " max(min(max(stream.columns, 0), stream.columns), 1) else 'static'"
+                        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
                     ),
                     is_fragile=True,
                 ),
@@ -921,23 +950,20 @@ DESCRIPTION = runtime.Description(
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part3 *"
+                " ((fitted.stream_hopper_launch + estimate.part2 *"
                 " (fitted.stream_hopper_tile + float(tile.h) *"
                 " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part3 * estimate.part6, estimate.part5) *"
-                " (estimate.part9 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " max(estimate.part3 * estimate.part6, estimate.part5) *"
-                " (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock,"
-                " max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " / rate.lanes) + 0.0 * fitted.stream_search +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part6 * (estimate.part9 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part6 * (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock, estimate.part6 *"
                 " ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 * fitted.stream_consumer_lanes) *"
-                " float(16 * config.warps) / float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock,"
-                " max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part6 *"
                 " (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " fitted.stream_hopper_pointers) / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " fitted.stream_hopper_pointers) / rate.clock, estimate.part6 *"
                 " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
                 " float(tiles(B, 1) * (stream.rows * (2 * min(D, estimate.part7) + stream.width * 2) +"
-                " min(estimate.part1 + stream.rows, stream.columns) * estimate.part11)) / rate.memory))"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1006,26 +1032,43 @@ DESCRIPTION = runtime.Description(
                         " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.h * stream.query_bytes))"
                     ),
                 ),
-                ("stream.consumers", "tile.h // (16 * config.warps)"),
+                ("stream.consumers", "tile.h // 64"),
                 ("stream.works", "tiles(H, tile.h) * tiles(B, 1)"),
-                ("estimate.part0", "float(B * H) * float(D)"),
-                ("estimate.part1", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("estimate.part2", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"),
+                ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
                 (
-                    "estimate.part3",
+                    "stream.mean_seen",
                     (
-                        "max(float(estimate.part2) / float(gpu.sms), 1.0) if estimate.part1 + 64 < estimate.part1"
-                        " else float(cdiv(estimate.part2, gpu.sms))"
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
                     ),
                 ),
-                ("estimate.part4", "min(tile.h, stream.rows) if estimate.part1 < stream.columns else 0"),
-                ("estimate.part5", "float(cdiv(min(estimate.part1 + estimate.part4, stream.columns), tile.j))"),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
+                ("estimate.part0", "float(B * H) * float(D)"),
+                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"),
+                (
+                    "estimate.part2",
+                    (
+                        "max(float(estimate.part1) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part1, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part3", "min(tile.h, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part4", "float(cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j))"),
+                (
+                    "estimate.part5",
+                    (
+                        "max(min((float(stream.mean_seen) +"
+                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) / 2.0) / float(tile.j),"
+                        " estimate.part4) / 1.0, 1.0) if stream.mean_seen + 64 < stream.most_seen else estimate.part4"
+                    ),
+                ),
                 (
                     "estimate.part6",
                     (
-                        "max(min((float(estimate.part1) +"
-                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part4) / 2.0) / float(tile.j),"
-                        " estimate.part5) / 1.0, 1.0) if estimate.part1 + 64 < estimate.part1 else estimate.part5"
+                        "max((estimate.part2 + (fitted.stream_imbalance"
+                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part5, estimate.part4)"
                     ),
                 ),
                 ("estimate.part7", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1041,36 +1084,37 @@ DESCRIPTION = runtime.Description(
                     "estimate.part10",
                     (
                         "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " min((2.0 if estimate.part1 < stream.columns else 1.0) / estimate.part6, 1.0) + 1.0 + 1.0 *"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part5, 1.0) + 1.0 + 1.0 *"
                         " fitted.stream_softmax) + float(tile.h * stream.width)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part11", "2 * min(D, estimate.part7) + 2 * min(E, estimate.part8)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "12700.0"),
-                ("fitted.stream_hopper_tile", "71.8"),
-                ("fitted.stream_hopper_store", "14.0"),
-                ("fitted.stream_hopper_first_step", "0.865"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "1.46"),
-                ("fitted.stream_consumer_mma", "0.65"),
-                ("fitted.stream_consumer_lanes", "0.691"),
-                ("fitted.stream_consumer_step", "925.0"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_hopper_pointers", "2.51"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_hopper_launch", "8780.0"),
+                ("fitted.stream_hopper_tile", "31.9"),
+                ("fitted.stream_hopper_store", "21.8"),
+                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_wgmma", "1.17"),
+                ("fitted.stream_hopper_lanes", "2.61"),
+                ("fitted.stream_consumer_mma", "0.714"),
+                ("fitted.stream_consumer_lanes", "0.918"),
+                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
                 ("invariance.batch", "B + H + P + S + W"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if tile.h == 128 else 544)",
-                "tile.h % (16 * config.warps) == 0",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                     " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
@@ -1189,14 +1233,13 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "stream.consumers",
                         "stream.query_slots",
-                        "16 * config.warps",
+                        "64",
                         "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
                         "rest_tile(E, 16)",
                         "main_tile(E, 16)",
                         "config.overlap",
-                        "config.warps",
                         "tile.h",
                         "main_tile(D, 16) <= D",
                         "main_tile(D, 16) + rest_tile(D, 16) <= D",
@@ -1205,7 +1248,7 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
-                        "config.pingpong == 'on' and stream.consumers > 1",
+                        "config.pingpong == 'on'",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
                         "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
@@ -1213,7 +1256,7 @@ DESCRIPTION = runtime.Description(
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     options=(
-                        ("maxnreg", "168 if tile.h == 128 else 128"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

@@ -357,4 +357,4 @@ def linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="a46231591c88")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="67956c8f8dbe")

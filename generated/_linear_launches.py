@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="a46231591c88",
+    digest="67956c8f8dbe",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -934,7 +934,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="61260bc640c1",
+            digest="da70cc41ab9e",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
                 " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"

@@ -65,7 +65,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -87,7 +88,15 @@ DESCRIPTION = runtime.Description(
                             " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
                             " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
                             " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i > 32"
+                            " gpu.sms and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                            " or stream.most_seen < stream.columns"
+                            " and max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16) <"
+                            " stream.columns) else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
                             " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
@@ -121,13 +130,15 @@ DESCRIPTION = runtime.Description(
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
                             " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
-                            " gpu.sms else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " gpu.sms and tile.j > 32 else max(min(3,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
                         ),
                         (
                             "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
                             " // (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))),"
-                            " 1) > 1 else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " 1) > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
                         ),
                     ),
@@ -184,27 +195,27 @@ DESCRIPTION = runtime.Description(
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part10) / rate.clock +"
-                " overlapped(0.0 + estimate.part18 * estimate.part21 / rate.clock + estimate.part18 * estimate.part26"
-                " / rate.clock + estimate.part18 * estimate.part30 / rate.clock + estimate.part18 * estimate.part31 /"
-                " rate.clock + estimate.part18 * estimate.part35 / rate.clock,"
-                " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part17 * estimate.part39,"
-                " float(cdiv(estimate.part16, split.j)) * estimate.part39) / rate.clock, estimate.part18 *"
-                " estimate.part38 / rate.clock, float(estimate.part12 *"
-                " (stream.rows * (estimate.part22 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(estimate.part11 + stream.rows, stream.columns) * estimate.part23)) / rate.memory)) +"
+                " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part25"
+                " / rate.clock + estimate.part17 * estimate.part29 / rate.clock + estimate.part17 * estimate.part30 /"
+                " rate.clock + estimate.part17 * estimate.part34 / rate.clock,"
+                " max((estimate.part36 - 1.0) * estimate.part10 + estimate.part36 * estimate.part16 * estimate.part38,"
+                " float(cdiv(estimate.part15, split.j)) * estimate.part38) / rate.clock, estimate.part17 *"
+                " estimate.part37 / rate.clock, float(estimate.part11 *"
+                " (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part76, estimate.part85,"
-                " (estimate.part86 * (estimate.part87 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, estimate.part64))) +"
-                " log2(float(min(estimate.part40, estimate.part64))) +"
-                " log2(float(min(estimate.part40, estimate.part64))))) * fitted.nest_shuffle_latency + estimate.part84"
-                " * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part75) +"
-                " max(estimate.part86 * estimate.part87 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part88) + fitted.nest_not_overlapped *"
-                " (estimate.part76 + estimate.part85 + estimate.part88) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part40)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 + estimate.part44 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part75, estimate.part84,"
+                " (estimate.part85 * (estimate.part86 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part39, estimate.part63))) +"
+                " log2(float(min(estimate.part39, estimate.part63))) +"
+                " log2(float(min(estimate.part39, estimate.part63))))) * fitted.nest_shuffle_latency + estimate.part83"
+                " * max(float(estimate.part40) / 4.0, fitted.nest_instruction_latency) + estimate.part74) +"
+                " max(estimate.part85 * estimate.part86 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part87) + fitted.nest_not_overlapped *"
+                " (estimate.part75 + estimate.part84 + estimate.part87) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -434,6 +445,17 @@ DESCRIPTION = runtime.Description(
                         " gpu.sms"
                     ),
                 ),
+                ("stream.first_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
+                ("stream.middle_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
+                ("stream.last_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 (
                     "estimate.part0",
                     (
@@ -481,61 +503,61 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
                     ),
                 ),
-                ("estimate.part11", "max(min(max(J, 0), stream.columns), 1)"),
-                ("estimate.part12", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part13", "max(estimate.part12 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part14", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part15", "estimate.part14 if estimate.part11 < stream.columns else 0"),
-                ("estimate.part16", "cdiv(min(estimate.part11 + estimate.part15, stream.columns), tile.j)"),
+                ("estimate.part11", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part12", "max(estimate.part11 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part13", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part14", "estimate.part13 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.j)"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part13, tile.j) + estimate.part14) /"
+                        " 2.0) / float(tile.j), float(estimate.part15)) / float(split.j), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.j))"
+                    ),
+                ),
                 (
                     "estimate.part17",
                     (
-                        "max(min((float(estimate.part11) + float(max(estimate.part14, tile.j) + estimate.part15) /"
-                        " 2.0) / float(tile.j), float(estimate.part16)) / float(split.j), 1.0)"
-                        " if estimate.part11 + 64 < estimate.part11 else float(cdiv(estimate.part16, split.j))"
+                        "max(((max(float(estimate.part12) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part12, gpu.sms))) +"
+                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
+                        " estimate.part16, float(cdiv(estimate.part15, split.j)))"
                     ),
                 ),
+                ("estimate.part18", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part19", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
                 (
-                    "estimate.part18",
-                    (
-                        "max((max(float(estimate.part13) / float(gpu.sms), 1.0)"
-                        " if estimate.part11 + 64 < estimate.part11 else float(cdiv(estimate.part13, gpu.sms))) *"
-                        " estimate.part17, float(cdiv(estimate.part16, split.j)))"
-                    ),
-                ),
-                ("estimate.part19", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part20", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part21",
+                    "estimate.part20",
                     (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part6) * estimate.part19 + rest_tile(D, estimate.part6) *"
-                        " estimate.part19) + tile.j * max(next_power_of_2(E), 16) * estimate.part19)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part20 else fitted.stream_mma_sync)"
+                        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) *"
+                        " estimate.part18) + tile.j * max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
                         "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) *"
                         " min(D, rest_tile(D, estimate.part6))"
                     ),
                 ),
-                ("estimate.part23", "estimate.part22 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
-                ("estimate.part24", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part25", "float(tile.j * (estimate.part23 + min(tile.i, stream.rows) * estimate.part24))"),
+                ("estimate.part22", "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
+                ("estimate.part23", "(bytes_of(T) if given.bias else 0) + 1"),
+                ("estimate.part24", "float(tile.j * (estimate.part22 + min(tile.i, stream.rows) * estimate.part23))"),
                 (
-                    "estimate.part26",
+                    "estimate.part25",
                     (
                         "(float(tile.i * tile.j) * (float(4 + (18 if given.cap else 1) if given.bias else 9"
                         " if given.cap else 0) * fitted.stream_score + 3.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 *"
                         " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * fitted.stream_step + (0.0 if config.loads == 'tma'"
-                        " else estimate.part25 * fitted.stream_pointers)) / rate.lanes"
+                        " * (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
+                        " (0.0 if config.loads == 'tma' else estimate.part24 * fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part26",
                     (
                         "0 if operands.aligned.k and operands.stride1.k == 1"
                         " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
@@ -543,302 +565,302 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part27",
                     (
-                        "main_tile(D, estimate.part6) * estimate.part27 + rest_tile(D, estimate.part6) *"
-                        " estimate.part27 + max(next_power_of_2(E), 16) *"
+                        "main_tile(D, estimate.part6) * estimate.part26 + rest_tile(D, estimate.part6) *"
+                        " estimate.part26 + max(next_power_of_2(E), 16) *"
                         " (0 if operands.aligned.v and operands.stride1.v == 1"
                         " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part29", "estimate.part28 + -(estimate.part28 if config.loads == 'tma' else 0)"),
+                ("estimate.part28", "estimate.part27 + -(estimate.part27 if config.loads == 'tma' else 0)"),
                 (
-                    "estimate.part30",
+                    "estimate.part29",
                     (
-                        "float(tile.j * (estimate.part29 + tile.i *"
+                        "float(tile.j * (estimate.part28 + tile.i *"
                         " (((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1))))"
                         " * fitted.stream_narrow / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part30",
                     (
                         "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
                         " fitted.stream_computed / rate.lanes"
                     ),
                 ),
-                ("estimate.part32", "max(16 * config.warps // tile.i, 1)"),
+                ("estimate.part31", "max(16 * config.warps // tile.i, 1)"),
                 (
-                    "estimate.part33",
+                    "estimate.part32",
                     (
-                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part32 if estimate.part20 else 1) +"
-                        " (0 if estimate.part20 else stream.query_bytes * estimate.part32 // 4)) + tile.j *"
-                        " (2 * estimate.part29 + tile.i * ((1 if given.bias else 0) + 1) +"
+                        "float((tile.i * ((stream.width + tile.j) * (estimate.part31 if estimate.part19 else 1) +"
+                        " (0 if estimate.part19 else stream.query_bytes * estimate.part31 // 4)) + tile.j *"
+                        " (2 * estimate.part28 + tile.i * ((1 if given.bias else 0) + 1) +"
                         " (0 if config.loads == 'tma' else stream.key_bytes // 8))) // (config.warps * gpu.warp_size)"
-                        " + 40)"
+                        " + (66 if estimate.part19 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part33",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "max(estimate.part32 - estimate.part33, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
                 ),
                 (
                     "estimate.part35",
                     (
-                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
+                        " tile.j * (stream.key_bytes + tile.i * estimate.part23) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part32, estimate.part33))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part20 else 0)) *"
-                        " tile.j * (stream.key_bytes + tile.i * estimate.part24) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        "max(float(estimate.part12) / estimate.part35, 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part12), estimate.part35)"
                     ),
                 ),
+                ("estimate.part37", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
                 (
-                    "estimate.part37",
+                    "estimate.part38",
                     (
-                        "max(float(estimate.part13) / estimate.part36, 1.0)"
-                        " if estimate.part11 + 64 < estimate.part11 else cdiv(float(estimate.part13), estimate.part36)"
-                    ),
-                ),
-                ("estimate.part38", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part39",
-                    (
-                        "overlapped((0.0 + estimate.part21 + estimate.part26 + estimate.part30 + estimate.part31 +"
-                        " estimate.part35) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((0.0 + estimate.part20 + estimate.part25 + estimate.part29 + estimate.part30 +"
+                        " estimate.part34) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part29 > 0 else max(config.stages - 1, 1)) + estimate.part38) +"
-                        " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
+                        " float(1 if estimate.part28 > 0 else max(config.stages - 1, 1)) + estimate.part37) +"
+                        " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part40", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part41", "fit(8, estimate.part40 * fit(E, config.merge) // 1024)"),
-                ("estimate.part42", "split.j * B * G * R * I"),
-                ("estimate.part43", "float(min(estimate.part2 * split.j, estimate.part42) * 4)"),
+                ("estimate.part39", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part40", "fit(8, estimate.part39 * fit(E, config.merge) // 1024)"),
+                ("estimate.part41", "split.j * B * G * R * I"),
+                ("estimate.part42", "float(min(estimate.part2 * split.j, estimate.part41) * 4)"),
                 (
-                    "estimate.part44",
+                    "estimate.part43",
                     (
-                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
+                        "estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part45", "float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4)"),
-                ("estimate.part46", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part47", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part48", "float(max(G * R, 1))"),
+                ("estimate.part44", "float(min(estimate.part2 * E * split.j, estimate.part41 * E) * 4)"),
+                ("estimate.part45", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part46", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part47", "float(max(G * R, 1))"),
                 (
-                    "estimate.part49",
-                    "1.0 * estimate.part47 * (estimate.part48 / estimate.part48) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part48",
+                    "1.0 * estimate.part46 * (estimate.part47 / estimate.part47) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part50", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part52", "1.0 * estimate.part51 * estimate.part47 * (estimate.part48 / estimate.part48)"),
-                ("estimate.part53", "estimate.part52 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part54", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part49", "fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part51", "1.0 * estimate.part50 * estimate.part46 * (estimate.part47 / estimate.part47)"),
+                ("estimate.part52", "estimate.part51 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part53", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
-                    "estimate.part57",
+                    "estimate.part56",
                     (
-                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part39),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part57",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part58",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part59",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part60",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part61",
                     (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        "max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part39),"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part62",
                     (
-                        "max(min(estimate.part62, estimate.part40 * fit(E, config.merge) //"
-                        " (estimate.part41 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part61, estimate.part39 * fit(E, config.merge) //"
+                        " (estimate.part40 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part64", "cdiv(estimate.part41 * gpu.warp_size * estimate.part63, fit(E, config.merge))"),
-                ("estimate.part65", "cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))"),
-                ("estimate.part66", "estimate.part65 * cdiv(estimate.part40, min(estimate.part40, estimate.part64))"),
-                ("estimate.part67", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part68", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part69", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part63", "cdiv(estimate.part40 * gpu.warp_size * estimate.part62, fit(E, config.merge))"),
+                ("estimate.part64", "cdiv(1, min(1, estimate.part63)) * cdiv(1, min(1, estimate.part63))"),
+                ("estimate.part65", "estimate.part64 * cdiv(estimate.part39, min(estimate.part39, estimate.part63))"),
+                ("estimate.part66", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part67", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part68", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part70",
+                    "estimate.part69",
                     (
-                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part39),"
+                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part70",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part41 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part63))) * cdiv(1, min(1, estimate.part64)) *"
-                        " cdiv(1, min(1, estimate.part64))"
+                        "cdiv(fit(E, config.merge), min(estimate.part40 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part62))) * cdiv(1, min(1, estimate.part63)) *"
+                        " cdiv(1, min(1, estimate.part63))"
                     ),
                 ),
-                ("estimate.part72", "estimate.part71 * cdiv(estimate.part40, min(estimate.part40, estimate.part64))"),
+                ("estimate.part71", "estimate.part70 * cdiv(estimate.part39, min(estimate.part39, estimate.part63))"),
+                (
+                    "estimate.part72",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65) + (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65) + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part71) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part65, estimate.part71, estimate.part70))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part73",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66) + (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66) + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part72) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part66, estimate.part72, estimate.part71))) + 1.0"
-                    ),
+                    "min(min(estimate.part72, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part74",
-                    "min(min(estimate.part73, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part75",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part49 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part48 / estimate.part48"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part47 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 +"
-                        " estimate.part49 * (1.0 + fitted.nest_load_run /"
+                        " if stride4.partial_max == 1 else 1.0), estimate.part47 / estimate.part47"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 +"
+                        " estimate.part48 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part48 / estimate.part48 if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part47 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 +"
-                        " estimate.part53 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part47 / estimate.part47 if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 +"
+                        " estimate.part52 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part48 / estimate.part48 if stride3.partial_acc == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part47 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part51 *"
-                        " (estimate.part47 if estimate.part51 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 *"
+                        " estimate.part47 / estimate.part47 if stride3.partial_acc == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part46 if estimate.part50 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part48 / estimate.part48 if stride3.o == 1 else 1.0),"
-                        " estimate.part47 * (estimate.part48 / estimate.part48"
-                        " if estimate.part47 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part51 * (estimate.part47 if estimate.part51 >= float(stride2.o) else 1.0)"
+                        " (max(max(max(1.0, estimate.part47 / estimate.part47 if stride3.o == 1 else 1.0),"
+                        " estimate.part46 * (estimate.part47 / estimate.part47"
+                        " if estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part50 * (estimate.part46 if estimate.part50 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part73 - estimate.part74) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part72 - estimate.part73) * float(estimate.part40 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part76", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part75 / rate.clock"),
-                ("estimate.part77", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
-                ("estimate.part78", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part79", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part80", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part75", "float(cdiv(estimate.part45, gpu.sms)) * estimate.part74 / rate.clock"),
+                ("estimate.part76", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65)"),
+                ("estimate.part77", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part78", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part79", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part81",
+                    "estimate.part80",
                     (
-                        "max(min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part79 < 16"
-                        " else estimate.part79, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 16 // bytes_of(T))"
+                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part78 < 16"
+                        " else estimate.part78, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(T))"
                         " if stride1.o == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
+                    "estimate.part81",
+                    "min(estimate.part39, cdiv(gpu.warp_size * estimate.part62, fit(E, config.merge)))",
+                ),
+                (
                     "estimate.part82",
-                    "min(estimate.part40, cdiv(gpu.warp_size * estimate.part63, fit(E, config.merge)))",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part81)) +"
+                        " (fitted.nest_across_warps if min(estimate.part39, estimate.part63) > estimate.part81"
+                        " else 0.0)"
+                    ),
                 ),
                 (
                     "estimate.part83",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part82)) +"
-                        " (fitted.nest_across_warps if min(estimate.part40, estimate.part64) > estimate.part82"
-                        " else 0.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part70 * 9 + estimate.part64 * 2 + estimate.part65 * 16"
+                        " + estimate.part71 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part65, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) == 0"
+                        " else estimate.part76)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part65, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) == 0"
+                        " else estimate.part76)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part71, estimate.part61)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part80)) +"
+                        " (0.0 if min(estimate.part80, cdiv(fit(E, config.merge), estimate.part40 * gpu.warp_size)) =="
+                        " estimate.part62 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part70))) / 1.0) +"
+                        " (0.0 + float(estimate.part64) * estimate.part82 + float(estimate.part64) * estimate.part82 +"
+                        " float(estimate.part70) * estimate.part82) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part84",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part71 * 9 + estimate.part65 * 2 + estimate.part66 * 16"
-                        " + estimate.part72 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == 0"
-                        " else estimate.part77)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part66, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == 0"
-                        " else estimate.part77)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part72, estimate.part62)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part81)) +"
-                        " (0.0 if min(estimate.part81, cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)) =="
-                        " estimate.part63 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part71))) / 1.0) +"
-                        " (0.0 + float(estimate.part65) * estimate.part83 + float(estimate.part65) * estimate.part83 +"
-                        " float(estimate.part71) * estimate.part83) + 0.0))"
+                        "float(cdiv(estimate.part45, gpu.sms) * estimate.part40 * gpu.warp_size) * estimate.part83 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part85",
                     (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part84 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part74, rate.threads) /"
-                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part49 + estimate.part49 + estimate.part53), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part45, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part73, rate.threads) /"
+                        " float(estimate.part40 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48 + estimate.part52), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part87", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part88", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part86", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part87", "float(estimate.part45) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
+                ("fitted.stream_launch", "710.0"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -848,24 +870,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_computed", "8.93"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
-                ("fitted.stream_bias_latency", "338.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("fitted.nest_scalar_registers", "1.42"),
                 ("fitted.nest_registers", "1.05"),

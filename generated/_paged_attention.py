@@ -960,13 +960,13 @@ def paged_attention_hopper(
     points_3, b_count,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    CONSUMER_WARPS: tl.constexpr, MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr,
-    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr,
-    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_J: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr,
+    R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, S: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    EVEN_E: tl.constexpr,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
     if HEAD_MULTIPLE > 1:
@@ -1051,7 +1051,7 @@ def paged_attention_hopper(
                 )
             ),
         ][: 1 + CONSUMERS],
-        [CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS][:CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
         hopper.consumer_registers(CONSUMERS, False),
     )
 
@@ -1121,14 +1121,11 @@ def paged_attention_hopper_producer(
                             query = CONSUMERS * tiles_done + CONSUMER
                             hopper.wait_free(q_ring, query)
                             row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                            row = (
-                                row_start_plus_consumer
-                                + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
-                            )
+                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                             t = cu_q + row // R
                             h_member = row % R
                             h = h_group * R + h_member
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                             q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                             row_mask = row < row_count
                             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
@@ -1136,12 +1133,12 @@ def paged_attention_hopper_producer(
                             if D_REST:
                                 row = (
                                     row_start_plus_consumer
-                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
                                 )
                                 t = cu_q + row // R
                                 h_member = row % R
                                 h = h_group * R + h_member
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
                                 q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                                 row_mask = row < row_count
                                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
@@ -1150,7 +1147,7 @@ def paged_attention_hopper_producer(
                         for step in range(steps):
                             start = tl.maximum(j_lo + step * BLOCK_J, 0)
                             hopper.wait_free(k_ring, steps_done)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
                             table_index = j_key // S
                             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                             j_key_mask = j_key < j_hi
@@ -1158,7 +1155,7 @@ def paged_attention_hopper_producer(
                             # let page = table[b, j // S]
                             table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                             page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                             kc_ptrs = (
                                 kc_ptr
                                 + (
@@ -1170,9 +1167,7 @@ def paged_attention_hopper_producer(
                             kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                             hopper.gather(hopper.slot(k_ring, steps_done), kc_ptrs, kc_mask)
                             if D_REST:
-                                j_key = (
-                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
-                                )
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
                                 table_index = j_key // S
                                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                                 j_key_mask = j_key < j_hi
@@ -1180,7 +1175,7 @@ def paged_attention_hopper_producer(
                                 # let page = table[b, j // S]
                                 table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                                 page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
                                 kc_ptrs = (
                                     kc_ptr
                                     + (
@@ -1193,13 +1188,13 @@ def paged_attention_hopper_producer(
                                 hopper.gather(hopper.slot(k_ring, steps_done, 1), kc_ptrs, kc_mask)
                             hopper.commit(k_ring, steps_done, False)
                             hopper.wait_free(v_ring, steps_done)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
                             table_index = j_key // S
                             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                             j_key_mask = j_key < j_hi
                             table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                             page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
+                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
                             vc_ptrs = (
                                 vc_ptr
                                 + (
@@ -1211,9 +1206,7 @@ def paged_attention_hopper_producer(
                             vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
                             hopper.gather(hopper.slot(v_ring, steps_done), vc_ptrs, vc_mask)
                             if E_REST:
-                                j_key = (
-                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST, gl.num_warps()), INT)
-                                )
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
                                 table_index = j_key // S
                                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                                 j_key_mask = j_key < j_hi
@@ -1221,7 +1214,7 @@ def paged_attention_hopper_producer(
                                 # let page = table[b, j // S]
                                 table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                                 page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST, gl.num_warps()), INT)
+                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
                                 vc_ptrs = (
                                     vc_ptr
                                     + (
@@ -1261,7 +1254,7 @@ def paged_attention_hopper_consumer(
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
                 cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
                 cu_q_previous_index = point - 1
@@ -1273,7 +1266,7 @@ def paged_attention_hopper_consumer(
                 )
             if (check_tile >= checks_end) & (check_tile < checks_end_2):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points_2
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -1296,7 +1289,7 @@ def paged_attention_hopper_consumer(
                 )
             if (check_tile >= checks_end_2) & (check_tile < checkers):
                 check_tile_term = (check_tile - checks_end_2) * BLOCK_CHECK
-                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points_3
                 j_block = point // b_count
                 b = point % b_count
@@ -1326,8 +1319,8 @@ def paged_attention_hopper_consumer(
                     " values of 'table'",
                     True
                 )
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16, gl.num_warps())
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16, gl.num_warps())
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
     if PINGPONG and CONSUMER == CONSUMERS - 1:
@@ -1335,7 +1328,7 @@ def paged_attention_hopper_consumer(
     round = 0
     rounds = 1
     while round < rounds:
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16, gl.num_warps())
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 11)
         query_2 = CONSUMERS * tiles_done + CONSUMER
@@ -1368,10 +1361,7 @@ def paged_attention_hopper_consumer(
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
-            if E_REST:
-                acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-            else:
-                acc_rest = None
+            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
             qk_term = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
@@ -1428,10 +1418,9 @@ def paged_attention_hopper_consumer(
                 hopper.wait_full(v_ring, steps_done, False)
                 acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
                 if E_REST:
-                    rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-                    acc_rest *= rescale_as_rows[:, None]
+                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
                 if E_REST:
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
@@ -1465,10 +1454,9 @@ def paged_attention_hopper_consumer(
             hopper.wait_full(v_ring, steps_done, False)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             if E_REST:
-                rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
-                acc_rest *= rescale_as_rows[:, None]
+                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
             if E_REST:
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
@@ -1512,7 +1500,7 @@ def paged_attention_hopper_consumer(
                 o = mixed
             v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
             o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E, gl.num_warps())
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             t = cu_q + row // R
@@ -1739,4 +1727,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="95ca0ec98c3e")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="23ef5ea82fbe")

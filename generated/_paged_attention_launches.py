@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="95ca0ec98c3e",
+    digest="23ef5ea82fbe",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -73,7 +73,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -91,6 +92,19 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
+                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
+                            " and max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) < stream.columns"
+                            " else max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
                             " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16)"
                         ),
@@ -112,11 +126,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
                         (
                             "5 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
                             " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
@@ -162,31 +179,30 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
                 " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
                 " ((fitted.stream_launch + estimate.part3) / rate.clock +"
-                " overlapped(0.0 + estimate.part22 * estimate.part24 / rate.clock + estimate.part22 * estimate.part26"
-                " / rate.clock + estimate.part22 * estimate.part29 / rate.clock + estimate.part22 * estimate.part31 /"
-                " rate.clock + estimate.part22 * estimate.part35 / rate.clock,"
-                " max((estimate.part38 - 1.0) * estimate.part3 + estimate.part38 * estimate.part21 * estimate.part40,"
-                " float(cdiv(estimate.part20, split.j)) * estimate.part40) / rate.clock, estimate.part22 *"
-                " estimate.part39 / rate.clock, float(tiles(G, 1) * B *"
+                " overlapped(0.0 + estimate.part10 * estimate.part12 / rate.clock + estimate.part10 * estimate.part14"
+                " / rate.clock + estimate.part10 * estimate.part17 / rate.clock + estimate.part10 * estimate.part19 /"
+                " rate.clock + estimate.part10 * estimate.part23 / rate.clock,"
+                " max((estimate.part26 - 1.0) * estimate.part3 + estimate.part26 * estimate.part9 * estimate.part28,"
+                " float(cdiv(estimate.part8, split.j)) * estimate.part28) / rate.clock, estimate.part10 *"
+                " estimate.part27 / rate.clock, float(tiles(G, 1) * B *"
                 " (stream.rows * (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + stream.width *"
-                " (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part7, estimate.part11, estimate.part14) + stream.rows, stream.columns) *"
-                " estimate.part25)) / rate.memory)) +"
+                " (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
+                " estimate.part13)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part46 + estimate.part46 +"
-                " estimate.part48 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0), 0.0) +"
-                " (estimate.part49 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(estimate.part47, N * G * R * E) * 2))) / rate.memory, estimate.part80,"
-                " estimate.part87, (estimate.part88 *"
-                " (estimate.part89 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part68))) +"
-                " log2(float(min(estimate.part41, estimate.part68))) +"
-                " log2(float(min(estimate.part41, estimate.part68))))) * fitted.nest_shuffle_latency + estimate.part86"
-                " * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
-                " max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part90) + fitted.nest_not_overlapped *"
-                " (estimate.part80 + estimate.part87 + estimate.part90) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 + estimate.part34 + estimate.part34 +"
+                " estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0) +"
+                " (estimate.part37 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(estimate.part35, N * G * R * E) * 2))) / rate.memory, estimate.part68,"
+                " estimate.part75, (estimate.part76 *"
+                " (estimate.part77 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part29, estimate.part56))) +"
+                " log2(float(min(estimate.part29, estimate.part56))) +"
+                " log2(float(min(estimate.part29, estimate.part56))))) * fitted.nest_shuffle_latency + estimate.part74"
+                " * max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part67) +"
+                " max(estimate.part76 * estimate.part77 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part68 + estimate.part75 + estimate.part78) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -268,6 +284,65 @@ DESCRIPTION = runtime.Description(
                         " config.warps > 8 * gpu.sms and not stream.decodes"
                     ),
                 ),
+                ("first_row.part0", "stream.columns + 1 - N // max(B + 1 - 1, 1)"),
+                (
+                    "first_row.part1",
+                    (
+                        "max(min(stream.columns, first_row.part0, -2147483647) if 0 >= B"
+                        " else min(stream.columns, first_row.part0), 0)"
+                    ),
+                ),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(first_row.part1 - min(max(0, first_row.part0 - 1024) if given.window"
+                        " else 0, first_row.part1), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "middle_row.part0",
+                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - N // max(B + 1 - 1, 1)",
+                ),
+                (
+                    "middle_row.part1",
+                    (
+                        "max(min(stream.columns, middle_row.part0, -2147483647) if 0 >= B"
+                        " else min(stream.columns, middle_row.part0), 0)"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(middle_row.part1 - min(max(0, middle_row.part0 - 1024) if given.window"
+                        " else 0, middle_row.part1), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "last_row.part0",
+                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) + 1 - N // max(B + 1 - 1, 1)",
+                ),
+                (
+                    "last_row.part1",
+                    (
+                        "max(min(stream.columns, last_row.part0, -2147483647) if 0 >= B"
+                        " else min(stream.columns, last_row.part0), 0)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(last_row.part1 - min(max(0, last_row.part0 - 1024) if given.window"
+                        " else 0, last_row.part1), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 (
                     "estimate.part0",
                     (
@@ -293,108 +368,58 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_search"
                     ),
                 ),
-                ("estimate.part4", "N // max(B + 1 - 1, 1)"),
-                ("estimate.part5", "min(stream.columns, stream.columns + 1 - estimate.part4)"),
-                ("estimate.part6", "max(min(estimate.part5, -2147483647) if 0 >= B else estimate.part5, 0)"),
+                ("estimate.part4", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
+                ("estimate.part5", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part6", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part7", "estimate.part6 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part8", "cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j)"),
                 (
-                    "estimate.part7",
+                    "estimate.part9",
                     (
-                        "max(min(estimate.part6 - min(max(0, stream.columns + 1 - estimate.part4 - 1024)"
-                        " if given.window else 0, estimate.part6), stream.columns), 1)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0)"
+                        " / float(tile.j), float(estimate.part8)) / float(split.j), 1.0) if estimate.part4"
+                        " else float(cdiv(estimate.part8, split.j))"
                     ),
                 ),
-                ("estimate.part8", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part9", "stream.columns + estimate.part8 // 2 + 1 - estimate.part4"),
                 (
                     "estimate.part10",
                     (
-                        "max(min(stream.columns, estimate.part9, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part9), 0)"
+                        "max(((max(float(estimate.part5) / float(gpu.sms), 1.0) if estimate.part4"
+                        " else float(cdiv(estimate.part5, gpu.sms))) +"
+                        " (fitted.stream_imbalance if estimate.part4 else 0.0)) * estimate.part9,"
+                        " float(cdiv(estimate.part8, split.j)))"
                     ),
                 ),
+                ("estimate.part11", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
                 (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part10 - min(max(0, estimate.part9 - 1024) if given.window"
-                        " else 0, estimate.part10), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part12", "stream.columns + estimate.part8 + 1 - estimate.part4"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(stream.columns, estimate.part12, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part12), 0)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(estimate.part13 - min(max(0, estimate.part12 - 1024) if given.window"
-                        " else 0, estimate.part13), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part15", "(estimate.part7 + 2 * estimate.part11 + estimate.part14) // 4"),
-                (
-                    "estimate.part16",
-                    "estimate.part15 + 64 < max(estimate.part7, estimate.part11, estimate.part14) or R < stream.rows",
-                ),
-                ("estimate.part17", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part18", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part19", "max(estimate.part7, estimate.part11, estimate.part14) < stream.columns"),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(min(max(estimate.part7, estimate.part11, estimate.part14) +"
-                        " (estimate.part18 if estimate.part19 else 0), stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min((float(estimate.part15) +"
-                        " float(max(estimate.part18, tile.j) + (estimate.part18 if estimate.part19 else 0)) / 2.0) /"
-                        " float(tile.j), float(estimate.part20)) / float(split.j), 1.0) if estimate.part16"
-                        " else float(cdiv(estimate.part20, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max((max(float(estimate.part17) / float(gpu.sms), 1.0) if estimate.part16"
-                        " else float(cdiv(estimate.part17, gpu.sms))) * estimate.part21,"
-                        " float(cdiv(estimate.part20, split.j)))"
-                    ),
-                ),
-                ("estimate.part23", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part24",
+                    "estimate.part12",
                     (
                         "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part23 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part11 else fitted.stream_mma_sync)"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part13",
                     (
                         "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C)"
                         " * min(E, max(next_power_of_2(E), 16))"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part14",
                     (
                         "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if estimate.part19 else 1.0) / estimate.part21, 1.0) + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step + float(tile.j * estimate.part25) *"
-                        " fitted.stream_pointers) / rate.lanes"
+                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
+                        " estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
+                        " float(config.warps * gpu.warp_size) *"
+                        " (fitted.stream_step + fitted.stream_prologue / estimate.part9) +"
+                        " float(tile.j * estimate.part13) * fitted.stream_pointers) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part15",
                     (
                         "0 if aligned.kc and stride1.kc == 1"
                         " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
@@ -402,152 +427,152 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part16",
                     (
-                        "main_tile(D, 16) * estimate.part27 + rest_tile(D, 16) * estimate.part27 +"
+                        "main_tile(D, 16) * estimate.part15 + rest_tile(D, 16) * estimate.part15 +"
                         " max(next_power_of_2(E), 16) * (0 if aligned.vc and stride1.vc == 1"
                         " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
                         " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part29", "float(tile.j * estimate.part28) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part30", "1 if bytes_of(C) < 2 else 0"),
+                ("estimate.part17", "float(tile.j * estimate.part16) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part18", "1 if bytes_of(C) < 2 else 0"),
                 (
-                    "estimate.part31",
+                    "estimate.part19",
                     (
-                        "float(tile.j * (main_tile(D, 16) * estimate.part30 + rest_tile(D, 16) * estimate.part30 +"
-                        " max(next_power_of_2(E), 16) * estimate.part30)) * fitted.stream_computed / rate.lanes"
+                        "float(tile.j * (main_tile(D, 16) * estimate.part18 + rest_tile(D, 16) * estimate.part18 +"
+                        " max(next_power_of_2(E), 16) * estimate.part18)) * fitted.stream_computed / rate.lanes"
                     ),
                 ),
-                ("estimate.part32", "max(16 * config.warps // tile.t, 1)"),
+                ("estimate.part20", "max(16 * config.warps // tile.t, 1)"),
                 (
-                    "estimate.part33",
+                    "estimate.part21",
                     (
-                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part32 if estimate.part23 else 1) +"
-                        " (0 if estimate.part23 else stream.query_bytes * estimate.part32 // 4)) + tile.j *"
-                        " (2 * estimate.part28 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) + 40)"
+                        "float((tile.t * ((stream.width + tile.j) * (estimate.part20 if estimate.part11 else 1) +"
+                        " (0 if estimate.part11 else stream.query_bytes * estimate.part20 // 4)) + tile.j *"
+                        " (2 * estimate.part16 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
+                        " (66 if estimate.part11 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part22",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part23",
                     (
-                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part21 - estimate.part22, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
-                ("estimate.part36", "max((config.stages - 1) // 2, 1)"),
+                ("estimate.part24", "max((config.stages - 1) // 2, 1)"),
                 (
-                    "estimate.part37",
+                    "estimate.part25",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part36 + (1 if estimate.part23 else 0)) * tile.j *"
+                        " (tile.t * stream.query_bytes + (estimate.part24 + (1 if estimate.part11 else 0)) * tile.j *"
                         " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part21, estimate.part22))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part26",
                     (
-                        "max(float(estimate.part17) / estimate.part37, 1.0) if estimate.part16"
-                        " else cdiv(float(estimate.part17), estimate.part37)"
+                        "max(float(estimate.part5) / estimate.part25, 1.0) if estimate.part4"
+                        " else cdiv(float(estimate.part5), estimate.part25)"
                     ),
                 ),
                 (
-                    "estimate.part39",
-                    "float(tile.j * estimate.part25) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part27",
+                    "float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part28",
                     (
-                        "overlapped((0.0 + estimate.part24 + estimate.part26 + estimate.part29 + estimate.part31 +"
-                        " estimate.part35) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((0.0 + estimate.part12 + estimate.part14 + estimate.part17 + estimate.part19 +"
+                        " estimate.part23) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part28 > 0 else estimate.part36) + estimate.part39) + 0.0"
+                        " float(1 if estimate.part16 > 0 else estimate.part24) + estimate.part27) + 0.0"
                     ),
                 ),
-                ("estimate.part41", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part42", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
-                ("estimate.part43", "float(min(1, B + 1) * 4)"),
-                ("estimate.part44", "split.j * G * R * N"),
-                ("estimate.part45", "float(min(G * R * N * split.j, estimate.part44) * 4)"),
+                ("estimate.part29", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part30", "fit(8, estimate.part29 * fit(E, config.merge) // 1024)"),
+                ("estimate.part31", "float(min(1, B + 1) * 4)"),
+                ("estimate.part32", "split.j * G * R * N"),
+                ("estimate.part33", "float(min(G * R * N * split.j, estimate.part32) * 4)"),
                 (
-                    "estimate.part46",
+                    "estimate.part34",
                     (
-                        "estimate.part45 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0),"
+                        "estimate.part33 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part47", "G * R * E * N"),
-                ("estimate.part48", "float(min(estimate.part47 * split.j, estimate.part44 * E) * 4)"),
-                ("estimate.part49", "float(G * R * 4)"),
-                ("estimate.part50", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part51", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part52", "float(max(G * R, 1))"),
-                ("estimate.part53", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part35", "G * R * E * N"),
+                ("estimate.part36", "float(min(estimate.part35 * split.j, estimate.part32 * E) * 4)"),
+                ("estimate.part37", "float(G * R * 4)"),
+                ("estimate.part38", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part39", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part40", "float(max(G * R, 1))"),
+                ("estimate.part41", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part54",
-                    "1.0 * (estimate.part52 / estimate.part52) * estimate.part53 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part42",
+                    "1.0 * (estimate.part40 / estimate.part40) * estimate.part41 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part55", "fitted.nest_l1_hit if estimate.part45 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part56", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part57", "1.0 * estimate.part56 * (estimate.part52 / estimate.part52) * estimate.part53"),
-                ("estimate.part58", "estimate.part57 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part59", "1.0 * (estimate.part52 / estimate.part52) * 4.0"),
-                ("estimate.part60", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part43", "fitted.nest_l1_hit if estimate.part33 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part44", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part45", "1.0 * estimate.part44 * (estimate.part40 / estimate.part40) * estimate.part41"),
+                ("estimate.part46", "estimate.part45 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part47", "1.0 * (estimate.part40 / estimate.part40) * 4.0"),
+                ("estimate.part48", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part61",
+                    "estimate.part49",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part29),"
+                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part62", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part63", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part64", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part65", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part50", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part51", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part52", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part53", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part66",
+                    "estimate.part54",
                     (
-                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part29),"
+                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part55",
                     (
-                        "max(min(estimate.part66, estimate.part41 * fit(E, config.merge) //"
-                        " (estimate.part42 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part54, estimate.part29 * fit(E, config.merge) //"
+                        " (estimate.part30 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part68", "cdiv(estimate.part42 * gpu.warp_size * estimate.part67, fit(E, config.merge))"),
-                ("estimate.part69", "cdiv(1, min(1, estimate.part68)) * cdiv(1, min(1, estimate.part68))"),
-                ("estimate.part70", "estimate.part69 * cdiv(estimate.part41, min(estimate.part41, estimate.part68))"),
-                ("estimate.part71", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part56", "cdiv(estimate.part30 * gpu.warp_size * estimate.part55, fit(E, config.merge))"),
+                ("estimate.part57", "cdiv(1, min(1, estimate.part56)) * cdiv(1, min(1, estimate.part56))"),
+                ("estimate.part58", "estimate.part57 * cdiv(estimate.part29, min(estimate.part29, estimate.part56))"),
+                ("estimate.part59", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part72",
+                    "estimate.part60",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part29),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
@@ -555,156 +580,156 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part61",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part42 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part67))) * cdiv(1, min(1, estimate.part68)) *"
-                        " cdiv(1, min(1, estimate.part68))"
+                        "cdiv(fit(E, config.merge), min(estimate.part30 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part55))) * cdiv(1, min(1, estimate.part56)) *"
+                        " cdiv(1, min(1, estimate.part56))"
                     ),
                 ),
-                ("estimate.part74", "estimate.part73 * cdiv(estimate.part41, min(estimate.part41, estimate.part68))"),
+                ("estimate.part62", "estimate.part61 * cdiv(estimate.part29, min(estimate.part29, estimate.part56))"),
                 (
-                    "estimate.part75",
+                    "estimate.part63",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
                 ),
-                ("estimate.part76", "float(cdiv(1, min(1, estimate.part68)))"),
+                ("estimate.part64", "float(cdiv(1, min(1, estimate.part56)))"),
                 (
-                    "estimate.part77",
+                    "estimate.part65",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
-                        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
-                        " (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) * float(estimate.part74) +"
-                        " ((1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) * estimate.part76"
+                        " (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
+                        " (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
+                        " (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) * float(estimate.part62) +"
+                        " ((1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * estimate.part64"
                         " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part70, estimate.part74,"
-                        " cdiv(1, min(1, estimate.part68)), estimate.part73))) + 1.0"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part58, estimate.part62,"
+                        " cdiv(1, min(1, estimate.part56)), estimate.part61))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part78",
-                    "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
+                    "estimate.part66",
+                    "min(min(estimate.part65, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part79",
+                    "estimate.part67",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
+                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
+                        " (fitted.nest_l1_hit if estimate.part31 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part42 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0),"
-                        " estimate.part52 / estimate.part52 *"
-                        " (float(max(split.j, 1)) if estimate.part52 / estimate.part52 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part55 / 1.0 +"
-                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part40 / estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 / estimate.part40 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part41 *"
+                        " (estimate.part40 / estimate.part40 if estimate.part41 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 +"
+                        " estimate.part42 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part52 / estimate.part52 *"
-                        " (float(max(split.j, 1)) if estimate.part52 / estimate.part52 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part55 / 1.0 +"
-                        " estimate.part58 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part40 / estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 / estimate.part40 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
+                        " (estimate.part40 / estimate.part40 if estimate.part41 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 +"
+                        " estimate.part46 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part52 / estimate.part52 *"
-                        " (float(max(split.j, 1)) if estimate.part52 / estimate.part52 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part53 if estimate.part56 >= float(stride2.partial_acc) else 1.0)"
+                        " estimate.part40 / estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 / estimate.part40 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part41 *"
+                        " (estimate.part40 / estimate.part40 if estimate.part41 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part41 if estimate.part44 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part59 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part52 / estimate.part52 if stride1.sink == 1 else 1.0) * 4.0))"
+                        " (estimate.part47 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part40 / estimate.part40 if stride1.sink == 1 else 1.0) * 4.0))"
                         " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part51 if given.v_scale else 0.0) *"
+                        " if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part39 if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part57 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part53 if stride3.o == 1 else 1.0), estimate.part52 /"
-                        " estimate.part52 * (estimate.part53"
-                        " if estimate.part52 / estimate.part52 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part56 * (estimate.part52 / estimate.part52"
-                        " if estimate.part56 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part77 - estimate.part78) *"
-                        " float(estimate.part42 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " estimate.part45 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part41 if stride3.o == 1 else 1.0), estimate.part40 /"
+                        " estimate.part40 * (estimate.part41"
+                        " if estimate.part40 / estimate.part40 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part44 * (estimate.part40 / estimate.part40"
+                        " if estimate.part44 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part65 - estimate.part66) *"
+                        " float(estimate.part30 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part80", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part79 / rate.clock"),
-                ("estimate.part81", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
-                ("estimate.part82", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part68", "float(cdiv(estimate.part38, gpu.sms)) * estimate.part67 / rate.clock"),
+                ("estimate.part69", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
+                ("estimate.part70", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part83",
+                    "estimate.part71",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part84",
-                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part67, fit(E, config.merge)))",
+                    "estimate.part72",
+                    "min(estimate.part29, cdiv(gpu.warp_size * estimate.part55, fit(E, config.merge)))",
                 ),
                 (
-                    "estimate.part85",
+                    "estimate.part73",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part68) > estimate.part84"
+                        "fitted.nest_shuffle * log2(float(estimate.part72)) +"
+                        " (fitted.nest_across_warps if min(estimate.part29, estimate.part56) > estimate.part72"
                         " else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part86",
+                    "estimate.part74",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part68)) * 2 + 2 + estimate.part73 *"
-                        " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part69 *"
-                        " (3 + (37 if given.sink else 0)) + estimate.part70 * 16 + estimate.part74 * 4) +"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part56)) * 2 + 2 + estimate.part61 *"
+                        " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part57 *"
+                        " (3 + (37 if given.sink else 0)) + estimate.part58 * 16 + estimate.part62 * 4) +"
                         " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part70, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part74, estimate.part66)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part68)), estimate.part75)) +"
-                        " (0.0 if min(estimate.part75, cdiv(1, estimate.part42 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76)) / 1.0"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part49)) +"
+                        " (0.0 if min(estimate.part49, cdiv(estimate.part29, estimate.part30 * gpu.warp_size)) == 0"
+                        " else estimate.part69)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part58, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(estimate.part29, estimate.part30 * gpu.warp_size)) == 0"
+                        " else estimate.part69)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part62, estimate.part54)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part56)), estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, cdiv(1, estimate.part30 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part64)) / 1.0"
                         " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)) =="
-                        " estimate.part67 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part73))) / 1.0) +"
-                        " (0.0 + float(estimate.part69) * estimate.part85 + float(estimate.part69) * estimate.part85 +"
-                        " float(estimate.part73) * estimate.part85) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part71)) +"
+                        " (0.0 if min(estimate.part71, cdiv(fit(E, config.merge), estimate.part30 * gpu.warp_size)) =="
+                        " estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part61))) / 1.0) +"
+                        " (0.0 + float(estimate.part57) * estimate.part73 + float(estimate.part57) * estimate.part73 +"
+                        " float(estimate.part61) * estimate.part73) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part87",
+                    "estimate.part75",
                     (
-                        "float(cdiv(estimate.part50, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part86 /"
+                        "float(cdiv(estimate.part38, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part74 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part88",
+                    "estimate.part76",
                     (
-                        "max(float(cdiv(estimate.part50, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part78, rate.threads) /"
-                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part54 + estimate.part54 + estimate.part58 +"
-                        " (estimate.part59 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
+                        "max(float(cdiv(estimate.part38, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part66, rate.threads) /"
+                        " float(estimate.part30 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part42 + estimate.part42 + estimate.part46 +"
+                        " (estimate.part47 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part89", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part90", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part77", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part78", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
+                ("fitted.stream_launch", "710.0"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -714,23 +739,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_computed", "8.93"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
                 ("fitted.nest_load_run", "54.3"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("fitted.nest_scalar_registers", "1.42"),
@@ -1006,7 +1033,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="ab6fc5aefac6",
+            digest="87af3c5db532",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
@@ -1120,11 +1147,10 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1143,24 +1169,20 @@ DESCRIPTION = runtime.Description(
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part15 *"
+                " ((fitted.stream_hopper_launch + estimate.part3 *"
                 " (fitted.stream_hopper_tile + float(tile.t) *"
                 " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part15 * estimate.part19, estimate.part18) *"
-                " (estimate.part22 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " max(estimate.part15 * estimate.part19, estimate.part18) *"
-                " (estimate.part23 * fitted.stream_hopper_lanes) / rate.clock,"
-                " max(estimate.part15 * estimate.part19, estimate.part18) *"
-                " ((estimate.part22 * fitted.stream_consumer_mma + estimate.part23 * fitted.stream_consumer_lanes) *"
-                " float(16 * config.warps) / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
-                " max(estimate.part15 * estimate.part19, estimate.part18) *"
-                " (float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " fitted.stream_hopper_pointers) / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18)"
-                " * (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part20) + stream.width * 2) +"
-                " min(max(estimate.part4, estimate.part8, estimate.part11) + stream.rows, stream.columns) *"
-                " estimate.part24)) / rate.memory))"
+                " / rate.lanes) + 3.0 * fitted.stream_search +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part8 * (estimate.part11 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part8 * (estimate.part12 * fitted.stream_hopper_lanes) / rate.clock, estimate.part8 *"
+                " ((estimate.part11 * fitted.stream_consumer_mma + estimate.part12 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part8 *"
+                " (float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " fitted.stream_hopper_pointers) / rate.clock, estimate.part8 *"
+                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part9) + stream.width * 2) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part13)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1230,124 +1252,140 @@ DESCRIPTION = runtime.Description(
                         " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.t * stream.query_bytes))"
                     ),
                 ),
-                ("stream.consumers", "tile.t // (16 * config.warps)"),
+                ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
-                ("estimate.part0", "float(N) * float(G * R) * float(D)"),
-                ("estimate.part1", "N // max(B + 1 - 1, 1)"),
-                ("estimate.part2", "min(stream.columns, stream.columns + 1 - estimate.part1)"),
-                ("estimate.part3", "max(min(estimate.part2, -2147483647) if 0 >= B else estimate.part2, 0)"),
+                ("first_row.part0", "stream.columns + 1 - N // max(B + 1 - 1, 1)"),
                 (
-                    "estimate.part4",
+                    "first_row.part1",
                     (
-                        "max(min(estimate.part3 - min(max(0, stream.columns + 1 - estimate.part1 - 1024)"
-                        " if given.window else 0, estimate.part3), stream.columns), 1)"
+                        "max(min(stream.columns, first_row.part0, -2147483647) if 0 >= B"
+                        " else min(stream.columns, first_row.part0), 0)"
                     ),
                 ),
-                ("estimate.part5", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part6", "stream.columns + estimate.part5 // 2 + 1 - estimate.part1"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(first_row.part1 - min(max(0, first_row.part0 - 1024) if given.window"
+                        " else 0, first_row.part1), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "middle_row.part0",
+                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - N // max(B + 1 - 1, 1)",
+                ),
+                (
+                    "middle_row.part1",
+                    (
+                        "max(min(stream.columns, middle_row.part0, -2147483647) if 0 >= B"
+                        " else min(stream.columns, middle_row.part0), 0)"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(middle_row.part1 - min(max(0, middle_row.part0 - 1024) if given.window"
+                        " else 0, middle_row.part1), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "last_row.part0",
+                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) + 1 - N // max(B + 1 - 1, 1)",
+                ),
+                (
+                    "last_row.part1",
+                    (
+                        "max(min(stream.columns, last_row.part0, -2147483647) if 0 >= B"
+                        " else min(stream.columns, last_row.part0), 0)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(last_row.part1 - min(max(0, last_row.part0 - 1024) if given.window"
+                        " else 0, last_row.part1), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
+                ("estimate.part0", "float(N) * float(G * R) * float(D)"),
+                ("estimate.part1", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
+                ("estimate.part2", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
+                (
+                    "estimate.part3",
+                    (
+                        "max(float(estimate.part2) / float(gpu.sms), 1.0) if estimate.part1"
+                        " else float(cdiv(estimate.part2, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part4", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part5", "estimate.part4 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part6", "float(cdiv(min(stream.most_seen + estimate.part5, stream.columns), tile.j))"),
                 (
                     "estimate.part7",
                     (
-                        "max(min(stream.columns, estimate.part6, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part6), 0)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part4, tile.j) + estimate.part5) / 2.0)"
+                        " / float(tile.j), estimate.part6) / 1.0, 1.0) if estimate.part1 else estimate.part6"
                     ),
                 ),
                 (
                     "estimate.part8",
                     (
-                        "max(min(estimate.part7 - min(max(0, estimate.part6 - 1024) if given.window"
-                        " else 0, estimate.part7), stream.columns), 1)"
+                        "max((estimate.part3 + (fitted.stream_imbalance if estimate.part1 else 0.0)) * estimate.part7,"
+                        " estimate.part6)"
                     ),
                 ),
-                ("estimate.part9", "stream.columns + estimate.part5 + 1 - estimate.part1"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(stream.columns, estimate.part9, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part9), 0)"
-                    ),
-                ),
+                ("estimate.part9", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part10", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
                     "estimate.part11",
                     (
-                        "max(min(estimate.part10 - min(max(0, estimate.part9 - 1024) if given.window"
-                        " else 0, estimate.part10), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part12", "(estimate.part4 + 2 * estimate.part8 + estimate.part11) // 4"),
-                (
-                    "estimate.part13",
-                    "estimate.part12 + 64 < max(estimate.part4, estimate.part8, estimate.part11) or R < stream.rows",
-                ),
-                ("estimate.part14", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(float(estimate.part14) / float(gpu.sms), 1.0) if estimate.part13"
-                        " else float(cdiv(estimate.part14, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part16", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part17", "max(estimate.part4, estimate.part8, estimate.part11) < stream.columns"),
-                (
-                    "estimate.part18",
-                    (
-                        "float(cdiv(min(max(estimate.part4, estimate.part8, estimate.part11) +"
-                        " (estimate.part16 if estimate.part17 else 0), stream.columns), tile.j))"
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part9 + tile.j *"
+                        " estimate.part10)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part19",
-                    (
-                        "max(min((float(estimate.part12) +"
-                        " float(max(estimate.part16, tile.j) + (estimate.part16 if estimate.part17 else 0)) / 2.0) /"
-                        " float(tile.j), estimate.part18) / 1.0, 1.0) if estimate.part13 else estimate.part18"
-                    ),
-                ),
-                ("estimate.part20", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part21", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part20 + tile.j *"
-                        " estimate.part21)) / rate.mma"
-                    ),
-                ),
-                (
-                    "estimate.part23",
+                    "estimate.part12",
                     (
                         "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if estimate.part17 else 1.0) / estimate.part19, 1.0) + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) / rate.lanes"
+                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
+                        " estimate.part7, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) /"
+                        " rate.lanes"
                     ),
                 ),
-                ("estimate.part24", "bytes_of(C) * min(D, estimate.part20) + bytes_of(C) * min(E, estimate.part21)"),
+                ("estimate.part13", "bytes_of(C) * min(D, estimate.part9) + bytes_of(C) * min(E, estimate.part10)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "12700.0"),
-                ("fitted.stream_hopper_tile", "71.8"),
-                ("fitted.stream_hopper_store", "14.0"),
-                ("fitted.stream_hopper_first_step", "0.865"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "1.46"),
-                ("fitted.stream_consumer_mma", "0.65"),
-                ("fitted.stream_consumer_lanes", "0.691"),
-                ("fitted.stream_consumer_step", "925.0"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_hopper_pointers", "2.51"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_hopper_launch", "8780.0"),
+                ("fitted.stream_hopper_tile", "31.9"),
+                ("fitted.stream_hopper_store", "21.8"),
+                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_wgmma", "1.17"),
+                ("fitted.stream_hopper_lanes", "2.61"),
+                ("fitted.stream_consumer_mma", "0.714"),
+                ("fitted.stream_consumer_lanes", "0.918"),
+                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if tile.t == 128 else 544)",
-                "tile.t % (16 * config.warps) == 0",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                     " and E >= 16 and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
@@ -1478,14 +1516,13 @@ DESCRIPTION = runtime.Description(
                         "rest_tile(D, 16)",
                         "dtype(T)",
                         "stream.query_slots",
-                        "16 * config.warps",
+                        "64",
                         "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
                         "rest_tile(E, 16)",
                         "main_tile(E, 16)",
                         "config.overlap",
-                        "config.warps",
                         "True",
                         "R",
                         "tile.t",
@@ -1496,7 +1533,7 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
-                        "config.pingpong == 'on' and stream.consumers > 1",
+                        "config.pingpong == 'on'",
                         "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
@@ -1510,7 +1547,7 @@ DESCRIPTION = runtime.Description(
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     options=(
-                        ("maxnreg", "168 if tile.t == 128 else 128"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

@@ -415,4 +415,4 @@ def scaled_linear_looped(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="11c4c65a4a20")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="7f0bfbde3979")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="11c4c65a4a20",
+    digest="7f0bfbde3979",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -870,7 +870,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="39d4d48d09f9",
+            digest="4f247655b999",
             applies=(
                 "gpu.capability == 90 and Q != 'i8' and gpu.tma"
                 " and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"

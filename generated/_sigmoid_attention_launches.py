@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="e07bd100f485",
+    digest="d3510ab743f9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -65,7 +65,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -87,6 +88,14 @@ DESCRIPTION = runtime.Description(
                             " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                            " or stream.most_seen < stream.columns"
+                            " and max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) < stream.columns)"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
@@ -121,12 +130,14 @@ DESCRIPTION = runtime.Description(
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " and tile.j > 32 else max(min(3,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
                         (
                             "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
                             " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
@@ -189,27 +200,26 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_launch + estimate.part4) / rate.clock +"
-                " overlapped(0.0 + estimate.part17 * estimate.part19 / rate.clock + estimate.part17 * estimate.part22"
-                " / rate.clock + estimate.part17 * estimate.part26 / rate.clock + estimate.part17 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part17 * estimate.part30 /"
-                " rate.clock, max((estimate.part32 - 1.0) * estimate.part4 + estimate.part32 * estimate.part16 *"
-                " estimate.part34, float(cdiv(estimate.part15, split.j)) * estimate.part34) / rate.clock,"
-                " estimate.part17 * estimate.part33 / rate.clock,"
-                " float(estimate.part11 * (stream.rows *"
-                " (estimate.part20 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part5, estimate.part7, estimate.part8) + stream.rows, stream.columns) *"
-                " estimate.part21)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part56, estimate.part63,"
-                " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part50))))) *"
-                " fitted.nest_shuffle_latency + estimate.part62 *"
-                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
-                " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part66) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part63 + estimate.part66) if split.j > 1 else 0.0)"
+                " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16"
+                " / rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part11 * estimate.part24 /"
+                " rate.clock, max((estimate.part26 - 1.0) * estimate.part4 + estimate.part26 * estimate.part10 *"
+                " estimate.part28, float(cdiv(estimate.part9, split.j)) * estimate.part28) / rate.clock,"
+                " estimate.part11 * estimate.part27 / rate.clock,"
+                " float(estimate.part5 * (stream.rows *"
+                " (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part50, estimate.part57,"
+                " (estimate.part58 * (estimate.part59 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part29, estimate.part44))))) *"
+                " fitted.nest_shuffle_latency + estimate.part56 *"
+                " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
+                " max(estimate.part58 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part60) + fitted.nest_not_overlapped *"
+                " (estimate.part50 + estimate.part57 + estimate.part60) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride5.partial_sum", "B * G * R * I * E if split.j > 1 else 0"),
@@ -410,6 +420,29 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
+                        " else J, 0), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
                 ("estimate.part1", "B * G * R * I"),
                 ("estimate.part2", "float(B * G) * float(J)"),
@@ -430,69 +463,53 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_search"
                     ),
                 ),
-                ("estimate.part5", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                ("estimate.part6", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part5", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part6", "max(estimate.part5 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part7", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part8", "estimate.part7 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part9", "cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j)"),
                 (
-                    "estimate.part7",
-                    "max(min(max(min(J, J + estimate.part6 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(max(min(J, J + estimate.part6 + 1 - I) if causal else J, 0), stream.columns), 1)",
-                ),
-                ("estimate.part9", "(estimate.part5 + 2 * estimate.part7 + estimate.part8) // 4"),
-                ("estimate.part10", "estimate.part9 + 64 < max(estimate.part5, estimate.part7, estimate.part8)"),
-                ("estimate.part11", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part12", "max(estimate.part11 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part13", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part14", "max(estimate.part5, estimate.part7, estimate.part8) < stream.columns"),
-                (
-                    "estimate.part15",
+                    "estimate.part10",
                     (
-                        "cdiv(min(max(estimate.part5, estimate.part7, estimate.part8) +"
-                        " (estimate.part13 if estimate.part14 else 0), stream.columns), tile.j)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part7, tile.j) + estimate.part8) / 2.0)"
+                        " / float(tile.j), float(estimate.part9)) / float(split.j), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, split.j))"
                     ),
                 ),
                 (
+                    "estimate.part11",
+                    (
+                        "max(((max(float(estimate.part6) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part6, gpu.sms))) +"
+                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
+                        " estimate.part10, float(cdiv(estimate.part9, split.j)))"
+                    ),
+                ),
+                ("estimate.part12", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part13",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part12 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part14", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part15", "estimate.part14 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                (
                     "estimate.part16",
                     (
-                        "max(min((float(estimate.part9) +"
-                        " float(max(estimate.part13, tile.j) + (estimate.part13 if estimate.part14 else 0)) / 2.0) /"
-                        " float(tile.j), float(estimate.part15)) / float(split.j), 1.0) if estimate.part10"
-                        " else float(cdiv(estimate.part15, split.j))"
+                        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 0.0"
+                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
+                        " float(config.warps * gpu.warp_size) *"
+                        " (fitted.stream_step + fitted.stream_prologue / estimate.part10) +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part15) *"
+                        " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part17",
-                    (
-                        "max((max(float(estimate.part12) / float(gpu.sms), 1.0) if estimate.part10"
-                        " else float(cdiv(estimate.part12, gpu.sms))) * estimate.part16,"
-                        " float(cdiv(estimate.part15, split.j)))"
-                    ),
-                ),
-                ("estimate.part18", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part19",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part18 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part20", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part21", "estimate.part20 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part22",
-                    (
-                        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if estimate.part14 else 1.0) / estimate.part16, 1.0) + 1.0 + 0.0 *"
-                        " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * fitted.stream_step + (0.0 if config.loads == 'tma'"
-                        " else float(tile.j * estimate.part21) * fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part23",
                     (
                         "0 if operands.aligned.k and operands.stride1.k == 1"
                         " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
@@ -500,217 +517,216 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part18",
                     (
-                        "main_tile(D, 16) * estimate.part23 + rest_tile(D, 16) * estimate.part23 +"
+                        "main_tile(D, 16) * estimate.part17 + rest_tile(D, 16) * estimate.part17 +"
                         " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
                         " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part25", "estimate.part24 + -(estimate.part24 if config.loads == 'tma' else 0)"),
-                ("estimate.part26", "float(tile.j * estimate.part25) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part27", "max(16 * config.warps // tile.i, 1)"),
+                ("estimate.part19", "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)"),
+                ("estimate.part20", "float(tile.j * estimate.part19) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part21", "max(16 * config.warps // tile.i, 1)"),
                 (
-                    "estimate.part28",
+                    "estimate.part22",
                     (
-                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part27 if estimate.part18 else 1) +"
-                        " (0 if estimate.part18 else stream.query_bytes * estimate.part27 // 4)) + tile.j *"
-                        " (2 * estimate.part25 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
+                        "float((tile.i * ((stream.width + tile.j) * (estimate.part21 if estimate.part12 else 1) +"
+                        " (0 if estimate.part12 else stream.query_bytes * estimate.part21 // 4)) + tile.j *"
+                        " (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part23",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part24",
                     (
-                        "max(estimate.part28 - estimate.part29, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part22 - estimate.part23, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part25",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part18 else 0)) *"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) *"
                         " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part28, estimate.part29))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part22, estimate.part23))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part26",
                     (
-                        "max(float(estimate.part12) / estimate.part31, 1.0) if estimate.part10"
-                        " else cdiv(float(estimate.part12), estimate.part31)"
+                        "max(float(estimate.part6) / estimate.part25, 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part6), estimate.part25)"
                     ),
                 ),
                 (
-                    "estimate.part33",
-                    "float(tile.j * estimate.part21) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part27",
+                    "float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part28",
                     (
-                        "overlapped((0.0 + estimate.part19 + estimate.part22 + estimate.part26 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part30) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part24) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part25 > 0 else max(config.stages - 1, 1)) + estimate.part33) + 0.0"
+                        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27) + 0.0"
                     ),
                 ),
-                ("estimate.part35", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part36", "fit(8, estimate.part35 * fit(E, config.merge) // 1024)"),
-                ("estimate.part37", "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)"),
-                ("estimate.part38", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part39", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part40", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part41", "float(max(G * R, 1))"),
-                ("estimate.part42", "1.0 * estimate.part39 * estimate.part40 * (estimate.part41 / estimate.part41)"),
-                ("estimate.part43", "estimate.part42 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part29", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part30", "fit(8, estimate.part29 * fit(E, config.merge) // 1024)"),
+                ("estimate.part31", "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)"),
+                ("estimate.part32", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part33", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part34", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part35", "float(max(G * R, 1))"),
+                ("estimate.part36", "1.0 * estimate.part33 * estimate.part34 * (estimate.part35 / estimate.part35)"),
+                ("estimate.part37", "estimate.part36 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part44",
+                    "estimate.part38",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part39",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part40",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part41",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part42",
                     (
-                        "max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part35),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part29),"
+                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
                         " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
+                    "estimate.part43",
+                    (
+                        "max(min(estimate.part42, estimate.part29 * fit(E, config.merge) //"
+                        " (estimate.part30 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part44", "cdiv(estimate.part30 * gpu.warp_size * estimate.part43, fit(E, config.merge))"),
+                (
+                    "estimate.part45",
+                    (
+                        "cdiv(fit(E, config.merge), min(estimate.part30 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part43))) * cdiv(1, min(1, estimate.part44)) *"
+                        " cdiv(1, min(1, estimate.part44))"
+                    ),
+                ),
+                ("estimate.part46", "estimate.part45 * cdiv(estimate.part29, min(estimate.part29, estimate.part44))"),
+                (
+                    "estimate.part47",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46, estimate.part45))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
+                ),
+                (
                     "estimate.part49",
                     (
-                        "max(min(estimate.part48, estimate.part35 * fit(E, config.merge) //"
-                        " (estimate.part36 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part50", "cdiv(estimate.part36 * gpu.warp_size * estimate.part49, fit(E, config.merge))"),
-                (
-                    "estimate.part51",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part36 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part49))) * cdiv(1, min(1, estimate.part50)) *"
-                        " cdiv(1, min(1, estimate.part50))"
-                    ),
-                ),
-                ("estimate.part52", "estimate.part51 * cdiv(estimate.part35, min(estimate.part35, estimate.part50))"),
-                (
-                    "estimate.part53",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52, estimate.part51))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part41 / estimate.part41"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41"
-                        " if stride3.o == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part35 / estimate.part35"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part34 *"
+                        " (estimate.part35 / estimate.part35 if estimate.part34 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part33 *"
+                        " (estimate.part34 if estimate.part33 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35 / estimate.part35"
+                        " if stride3.o == 1 else 1.0), estimate.part34 *"
+                        " (estimate.part35 / estimate.part35 if estimate.part34 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part33 *"
+                        " (estimate.part34 if estimate.part33 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part53 - estimate.part54) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part47 - estimate.part48) * float(estimate.part30 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part56", "float(cdiv(estimate.part38, gpu.sms)) * estimate.part55 / rate.clock"),
-                ("estimate.part57", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part58", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part59", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part50", "float(cdiv(estimate.part32, gpu.sms)) * estimate.part49 / rate.clock"),
+                ("estimate.part51", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part52", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part53", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part60",
+                    "estimate.part54",
                     (
-                        "max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 8)"
+                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part61",
-                    "min(estimate.part35, cdiv(gpu.warp_size * estimate.part49, fit(E, config.merge)))",
+                    "estimate.part55",
+                    "min(estimate.part29, cdiv(gpu.warp_size * estimate.part43, fit(E, config.merge)))",
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part56",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part48)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part51, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, cdiv(fit(E, config.merge), estimate.part36 * gpu.warp_size)) =="
-                        " estimate.part49 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part51))) / 1.0) +"
-                        " (0.0 + float(estimate.part51) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part61)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part50) > estimate.part61"
+                        " (fitted.nest_issue * float(estimate.part46 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part42)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part54)) +"
+                        " (0.0 if min(estimate.part54, cdiv(fit(E, config.merge), estimate.part30 * gpu.warp_size)) =="
+                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45))) / 1.0) +"
+                        " (0.0 + float(estimate.part45) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part55)) +"
+                        " (fitted.nest_across_warps if min(estimate.part29, estimate.part44) > estimate.part55"
                         " else 0.0))) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part57",
                     (
-                        "float(cdiv(estimate.part38, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part62 /"
+                        "float(cdiv(estimate.part32, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part56 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part58",
                     (
-                        "max(float(cdiv(estimate.part38, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part54, rate.threads) /"
-                        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part32, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part48, rate.threads) /"
+                        " float(estimate.part30 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part65", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part66", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part59", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part60", "float(estimate.part32) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
-                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_computed", "4.37"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -720,22 +736,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
                 ("fitted.nest_scalar_registers", "1.42"),
                 ("fitted.nest_registers", "1.05"),
                 ("fitted.nest_load_run", "54.3"),
@@ -1083,7 +1101,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="dc1faa122f3b",
+            digest="9993b24465d3",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1294,11 +1312,10 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1307,15 +1324,7 @@ DESCRIPTION = runtime.Description(
                     ("static", "dynamic"),
                     (
                         "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and (max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1) + 2 *"
-                        " max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1) +"
-                        " max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)) // 4 + 64 <"
-                        " max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1,"
-                        " min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0),"
-                        " stream.columns), min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I)"
-                        " if causal else J, 0), stream.columns)) else 'static'"
+                        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
                     ),
                     is_fragile=True,
                 ),
@@ -1343,25 +1352,20 @@ DESCRIPTION = runtime.Description(
                 " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part10 *"
+                " ((fitted.stream_hopper_launch + estimate.part4 *"
                 " (fitted.stream_hopper_tile + float(tile.i) *"
                 " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " (estimate.part17 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " (estimate.part18 * fitted.stream_hopper_lanes) / rate.clock,"
-                " max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " ((estimate.part17 * fitted.stream_consumer_mma + estimate.part18 * fitted.stream_consumer_lanes) *"
-                " float(16 * config.warps) / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
-                " max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " (float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " max(estimate.part10 * estimate.part14, estimate.part13) * (0.0 * fitted.stream_narrow / rate.lanes)"
-                " / rate.clock, float(estimate.part8 *"
-                " (stream.rows * (2 * min(D, estimate.part15) + stream.width * 2) +"
-                " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
-                " estimate.part19)) / rate.memory))"
+                " / rate.lanes) + 0.0 * fitted.stream_search +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock, estimate.part9 *"
+                " ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part9 *"
+                " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part9 *"
+                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " float(estimate.part2 * (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1564,91 +1568,104 @@ DESCRIPTION = runtime.Description(
                         " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                ("stream.consumers", "tile.i // (16 * config.warps)"),
+                ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "float(B * G) * float(J)"),
-                ("estimate.part2", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
                 (
-                    "estimate.part4",
-                    "max(min(max(min(J, J + estimate.part3 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
-                ),
-                (
-                    "estimate.part5",
-                    "max(min(max(min(J, J + estimate.part3 + 1 - I) if causal else J, 0), stream.columns), 1)",
-                ),
-                ("estimate.part6", "(estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4"),
-                ("estimate.part7", "estimate.part6 + 64 < max(estimate.part2, estimate.part4, estimate.part5)"),
-                ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, tile.i), 1)"),
-                (
-                    "estimate.part10",
+                    "stream.middle_row_sees",
                     (
-                        "max(float(estimate.part9) / float(gpu.sms), 1.0) if estimate.part7"
-                        " else float(cdiv(estimate.part9, gpu.sms))"
+                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
+                        " else J, 0), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part12", "max(estimate.part2, estimate.part4, estimate.part5) < stream.columns"),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
+                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
+                ("estimate.part1", "float(B * G) * float(J)"),
+                ("estimate.part2", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part3", "max(estimate.part2 * tiles(stream.rows, tile.i), 1)"),
+                (
+                    "estimate.part4",
+                    (
+                        "max(float(estimate.part3) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part5", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part6", "estimate.part5 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part7", "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0)"
+                        " / float(tile.j), estimate.part7) / 1.0, 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max((estimate.part4 + (fitted.stream_imbalance"
+                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part8, estimate.part7)"
+                    ),
+                ),
+                ("estimate.part10", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part11", "main_tile(E, 16) + rest_tile(E, 16)"),
+                (
+                    "estimate.part12",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
+                        " estimate.part11)) / rate.mma"
+                    ),
+                ),
                 (
                     "estimate.part13",
                     (
-                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) +"
-                        " (estimate.part11 if estimate.part12 else 0), stream.columns), tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min((float(estimate.part6) +"
-                        " float(max(estimate.part11, tile.j) + (estimate.part11 if estimate.part12 else 0)) / 2.0) /"
-                        " float(tile.j), estimate.part13) / 1.0, 1.0) if estimate.part7 else estimate.part13"
-                    ),
-                ),
-                ("estimate.part15", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part16", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part17",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part15 + tile.j *"
-                        " estimate.part16)) / rate.mma"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
                         "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if estimate.part12 else 1.0) / estimate.part14, 1.0) + 1.0 + 0.0 *"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part8, 1.0) + 1.0 + 0.0 *"
                         " fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part19", "2 * min(D, estimate.part15) + 2 * min(E, estimate.part16)"),
+                ("estimate.part14", "2 * min(D, estimate.part10) + 2 * min(E, estimate.part11)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "12700.0"),
-                ("fitted.stream_hopper_tile", "71.8"),
-                ("fitted.stream_hopper_store", "14.0"),
-                ("fitted.stream_hopper_first_step", "0.865"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "1.46"),
-                ("fitted.stream_consumer_mma", "0.65"),
-                ("fitted.stream_consumer_lanes", "0.691"),
-                ("fitted.stream_consumer_step", "925.0"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_hopper_pointers", "2.51"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_hopper_launch", "8780.0"),
+                ("fitted.stream_hopper_tile", "31.9"),
+                ("fitted.stream_hopper_store", "21.8"),
+                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_wgmma", "1.17"),
+                ("fitted.stream_hopper_lanes", "2.61"),
+                ("fitted.stream_consumer_mma", "0.714"),
+                ("fitted.stream_consumer_lanes", "0.918"),
+                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if tile.i == 128 else 544)",
-                "tile.i % (16 * config.warps) == 0",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -1883,14 +1900,14 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
                         "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "16 * config.warps",
+                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
                         "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
-                        "main_tile(E, 16)", "config.overlap", "config.warps", "causal and I > 1", "tile.i", "R",
-                        "causal", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E",
-                        "config.pingpong == 'on' and stream.consumers > 1", "max(next_power_of_2(E), 16)",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
+                        "main_tile(E, 16)", "config.overlap", "causal and I > 1", "tile.i", "R", "causal",
+                        "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                        "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -1935,7 +1952,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if tile.i == 128 else 128"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                     ),
                 ),
             ),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="3b45ebce1776",
+    digest="546af6115288",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -72,7 +72,8 @@ DESCRIPTION = runtime.Description(
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                            " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                         ),
                     ),
@@ -90,6 +91,19 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
+                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
+                            " and max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) < stream.columns"
+                            " else max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
                             " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16)"
                         ),
@@ -111,11 +125,14 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
                         (
                             "3 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
                             " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                             " (tile.j * stream.key_bytes)), 1)"
                         ),
@@ -172,30 +189,29 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
                 " rate.memory if config.operands == 'aligned' and estimate.part4 else 0.0) +"
                 " ((fitted.stream_launch + estimate.part7) / rate.clock +"
-                " overlapped(0.0 + estimate.part32 * estimate.part34 / rate.clock + estimate.part32 * estimate.part37"
-                " / rate.clock + estimate.part32 * estimate.part41 / rate.clock + estimate.part32 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part32 * estimate.part45 /"
-                " rate.clock, max((estimate.part47 - 1.0) * estimate.part7 + estimate.part47 * estimate.part31 *"
-                " estimate.part49, float(cdiv(estimate.part30, split.j)) * estimate.part49) / rate.clock,"
-                " estimate.part32 * estimate.part48 / rate.clock,"
+                " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19"
+                " / rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 /"
+                " rate.clock, max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 *"
+                " estimate.part31, float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock,"
+                " estimate.part14 * estimate.part30 / rate.clock,"
                 " float(tiles(G, 1) * B * (stream.rows *"
-                " (estimate.part35 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part13, estimate.part19, estimate.part24) + stream.rows, stream.columns) *"
-                " estimate.part36)) / rate.memory)) +"
+                " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part52 + estimate.part55 + estimate.part55 +"
-                " estimate.part57 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part57, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part56, N * G * R * E) * 2))) / rate.memory, estimate.part84,"
-                " estimate.part91, (estimate.part92 *"
-                " (estimate.part93 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part50, estimate.part74))) +"
-                " log2(float(min(estimate.part50, estimate.part74))) +"
-                " log2(float(min(estimate.part50, estimate.part74))))) * fitted.nest_shuffle_latency + estimate.part90"
-                " * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part83) +"
-                " max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part94) + fitted.nest_not_overlapped *"
-                " (estimate.part84 + estimate.part91 + estimate.part94) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 + estimate.part37 + estimate.part37 +"
+                " estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part38, N * G * R * E) * 2))) / rate.memory, estimate.part66,"
+                " estimate.part73, (estimate.part74 *"
+                " (estimate.part75 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part56))) +"
+                " log2(float(min(estimate.part32, estimate.part56))) +"
+                " log2(float(min(estimate.part32, estimate.part56))))) * fitted.nest_shuffle_latency + estimate.part72"
+                " * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part76) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part73 + estimate.part76) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -382,6 +398,73 @@ DESCRIPTION = runtime.Description(
                         " gpu.sms and not stream.decodes"
                     ),
                 ),
+                ("first_row.part0", "max(B + 1 - 1, 1)"),
+                ("first_row.part1", "L // first_row.part0 + 1 - N // first_row.part0"),
+                ("first_row.part2", "min(L // first_row.part0, first_row.part1) if causal else L // first_row.part0"),
+                (
+                    "first_row.part3",
+                    (
+                        "min(first_row.part2, 1024 + L // first_row.part0 + 1 - N // first_row.part0)"
+                        " if given.ahead else first_row.part2"
+                    ),
+                ),
+                ("first_row.part4", "max(min(first_row.part3, -2147483647) if 0 >= B else first_row.part3, 0)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(first_row.part4 - min(max(0, first_row.part1 - 1024) if given.window"
+                        " else 0, first_row.part4), stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(B + 1 - 1, 1)"),
+                ("middle_row.part1", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
+                ("middle_row.part2", "L // middle_row.part0 + middle_row.part1 + 1 - N // middle_row.part0"),
+                (
+                    "middle_row.part3",
+                    "min(L // middle_row.part0, middle_row.part2) if causal else L // middle_row.part0",
+                ),
+                (
+                    "middle_row.part4",
+                    (
+                        "min(middle_row.part3, 1024 + L // middle_row.part0 + middle_row.part1 + 1 - N //"
+                        " middle_row.part0) if given.ahead else middle_row.part3"
+                    ),
+                ),
+                ("middle_row.part5", "max(min(middle_row.part4, -2147483647) if 0 >= B else middle_row.part4, 0)"),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(middle_row.part5 - min(max(0, middle_row.part2 - 1024) if given.window"
+                        " else 0, middle_row.part5), stream.columns), 1)"
+                    ),
+                ),
+                ("last_row.part0", "max(B + 1 - 1, 1)"),
+                ("last_row.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("last_row.part2", "L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0"),
+                ("last_row.part3", "min(L // last_row.part0, last_row.part2) if causal else L // last_row.part0"),
+                (
+                    "last_row.part4",
+                    (
+                        "min(last_row.part3, 1024 + L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0)"
+                        " if given.ahead else last_row.part3"
+                    ),
+                ),
+                ("last_row.part5", "max(min(last_row.part4, -2147483647) if 0 >= B else last_row.part4, 0)"),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(last_row.part5 - min(max(0, last_row.part2 - 1024) if given.window"
+                        " else 0, last_row.part5), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 (
                     "estimate.part0",
                     (
@@ -423,116 +506,54 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_search"
                     ),
                 ),
-                ("estimate.part8", "max(B + 1 - 1, 1)"),
-                ("estimate.part9", "L // estimate.part8 + 1 - N // estimate.part8"),
-                ("estimate.part10", "min(L // estimate.part8, estimate.part9) if causal else L // estimate.part8"),
-                (
-                    "estimate.part11",
-                    (
-                        "min(estimate.part10, 1024 + L // estimate.part8 + 1 - N // estimate.part8)"
-                        " if given.ahead else estimate.part10"
-                    ),
-                ),
-                ("estimate.part12", "max(min(estimate.part11, -2147483647) if 0 >= B else estimate.part11, 0)"),
+                ("estimate.part8", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
+                ("estimate.part9", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part10", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part11", "estimate.part10 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part12", "cdiv(min(stream.most_seen + estimate.part11, stream.columns), tile.j)"),
                 (
                     "estimate.part13",
                     (
-                        "max(min(estimate.part12 - min(max(0, estimate.part9 - 1024) if given.window"
-                        " else 0, estimate.part12), stream.columns), 1)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part10, tile.j) + estimate.part11) /"
+                        " 2.0) / float(tile.j), float(estimate.part12)) / float(split.j), 1.0) if estimate.part8"
+                        " else float(cdiv(estimate.part12, split.j))"
                     ),
                 ),
-                ("estimate.part14", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part15", "L // estimate.part8 + estimate.part14 // 2 + 1 - N // estimate.part8"),
-                ("estimate.part16", "min(L // estimate.part8, estimate.part15) if causal else L // estimate.part8"),
                 (
-                    "estimate.part17",
+                    "estimate.part14",
                     (
-                        "min(estimate.part16, 1024 + L // estimate.part8 + estimate.part14 // 2 + 1 - N //"
-                        " estimate.part8) if given.ahead else estimate.part16"
+                        "max(((max(float(estimate.part9) / float(gpu.sms), 1.0) if estimate.part8"
+                        " else float(cdiv(estimate.part9, gpu.sms))) +"
+                        " (fitted.stream_imbalance if estimate.part8 else 0.0)) * estimate.part13,"
+                        " float(cdiv(estimate.part12, split.j)))"
                     ),
                 ),
-                ("estimate.part18", "max(min(estimate.part17, -2147483647) if 0 >= B else estimate.part17, 0)"),
+                ("estimate.part15", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
                 (
-                    "estimate.part19",
-                    (
-                        "max(min(estimate.part18 - min(max(0, estimate.part15 - 1024) if given.window"
-                        " else 0, estimate.part18), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part20", "L // estimate.part8 + estimate.part14 + 1 - N // estimate.part8"),
-                ("estimate.part21", "min(L // estimate.part8, estimate.part20) if causal else L // estimate.part8"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(estimate.part21, 1024 + L // estimate.part8 + estimate.part14 + 1 - N // estimate.part8)"
-                        " if given.ahead else estimate.part21"
-                    ),
-                ),
-                ("estimate.part23", "max(min(estimate.part22, -2147483647) if 0 >= B else estimate.part22, 0)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(estimate.part23 - min(max(0, estimate.part20 - 1024) if given.window"
-                        " else 0, estimate.part23), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part25", "(estimate.part13 + 2 * estimate.part19 + estimate.part24) // 4"),
-                (
-                    "estimate.part26",
-                    "estimate.part25 + 64 < max(estimate.part13, estimate.part19, estimate.part24) or R < stream.rows",
-                ),
-                ("estimate.part27", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part28", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part29", "max(estimate.part13, estimate.part19, estimate.part24) < stream.columns"),
-                (
-                    "estimate.part30",
-                    (
-                        "cdiv(min(max(estimate.part13, estimate.part19, estimate.part24) +"
-                        " (estimate.part28 if estimate.part29 else 0), stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min((float(estimate.part25) +"
-                        " float(max(estimate.part28, tile.j) + (estimate.part28 if estimate.part29 else 0)) / 2.0) /"
-                        " float(tile.j), float(estimate.part30)) / float(split.j), 1.0) if estimate.part26"
-                        " else float(cdiv(estimate.part30, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "max((max(float(estimate.part27) / float(gpu.sms), 1.0) if estimate.part26"
-                        " else float(cdiv(estimate.part27, gpu.sms))) * estimate.part31,"
-                        " float(cdiv(estimate.part30, split.j)))"
-                    ),
-                ),
-                ("estimate.part33", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part34",
+                    "estimate.part16",
                     (
                         "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part33 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part15 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part35", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part36", "estimate.part35 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                ("estimate.part17", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part18", "estimate.part17 + 2 * min(E, max(next_power_of_2(E), 16))"),
                 (
-                    "estimate.part37",
+                    "estimate.part19",
                     (
                         "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if estimate.part29 else 1.0) / estimate.part31, 1.0) + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part36) *"
+                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
+                        " estimate.part13, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
+                        " float(config.warps * gpu.warp_size) *"
+                        " (fitted.stream_step + fitted.stream_prologue / estimate.part13) +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part18) *"
                         " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part20",
                     (
                         "0 if operands.aligned.k and operands.stride1.k == 1"
                         " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
@@ -540,142 +561,141 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part21",
                     (
-                        "main_tile(D, 16) * estimate.part38 + rest_tile(D, 16) * estimate.part38 +"
+                        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 +"
                         " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
                         " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
                         " or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part40", "estimate.part39 + -(estimate.part39 if config.loads == 'tma' else 0)"),
-                ("estimate.part41", "float(tile.j * estimate.part40) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part42", "max(16 * config.warps // tile.t, 1)"),
+                ("estimate.part22", "estimate.part21 + -(estimate.part21 if config.loads == 'tma' else 0)"),
+                ("estimate.part23", "float(tile.j * estimate.part22) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part24", "max(16 * config.warps // tile.t, 1)"),
                 (
-                    "estimate.part43",
+                    "estimate.part25",
                     (
-                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part42 if estimate.part33 else 1) +"
-                        " (0 if estimate.part33 else stream.query_bytes * estimate.part42 // 4)) + tile.j *"
-                        " (2 * estimate.part40 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
+                        "float((tile.t * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
+                        " (0 if estimate.part15 else stream.query_bytes * estimate.part24 // 4)) + tile.j *"
+                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part26",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part27",
                     (
-                        "max(estimate.part43 - estimate.part44, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part25 - estimate.part26, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part28",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part33 else 0)) *"
+                        " (tile.t * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
                         " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part43, estimate.part44))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part25, estimate.part26))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part29",
                     (
-                        "max(float(estimate.part27) / estimate.part46, 1.0) if estimate.part26"
-                        " else cdiv(float(estimate.part27), estimate.part46)"
+                        "max(float(estimate.part9) / estimate.part28, 1.0) if estimate.part8"
+                        " else cdiv(float(estimate.part9), estimate.part28)"
                     ),
                 ),
                 (
-                    "estimate.part48",
-                    "float(tile.j * estimate.part36) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part30",
+                    "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part31",
                     (
-                        "overlapped((0.0 + estimate.part34 + estimate.part37 + estimate.part41 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part45) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part40 > 0 else max(config.stages - 1, 1)) + estimate.part48) + 0.0"
+                        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
                     ),
                 ),
-                ("estimate.part50", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part51", "fit(8, estimate.part50 * fit(E, config.merge) // 1024)"),
-                ("estimate.part52", "float(min(1, B + 1) * 4)"),
-                ("estimate.part53", "split.j * G * R * N"),
-                ("estimate.part54", "float(min(G * R * N * split.j, estimate.part53) * 4)"),
+                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
+                ("estimate.part34", "float(min(1, B + 1) * 4)"),
+                ("estimate.part35", "split.j * G * R * N"),
+                ("estimate.part36", "float(min(G * R * N * split.j, estimate.part35) * 4)"),
                 (
-                    "estimate.part55",
+                    "estimate.part37",
                     (
-                        "estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
+                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part56", "G * R * E * N"),
-                ("estimate.part57", "float(min(estimate.part56 * split.j, estimate.part53 * E) * 4)"),
-                ("estimate.part58", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part59", "float(max(G * R, 1))"),
-                ("estimate.part60", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part38", "G * R * E * N"),
+                ("estimate.part39", "float(min(estimate.part38 * split.j, estimate.part35 * E) * 4)"),
+                ("estimate.part40", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part41", "float(max(G * R, 1))"),
+                ("estimate.part42", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part61",
-                    "1.0 * (estimate.part59 / estimate.part59) * estimate.part60 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part43",
+                    "1.0 * (estimate.part41 / estimate.part41) * estimate.part42 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part62", "fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part63", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part64", "1.0 * estimate.part63 * (estimate.part59 / estimate.part59) * estimate.part60"),
-                ("estimate.part65", "estimate.part64 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part66", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part44", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part46", "1.0 * estimate.part45 * (estimate.part41 / estimate.part41) * estimate.part42"),
+                ("estimate.part47", "estimate.part46 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part48", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part67",
+                    "estimate.part49",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part68", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part69", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part70", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part71", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part50", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part51", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part52", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part53", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part72",
+                    "estimate.part54",
                     (
-                        "max(min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part55",
                     (
-                        "max(min(estimate.part72, estimate.part50 * fit(E, config.merge) //"
-                        " (estimate.part51 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part54, estimate.part32 * fit(E, config.merge) //"
+                        " (estimate.part33 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part74", "cdiv(estimate.part51 * gpu.warp_size * estimate.part73, fit(E, config.merge))"),
-                ("estimate.part75", "cdiv(1, min(1, estimate.part74)) * cdiv(1, min(1, estimate.part74))"),
-                ("estimate.part76", "estimate.part75 * cdiv(estimate.part50, min(estimate.part50, estimate.part74))"),
-                ("estimate.part77", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part56", "cdiv(estimate.part33 * gpu.warp_size * estimate.part55, fit(E, config.merge))"),
+                ("estimate.part57", "cdiv(1, min(1, estimate.part56)) * cdiv(1, min(1, estimate.part56))"),
+                ("estimate.part58", "estimate.part57 * cdiv(estimate.part32, min(estimate.part32, estimate.part56))"),
+                ("estimate.part59", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part78",
+                    "estimate.part60",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
@@ -683,138 +703,138 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part79",
+                    "estimate.part61",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part51 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part73))) * cdiv(1, min(1, estimate.part74)) *"
-                        " cdiv(1, min(1, estimate.part74))"
+                        "cdiv(fit(E, config.merge), min(estimate.part33 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part55))) * cdiv(1, min(1, estimate.part56)) *"
+                        " cdiv(1, min(1, estimate.part56))"
                     ),
                 ),
-                ("estimate.part80", "estimate.part79 * cdiv(estimate.part50, min(estimate.part50, estimate.part74))"),
+                ("estimate.part62", "estimate.part61 * cdiv(estimate.part32, min(estimate.part32, estimate.part56))"),
                 (
-                    "estimate.part81",
+                    "estimate.part63",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
-                        " (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
-                        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part80) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part76, estimate.part80,"
-                        " estimate.part79))) + 1.0"
+                        " (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
+                        " (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
+                        " (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) * float(estimate.part62) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part58, estimate.part62,"
+                        " estimate.part61))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part82",
-                    "min(min(estimate.part81, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                    "estimate.part64",
+                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part83",
+                    "estimate.part65",
                     (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part61 * (1.0 + fitted.nest_load_run /"
+                        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part43 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0),"
-                        " estimate.part59 / estimate.part59 *"
-                        " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part62 / 1.0 +"
-                        " estimate.part61 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part41 / estimate.part41 *"
+                        " (float(max(split.j, 1)) if estimate.part41 / estimate.part41 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part42 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
+                        " estimate.part43 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part59 / estimate.part59 *"
-                        " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part62 / 1.0 +"
-                        " estimate.part65 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part41 / estimate.part41 *"
+                        " (float(max(split.j, 1)) if estimate.part41 / estimate.part41 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part42 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
+                        " estimate.part47 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part59 / estimate.part59 *"
-                        " (float(max(split.j, 1)) if estimate.part59 / estimate.part59 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part59 / estimate.part59 if estimate.part60 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part63 *"
-                        " (estimate.part60 if estimate.part63 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part64 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part60 if stride3.o == 1"
-                        " else 1.0), estimate.part59 / estimate.part59 *"
-                        " (estimate.part60 if estimate.part59 / estimate.part59 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part63 *"
-                        " (estimate.part59 / estimate.part59 if estimate.part63 >= float(stride2.o) else 1.0)"
+                        " estimate.part41 / estimate.part41 *"
+                        " (float(max(split.j, 1)) if estimate.part41 / estimate.part41 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part42 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part42 if estimate.part45 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part46 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42 if stride3.o == 1"
+                        " else 1.0), estimate.part41 / estimate.part41 *"
+                        " (estimate.part42 if estimate.part41 / estimate.part41 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part45 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part81 - estimate.part82) * float(estimate.part51 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part63 - estimate.part64) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part84", "float(cdiv(estimate.part58, gpu.sms)) * estimate.part83 / rate.clock"),
-                ("estimate.part85", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part76)"),
-                ("estimate.part86", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part66", "float(cdiv(estimate.part40, gpu.sms)) * estimate.part65 / rate.clock"),
+                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
+                ("estimate.part68", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part87",
+                    "estimate.part69",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part88",
-                    "min(estimate.part50, cdiv(gpu.warp_size * estimate.part73, fit(E, config.merge)))",
+                    "estimate.part70",
+                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part55, fit(E, config.merge)))",
                 ),
                 (
-                    "estimate.part89",
+                    "estimate.part71",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part88)) +"
-                        " (fitted.nest_across_warps if min(estimate.part50, estimate.part74) > estimate.part88"
+                        "fitted.nest_shuffle * log2(float(estimate.part70)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part56) > estimate.part70"
                         " else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part90",
+                    "estimate.part72",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part74)) + 1 + estimate.part79 * 10 +"
-                        " estimate.part75 * 2 + estimate.part76 * 16 + estimate.part80 * 4) +"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part56)) + 1 + estimate.part61 * 10 +"
+                        " estimate.part57 * 2 + estimate.part58 * 16 + estimate.part62 * 4) +"
                         " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0"
-                        " else estimate.part85)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part76, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == 0"
-                        " else estimate.part85)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part80, estimate.part72)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part79, estimate.part87)) +"
-                        " (0.0 if min(estimate.part87, cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)) =="
-                        " estimate.part73 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part79))) / 1.0) +"
-                        " (0.0 + float(estimate.part75) * estimate.part89 + float(estimate.part75) * estimate.part89 +"
-                        " float(estimate.part79) * estimate.part89) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part49)) +"
+                        " (0.0 if min(estimate.part49, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0"
+                        " else estimate.part67)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part58, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0"
+                        " else estimate.part67)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part62, estimate.part54)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part61))) / 1.0) +"
+                        " (0.0 + float(estimate.part57) * estimate.part71 + float(estimate.part57) * estimate.part71 +"
+                        " float(estimate.part61) * estimate.part71) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part91",
+                    "estimate.part73",
                     (
-                        "float(cdiv(estimate.part58, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part90 /"
+                        "float(cdiv(estimate.part40, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part72 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part92",
+                    "estimate.part74",
                     (
-                        "max(float(cdiv(estimate.part58, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part82, rate.threads) /"
-                        " float(estimate.part51 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part61 + estimate.part61 + estimate.part65), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part40, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
+                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part43 + estimate.part43 + estimate.part47), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part93", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part94", "float(estimate.part58) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part76", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "1740.0"),
-                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_computed", "4.37"),
                 ("fitted.nest_launch", "828.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "0.978"),
@@ -824,22 +844,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "3.23"),
                 ("fitted.nest_queueing", "117.0"),
                 ("fitted.nest_not_overlapped", "0.177"),
-                ("fitted.stream_program", "1590.0"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_store", "74.0"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_wgmma", "0.852"),
-                ("fitted.stream_mma_sync", "1.76"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
-                ("fitted.stream_step", "109.0"),
-                ("fitted.stream_pointers", "0.135"),
-                ("fitted.stream_spill", "7.44"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_alone", "0.716"),
-                ("fitted.stream_step_latency", "701.0"),
-                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_store", "65.1"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_wgmma", "1.35"),
+                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_step", "25.7"),
+                ("fitted.stream_prologue", "977.0"),
+                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_spill", "14.1"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_alone", "0.523"),
+                ("fitted.stream_step_latency", "559.0"),
+                ("fitted.stream_load_latency", "992.0"),
                 ("fitted.nest_l1_hit", "0.226"),
                 ("fitted.nest_scalar_registers", "1.42"),
                 ("fitted.nest_registers", "1.05"),
@@ -1236,7 +1258,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="06e569384f19",
+            digest="023c427da4b8",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1400,11 +1422,10 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1438,25 +1459,20 @@ DESCRIPTION = runtime.Description(
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part23 *"
+                " ((fitted.stream_hopper_launch + estimate.part5 *"
                 " (fitted.stream_hopper_tile + float(tile.t) *"
                 " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " (estimate.part30 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " (estimate.part31 * fitted.stream_hopper_lanes) / rate.clock,"
-                " max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " ((estimate.part30 * fitted.stream_consumer_mma + estimate.part31 * fitted.stream_consumer_lanes) *"
-                " float(16 * config.warps) / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
-                " max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " (float(tile.j * estimate.part32) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " max(estimate.part23 * estimate.part27, estimate.part26) * (0.0 * fitted.stream_narrow / rate.lanes)"
-                " / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (2 * min(D, estimate.part28) + stream.width * 2) +"
-                " min(max(estimate.part8, estimate.part14, estimate.part19) + stream.rows, stream.columns) *"
-                " estimate.part32)) / rate.memory))"
+                " / rate.lanes) + 3.0 * fitted.stream_search +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part10 * (estimate.part13 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part10 * (estimate.part14 * fitted.stream_hopper_lanes) / rate.clock, estimate.part10 *"
+                " ((estimate.part13 * fitted.stream_consumer_mma + estimate.part14 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part10 *"
+                " (float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part10 *"
+                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part11) + stream.width * 2) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1630,138 +1646,150 @@ DESCRIPTION = runtime.Description(
                         " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.t * stream.query_bytes))"
                     ),
                 ),
-                ("stream.consumers", "tile.t // (16 * config.warps)"),
+                ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
+                ("first_row.part0", "max(B + 1 - 1, 1)"),
+                ("first_row.part1", "L // first_row.part0 + 1 - N // first_row.part0"),
+                ("first_row.part2", "min(L // first_row.part0, first_row.part1) if causal else L // first_row.part0"),
+                (
+                    "first_row.part3",
+                    (
+                        "min(first_row.part2, 1024 + L // first_row.part0 + 1 - N // first_row.part0)"
+                        " if given.ahead else first_row.part2"
+                    ),
+                ),
+                ("first_row.part4", "max(min(first_row.part3, -2147483647) if 0 >= B else first_row.part3, 0)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(first_row.part4 - min(max(0, first_row.part1 - 1024) if given.window"
+                        " else 0, first_row.part4), stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(B + 1 - 1, 1)"),
+                ("middle_row.part1", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
+                ("middle_row.part2", "L // middle_row.part0 + middle_row.part1 + 1 - N // middle_row.part0"),
+                (
+                    "middle_row.part3",
+                    "min(L // middle_row.part0, middle_row.part2) if causal else L // middle_row.part0",
+                ),
+                (
+                    "middle_row.part4",
+                    (
+                        "min(middle_row.part3, 1024 + L // middle_row.part0 + middle_row.part1 + 1 - N //"
+                        " middle_row.part0) if given.ahead else middle_row.part3"
+                    ),
+                ),
+                ("middle_row.part5", "max(min(middle_row.part4, -2147483647) if 0 >= B else middle_row.part4, 0)"),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(middle_row.part5 - min(max(0, middle_row.part2 - 1024) if given.window"
+                        " else 0, middle_row.part5), stream.columns), 1)"
+                    ),
+                ),
+                ("last_row.part0", "max(B + 1 - 1, 1)"),
+                ("last_row.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("last_row.part2", "L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0"),
+                ("last_row.part3", "min(L // last_row.part0, last_row.part2) if causal else L // last_row.part0"),
+                (
+                    "last_row.part4",
+                    (
+                        "min(last_row.part3, 1024 + L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0)"
+                        " if given.ahead else last_row.part3"
+                    ),
+                ),
+                ("last_row.part5", "max(min(last_row.part4, -2147483647) if 0 >= B else last_row.part4, 0)"),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(last_row.part5 - min(max(0, last_row.part2 - 1024) if given.window"
+                        " else 0, last_row.part5), stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
                 ("estimate.part0", "float(N) * float(G * R) * float(D)"),
                 ("estimate.part1", "float(L * G) * float(D)"),
                 ("estimate.part2", "float(L * G) * float(E)"),
-                ("estimate.part3", "max(B + 1 - 1, 1)"),
-                ("estimate.part4", "L // estimate.part3 + 1 - N // estimate.part3"),
-                ("estimate.part5", "min(L // estimate.part3, estimate.part4) if causal else L // estimate.part3"),
+                ("estimate.part3", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
+                ("estimate.part4", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
-                        "min(estimate.part5, 1024 + L // estimate.part3 + 1 - N // estimate.part3) if given.ahead"
-                        " else estimate.part5"
+                        "max(float(estimate.part4) / float(gpu.sms), 1.0) if estimate.part3"
+                        " else float(cdiv(estimate.part4, gpu.sms))"
                     ),
                 ),
-                ("estimate.part7", "max(min(estimate.part6, -2147483647) if 0 >= B else estimate.part6, 0)"),
+                ("estimate.part6", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part7", "estimate.part6 if stream.most_seen < stream.columns else 0"),
+                ("estimate.part8", "float(cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j))"),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
-                        "max(min(estimate.part7 - min(max(0, estimate.part4 - 1024) if given.window"
-                        " else 0, estimate.part7), stream.columns), 1)"
+                        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0)"
+                        " / float(tile.j), estimate.part8) / 1.0, 1.0) if estimate.part3 else estimate.part8"
                     ),
                 ),
-                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part10", "L // estimate.part3 + estimate.part9 // 2 + 1 - N // estimate.part3"),
-                ("estimate.part11", "min(L // estimate.part3, estimate.part10) if causal else L // estimate.part3"),
                 (
-                    "estimate.part12",
+                    "estimate.part10",
                     (
-                        "min(estimate.part11, 1024 + L // estimate.part3 + estimate.part9 // 2 + 1 - N //"
-                        " estimate.part3) if given.ahead else estimate.part11"
+                        "max((estimate.part5 + (fitted.stream_imbalance if estimate.part3 else 0.0)) * estimate.part9,"
+                        " estimate.part8)"
                     ),
                 ),
-                ("estimate.part13", "max(min(estimate.part12, -2147483647) if 0 >= B else estimate.part12, 0)"),
+                ("estimate.part11", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part12", "main_tile(E, 16) + rest_tile(E, 16)"),
+                (
+                    "estimate.part13",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part11 + tile.j *"
+                        " estimate.part12)) / rate.mma"
+                    ),
+                ),
                 (
                     "estimate.part14",
                     (
-                        "max(min(estimate.part13 - min(max(0, estimate.part10 - 1024) if given.window"
-                        " else 0, estimate.part13), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part15", "L // estimate.part3 + estimate.part9 + 1 - N // estimate.part3"),
-                ("estimate.part16", "min(L // estimate.part3, estimate.part15) if causal else L // estimate.part3"),
-                (
-                    "estimate.part17",
-                    (
-                        "min(estimate.part16, 1024 + L // estimate.part3 + estimate.part9 + 1 - N // estimate.part3)"
-                        " if given.ahead else estimate.part16"
-                    ),
-                ),
-                ("estimate.part18", "max(min(estimate.part17, -2147483647) if 0 >= B else estimate.part17, 0)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(estimate.part18 - min(max(0, estimate.part15 - 1024) if given.window"
-                        " else 0, estimate.part18), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part20", "(estimate.part8 + 2 * estimate.part14 + estimate.part19) // 4"),
-                (
-                    "estimate.part21",
-                    "estimate.part20 + 64 < max(estimate.part8, estimate.part14, estimate.part19) or R < stream.rows",
-                ),
-                ("estimate.part22", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(float(estimate.part22) / float(gpu.sms), 1.0) if estimate.part21"
-                        " else float(cdiv(estimate.part22, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part24", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part25", "max(estimate.part8, estimate.part14, estimate.part19) < stream.columns"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(min(max(estimate.part8, estimate.part14, estimate.part19) +"
-                        " (estimate.part24 if estimate.part25 else 0), stream.columns), tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min((float(estimate.part20) +"
-                        " float(max(estimate.part24, tile.j) + (estimate.part24 if estimate.part25 else 0)) / 2.0) /"
-                        " float(tile.j), estimate.part26) / 1.0, 1.0) if estimate.part21 else estimate.part26"
-                    ),
-                ),
-                ("estimate.part28", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part29", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part30",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part28 + tile.j *"
-                        " estimate.part29)) / rate.mma"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
                         "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if estimate.part25 else 1.0) / estimate.part27, 1.0) + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) / rate.lanes"
+                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
+                        " estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) /"
+                        " rate.lanes"
                     ),
                 ),
-                ("estimate.part32", "2 * min(D, estimate.part28) + 2 * min(E, estimate.part29)"),
+                ("estimate.part15", "2 * min(D, estimate.part11) + 2 * min(E, estimate.part12)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "12700.0"),
-                ("fitted.stream_hopper_tile", "71.8"),
-                ("fitted.stream_hopper_store", "14.0"),
-                ("fitted.stream_hopper_first_step", "0.865"),
-                ("fitted.stream_search", "296.0"),
-                ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "1.46"),
-                ("fitted.stream_consumer_mma", "0.65"),
-                ("fitted.stream_consumer_lanes", "0.691"),
-                ("fitted.stream_consumer_step", "925.0"),
-                ("fitted.stream_l2", "0.469"),
-                ("fitted.stream_hopper_pointers", "2.51"),
-                ("fitted.stream_narrow", "127.0"),
-                ("fitted.stream_score", "0.844"),
-                ("fitted.stream_mask", "2.06"),
-                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_hopper_launch", "8780.0"),
+                ("fitted.stream_hopper_tile", "31.9"),
+                ("fitted.stream_hopper_store", "21.8"),
+                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_wgmma", "1.17"),
+                ("fitted.stream_hopper_lanes", "2.61"),
+                ("fitted.stream_consumer_mma", "0.714"),
+                ("fitted.stream_consumer_lanes", "0.918"),
+                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
                 ("invariance.batch", "N + G + R + L + B"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if tile.t == 128 else 544)",
-                "tile.t % (16 * config.warps) == 0",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -2000,7 +2028,7 @@ DESCRIPTION = runtime.Description(
                         "rest_tile(D, 16)",
                         "dtype(T)",
                         "stream.query_slots",
-                        "16 * config.warps",
+                        "64",
                         "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
@@ -2008,7 +2036,6 @@ DESCRIPTION = runtime.Description(
                         "rest_tile(E, 16)",
                         "main_tile(E, 16)",
                         "config.overlap",
-                        "config.warps",
                         "causal or given.window or given.ahead",
                         "R",
                         "tile.t",
@@ -2020,7 +2047,7 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
-                        "config.pingpong == 'on' and stream.consumers > 1",
+                        "config.pingpong == 'on'",
                         "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
@@ -2073,7 +2100,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if tile.t == 128 else 128"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

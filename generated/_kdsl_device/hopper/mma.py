@@ -7,20 +7,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-
-@triton.constexpr_function
-def flat_layout(warps: int, each: int = 1) -> Any:
-    return gl.BlockedLayout([each], [32], [warps], [0])
+FLAT_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
 
 
 @triton.constexpr_function
-def row_layout(warps: int) -> Any:
-    return gl.BlockedLayout([1, 4], [1, 32], [1, warps], [1, 0])
-
-
-@triton.constexpr_function
-def mma_layout(width: int, bits: int, warps: int = 4) -> Any:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[warps, 1], instr_shape=[16, width, 256 // bits])
+def mma_layout(width: int, bits: int) -> Any:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, 256 // bits])
 
 
 @triton.constexpr_function
@@ -33,7 +26,7 @@ def consumer_registers(consumers: int, is_light: bool) -> list[int]:
 @gluon.jit
 def wgmma(a: gl.base_value, b: gl.base_value, acc: gl.tensor = None) -> Any:
     if acc is None:
-        LAYOUT: gl.constexpr = mma_layout(b.shape[1], a.dtype.primitive_bitwidth, gl.num_warps())
+        LAYOUT: gl.constexpr = mma_layout(b.shape[1], a.dtype.primitive_bitwidth)
         return warpgroup_mma(
             a, b, gl.full([a.shape[0], b.shape[1]], 0, gl.float32, LAYOUT), use_acc=False, is_async=True
         )
@@ -63,7 +56,7 @@ def side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 def _joined(left: gl.tensor, right: gl.tensor) -> gl.tensor:
     WIDTH: gl.constexpr = 2 * left.shape[1]
     both = gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], WIDTH)
-    return gl.convert_layout(both, mma_layout(WIDTH, 16, gl.num_warps()), assert_trivial=True)
+    return gl.convert_layout(both, mma_layout(WIDTH, 16), assert_trivial=True)
 
 
 @gluon.jit

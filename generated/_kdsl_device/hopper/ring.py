@@ -15,10 +15,10 @@ from kdsl.runtime.internals.gluon_names import barrier, copy_in, copy_lanes, cop
 
 
 @triton.constexpr_function
-def copy_layout(width: int, warps: int) -> Any:
+def copy_layout(width: int) -> Any:
     """Each thread moves eight elements, and up to eight threads share a row."""
     across = min(max(width // 8, 1), 8)
-    return gl.BlockedLayout([1, 8], [32 // across, across], [warps, 1], [1, 0])
+    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..._kdsl_device.hopper.mma import flat_layout
+from ..._kdsl_device.hopper.mma import FLAT_LAYOUT
 from ..._kdsl_device.hopper.ring import make_barriers, slot_and_phase
 from kdsl.runtime.internals.gluon_names import barrier
 
@@ -31,7 +31,7 @@ def make_work_queue(INT: gl.constexpr, FIELDS: gl.constexpr) -> Any:
 @gluon.jit
 def post(queue: gl.tuple, number: gl.tensor, fields: gl.tuple) -> None:
     slot, _ = slot_and_phase(queue, number)
-    place = gl.arange(0, queue[0].shape[1], flat_layout(gl.num_warps(), queue[0].shape[1]))
+    place = gl.arange(0, queue[0].shape[1], gl.BlockedLayout([queue[0].shape[1]], [32], [4], [0]))
     descriptor = place.to(queue[0].dtype) * 0
     for field in gl.static_range(len(fields)):
         descriptor = gl.where(place == field, fields[field], descriptor)
@@ -44,7 +44,7 @@ def post(queue: gl.tuple, number: gl.tensor, fields: gl.tuple) -> None:
 def read(queue: gl.tuple, number: gl.tensor, COUNT: gl.constexpr) -> Any:
     slot, phase = slot_and_phase(queue, number)
     mbarrier.wait(queue[1].index(slot), phase)
-    LAYOUT: gl.constexpr = flat_layout(gl.num_warps(), queue[0].shape[1])  # every thread has all of it
+    LAYOUT: gl.constexpr = gl.BlockedLayout([queue[0].shape[1]], [32], [4], [0])  # every thread has all of it
     descriptor, place = queue[0].index(slot).load(LAYOUT), gl.arange(0, queue[0].shape[1], LAYOUT)
     fields = ()
     for field in gl.static_range(COUNT):
@@ -62,7 +62,7 @@ def make_flags(CONSUMERS: gl.constexpr) -> Any:
 @gluon.jit
 def set_flag(flags: gl.tuple, CONSUMER: gl.constexpr, rows: gl.tensor) -> None:
     """To whether any of the rows is true."""
-    flags[0].index(CONSUMER).store(gl.zeros([4], gl.int32, flat_layout(gl.num_warps())) + gl.max(rows.to(gl.int32), 0))
+    flags[0].index(CONSUMER).store(gl.zeros([4], gl.int32, FLAT_LAYOUT) + gl.max(rows.to(gl.int32), 0))
     barrier()
     mbarrier.arrive(flags[1].index(0))
 
@@ -70,7 +70,7 @@ def set_flag(flags: gl.tuple, CONSUMER: gl.constexpr, rows: gl.tensor) -> None:
 @gluon.jit
 def any_flag(flags: gl.tuple) -> gl.tensor:
     mbarrier.wait(flags[1].index(0), 0)
-    LAYOUT: gl.constexpr = flat_layout(gl.num_warps(), 4)  # every thread has all of it
+    LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])  # every thread has all of it
     found = flags[0].index(0).load(LAYOUT)
     CONSUMERS: gl.constexpr = flags[0].shape[0]
     for consumer in gl.static_range(1, CONSUMERS):
