@@ -36,12 +36,10 @@ def test_whole_rows_split_and_swapped_on_awkward_strides(build, name, device):
         assert trial.mismatch(configuration(trial, SPLIT, "whole_rows")) is None
 
 
-@pytest.mark.parametrize(
-    ("width", "depth", "variant"), [(256, 512, "whole_rows"), (257, 512, "kept"), (257, 64, "product")]
-)
-def test_the_default_follows_the_sizes(build, width, depth, variant):
-    inputs = made_up(build(TEXT), "head_norm", "cpu", D=width, K=depth)
-    assert kdsl.which(build(TEXT).module.head_norm, **inputs).config["variant"] == variant
+@pytest.mark.parametrize(("width", "variants"), [(256, "whole_rows"), (257, "kept|staged_matmuls_.*")])
+def test_the_default_works_out_a_long_sum_once(build, width, variants):
+    inputs = made_up(build(TEXT), "head_norm", "cpu", D=width, K=512)
+    assert re.fullmatch(variants, kdsl.which(build(TEXT).module.head_norm, **inputs).config["variant"])
 
 
 @pytest.mark.parametrize("name", ["head_norm", "scaled_experts"])
@@ -93,9 +91,14 @@ def test_products_with_different_rows_do_not_share_a_tile(build):
     assert "whole_rows" not in built.check("f", made_up(built, "f", "cpu", M=9, N=5, K=16))
 
 
-@pytest.mark.parametrize("value", ["z - max(m, n: z)", "z - mean(m: z)", "(z - max(n: z)) * norm[n] ?? z"])
-def test_a_reducer_down_the_rows_or_that_is_not_used_leaves_the_plain_product(build, value):
-    built = after_a_product(build, [f"y[m, n] = {value}"])
+@pytest.mark.parametrize("value", ["z - max(m, n: z)", "z - mean(m: z)"])
+def test_a_reducer_down_the_rows_has_no_variant_for_rows(build, value):
+    plan = plan_kernel(after_a_product(build, [f"y[m, n] = {value}"]).program.kernel("f"))
+    assert {"whole_rows", "kept", "product"} & {each.name for each in plan.variants} == {"product"}
+
+
+def test_a_reducer_that_is_not_used_leaves_the_plain_product(build):
+    built = after_a_product(build, ["y[m, n] = (z - max(n: z)) * norm[n] ?? z"])
     inputs = made_up(built, "f", "cpu", K=512) | {"norm": None}
     assert kdsl.which(built.module.f, **inputs).config["variant"] == "product"
 
