@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, FALSE, ZERO, Operand, Type, Value, Variable, lift
+from kdsl.ir.values import FALSE, ZERO, Operand, Type, Value, Variable, lift
 from kdsl.lowering import stores
 from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.gemm import axes
+from kdsl.lowering.gemm.mainloop import accumulator_type, define_total
 from kdsl.lowering.gemm.packed import lower_packed
 from kdsl.lowering.gemm.scheduler import Tile, TileScheduler
 from kdsl.lowering.parameters import INT, constant, descriptor, flag
@@ -46,6 +47,7 @@ class _Lowering:
         self._has_rest = FALSE if gemm.rest.width is expr.ZERO else self._rest > 0
         self._depth, self._promotes = axes.block_of(body.k_loops[0].axis, s.depth), flag("PROMOTES", gemm.promotes)
         self._transposed = flag(f"{right.view.tensor.name.upper()}_TRANSPOSED", right.transposed & (size > 1))
+        self._dtype = accumulator_type(body, body.totals[0])
         self._stacked = constant("STACKED", stacked)
         self._subtiles = constant("SUBTILES", stacked + formula.minimum(gemm.rest.width, 1))
         self._widths = ops.named("WIDTHS", (self._main, ops.choose(self._has_rest, self._rest, self._main)))
@@ -69,7 +71,9 @@ class _Lowering:
         builder.pin(self._layouts)
         with self._each_tile(outer) as (tile, step):
             types = map(self._accumulator, (0, 1))
-            totals = builder.variable("totals", tuple(ops.full(each.shape, 0, F32, each.layout) for each in types))
+            totals = builder.variable(
+                "totals", tuple(ops.full(each.shape, 0, self._dtype, each.layout) for each in types)
+            )
             with (
                 self._each_step(inner := outer.inner(), step, totals) as depth,
                 builder.loop("subtile", self._subtiles, carries=[totals], unroll=True) as at,
@@ -115,7 +119,7 @@ class _Lowering:
         return ops.item(self._widths, at, Type())
 
     def _accumulator(self, at: Operand) -> Type:
-        return Type(F32, (lift(WGMMA_ROWS), self._width(at)), ops.item(self._layouts, at, Type()))
+        return Type(self._dtype, (lift(WGMMA_ROWS), self._width(at)), ops.item(self._layouts, at, Type()))
 
     def _part(self, at: Value) -> Value:
         """0 for the main columns, and 1 for the rest."""
@@ -189,7 +193,7 @@ class _Lowering:
 
     def _store(self, scope: Scope, tile: Tile, total: Value, consumer: Value, at: Value) -> None:
         (equation,), part = self._body.equations, self._part(at)
-        scope.define(self._body.totals[0], total)
+        define_total(scope, self._body.totals[0], total)
         where = axes.coordinates(scope, self._gemm.main.result, tile.row, tile.column)
         value = ops.broadcast_to(stores.rounded(scope, equation), total.shape)
         result = ops.choose(ops.both(self._has_rest, part.eq(1)), *reversed(self._results))

@@ -126,7 +126,8 @@ class Defaults:
         # A third program that had to wait for two would be too alone to keep memory busy.
         has_three = (s.rows <= 32) & equal(formula.cdiv(s.split * t.tiles, gpu.sms), 3) & (t.stage_bytes > 16384)
         most = (6 if body.block_loops else 3) if self._is_packed else where(alone, 8, where(has_three, 3, 4))
-        return maximum(minimum(room // t.stage_bytes, most, t.steps + 1), 1)
+        scales = 4 * s.rows if body.block_loops else 0  # bytes, which are loaded ahead too
+        return maximum(minimum(room // (t.stage_bytes + scales), most, t.steps + 1), 1)
 
     def _tails(self) -> tuple[Formula, ...]:
         s, t = self._variables

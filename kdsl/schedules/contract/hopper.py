@@ -14,6 +14,7 @@ from kdsl.schedules.contract.estimate import GemmCost
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Settings, TmaAccess
 from kdsl.schedules.contract.partition import Job
+from kdsl.schedules.contract.space import fits_i32
 from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import KnobRange, Launch, Tiling, Variant
 from kdsl.semantics import build
@@ -112,7 +113,7 @@ def _suits(body: Contraction) -> bool:
     if len(body.totals) > 1 or len(body.dots) > 1 or len(body.equations) > 1 or body.copies[0] is None:
         return False
     dot, loop = body.dots[0], body.loops[0]
-    types = {*TYPE_CLASSES["fp8"], *(() if body.block_loops else TYPE_CLASSES["half"])}
+    types = {*TYPE_CLASSES["fp8"], *(() if body.block_loops else ("i8", *TYPE_CLASSES["half"]))}
     for factor in (dot.left, dot.right):
         if types.isdisjoint(element_in_dot(factor.value).choices) or factor.is_computed or len(factor.copies) != 1:
             return False
@@ -121,13 +122,16 @@ def _suits(body: Contraction) -> bool:
 
 
 def _conditions(gemm: HopperGemm) -> list[Formula]:
-    """wgmma takes two fp8 operands that are contiguous along K, or two of one 16-bit type."""
+    """wgmma takes two operands of fp8 or of i8 that are contiguous along K, or two of one 16-bit type."""
     body, left, right = gemm.contraction, gemm.left, gemm.main.right
     (dot,) = body.dots
     size, factors = footprint.widest_operand(dot), (dot.left.value, dot.right.value)
     is_fp8 = equal(size, 1) & ~build.any_of(map(when_i8, factors))
     is_half = equal(size, 2) & equal(*(type_name(element_in_dot(each)) for each in factors))
-    has_types = is_fp8 & (body.k_loops[0].axis.length <= _STEP_BYTES) if body.block_loops else is_fp8 | is_half
+    if body.block_loops:
+        has_types = is_fp8 & (body.k_loops[0].axis.length <= _STEP_BYTES)
+    else:
+        has_types = is_fp8 | is_half | (dot.is_integer & fits_i32(dot))
     has_layouts = left.when & right.when & gemm.main.result.when & ~left.transposed & (is_half | ~right.transposed)
     return [equal(gpu.capability, 90), has_types, has_layouts]
 
@@ -146,7 +150,11 @@ def _as_hopper_gemm(body: Contraction) -> HopperGemm:
     main, rest = (host_call(each, s.columns, _NARROWEST) for each in ("main_tile", "rest_tile"))
     main, rest = (Const(_BLOCK), ZERO) if body.block_loops else (main, rest)
     may_be_fp8 = not set(TYPE_CLASSES["fp8"]).isdisjoint(element_in_dot(dot.left.value).choices)
-    promotes = TRUE if body.block_loops else equal(footprint.widest_operand(dot), 1) & ~dot.fast & may_be_fp8
+    promotes = (
+        TRUE
+        if body.block_loops
+        else equal(footprint.widest_operand(dot), 1) & ~(dot.fast | dot.is_integer) & may_be_fp8
+    )
     return HopperGemm(body, dot.left.copies[0][1], part(main), part(rest), _term(body), promotes)
 
 

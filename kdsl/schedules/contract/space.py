@@ -3,7 +3,7 @@
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.coalescing import all_operand_loads
 from kdsl.schedules.contract.defaults import GROUP, SPLITS, TILES, Defaults
-from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Axis, BlockLoop, Contraction, Settings, points
+from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Axis, BlockLoop, Contraction, Dot, Settings, points
 from kdsl.schedules.contract.roles import Roles, main_matmul
 from kdsl.schedules.contract.wave_tail import can_halve_rows, can_have_tail, tail_fits
 from kdsl.schedules.plan import KnobRange, knob_for
@@ -33,6 +33,10 @@ def tuned_settings(roles: Roles, total: Reduce) -> Settings:
 def fits_a_tile(length: Expr) -> Expr:
     """With no columns there would be no tiles, and so no reducer's result."""
     return (length > 0) & (length <= TILES[-1])
+
+
+def fits_i32(dot: Dot) -> Formula:
+    return index_width.points(dot.matmuls[0]) < _MOST_I8_PRODUCTS
 
 
 class Space:
@@ -102,7 +106,7 @@ class Space:
         return [
             *(equal(step % group.run, 0) for group in self._words for step in group.steps),
             fits_a_tile(self.body.columns.length) if self.body.has_whole_rows else TRUE,
-            *((index_width.points(dot.matmuls[0]) < _MOST_I8_PRODUCTS) | ~dot.is_integer for dot in self.body.dots),
+            *(fits_i32(dot) | ~dot.is_integer for dot in self.body.dots),
         ]
 
     def legal(self) -> list[Formula]:

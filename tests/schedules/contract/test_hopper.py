@@ -19,12 +19,20 @@ CASES = [
     ("scaled_linear", {"Q": "e4m3", "M": 2900, "N": 1800, "K": 720, "fast": False}, (256, 128)),
     ("scaled_linear", {"Q": "e4m3", "M": 2900, "N": 1800, "K": 720, "fast": True}, (128, 192)),
     ("batched_product", {"T": "bf16", "B": 70, "M": 300, "N": 56, "K": 64}, (256, 64)),
+    ("scaled_linear", {"Q": "i8", "M": 700, "N": 1800, "K": 720}, (128, 160)),
+    ("integers_along_k", {"M": 700, "N": 520, "K": 4112}, (256, 128)),
     ("linear", {"T": "f16", "M": 77, "N": 40, "K": 8}, (128, 80)),
 ]
 
 
+INTEGERS = """
+kernel integers_along_k(a: i8[M, K], b: i8[N, K]) -> (y: i32[M, N]):
+    y[m, n] = sum(k: a[m, k] * b[n, k])
+"""
+
+
 def trial_of(build, name, device, values):
-    built = build(TEXT) if f"kernel {name}" in TEXT else stock()
+    built = next((build(each) for each in (TEXT, INTEGERS) if f"kernel {name}(" in each), None) or stock()
     return built.trial(name, made_up(built, name, device, **values))
 
 
