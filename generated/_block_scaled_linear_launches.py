@@ -187,8 +187,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.g * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.g * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
+                        " and tile.m > 32 else 1) - launch.other_bytes) // (launch.stage_bytes + 4 * tile.m), 8"
+                        " if tile.m > 32 and split.g * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
                         " and cdiv(split.g * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
                         " else 4, launch.steps + 1), 1)"
                     ),

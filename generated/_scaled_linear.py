@@ -220,8 +220,8 @@ def scaled_linear_hopper(
     N, K, m_tiles, n_tiles, M,
     REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, MAIN: tl.constexpr,
     OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    BLOCK_N: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr, PROMOTES: tl.constexpr,
-    EVEN_N: tl.constexpr, T: tl.constexpr,
+    BLOCK_N: tl.constexpr, BITS: tl.constexpr, ACC: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
+    PROMOTES: tl.constexpr, EVEN_N: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
     x_desc, w_desc, y_desc, w_rest_desc, y_rest_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
@@ -255,16 +255,16 @@ def scaled_linear_hopper(
                 scaled_linear_hopper_consumer,
                 (
                     0, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, w_scale_stride_0, N, K, m_tiles,
-                    n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES,
-                    STACKED, PROMOTES, EVEN_N, T, y_rest_desc, y_desc
+                    n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, ACC, BLOCK_K,
+                    SUBTILES, STACKED, PROMOTES, EVEN_N, Q, T, y_rest_desc, y_desc
                 )
             ),
             (
                 scaled_linear_hopper_consumer,
                 (
                     1, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, w_scale_stride_0, N, K, m_tiles,
-                    n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES,
-                    STACKED, PROMOTES, EVEN_N, T, y_rest_desc, y_desc
+                    n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, ACC, BLOCK_K,
+                    SUBTILES, STACKED, PROMOTES, EVEN_N, Q, T, y_rest_desc, y_desc
                 )
             ),
         ],
@@ -303,8 +303,9 @@ def scaled_linear_hopper_consumer(
     x_scale_stride_0, w_scale_stride_0,
     N, K, m_tiles, n_tiles, M,
     MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SUBTILES: tl.constexpr, STACKED: tl.constexpr, PROMOTES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, ACC: tl.constexpr,
+    BLOCK_K: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr, PROMOTES: tl.constexpr, EVEN_N: tl.constexpr,
+    Q: tl.constexpr, T: tl.constexpr,
     y_rest_desc, y_desc,
 ):
     """Works out half of each tile's rows."""
@@ -315,7 +316,7 @@ def scaled_linear_hopper_consumer(
         _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
-        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
+        totals = (gl.zeros((64, WIDTHS[0]), ACC, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), ACC, LAYOUTS[1]))
         for k_tile in range(0, K, BLOCK_K):
             for subtile in tl.static_range(SUBTILES):
                 if subtile == 0:
@@ -348,6 +349,7 @@ def scaled_linear_hopper_consumer(
             first_column = n_start + subtile // STACKED * MAIN
             n = first_column + hopper.lanes(WIDTHS[subtile], 1, LAYOUTS[subtile], INT)
             n_mask = (n < N) | EVEN_N
+            total = total.to(kl.widest(INT, Q))
 
             # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
             x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0, m_mask)
@@ -415,4 +417,4 @@ def scaled_linear_looped(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="7f0bfbde3979")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="57490c19f0c0")

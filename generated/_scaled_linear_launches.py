@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="7f0bfbde3979",
+    digest="57490c19f0c0",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -870,9 +870,9 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="4f247655b999",
+            digest="01e552c7d926",
             applies=(
-                "gpu.capability == 90 and Q != 'i8' and gpu.tma"
+                "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072) and gpu.tma"
                 " and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
                 " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
@@ -920,8 +920,8 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and Q != 'i8' and gpu.tma and aligned.x"
-                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                        "'given' if gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072) and gpu.tma"
+                        " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
                         " and (M if stride2.x == 1 else K) > 0"
                         " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
                         " else stride2.x, bytes.x) and aligned.w"
@@ -936,8 +936,8 @@ DESCRIPTION = runtime.Description(
                         (
                             "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                             " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and Q != 'i8' and gpu.tma and aligned.x"
-                            " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                            " if gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072) and gpu.tma"
+                            " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
                             " and (M if stride2.x == 1 else K) > 0"
                             " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
                             " else stride2.x, bytes.x) and aligned.w"
@@ -987,10 +987,11 @@ DESCRIPTION = runtime.Description(
                 " overlapped((fitted.gemm_hopper_start_cycles +"
                 " ceil(float(tiles(M, tile.m) * tiles(N, tile.n)) / float(gpu.sms)) *"
                 " (fitted.gemm_hopper_steps * (0.0 + float(cdiv(K, 128)) *"
-                " overlapped((fitted.gemm_hopper_promotes if not (True if fast else False) else 1.0) * float(tile.m) *"
-                " float((max(main_tile(tile.n, 16), 32 + main_tile(tile.n, 16) // 2) if main_tile(tile.n, 16) > 0"
-                " else 0) + (max(rest_tile(tile.n, 16), 32 + rest_tile(tile.n, 16) // 2)"
-                " if rest_tile(tile.n, 16) > 0 else 0)) * (128.0 / rate.mma), fitted.gemm_load *"
+                " overlapped((fitted.gemm_hopper_promotes if not ((True if fast else False) or Q == 'i8') else 1.0) *"
+                " float(tile.m) * float((max(main_tile(tile.n, 16), 32 + main_tile(tile.n, 16) // 2)"
+                " if main_tile(tile.n, 16) > 0 else 0) +"
+                " (max(rest_tile(tile.n, 16), 32 + rest_tile(tile.n, 16) // 2) if rest_tile(tile.n, 16) > 0 else 0)) *"
+                " (128.0 / rate.mma), fitted.gemm_load *"
                 " (float((tile.m * 128 * 8 + tile.n * 128 * 8) // 8) + fitted.gemm_zero_fill *"
                 " float(max(tile.m - M, 0) * 128 if gpu.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms))))) +"
                 " fitted.gemm_hopper_tile_cycles + float(tile.m * tile.n) *"
@@ -1090,9 +1091,9 @@ DESCRIPTION = runtime.Description(
                 "config.stages * (tile.m + tile.n) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.n * 2",
                 "tile.m == 128 or rest_tile(tile.n, 16) == 0",
                 (
-                    "gpu.capability == 90 and Q != 'i8' and gpu.tma and operands.aligned.x"
-                    " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                    " and (M if operands.stride2.x == 1 else K) > 0"
+                    "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072) and gpu.tma"
+                    " and operands.aligned.x and (operands.stride2.x if operands.stride2.x == 1"
+                    " else operands.stride1.x) == 1 and (M if operands.stride2.x == 1 else K) > 0"
                     " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
                     " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) and operands.aligned.w"
                     " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
@@ -1225,10 +1226,12 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and operands.stride2.x == 1) and N % 8 == 0",
                         "tile.n",
                         "8",
+                        "dtype('i32' if Q == 'i8' else 'f32')",
                         "tile.m // 128 + min(rest_tile(tile.n, 16), 1)",
                         "tile.m // 128",
-                        "not (True if fast else False)",
+                        "not ((True if fast else False) or Q == 'i8')",
                         "divides(tile.n, N)",
+                        "dtype(Q)",
                         "dtype(T)",
                     ),
                     descriptors=(
