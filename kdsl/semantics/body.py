@@ -14,8 +14,11 @@ from kdsl.semantics.prover import Prover
 from kdsl.semantics.signature import static_value
 from kdsl.syntax import habits, tree
 
-_NOT_YET_KNOWN = Size("?")
 _Statements = tuple[tree.Node, ...]
+
+
+class _NotYetKnown(Size):
+    """An index's range in the survey. It is named after the let whose own index that is, if any."""
 
 
 class Body:
@@ -117,14 +120,24 @@ def _check_subscript_names(let: tree.Let, place: Place) -> None:
 
 def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:
     """Reads the statements twice: to see which dimensions each index addresses, then with the ranges that gives."""
-    survey = Body(statements, scope, prover, lambda _name: _NOT_YET_KNOWN)
+    parts = tree.descendants(*statements)
+    # A let with subscripts is like a tensor of its own, so the indices that it reduces are its own too.
+    owners = {
+        binder.index: f"{let.name.text} at {let.span.start}"
+        for let in parts
+        if isinstance(let, tree.Let) and let.subscripts
+        for binder in tree.descendants(let)
+        if isinstance(binder, tree.Binder)
+    }
+    survey = Body(statements, scope, prover, lambda name: _NotYetKnown(owners.get(name, "")))
     ranges = _infer_ranges(survey.elaborator)
     survey.check_unused_lets()
-    lets = {part.name.text: part for part in tree.descendants(*statements) if isinstance(part, tree.Let)}
+    lets = {part.name.text: part for part in parts if isinstance(part, tree.Let)}
 
     def range_of(name: tree.Name) -> Expr:
-        if name.text in ranges:
-            return ranges[name.text]
+        for owner in (owners.get(name, ""), ""):
+            if (owner, name.text) in ranges:
+                return ranges[owner, name.text]
         if name.text in lets:
             hint = f"it is known only inside the block of line {lets[name.text].span.line}; move it out"
             raise error(f"let '{name.text}' is not known here", name.span, hint)
@@ -136,12 +149,12 @@ def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:
     return Body(statements, scope, prover, range_of)
 
 
-def _infer_ranges(survey: Elaborator) -> dict[str, Expr]:
-    first_uses: dict[str, tuple[Expr, tree.Node]] = {}
+def _infer_ranges(survey: Elaborator) -> dict[tuple[str, str], Expr]:
+    first_uses: dict[tuple[str, str], tuple[Expr, tree.Node]] = {}
     for index, size, node, is_offsets in sorted(survey.whole_subscripts, key=lambda use: use[-1]):
-        if index.hi is not _NOT_YET_KNOWN:
+        if not isinstance(index.hi, _NotYetKnown):
             continue
-        first_size, first_node = first_uses.setdefault(index.name, (size, node))
+        first_size, first_node = first_uses.setdefault((index.hi.name, index.name), (size, node))
         if is_offsets and survey.prover.equal(size, first_size + 1):
             continue  # the index runs over the segments, and there is one more offset than those
         if size is not first_size and not survey.prover.equal(size, first_size):

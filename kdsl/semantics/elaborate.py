@@ -9,7 +9,7 @@ from kdsl.diagnostics import Span, count, error, suggest
 from kdsl.semantics import build, casts, choices, operators
 from kdsl.semantics.divisions import ExactDivisions
 from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Given, Index, Load, OptionalScalar, Tensor
+from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Given, Index, Load, OptionalScalar, Tensor, walk
 from kdsl.semantics.kernel import Origin
 from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
 from kdsl.semantics.names import PYTHON_CONSTANTS, Builtin, Callee, Def, FunctionChoice, Let, Meaning, Place
@@ -174,12 +174,15 @@ class Elaborator:
         key = (let, place.indices, place.range_of, inside.read_at)
         if key not in self._expanded:
             self.used_lets.add(let.node)
-            first = len(self.whole_subscripts)
+            first, mentioned = len(self.whole_subscripts), set(self._mentions)
             with self._expanding_once(let, use):
                 value = self._expanded[key] = self.value(let.node.value, inside)
             if self.origins[value].let_name is None:
                 self.origins[value] = Origin(self.origins[value].span, use.text, let.node.span)
-            # A range that is inferred through the let is reported where the let is read.
+            # A load or an inferred range that depends on where the let is read is reported there.
+            for load in (each for each in self._mentions.keys() - mentioned if nodes and isinstance(each, Load)):
+                if any(each in walk(load) for each in values.values()):
+                    self._mentions[load] = self._mentions[load][0], use.span
             for at, (index, size, node, is_offsets) in enumerate(self.whole_subscripts[first:], first):
                 if isinstance(node, tree.Name) and values.get(node.text) is index:
                     self.whole_subscripts[at] = index, size, written[node.text], is_offsets

@@ -156,6 +156,8 @@ class Place:
         if text in REDUCERS:
             also = f", or {text}imum(a, b) for two values" if text in EXTREMES else ""
             return error(f"'{text}' needs the indices to reduce", name.span, f"write {text}(k: ...){also}")
+        if isinstance(found, Let) and found.node.subscripts:
+            return error(f"'{text}' is not a function", name.span, f"read it with brackets: {text}[...]")
         if found is not None:
             return error(f"'{text}' is not a function", name.span, "remove the call, or multiply with *")
         if text in TYPE_CLASSES and text != "int":

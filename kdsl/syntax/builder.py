@@ -80,6 +80,8 @@ class _Rules:
         for subscript in subscripts or ():
             if not isinstance(subscript, tree.Name):
                 hint = f"put the arithmetic where it is read: {name.text}[{subscript.span.text}]"
+                if isinstance(subscript, tree.Operation) and subscript.operator in ("<", "<="):
+                    hint = "a let has no range; bound the index where it is read, in a for or a reducer"
                 raise error("a let's subscripts are plain index names", subscript.span, hint)
         return tree.Let(span, name, subscripts or (), value)
 

@@ -225,3 +225,10 @@ def test_a_tune_block_narrows_knobs() -> None:
 
 def test_a_grad_may_leave_out_the_last_outputs() -> None:
     assert everyday().kernel("norm").gradients == (Gradient(("dy",), ("x",), "norm_backward", ("dy", "y", "r")),)
+
+
+def test_a_let_with_subscripts_infers_the_ranges_of_its_own_reducers():
+    lines = "let a[i, j] = sum(k: x[i, k] * x[j, k])", "y[i, j] = sum(k: a[i, k] * x[k, j])"
+    kernel = load_text("\n    ".join(("kernel f(x: i32[M, N]) -> (y: i32[M, N]):", *lines))).kernels[0]
+    written = Machine({"M": 1, "N": 2}, {"x": {(0, 0): 1, (0, 1): 2}}).run(kernel)["y"]
+    assert written == {(0, 0): 5, (0, 1): 10}
