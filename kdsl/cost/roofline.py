@@ -1,5 +1,6 @@
 """The least traffic and arithmetic that a workload needs, whatever its plan, and the time that those take."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from kdsl.analysis.contraction import summand_of
 from kdsl.cost.domains import Domains
 from kdsl.semantics import Case, Kernel
 from kdsl.semantics.dtypes import DTYPES, DType, ValueType
-from kdsl.semantics.expr import F32, Expr, Index, Load, Op, Reduce, Tensor, conjuncts, loads_in
+from kdsl.semantics.expr import F32, TRUE, Expr, Index, Load, Op, Reduce, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.primitives import SUMS
 
@@ -82,9 +83,20 @@ class _Counter:
             return 0, self._domains.points(node.reach, conditions)
         own = frozenset[Index]().union(*(each.reach for each in node.indices))
         terms = self._domains.points(node.reach | own, conditions)
+        terms *= min(self._distinct_results(node) / max(self._domains.points(node.reach), 1), 1)
         if node.kind == "attend":
             return 2 * terms * self._passes(node), _SOFTMAX * self._domains.points(node.body.reach | own, conditions)
         return (2 * terms * self._passes(node), 0) if _is_dot(node) else (0, terms)
+
+    def _distinct_results(self, reducer: Reduce) -> float:
+        """One that is read through shifted or gathered subscripts has no more results than those have places."""
+        loads = loads_in(reducer.body, skipping=[each for load in loads_in(reducer.body) for each in load.subscripts])
+        pairs = (pair for each in loads for pair in zip(each.subscripts, each.tensor.shape, strict=True))
+        places = {place: size for place, size in pairs if place.axes & reducer.axes}
+        has_other_uses = reducer.predicate is not TRUE or not all(each.is_rectangular for each in reducer.indices)
+        if has_other_uses or reducer.value is not None or any(each.axes - reducer.axes for each in places):
+            return math.inf
+        return math.prod(map(self._domains.value, places.values()))
 
     def _passes(self, matmul: Reduce) -> float:
         """By its two largest loads along the sum, so that scales do not count. Integers count as bytes."""
@@ -95,7 +107,7 @@ class _Counter:
 
 def _is_dot(reducer: Reduce) -> bool:
     """Rows that share a gathered matrix may suit the tensor cores too, so any sum of products counts."""
-    return reducer.kind in SUMS and len(summand_of(reducer).factors) > 1
+    return reducer.kind in (*SUMS, "mean") and len(summand_of(reducer).factors) > 1
 
 
 def _guarded(

@@ -59,3 +59,17 @@ workload f a:
     C = 5
 """)
     assert traffic_of(kernel, case).read == 3 * 5 * 16 * 2 + 3 * 5 * 4 + 3 * 4
+
+
+@pytest.mark.parametrize("row", ["t + j", "at[t, j]"])
+def test_a_matmul_that_is_read_at_many_subscripts_counts_once(checked, row):
+    kernel, case = checked(f"""
+kernel f(x: bf16[L + 3, K], w: bf16[N, K], at: i32[L, 4] in 0..L) -> (y: f32[L, N]):
+    let z[u] = mean(k: x[u, k] * w[n, k])
+    y[t, n] = max(j < 4: z[{row}])
+workload f a:
+    L = 97
+    N = 50
+    K = 70
+""")
+    assert roofline_of(kernel, case, UNIT).microseconds == pytest.approx(2 * 100 * 50 * 70)

@@ -25,7 +25,7 @@ _OTHER_REGISTERS = 56  # that a thread needs beside its accumulators and address
 _SPILL = 0.01  # the slowdown for each register too many
 _MMA_SYNC = 1.5  # how much slower it is than wgmma
 _PROMOTED_TERMS = 128  # an fp8 sum is added to its f32 total after so many
-_BUSY = "its tiles keep the tensor cores busy"
+_BUSY = "its tiles multiply padding, or terms that are masked or repeated"
 
 
 class GemmCost:
@@ -98,7 +98,7 @@ class GemmCost:
         """`cycles` are the busiest SM's."""
         memory = fitted.gemm_memory * self._work.traffic() / rate.memory
         time = in_microseconds(fitted.gemm_launch_cycles) + overlapped(in_microseconds(cycles), memory)
-        return Estimate(time, (*limits, Limit("it reads and writes as fast as memory allows", memory)))
+        return Estimate(time, (*limits, Limit("its plan moves more bytes than its arguments have", memory)))
 
     def _multiplying(self, loop: KLoop) -> Formula:
         s, parts = self._body.settings, []

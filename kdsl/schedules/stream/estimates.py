@@ -31,7 +31,7 @@ _COMPUTED = "its operands are worked out again for each tile"
 _SPILLS = "its tiles spill registers"
 _LATENCY = "too few programs share an SM to hide the latency of each step"
 _L2 = "each tile of rows loads the keys and values again"
-_MEMORY = "it reads its keys and values from memory"
+_MEMORY = "it reads its operands from memory many times"
 
 Times = Mapping[str, Formula]  # by cause
 
