@@ -7,6 +7,7 @@ from kdsl.runtime import configs, formula
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.choice import Choice
 from kdsl.runtime.description import Value, Variant
+from kdsl.runtime.layout import Layout
 
 invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
 _USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
@@ -21,7 +22,8 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
     """The default for a batch of the usual size, whatever this one's is, with no row's sums split among programs."""
     terms = variants[0].term_formulas
     sizes = {size: length for term, length in _USUAL_SIZES.items() for size in formula.variables(terms.get(term, "0"))}
-    usual = binding.known | sizes | {formula.NOMINAL: True}
+    layouts = {tensor: _with_several_rows(each) for tensor, each in binding.layouts.items()}
+    usual = replace(binding, layouts=layouts).known | sizes | {formula.NOMINAL: True}
     offered = [each for each in variants if each.is_portable and configs.applies(each, binding.known)]
     reason = "no configuration suits every batch"
     for variant in sorted(offered, key=lambda each: not configs.is_preferred(each, usual)):
@@ -38,6 +40,16 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
         if config is not None and configs.is_legal(variant, config, binding.known):
             return Choice(config, "invariant", "the same for every batch, under kdsl.batch_invariant()")
     raise ValueError(f"{name} cannot be batch-invariant: {reason}")
+
+
+def _with_several_rows(layout: Layout) -> Layout:
+    """Formulas see a stride of 0 along one element, which would make a single row look aligned where two are not."""
+    shape, strides = list(layout.shape), list(layout.strides)
+    for at in reversed(range(len(shape) - 1)):
+        if shape[at] == 1:
+            inner = zip(shape[at + 1 :], strides[at + 1 :], strict=True)
+            shape[at], strides[at] = 2, max((length * step for length, step in inner if length > 1), default=1)
+    return replace(layout, shape=tuple(shape), strides=tuple(strides))
 
 
 def _unsplit(variant: Variant) -> dict[str, Value]:

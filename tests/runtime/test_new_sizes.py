@@ -136,3 +136,10 @@ def test_descriptors_follow_the_sizes():
     x = torch.randn(4100, 512, dtype=torch.bfloat16, device="cuda")
     for rows in (4001, 4003, 3999, 4096, 4001):
         torch.testing.assert_close(kernels.linear(x[:rows], w), x[:rows] @ w.T, rtol=0.02, atol=0.2)
+
+
+@pytest.mark.parametrize("width", [20, 197])
+def test_one_row_is_configured_like_several_under_batch_invariance(width):
+    with as_on_an_h100(), kdsl.batch_invariant():
+        first, *others = (kdsl.which(kernels.linear, empty(rows, 256), empty(width, 256)) for rows in (1, 2, 300))
+    assert all(each == first for each in others)
