@@ -9,6 +9,7 @@ from benchmarks.contest import difference
 from benchmarks.examples import SPECS, formulas_of, prepared
 from benchmarks.kernel_contest import by_keyword
 from kdsl.reference import make_inputs
+from kdsl.runtime.configs import variant_default
 from kdsl.runtime.internals.compiler import compile_request, resources
 from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.targets import TARGETS
@@ -114,6 +115,16 @@ def test_agrees_with_pytorch(name, device):
 def test_schedule(name):
     plan = plan_kernel(PROGRAM.kernel(name))
     assert (plan.schedule, plan.warnings) == (EXAMPLES[name][0], ())
+
+
+def test_bilinear_sampling_has_a_default_of_each_variant_and_does_not_spill():
+    kernel = PROGRAM.kernel("deformable_attention")
+    with temporary_package(PROGRAM, (kernel,)) as folder:
+        built = built_kernel(folder, kernel.name)
+        binding = case_binding(kernel, built, kernel.cases[0], typical(TARGETS["sm90"]))
+        assert all(variant_default(each, binding.known) for each in built.variants)
+        step = built.launches(binding, built.choose(binding).config).steps[-1]
+        assert resources(compile_request(step.request, binding.gpu.target)).spilled_bytes == 0
 
 
 def test_keys_that_fit_one_tile_compile_to_no_loop():

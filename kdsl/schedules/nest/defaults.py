@@ -5,10 +5,10 @@ from kdsl.schedules.nest import extents
 from kdsl.schedules.nest.alignment import lanes_along
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
 from kdsl.schedules.nest.loops import rereads
-from kdsl.schedules.nest.taps import is_short, taps_of
+from kdsl.schedules.nest.taps import gathers_windows, is_short, taps_of
 from kdsl.schedules.nest.threads import gemv_vectors
 from kdsl.schedules.nest.variants import Arrangement
-from kdsl.schedules.plan import Fusion, Launch, Tiling
+from kdsl.schedules.plan import Fusion, Launch, Tiling, is_part
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index, Load
@@ -51,7 +51,10 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
         return Const(MERGE_TILE)
     if fusion.has_loops and not taps_of(fusion):
         return 2 * gpu.tile
-    work = likely_points(dict.fromkeys((*fusion.grid, *tiling.footprints[0])), fusion)
+    if gathers_windows(fusion):  # with more than one vector for each thread, the unrolled taps spill
+        return Const(_SMALL_TILE)
+    indices = dict.fromkeys((*fusion.grid, *tiling.footprints[0]))
+    work = likely_points([each for each in indices if not is_part(each)], fusion)  # the splits follow from the tiles
     usual = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
     return usual // len(fusion.equations) if taps_of(fusion) else usual  # each has an accumulator
 
@@ -128,7 +131,7 @@ def warp_counts(launch: Launch) -> tuple[Formula, ...]:
     """A thread takes 16 elements, or fewer in a small tile. With more, a reduction crosses fewer warps."""
     usual = fit(16, maximum(ELEMENTS // 512, minimum(ELEMENTS // 128, 4)))
     if taps_of(launch.fusion):  # an unrolled loop has the loads of all its steps in registers
-        return usual, fit(16, ELEMENTS // 256)
+        return (usual,) if gathers_windows(launch.fusion) else (usual, fit(16, ELEMENTS // 256))
     is_dense = all(lanes_along(each.subscripts[-1], launch) for each in largest_loads(launch.fusion) if each.subscripts)
     if not is_dense or not (launch.fusion.reducers or _gathers(_shared_loads(launch.fusion))):
         return (usual,)

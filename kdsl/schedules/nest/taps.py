@@ -7,7 +7,7 @@ from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.schedules.nest.extents import largest_loads
 from kdsl.schedules.plan import Fusion, Launch, is_part
 from kdsl.semantics import build
-from kdsl.semantics.expr import Expr, Index
+from kdsl.semantics.expr import Expr, Index, loads_in
 from kdsl.semantics.formula import Formula, equal, where
 from kdsl.semantics.polynomial import polynomial
 
@@ -30,6 +30,13 @@ def _slides(subscript: Expr, index: Index) -> bool:
     others = subscript.axes - {index}
     steps = (linear[0] for other in others if (linear := linear_in(subscript, other)))
     return bool(others) and polynomial(build.length(index)) not in steps
+
+
+def gathers_windows(fusion: Fusion) -> bool:
+    """Whether several taps move one loaded subscript, as in bilinear sampling. Each then has addresses of its own."""
+    taps = taps_of(fusion)
+    subscripts = (each for load in largest_loads(fusion) for each in load.subscripts)
+    return any(loads_in(each) and len(each.axes.intersection(taps)) > 1 for each in subscripts)
 
 
 def is_short(index: Index) -> Formula:
