@@ -13,7 +13,7 @@ from kdsl.schedules.plans.substitution import substituted
 from kdsl.schedules.selection import SCHEDULES, when_served
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import FALSE, TRUE, Const, Knob, Term, Variable
+from kdsl.semantics.expr import FALSE, TRUE, Const, Knob, Tensor, Term, Variable
 from kdsl.semantics.formula import Formula, equal, text, where
 from kdsl.semantics.graph import descend
 
@@ -82,10 +82,11 @@ def _renamed(variant: Variant, number: int, is_chosen: Formula, written: str) ->
         )
         for each in variant.launches
     )
-    scratch = (
-        replace(each, tensor=replace(t := each.tensor, name=tensors[t.name], condition=is_chosen & t.condition))
-        for each in variant.scratch
-    )
+
+    def own(tensor: Tensor) -> Tensor:
+        return replace(tensor, name=tensors.get(tensor.name, tensor.name), condition=is_chosen & tensor.condition)
+
+    scratch = (replace(e, tensor=own(e.tensor), otherwise=e.otherwise and own(e.otherwise)) for e in variant.scratch)
     return substituted(replace(variant, launches=tuple(launches), scratch=tuple(scratch)), terms | knobs)
 
 

@@ -18,6 +18,7 @@ from kdsl.semantics.printing import show
 from kdsl.tuning.checking import fault_of
 from tests.building import H100, ROOT, on
 from tests.ir.functions import verifying
+from tests.schedules.contract.support import HOPPER
 from tests.schedules.exercising import scattered, watched
 
 TEXT = (ROOT / "tests/schedules/plans/plans.kspec").read_text(encoding="utf-8")
@@ -193,3 +194,14 @@ def test_tma_knows_that_scratch_of_one_row_has_no_stride(build, device):
     config = configs.nearest_legal(variant, {"loads": "tma"}, trial.binding.known)
     with watched(device):
         assert trial.mismatch(config or configs.variant_default(variant, trial.binding.known)) is None
+
+
+def test_an_earlier_stage_may_be_a_hopper_variant(build):
+    built = build("""
+        kernel projected(q: f16[I, D], k: f16[J, D], v: f16[J, D], w: f16[N, D]) -> (y: f16[I, N]):
+            y[i, n] = sum(e: f16(attend(j: sum(d: q[i, d] * k[j, d]), v[j, e])) * w[n, e])
+    """)
+    trial = built.trial("projected", dict.fromkeys("qkvw", torch.ones(256, 64, dtype=torch.float16)))
+    binding = replace(trial.binding, gpu=HOPPER)
+    config = configs.with_defaults(trial.built.variants[0], {"variant_1": "hopper", "grid_1": "static"}, binding.known)
+    assert "hopper" in trial.built.launches(binding, config).steps[0].launch.function.__name__
