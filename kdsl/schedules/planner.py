@@ -11,8 +11,8 @@ from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Plan, Variant
 from kdsl.schedules.plans.stages import Staging, stagings
 from kdsl.schedules.plans.variants import staged_variants, when_linear
-from kdsl.schedules.selection import Offer, general_variants, offer_for
-from kdsl.semantics.expr import Knob, Term, walk
+from kdsl.schedules.selection import Offer, general_variants, offer_for, when_served
+from kdsl.semantics.expr import FALSE, Knob, Term, walk
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Kernel
 from kdsl.transforms import writes
@@ -23,7 +23,8 @@ from kdsl.transforms.rewriter import Rewriter
 def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
     equations = for_the_kernel(kernel.equations, rewriter)
-    whole, plans = offer_for(equations, rewriter), list(stagings(equations, rewriter))
+    whole = offer_for(equations, rewriter)
+    plans = list(stagings(equations, rewriter, ~when_served(whole.fast) if whole.fast else FALSE))
     quick = [each for each in plans if not each.is_slow]
     is_slow = whole.is_slow and not quick
     variants = _variants(kernel, whole, plans if is_slow else quick, rewriter)

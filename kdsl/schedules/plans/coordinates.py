@@ -69,19 +69,22 @@ class Coordinates:
         return tuple(rewrite(each, numbered, done) for each in (self.value, *self.indices.values()))
 
 
-def coordinates_of(value: Expr, rewriter: Rewriter, batch: frozenset[Index] = frozenset()) -> Coordinates | None:
+def coordinates_of(
+    value: Expr, rewriter: Rewriter, batch: frozenset[Index] = frozenset(), pooled: tuple[Index, ...] = ()
+) -> Coordinates | None:
     """None if the host cannot bound them.
 
     A value that is gathered along the `batch`, as an expert's weights are, is stored for each row of its source.
     Any other is stored for each point of its own indices if it can be, since a gather often picks a few rows of many.
+    A subscript that has a `pooled` index, such as `2 * p + i` or `source[e]`, is always kept.
     """
-    finder = _Finder(value, rewriter)
+    finder = _Finder(value, pooled, rewriter)
     return finder.coordinates(gathered=batch) or finder.coordinates(gathered=value.axes)
 
 
 class _Finder:
-    def __init__(self, value: Expr, rewriter: Rewriter) -> None:
-        self._value, self._rewriter, self._prover = value, rewriter, rewriter.prover
+    def __init__(self, value: Expr, pooled: tuple[Index, ...], rewriter: Rewriter) -> None:
+        self._value, self._pooled, self._rewriter, self._prover = value, pooled, rewriter, rewriter.prover
         self._bound = [index for reducer in reducers_in(value) for index in reducer.indices]
         # The nodes that a reducer inside the value gives another meaning.
         inside = ((node, each.indices) for each in reducers_in(value) for node in walk(*each.children))
@@ -123,6 +126,8 @@ class _Finder:
             return False
         if node.types != INT and any(node in each.children for each in walk(self._value) if not isinstance(each, Load)):
             return False  # arithmetic on an index in its place would be narrower
+        if not node.axes.isdisjoint(self._pooled) and node in self._dimensions:
+            return True
         if _is_gather(node):
             return node.axes <= gathered
         if len(node.axes) == 1 and (linear := linear_in(node, index := next(iter(node.axes)))):

@@ -78,6 +78,8 @@ class _Finder:
         may_cut = not has_factors or self._dots_in(node)
         if may_cut and self._reason(node, place, dot) in self._wanted and self._cut(node, narrowest(node), dot):
             return
+        if Reason.SCORES in self._wanted and self._cut_pooled(node, place):
+            return
         if isinstance(node, Reduce):
             self._enter(node, place)
         elif not isinstance(node, Load):
@@ -124,6 +126,17 @@ class _Finder:
             body = summand.signed(product_of([weights, *values, *summand.scales]))
             self.regrouped[stream] = self._rewriter.moved(stream, replace(stream, body=body))
         return is_cut
+
+    def _cut_pooled(self, node: Expr, place: _Place) -> bool:
+        """A matmul whose rows a reducer picks by subscripts, as a pooling or a graph's edges do, is a plain GEMM."""
+        stream = place.stream
+        if stream is None or stream in self._attention or not (isinstance(node, Cast | Reduce) and self._dots_in(node)):
+            return False
+        found = self._coordinates(node, pooled=stream.indices)
+        if found is None or node.axes.isdisjoint(stream.indices) or not found.indices.keys().isdisjoint(stream.indices):
+            return False
+        columns = in_source_order(self._equations[0].destination, expr.axes_in_order(node))[-1:]
+        return self._cut(node, node, Dot(tuple(columns)), pooled=stream.indices)
 
     def _cut_result(self, equation: Equation) -> bool:
         """A GEMM whose result has a batch index last writes a tensor of its own, which a later stage transposes."""
@@ -182,11 +195,11 @@ class _Finder:
         others = (each for equation in users for each in reducers_in(equation.value) if each not in own)
         return any(not node.axes <= each.axes and not each.axes <= node.axes | bound for each in others)
 
-    def _cut(self, node: Expr, stored: Expr, dot: Dot | None, *parts_of: Expr) -> bool:
+    def _cut(self, node: Expr, stored: Expr, dot: Dot | None, *parts_of: Expr, pooled: tuple[Index, ...] = ()) -> bool:
         """`stored` is the node in the type that scratch should have. It may be new, and a part of other values."""
         if node in self.cuts:
             return True
-        found = self._coordinates(stored, batch=dot.batch if dot else frozenset())
+        found = self._coordinates(stored, batch=dot.batch if dot else frozenset(), pooled=pooled)
         if found is None or scratch_element(stored) is None:
             return False
         has_matmul, first = bool(self._dots_in(node)), self._equations[0]

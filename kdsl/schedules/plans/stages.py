@@ -9,10 +9,10 @@ from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.cuts import Reason, find_cuts
 from kdsl.schedules.plans.peeling import peel
 from kdsl.schedules.plans.stores import Stores, by_words
-from kdsl.schedules.plans.streams import is_attention
+from kdsl.schedules.plans.streams import is_attention, with_plain_weights
 from kdsl.schedules.selection import Offer, offer_for
 from kdsl.semantics import build
-from kdsl.semantics.expr import Tensor, reducers_in
+from kdsl.semantics.expr import FALSE, TRUE, Tensor, reducers_in
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.limits import MOST_EARLIER_STAGES
@@ -40,16 +40,21 @@ class Staging:
         return any(each.is_slow for each in (*self.earlier, self.last))
 
 
-def stagings(equations: Equations, rewriter: Rewriter) -> Iterator[Staging]:
+def stagings(equations: Equations, rewriter: Rewriter, is_unserved: Formula = FALSE) -> Iterator[Staging]:
+    """A softmax's weights are stored only for calls that the fused variants leave, such as those with wide heads."""
     stores, seen = Stores(rewriter), set[tuple[Equations, ...]]()
     offer = functools.cache(functools.partial(offer_for, rewriter=rewriter))
-    for name, reasons in _PLANS.items():
+    plans: list[tuple[str, set[Reason], Equations, Formula]] = [(*each, equations, TRUE) for each in _PLANS.items()]
+    if is_unserved is not FALSE and (plain := rewriter.apply(equations, with_plain_weights)) != equations:
+        plans.append(("staged_softmax", set(Reason), plain, is_unserved))
+    for name, reasons, whole, when in plans:
         cutter = _Cutter(reasons, stores, offer, rewriter)
-        last = cutter.cut(equations)
+        last = cutter.cut(whole)
         if (stages := (*cutter.stages, last)) not in seen and 0 < len(cutter.stages) <= MOST_EARLIER_STAGES:
             seen.add(stages)
             scratch = tuple(each.target for stage in cutter.stages for each in stage)
-            yield Staging(name, tuple(map(offer, cutter.stages)), offer(last), scratch, build.all_of(cutter.assumes))
+            assumes = build.all_of((when, *cutter.assumes))
+            yield Staging(name, tuple(map(offer, cutter.stages)), offer(last), scratch, assumes)
 
 
 class _Cutter:

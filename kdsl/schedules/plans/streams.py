@@ -1,9 +1,13 @@
 """Tells attention from a chain of GEMMs. The stream schedule can run both, but only a chain's scores may be stored."""
 
 from kdsl.analysis.contraction import query_and_key, summand_of
+from kdsl.analysis.operands import element_in_attention
 from kdsl.schedules.contract.epilogue_reduction import topmost
-from kdsl.semantics.expr import Expr, Index, Reduce, loads_in
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import TYPE_CLASSES
+from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Reduce, loads_in
 from kdsl.semantics.primitives import SUMS
+from kdsl.semantics.reducers import over, shift_of
 
 
 def dots_of(stream: Reduce, part: Expr) -> list[Reduce]:
@@ -26,6 +30,17 @@ def is_attention(stream: Reduce) -> bool:
     """Whether it weighs values by a softmax, or under a mask that differs from row to row."""
     has_values = bool(weights_and_values(stream)[1] and dots_of(stream, stream.body))
     return has_values and (stream.kind not in SUMS or not _mask_indices(stream).isdisjoint(rows_of(stream)))
+
+
+def with_plain_weights(node: Expr) -> Expr:
+    """Attention with no mask as a sum of weights times values. `attend` may round its weights to the values' type."""
+    if not isinstance(node, Reduce) or node.kind != "sum_of_exp" or node.value is None or not is_attention(node):
+        return node
+    if node.predicate is not TRUE or not all(index.is_rectangular for index in node.reach.union(node.indices)):
+        return node
+    weight, element = build.op("exp", node.body - shift_of(node)), element_in_attention(node.value)
+    is_half = set(element.choices) <= set(TYPE_CLASSES["half"])
+    return over(node, "sum", (Cast(element, weight) if is_half else weight) * node.value)
 
 
 def rows_of(stream: Reduce) -> frozenset[Index]:

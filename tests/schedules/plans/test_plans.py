@@ -94,6 +94,8 @@ def test_every_plan_agrees_with_the_reference(build, device, name):
         ("three_factors", "staged_matmuls", ["f32[M, R]"]),
         ("batch_norm_after", "staged_matmuls", ["f32[M, N]"]),
         ("group_norm_before", "staged_product", ["f16[L, 2 * G]", "f32[cdiv(2 * G, 2)]"]),
+        ("pooled", "staged_matmuls", ["f16[2 * P, N]"]),
+        ("neighbours", "staged_matmuls", ["f16[M, N]"]),
         ("squared_gram", "staged_matmuls", ["f16[M, M]"]),
     ],
 )
@@ -205,3 +207,14 @@ def test_an_earlier_stage_may_be_a_hopper_variant(build):
     binding = replace(trial.binding, gpu=HOPPER)
     config = configs.with_defaults(trial.built.variants[0], {"variant_1": "hopper", "grid_1": "static"}, binding.known)
     assert "hopper" in trial.built.launches(binding, config).steps[0].launch.function.__name__
+
+
+def test_values_that_are_too_wide_for_a_stream_take_gemms(build, device):
+    built = build("""
+        kernel wide(q: f16[I, D], k: f16[J, D], v: f16[J, E]) -> (o: f16[I, E]):
+            o[i, e] = attend(j: sum(d: q[i, d] * k[j, d]), v[j, e])
+    """)
+    q, k, v = (torch.randn(shape, dtype=torch.float16) for shape in ((5, 9), (7, 9), (7, 520)))
+    trial = built.trial("wide", on(device, {"q": q, "k": k, "v": v}))
+    variant = configs.variant_of({"variant": "staged_softmax_product"}, trial.built.variants)
+    assert trial.mismatch(configs.variant_default(variant, trial.binding.known)) is None
