@@ -1,6 +1,7 @@
 """The variants that the estimate weighs, and the few settings of each knob, of which the first is the default."""
 
 from kdsl.analysis.tiny_matmul import MOST_POINTS
+from kdsl.cost.instructions import instructions_over
 from kdsl.schedules.nest import extents
 from kdsl.schedules.nest.alignment import lanes_along
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
@@ -8,7 +9,7 @@ from kdsl.schedules.nest.loops import rereads
 from kdsl.schedules.nest.taps import gathers_windows, is_short, taps_of
 from kdsl.schedules.nest.threads import gemv_vectors
 from kdsl.schedules.nest.variants import Arrangement
-from kdsl.schedules.plan import Fusion, Launch, Tiling, is_part
+from kdsl.schedules.plan import Fusion, Launch, Tiling
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index, Load
@@ -22,6 +23,7 @@ _SHARING_ROWS = 16
 _LONG_TILES = (8192, 16384, 32768)
 _EASY_ROW, _LONGEST_HELD_ROW = 8192, 32768
 _SHORT_COLUMN, _LONGEST_UNSPLIT_COLUMN, _LONGEST_HELD_COLUMN = 16, 128, 512
+_FEW_LOADS, _FEW_INSTRUCTIONS = 3, 24  # for each element
 
 
 def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> tuple[Formula, ...]:
@@ -38,11 +40,19 @@ def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> t
     later = [other for others in beside for other in others if other not in tiles and other not in taps_of(fusion)]
     if index in tiling.contiguous:
         limits = _along_memory(room, index, later, fusion, tiling)
+    elif index in fusion.grid and _lies_within_a_reducer(later, fusion, tiling):
+        limits = (minimum(room, 2 * _NARROW // settled),)  # groups of channels, as many as make runs of whole lines
     else:
         limits = _across_memory(room, minimum(room, gpu.tile // 2 // settled), index, later, fusion, tiles)
     if index not in fusion.grid and lengths:  # each thread adds up a tiny matmul alone
         return tuple(where(likely_points([index], fusion) <= MOST_POINTS, 1, each) for each in limits)
     return limits
+
+
+def _lies_within_a_reducer(later: list[Index], fusion: Fusion, tiling: Tiling) -> bool:
+    """Whether one reducer has both the contiguous index and an outer one, as in a channels-last group norm."""
+    spans = (set(each.indices) for each in fusion.reducers)
+    return any(span & tiling.contiguous and not span.isdisjoint(later) for span in spans)
 
 
 def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
@@ -53,8 +63,7 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
         return 2 * gpu.tile
     if gathers_windows(fusion):  # with more than one vector for each thread, the unrolled taps spill
         return Const(_SMALL_TILE)
-    indices = dict.fromkeys((*fusion.grid, *tiling.footprints[0]))
-    work = likely_points([each for each in indices if not is_part(each)], fusion)  # the splits follow from the tiles
+    work = likely_points(dict.fromkeys((*grid_rows(fusion), *tiling.footprints[0])), fusion)
     usual = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
     return usual // len(fusion.equations) if taps_of(fusion) else usual  # each has an accumulator
 
@@ -127,18 +136,32 @@ def _rows_that_share_a_load(fusion: Fusion) -> list[Index]:
     return [index for index in grid_rows(fusion) if any(index not in load.reach for load in largest_loads(fusion))]
 
 
-def warp_counts(launch: Launch) -> tuple[Formula, ...]:
+def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
     """A thread takes 16 elements, or fewer in a small tile. With more, a reduction crosses fewer warps."""
-    usual = fit(16, maximum(ELEMENTS // 512, minimum(ELEMENTS // 128, 4)))
-    if taps_of(launch.fusion):  # an unrolled loop has the loads of all its steps in registers
-        return (usual,) if gathers_windows(launch.fusion) else (usual, fit(16, ELEMENTS // 256))
-    is_dense = all(lanes_along(each.subscripts[-1], launch) for each in largest_loads(launch.fusion) if each.subscripts)
-    if not is_dense or not (launch.fusion.reducers or _gathers(_shared_loads(launch.fusion))):
+    usual, fewer = fit(16, maximum(ELEMENTS // 512, minimum(ELEMENTS // 128, 4))), fit(32, ELEMENTS // 1024)
+    launch, fusion = launches[0], launches[0].fusion
+    if gathers_windows(fusion):
         return (usual,)
-    if not launch.fusion.has_loops and any(gemv_vectors(launch)):
-        return usual, fit(32, ELEMENTS // 2048)
-    long = fit(32, ELEMENTS // 512 if launch.fusion.has_loops else ELEMENTS // 2048)
-    return usual, fit(32, ELEMENTS // 1024), where(ELEMENTS >= _EASY_ROW, long, usual)
+    if any(taps_of(each.fusion) for each in launches):  # an unrolled loop has the loads of all its steps in registers
+        return usual, fit(16, ELEMENTS // 256)
+    if fusion.has_loops:
+        return where(gpu.tile < ELEMENTS, fewer, usual), fewer
+    if not _is_light(launch):
+        is_column = column_length(fusion, launch.tiling) is not None
+        return (where(ELEMENTS >= _EASY_ROW, fewer, usual) if is_column else usual,)
+    fewest = fit(32, ELEMENTS // 2048)
+    return usual, fewer, fewest if any(gemv_vectors(launch)) else where(ELEMENTS >= _EASY_ROW, fewest, usual)
+
+
+def _is_light(launch: Launch) -> bool:
+    """Whether a thread could take more elements without running short of registers, and would gain by it."""
+    fusion = launch.fusion
+    loads = [load for load in fusion.loads if not load.reach.isdisjoint(launch.tiling.contiguous)]
+    if not all(lanes_along(each.subscripts[-1], launch) for each in largest_loads(fusion) if each.subscripts):
+        return False
+    work = instructions_over(launch.tiling.contiguous, *fusion.expressions)
+    gains = bool(fusion.reducers) or _gathers(_shared_loads(fusion))
+    return gains and len(loads) <= _FEW_LOADS and work <= _FEW_INSTRUCTIONS
 
 
 def when_preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:

@@ -138,7 +138,7 @@ class _Space:
 
     def knobs(self, launches: list[Launch]) -> tuple[KnobRange, ...]:
         loads = max(1, *(len(extents.largest_loads(launch.fusion)) for launch in launches))
-        first, (warps, *other_warps) = launches[0], warp_counts(launches[0])
+        first, (warps, *other_warps) = launches[0], warp_counts(launches)
         is_gather = max(map(traffic.dependent_loads, extents.largest_loads(first.fusion)), default=0) > 1
         stages = ONE if is_gather or taps_of(first.fusion) else where(_PREFETCH_BYTES // (8 * loads) >= ELEMENTS, 3, 1)
         if first.peeling:  # pipelined, the masks of its ends would take most of the registers

@@ -23,7 +23,8 @@ def over_tokens(equations: Equations, shared: Materialiser, rewriter: Rewriter) 
         (loading,) = rewriter.replace((equation,), {each: stored(each) for each in per_segment[equation]})
         return over_all_rows(loading, found[equation], rewriter)
 
-    return tuple(moved(each) if each in found else each for each in equations)
+    # The first launch settles the tiles that others share, so the work on tokens leads.
+    return (*map(moved, found), *(each for each in equations if each not in found))
 
 
 def _segments_in(equation: Equation) -> Segments | None:
