@@ -12,7 +12,7 @@ from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.alignment import is_wide
 from kdsl.schedules.stream.body import HopperStream, Piece, Pieces, Stream
 from kdsl.schedules.stream.estimates import hopper_estimate
-from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
+from kdsl.schedules.stream.geometry import ALLOWS_TMA, COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
@@ -73,7 +73,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         (
             *_tile_knobs(stream, rows, columns),
             KnobRange(config.weights, ("under", "after"), Const("under")),  # a group's own matmul with the values
-            KnobRange(config.pingpong, ("on", "off"), Const("on")),
+            KnobRange(config.pingpong, ("on", "off"), where(ALLOWS_TMA if by_tma else FALSE, "on", "off")),
             KnobRange(config.grid, ("static", "dynamic"), where(needs_counter, "dynamic", "static"), is_fragile=True),
             group,
             *loads,

@@ -75,7 +75,6 @@ def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
     [
         ("o: f32[I, E]", "o[i, e] = attend(j if s > 0: s, v[j, e])", "depends on a reducer"),
         ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e]) if i else 0", "same domain"),
-        ("o: f32[I, E]", "o[i, e] = attend(j: s, v[j, e]) * max(f: sum(n: q[f, n])) if i else 0", "inside another"),
         ("o: f32[I, E]", "o[i, e] = attend(j: s, maximum(q[i, 0], k[j, 0]) * v[j, e])", "depends on the row"),
         ("o: i32[I, E]", "o[i, e] = sum(j: (s > 0) * i32(v[j, e]))", "weights are integers"),
     ],
@@ -90,6 +89,15 @@ def test_a_near_miss_says_why(outputs, lines, reason):
     assert lines in str(warning)
 
 
+def test_nested_reducers_beside_the_scores_get_a_launch_of_their_own():
+    text = """kernel nested(q: f16[I, D], k: f16[J, D], v: f16[J, E]) -> (o: f32[I, E]):
+    o[i, e] = attend(j: sum(d: q[i, d] * k[j, d]), v[j, e]) * max(f: sum(n: q[f, n])) if i else 0
+"""
+    plan = plan_kernel(load_text(text).kernel("nested"))
+    assert not plan.warnings
+    assert any(each.name.startswith("staged_") and each.name.endswith("_stream") for each in plan.variants)
+
+
 @pytest.mark.parametrize("depth", [24, 1100])
 def test_statistics_of_a_product_of_any_length(build, device, depth):
     built = build("""
@@ -97,7 +105,7 @@ def test_statistics_of_a_product_of_any_length(build, device, depth):
             loss[i] = logsumexp(j: 0.05 * sum(d: x[i, d] * w[j, d])) - 0.05 * sum(d: x[i, d] * w[label[i], d])
     """)
     inputs = made_up(built.program.kernel("linear_cross_entropy"), device, I=5, D=depth)
-    assert built.check("linear_cross_entropy", inputs) == (["stream", "deep"] if depth < 1024 else ["deep"])
+    assert built.check("linear_cross_entropy", inputs) == ["stream"] * (depth < 1024) + ["deep", "product"]
     trial = built.trial("linear_cross_entropy", inputs)
     logits = 0.05 * inputs["x"].float() @ inputs["w"].float().T
     expected = torch.nn.functional.cross_entropy(logits, inputs["label"], reduction="none")
@@ -118,8 +126,8 @@ def test_an_update_under_a_mask_has_no_variant_that_would_store_twice(build):
 @pytest.mark.parametrize("name", ["scaled_bytes", "scaled_both_ways", "after_a_cache"])
 def test_keys_and_values_reach_the_dots_in_16_bits(build, name):
     built = build(TEXT)
-    (compiled,) = built.compile(name, made_up(built.program.kernel(name), "cpu"))
-    assert set(re.findall(r"mma\S*\.(tf32|bf16|f16)", compiled.asm["ptx"])) in ({"bf16"}, {"f16"})
+    ptx = "".join(each.asm["ptx"] for each in built.compile(name, made_up(built.program.kernel(name), "cpu")))
+    assert set(re.findall(r"mma\S*\.(tf32|bf16|f16)", ptx)) in ({"bf16"}, {"f16"})
 
 
 def test_a_scale_of_any_size_keeps_every_digit(build, device):
@@ -157,7 +165,7 @@ def test_a_maximum_is_one_of_the_scores(build):
 
 def test_a_default_that_turns_out_too_large_shrinks_until_it_fits(build, monkeypatch):
     built = build(TEXT)
-    inputs = made_up(built.program.kernel("two_products"), "cpu", I=64, J=70)
+    inputs = made_up(built.program.kernel("two_products"), "cpu", I=64, J=64)
     trial, sizes = built.trial("two_products", inputs), operator.itemgetter("stages", "tile.i", "tile.j")
     too_large = triton.OutOfResources(2, 1, "shared memory")
     tried = failing(monkeypatch, too_large, lambda config: math.prod(sizes(config)) > 2 * 32 * 64)
