@@ -1428,7 +1428,7 @@ DESCRIPTION = runtime.Description(
                     "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("pingpong", ("on", "off"), "'on'"),
+                runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
