@@ -154,8 +154,8 @@ class GemmCost:
         """One program's few warps stall on their own instructions, and on each dot whose sum they add themselves."""
         body, e = self._body, self._e
         has_sum = TRUE if body.block_loops else self._t.accumulators > footprint.held_tiles(body)
-        wait = where(has_sum, fitted.gemm_sum_wait_cycles, 0)
-        return e.steps * wait + fitted.gemm_stalls * (e.computing + e.narrow)
+        sums = where(has_sum, self._work.over_steps(lambda loop: cdiv(loop.tile, _PROMOTED_TERMS)), 0)
+        return fitted.gemm_sum_wait_cycles * sums + fitted.gemm_stalls * (e.computing + e.narrow)
 
     def _starting(self) -> Formula:
         """A tile is located and its pipeline fills, unless its loads started during the tile before."""
