@@ -546,10 +546,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
+                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
@@ -566,24 +566,24 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "float(B * K) * float(N)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3090.0"),
-                ("fitted.gemm_memory", "1.16"),
-                ("fitted.gemm_merge_cycles", "1060.0"),
-                ("fitted.gemm_partial_traffic", "1.94"),
-                ("fitted.gemm_narrow_cycles", "0.0899"),
-                ("fitted.gemm_sector_cycles", "0.527"),
-                ("fitted.gemm_load", "0.378"),
-                ("fitted.gemm_zero_fill", "1.38"),
-                ("fitted.gemm_address", "0.129"),
-                ("fitted.gemm_split_f32", "6.26"),
-                ("fitted.gemm_split_f32_by_warps", "40.1"),
-                ("fitted.gemm_staging", "0.329"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_split_f32", "6.14"),
+                ("fitted.gemm_split_f32_by_warps", "43.9"),
+                ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "78.8"),
-                ("fitted.gemm_stalls", "1.17"),
-                ("fitted.gemm_flat_tile_cycles", "1440.0"),
-                ("fitted.gemm_tile_cycles", "2450.0"),
-                ("fitted.gemm_store", "0.0348"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
                 ("invariance.batch", "B + M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
@@ -1136,16 +1136,16 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "float(B * K) * float(N)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3090.0"),
-                ("fitted.gemm_hopper_start_cycles", "968.0"),
-                ("fitted.gemm_hopper_steps", "1.04"),
-                ("fitted.gemm_load", "0.378"),
-                ("fitted.gemm_zero_fill", "1.38"),
-                ("fitted.gemm_hopper_tile_cycles", "700.0"),
-                ("fitted.gemm_store", "0.0348"),
-                ("fitted.gemm_narrow_cycles", "0.0899"),
-                ("fitted.gemm_sector_cycles", "0.527"),
-                ("fitted.gemm_memory", "1.16"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "1910.0"),
+                ("fitted.gemm_hopper_steps", "0.988"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_hopper_tile_cycles", "1120.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_memory", "1.17"),
                 ("invariance.batch", "B + M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),

@@ -474,11 +474,11 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.p * tile.n) *"
+                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
+                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 *"
+                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.p * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
@@ -489,20 +489,20 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(E * N) * float(K)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3090.0"),
-                ("fitted.gemm_memory", "1.16"),
-                ("fitted.gemm_merge_cycles", "1060.0"),
-                ("fitted.gemm_partial_traffic", "1.94"),
-                ("fitted.gemm_narrow_cycles", "0.0899"),
-                ("fitted.gemm_sector_cycles", "0.527"),
-                ("fitted.gemm_load", "0.378"),
-                ("fitted.gemm_zero_fill", "1.38"),
-                ("fitted.gemm_address", "0.129"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "78.8"),
-                ("fitted.gemm_stalls", "1.17"),
-                ("fitted.gemm_tile_cycles", "2450.0"),
-                ("fitted.gemm_store", "0.0348"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),

@@ -577,8 +577,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm1.tile",
                     (
                         "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
-                        " estimate.gemm1.fetching) + (estimate.gemm1.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch1.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
+                        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float((cdiv(cdiv(K, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
+                        " if act != 'identity' else 0) if launch1.accumulators > 1 else 0) + fitted.gemm_stalls *"
                         " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
@@ -917,10 +918,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(M, tile.m), split.m) * cdiv(tile.m, 128) if launch.accumulators > 1 else 0)"
+                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
                         " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.n * tile.k) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
@@ -1075,11 +1076,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part33", "float(tiles(N, estimate.part6)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "3090.0"),
-                ("fitted.gemm_memory", "1.16"),
-                ("fitted.gemm_merge_cycles", "1060.0"),
-                ("fitted.gemm_partial_traffic", "1.94"),
-                ("fitted.gemm_tail_share", "0.681"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_tail_share", "0.707"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1089,20 +1090,20 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_narrow_cycles", "0.0899"),
-                ("fitted.gemm_sector_cycles", "0.527"),
-                ("fitted.gemm_load", "0.378"),
-                ("fitted.gemm_zero_fill", "1.38"),
-                ("fitted.gemm_address", "0.129"),
-                ("fitted.gemm_split_f32", "6.26"),
-                ("fitted.gemm_split_f32_by_warps", "40.1"),
-                ("fitted.gemm_staging", "0.329"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_split_f32", "6.14"),
+                ("fitted.gemm_split_f32_by_warps", "43.9"),
+                ("fitted.gemm_staging", "0.141"),
                 ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "78.8"),
-                ("fitted.gemm_stalls", "1.17"),
-                ("fitted.gemm_flat_tile_cycles", "1440.0"),
-                ("fitted.gemm_tile_cycles", "2450.0"),
-                ("fitted.gemm_store", "0.0348"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_load_run", "52.6"),
