@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from kdsl.analysis.contraction import is_matmul
+from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.tiny_matmul import when_tiny
 from kdsl.schedules.contract import contract_variants
 from kdsl.schedules.contract.partition import matmul_results
@@ -12,6 +12,7 @@ from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.variants import arrangements, fallback_arrangement
 from kdsl.schedules.plan import Missed, Scratch, Variant
 from kdsl.schedules.plans.alignment import with_aligned_operands
+from kdsl.schedules.plans.streams import weights_and_values
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
@@ -56,8 +57,9 @@ def offer_for(equations: Equations, rewriter: Rewriter) -> Offer:
     slow = {name: _slow_matmul(variant, equations) for name, variant in fast.items()}
     slow_matmul = next(iter(slow.values()), None) if all(slow.values()) else None
     kept = [each for each in fast.values() if slow_matmul or not slow[each.name] or each.schedule != "stream"]
-    # The first names the kernel's schedule. A stream that a GEMM can take whole has no values, and is no attention.
-    kept.sort(key=lambda each: each.schedule == "stream" and any(map(_is_one_gemm, fast.values())))
+    # The first names the kernel's schedule. A stream with no values that one GEMM can take is a GEMM.
+    if not any(weights_and_values(each)[1] for each in streams_in(equations)) and any(map(_is_one_gemm, kept)):
+        kept.sort(key=lambda each: each.schedule == "stream")
     return Offer(without_fast_sums(equations, rewriter), tuple(kept), None if fast else missed, slow_matmul)
 
 

@@ -3,6 +3,7 @@
 from kdsl.analysis.contraction import query_and_key, summand_of
 from kdsl.analysis.operands import element_in_attention
 from kdsl.schedules.contract.epilogue_reduction import topmost
+from kdsl.schedules.stream.factors import masks_as_predicate
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES
 from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Reduce, loads_in
@@ -36,7 +37,8 @@ def with_plain_weights(node: Expr) -> Expr:
     """Attention with no mask as a sum of weights times values. `attend` may round its weights to the values' type."""
     if not isinstance(node, Reduce) or node.kind != "sum_of_exp" or node.value is None or not is_attention(node):
         return node
-    if node.predicate is not TRUE or not all(index.is_rectangular for index in node.reach.union(node.indices)):
+    is_ragged = not all(index.is_rectangular for index in node.reach.union(node.indices))
+    if is_ragged or masks_as_predicate(node).predicate is not TRUE:
         return node
     weight, element = build.op("exp", node.body - shift_of(node)), element_in_attention(node.value)
     is_half = set(element.choices) <= set(TYPE_CLASSES["half"])
