@@ -30,7 +30,13 @@ def with_estimate(variant: Variant) -> Variant:
 
 def _with_layout_facts(variant: Variant) -> Variant:
     """Scratch is packed, unless the variant has said otherwise."""
-    used = set(walk(variant.applies, *(each.estimate.microseconds for each in variant.launches if each.estimate)))
+    used = set(
+        walk(
+            variant.applies,
+            variant.preferred,
+            *(each.estimate.microseconds for each in variant.launches if each.estimate),
+        )
+    )
     facts = ((scratch, *fact) for scratch in variant.scratch for fact in scratch_facts([scratch.tensor]).items())
     packed = {term: replaced(value, scratch.renames) for scratch, term, value in facts if term in used}
     return replace(variant, terms={**packed, **variant.terms})

@@ -3,7 +3,6 @@
 from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.cost.instructions import instructions_over
 from kdsl.schedules.nest import extents
-from kdsl.schedules.nest.alignment import lanes_along
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
 from kdsl.schedules.nest.loops import rereads
 from kdsl.schedules.nest.taps import gathers_windows, is_short, taps_of
@@ -21,7 +20,7 @@ _SMALL_TILE = 512
 _NARROW, _MEDIUM = 64, 256  # along a contiguous index, of which the first is a cache line or two
 _SHARING_ROWS = 16
 _LONG_TILES = (8192, 16384, 32768)
-_EASY_ROW, _LONGEST_HELD_ROW = 8192, 32768
+_EASY_ROW, _LONGEST_HELD_ROW = 8192, 16384
 _SHORT_COLUMN, _LONGEST_UNSPLIT_COLUMN, _LONGEST_HELD_COLUMN = 16, 128, 512
 _FEW_LOADS, _FEW_INSTRUCTIONS = 3, 24  # for each element
 
@@ -143,7 +142,7 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
     if gathers_windows(fusion):
         return (usual,)
     if any(taps_of(each.fusion) for each in launches):  # an unrolled loop has the loads of all its steps in registers
-        return usual, fit(16, ELEMENTS // 256)
+        return usual, maximum(usual, fit(16, ELEMENTS // 256))
     if fusion.has_loops:
         return where(gpu.tile < ELEMENTS, fewer, usual), fewer
     if not _is_light(launch):
@@ -157,7 +156,7 @@ def _is_light(launch: Launch) -> bool:
     """Whether a thread could take more elements without running short of registers, and would gain by it."""
     fusion = launch.fusion
     loads = [load for load in fusion.loads if not load.reach.isdisjoint(launch.tiling.contiguous)]
-    if not all(lanes_along(each.subscripts[-1], launch) for each in largest_loads(fusion) if each.subscripts):
+    if _gathers(largest_loads(fusion)):  # as of groups or pairs, which are reduced within a warp anyway
         return False
     work = instructions_over(launch.tiling.contiguous, *fusion.expressions)
     gains = bool(fusion.reducers) or _gathers(_shared_loads(fusion))
@@ -166,8 +165,16 @@ def _is_light(launch: Launch) -> bool:
 
 def when_preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     """When the variant has a chance of the least estimate. Leaving it out elsewhere only spares the search."""
-    is_awkward = (~divides(fit(_NARROW, maximum(16, 2 * run[-1].hi - 1)), run[-1].hi) for run in arrangement.runs)
-    return _has_a_chance(arrangement, launches) & (build.any_of(is_awkward) if arrangement.runs else TRUE)
+    chance = _has_a_chance(arrangement, launches)
+    if (twin := arrangement.flat_twin) is not None:
+        return chance & ~(twin.applies & _has_awkward_rows(twin))
+    return chance & _has_awkward_rows(arrangement) if arrangement.runs else chance
+
+
+def _has_awkward_rows(flat: Arrangement) -> Formula:
+    """Whether the rows that it joins are too short for a vector, or would leave a tile partly empty."""
+    lengths = (run[-1].hi for run in flat.runs)
+    return build.any_of(~divides(fit(_NARROW, maximum(16, 2 * length - 1)), length) for length in lengths)
 
 
 def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:

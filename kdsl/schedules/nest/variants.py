@@ -37,13 +37,15 @@ class Arrangement:
     splits_batch: bool = False  # its programs share out whole rows, and split only the sums down the columns
     applies: Formula = TRUE
     runs: tuple[Run, ...] = ()  # the indices that it has flattened
+    flat_twin: "Arrangement | None" = None
 
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     """In the order that an untuned call considers them. At least one holds nothing, and so suits any size."""
     offered = [each for each in _candidates(equations, rewriter) if is_race_free(each.fusions, rewriter.prover)]
     if any(each.name in ("tiled", "looped") for each in offered):
-        offered = [*filter(None, (_flat(each, rewriter) for each in offered)), *offered]
+        offered = [replace(each, flat_twin=_flat(each, rewriter)) for each in offered]
+        offered = [*filter(None, (each.flat_twin for each in offered)), *offered]
     else:
         last = next((each for each in offered if each.name == "split"), None) or _snapshot(equations, rewriter)
         offered = [*(each for each in offered if each is not last), last]
