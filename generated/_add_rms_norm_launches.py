@@ -640,7 +640,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="441c0ee40082",
-            preferred="next_power_of_2(N) <= 32768",
+            preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",

@@ -650,7 +650,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="2b6d6e415ce4",
-            preferred="next_power_of_2(V) <= 32768",
+            preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",

@@ -560,7 +560,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="bfb608ef0792",
-            preferred="next_power_of_2(V) <= 32768",
+            preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",

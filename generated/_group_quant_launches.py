@@ -677,7 +677,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="58207dbe7d04",
-            preferred="next_power_of_2(group) <= 32768",
+            preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.g",
@@ -711,13 +711,6 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
                 ),
                 runtime.Knob(
                     "cache",

@@ -509,7 +509,12 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="split",
             digest="dcfdb5538b4d",
-            preferred="N * G < 4 * gpu.sms and D > 8192",
+            preferred=(
+                "N * G < 4 * gpu.sms and D > 8192 and not"
+                " ((stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
+                " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
+                " and (not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E)))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.d",
@@ -1022,7 +1027,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="7213cc0e1409",
-            preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 32768",
+            preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.g",

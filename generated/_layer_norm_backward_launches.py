@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="columns",
             digest="1a4a343e4e20",
-            preferred="next_power_of_2(N) <= 32768",
+            preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",

@@ -671,7 +671,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="0359b3fcf792",
-            preferred="next_power_of_2(N) <= 32768",
+            preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",

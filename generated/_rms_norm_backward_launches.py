@@ -30,7 +30,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="columns",
             digest="b9b96c88b5cd",
-            preferred="next_power_of_2(N) <= 32768",
+            preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",

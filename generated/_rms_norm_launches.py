@@ -582,7 +582,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="b7a93e9ab4fd",
-            preferred="next_power_of_2(N) <= 32768",
+            preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",

@@ -629,7 +629,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="71fee2696533",
-            preferred="next_power_of_2(N) <= 32768",
+            preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",

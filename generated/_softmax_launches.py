@@ -597,7 +597,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="1c4ac864e430",
-            preferred="next_power_of_2(N) <= 32768",
+            preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.m",
