@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, KLoop, points, spans
-from kdsl.schedules.nest.alignment import SEEN_BY_TRITON, row_starts, row_strides, when_present
-from kdsl.schedules.nest.traffic import VECTOR_BYTES
+from kdsl.schedules.nest.alignment import SEEN_BY_TRITON, VECTOR_BYTES, row_starts, row_strides, when_present
 from kdsl.schedules.tma import fact, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, Index, Load, loads_in
