@@ -70,11 +70,13 @@ def hopper_estimate(body: HopperStream, tiles: Tiles) -> Estimate:
         / model.rows
     )
     loads = _from_l2(model.loaded) * where(geometry.uses_tma(body.tma_loads), 1.0, fitted.stream_hopper_pointers)
+    # A consumer loads a bias itself, an element at a time and with nothing to hide the wait.
+    bias = model.bias_loads(is_aligned=False)
     step = {
         _SCORES: lanes * fitted.stream_hopper_lanes,
         _LATENCY: own + fitted.stream_consumer_step + model.bias_latency,
         _L2: loads,
-        _NARROW: model.rows * model.columns * model.biases.narrow_loads * fitted.stream_narrow / rate.lanes,
+        _NARROW: model.rows * model.columns * bias / rate.lanes,
     }
     # A tile's first step and its epilogue run once, so each consumer waits for their instructions to be fetched.
     once = WIDTH * fitted.stream_hopper_store + model.columns * fitted.stream_hopper_first_step
@@ -167,6 +169,11 @@ class _Model:
             loads += cdiv(COLUMNS, geometry.PREPASS_TILE)
         return loads * fitted.stream_search
 
+    def bias_loads(self, is_aligned: bool) -> Formula:
+        """Instructions for one score."""
+        contiguous = self.biases.held * (0.0 if is_aligned else fitted.stream_unaligned_bias)
+        return where(self.biases.narrow_loads > 0, self.biases.narrow_loads * fitted.stream_narrow, contiguous)
+
     def combined(self, fixed: Formula, step: Times, beside: Times) -> Estimate:
         """The parts of a step follow one another. The other times are for the whole launch, and run beside them."""
         results = WIDTH * where(self.split > 1, 4 * self.split, 2)  # partial results are f32
@@ -203,12 +210,14 @@ class _Portable(_Model):
         return self.combined(fitted.stream_launch + ends, step, beside)  # nothing hides the first start and last end
 
     def _step(self) -> Times:
-        narrow = self.columns * (self.keys.narrow_loads + self.rows * self.biases.narrow_loads)
+        # After a prepass a tile may start at any column, so even a contiguous bias has narrow loads.
+        bias = self.bias_loads(is_aligned=self.stream.spans.prepass is None)
+        narrow = self.keys.narrow_loads * fitted.stream_narrow + self.rows * bias
         pointers = where(self.by_tma, 0.0, self.loaded * fitted.stream_pointers)
         control = THREADS * (fitted.stream_step + fitted.stream_prologue / self.steps)
         lanes = {
             _SCORES: self.scores + self.rows * WIDTH + control + pointers,
-            _NARROW: narrow * fitted.stream_narrow,
+            _NARROW: self.columns * narrow,
             _COMPUTED: self.columns * self.keys.instructions * fitted.stream_computed,
             _SPILLS: maximum(self._registers - self.allowed_registers, 0) * THREADS * fitted.stream_spill,
         }
