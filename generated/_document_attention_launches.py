@@ -561,7 +561,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part23", "estimate.part22 + -(estimate.part22 if config.loads == 'tma' else 0)"),
-                ("estimate.part24", "float(tile.j * estimate.part23) * fitted.stream_narrow / rate.lanes"),
+                (
+                    "estimate.part24",
+                    (
+                        "float(tile.j) * (float(estimate.part23) * fitted.stream_narrow + float(tile.i) *"
+                        " (0.0 * fitted.stream_unaligned_bias)) / rate.lanes"
+                    ),
+                ),
                 ("estimate.part25", "max(16 * config.warps // tile.i, 1)"),
                 (
                     "estimate.part26",
@@ -856,6 +862,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_step", "25.7"),
                 ("fitted.stream_prologue", "977.0"),
                 ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
@@ -1528,7 +1535,7 @@ DESCRIPTION = runtime.Description(
                 " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part11 *"
                 " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part11 *"
-                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(estimate.part3 * (stream.rows * (2 * min(D, estimate.part12) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part16)) / rate.memory))"
             ),
@@ -1822,7 +1829,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_consumer_step", "915.0"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_hopper_pointers", "2.32"),
-                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),

@@ -198,40 +198,40 @@ DESCRIPTION = runtime.Description(
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
                 " ((fitted.stream_launch + estimate.part5) / rate.clock +"
                 " overlapped(0.0 + estimate.part12 * estimate.part15 / rate.clock + estimate.part12 * estimate.part20"
-                " / rate.clock + estimate.part12 * estimate.part23 / rate.clock + estimate.part12 * estimate.part25 /"
-                " rate.clock + estimate.part12 * estimate.part30 / rate.clock,"
-                " max((estimate.part33 - 1.0) * estimate.part5 + estimate.part33 * estimate.part11 * estimate.part35,"
-                " float(cdiv(estimate.part10, split.j)) * estimate.part35) / rate.clock, estimate.part12 *"
-                " estimate.part34 / rate.clock, float(tiles(G, 1) * B *"
+                " / rate.clock + estimate.part12 * estimate.part24 / rate.clock + estimate.part12 * estimate.part26 /"
+                " rate.clock + estimate.part12 * estimate.part31 / rate.clock,"
+                " max((estimate.part34 - 1.0) * estimate.part5 + estimate.part34 * estimate.part11 * estimate.part36,"
+                " float(cdiv(estimate.part10, split.j)) * estimate.part36) / rate.clock, estimate.part12 *"
+                " estimate.part35 / rate.clock, float(tiles(G, 1) * B *"
                 " (stream.rows * (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) *"
                 " min(D, rest_tile(D, estimate.part2)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part42 + estimate.part44 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
-                " (estimate.part45 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(estimate.part43, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part81,"
-                " estimate.part89, (estimate.part90 *"
-                " (estimate.part91 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part68))) +"
-                " log2(float(min(estimate.part36, estimate.part68))) +"
-                " log2(float(min(estimate.part36, estimate.part68))))) * fitted.nest_shuffle_latency + estimate.part88"
-                " * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
-                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part81 + estimate.part89 + estimate.part92) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part93)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part42 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part108,"
-                " estimate.part115, (estimate.part116 *"
-                " (estimate.part91 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part101))) +"
-                " log2(float(min(estimate.part36, estimate.part101))))) * fitted.nest_shuffle_latency +"
-                " estimate.part114 * max(float(estimate.part93) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part107) + max(estimate.part116 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part117) + fitted.nest_not_overlapped *"
-                " (estimate.part108 + estimate.part115 + estimate.part117) if split.j > 1 and with_lse else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part43 + estimate.part45 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
+                " (estimate.part46 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(estimate.part44, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part82,"
+                " estimate.part90, (estimate.part91 *"
+                " (estimate.part92 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part37, estimate.part69))) +"
+                " log2(float(min(estimate.part37, estimate.part69))) +"
+                " log2(float(min(estimate.part37, estimate.part69))))) * fitted.nest_shuffle_latency + estimate.part89"
+                " * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
+                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part93) + fitted.nest_not_overlapped *"
+                " (estimate.part82 + estimate.part90 + estimate.part93) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part94)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part43 +"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part109,"
+                " estimate.part116, (estimate.part117 *"
+                " (estimate.part92 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part37, estimate.part102))) +"
+                " log2(float(min(estimate.part37, estimate.part102))))) * fitted.nest_shuffle_latency +"
+                " estimate.part115 * max(float(estimate.part94) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part108) + max(estimate.part117 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part118) + fitted.nest_not_overlapped *"
+                " (estimate.part109 + estimate.part116 + estimate.part118) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -674,189 +674,191 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22",
                     "main_tile(D, estimate.part2) * estimate.part21 + rest_tile(D, estimate.part2) * estimate.part21",
                 ),
+                ("estimate.part23", "(0 if stride1.bias == 1 else 1) if given.bias else 0"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
-                        "float(tile.j * (estimate.part22 + max(next_power_of_2(E), 16) *"
+                        "float(tile.j) * (float(estimate.part22 + max(next_power_of_2(E), 16) *"
                         " (0 if aligned.vc and stride1.vc == 1"
                         " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) else 1) + tile.t *"
-                        " ((0 if stride1.bias == 1 else 1) if given.bias else 0))) * fitted.stream_narrow / rate.lanes"
+                        " and E % 16 == 0 or stream.head_multiple > 1) else 1)) * fitted.stream_narrow + float(tile.t)"
+                        " * (float(estimate.part23) * fitted.stream_narrow if estimate.part23 > 0"
+                        " else (1.0 if given.bias else 0.0) * 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part24", "1 if bytes_of(C) < bytes_of(T) else 0"),
+                ("estimate.part25", "1 if bytes_of(C) < bytes_of(T) else 0"),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
-                        "float(tile.j * (main_tile(D, estimate.part2) * estimate.part24 + rest_tile(D, estimate.part2)"
-                        " * estimate.part24 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
+                        "float(tile.j * (main_tile(D, estimate.part2) * estimate.part25 + rest_tile(D, estimate.part2)"
+                        " * estimate.part25 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
                         " fitted.stream_computed / rate.lanes"
                     ),
                 ),
-                ("estimate.part26", "max(16 * config.warps // tile.t, 1)"),
-                ("estimate.part27", "estimate.part22 + max(next_power_of_2(E), 16)"),
+                ("estimate.part27", "max(16 * config.warps // tile.t, 1)"),
+                ("estimate.part28", "estimate.part22 + max(next_power_of_2(E), 16)"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
-                        "float((tile.t * ((stream.width + tile.j) * (estimate.part26 if estimate.part14 else 1) +"
-                        " (0 if estimate.part14 else stream.query_bytes * estimate.part26 // 4)) + tile.j *"
-                        " (2 * estimate.part27 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
+                        "float((tile.t * ((stream.width + tile.j) * (estimate.part27 if estimate.part14 else 1) +"
+                        " (0 if estimate.part14 else stream.query_bytes * estimate.part27 // 4)) + tile.j *"
+                        " (2 * estimate.part28 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
                         " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
-                        "max(estimate.part28 - estimate.part29, 0.0) * float(config.warps * gpu.warp_size) *"
+                        "max(estimate.part29 - estimate.part30, 0.0) * float(config.warps * gpu.warp_size) *"
                         " fitted.stream_spill / rate.lanes"
                     ),
                 ),
-                ("estimate.part31", "max((config.stages - 1) // 2, 1)"),
+                ("estimate.part32", "max((config.stages - 1) // 2, 1)"),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part31 + (1 if estimate.part14 else 0)) * tile.j *"
+                        " (tile.t * stream.query_bytes + (estimate.part32 + (1 if estimate.part14 else 0)) * tile.j *"
                         " (stream.key_bytes + tile.t * (4 if given.bias else 0)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part28, estimate.part29))), rate.threads"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part29, estimate.part30))), rate.threads"
                         " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part34",
                     (
-                        "max(float(estimate.part7) / estimate.part32, 1.0) if estimate.part6"
-                        " else cdiv(float(estimate.part7), estimate.part32)"
+                        "max(float(estimate.part7) / estimate.part33, 1.0) if estimate.part6"
+                        " else cdiv(float(estimate.part7), estimate.part33)"
                     ),
                 ),
-                ("estimate.part34", "estimate.part19 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                ("estimate.part35", "estimate.part19 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
                 (
-                    "estimate.part35",
+                    "estimate.part36",
                     (
-                        "overlapped((0.0 + estimate.part15 + estimate.part20 + estimate.part23 + estimate.part25 +"
-                        " estimate.part30) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((0.0 + estimate.part15 + estimate.part20 + estimate.part24 + estimate.part26 +"
+                        " estimate.part31) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part27 > 0 else estimate.part31) + estimate.part34) +"
+                        " float(1 if estimate.part28 > 0 else estimate.part32) + estimate.part35) +"
                         " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part36", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part37", "fit(8, estimate.part36 * fit(E, config.merge) // 1024)"),
-                ("estimate.part38", "float(min(1, B + 1) * 4)"),
-                ("estimate.part39", "split.j * G * R * N"),
-                ("estimate.part40", "float(min(G * R * N * split.j, estimate.part39) * 4)"),
+                ("estimate.part37", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part38", "fit(8, estimate.part37 * fit(E, config.merge) // 1024)"),
+                ("estimate.part39", "float(min(1, B + 1) * 4)"),
+                ("estimate.part40", "split.j * G * R * N"),
+                ("estimate.part41", "float(min(G * R * N * split.j, estimate.part40) * 4)"),
                 (
-                    "estimate.part41",
+                    "estimate.part42",
                     (
-                        "estimate.part40 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0),"
+                        "estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part42", "0.0 + estimate.part38 + estimate.part41 + estimate.part41"),
-                ("estimate.part43", "G * R * E * N"),
-                ("estimate.part44", "float(min(estimate.part43 * split.j, estimate.part39 * E) * 4)"),
-                ("estimate.part45", "float(G * R * 4)"),
-                ("estimate.part46", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part47", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part43", "0.0 + estimate.part39 + estimate.part42 + estimate.part42"),
+                ("estimate.part44", "G * R * E * N"),
+                ("estimate.part45", "float(min(estimate.part44 * split.j, estimate.part40 * E) * 4)"),
+                ("estimate.part46", "float(G * R * 4)"),
+                ("estimate.part47", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part48", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 (
-                    "estimate.part48",
+                    "estimate.part49",
                     (
-                        "0.0 + estimate.part47 * (fitted.nest_l1_hit"
-                        " if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        "0.0 + estimate.part48 * (fitted.nest_l1_hit"
+                        " if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part49", "float(max(G * R, 1))"),
-                ("estimate.part50", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part51",
-                    "1.0 * (estimate.part49 / estimate.part49) * estimate.part50 * float(max(split.j, 1)) * 4.0",
-                ),
+                ("estimate.part50", "float(max(G * R, 1))"),
+                ("estimate.part51", "float(max(N, 1)) / float(max(N, 1))"),
                 (
                     "estimate.part52",
+                    "1.0 * (estimate.part50 / estimate.part50) * estimate.part51 * float(max(split.j, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part53",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part49 /"
-                        " estimate.part49 * (float(max(split.j, 1))"
-                        " if estimate.part49 / estimate.part49 >= float(stride3.partial_max) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part50 /"
+                        " estimate.part50 * (float(max(split.j, 1))"
+                        " if estimate.part50 / estimate.part50 >= float(stride3.partial_max) else 1.0)"
                         " if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part53", "fitted.nest_l1_hit if estimate.part40 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part54", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part54",
+                    "estimate.part55",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part49 /"
-                        " estimate.part49 * (float(max(split.j, 1))"
-                        " if estimate.part49 / estimate.part49 >= float(stride3.partial_sum) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part50 /"
+                        " estimate.part50 * (float(max(split.j, 1))"
+                        " if estimate.part50 / estimate.part50 >= float(stride3.partial_sum) else 1.0)"
                         " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part55", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part56", "1.0 * estimate.part55 * (estimate.part49 / estimate.part49) * estimate.part50"),
-                ("estimate.part57", "estimate.part56 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part58", "1.0 * (estimate.part49 / estimate.part49) * 4.0"),
-                ("estimate.part59", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part56", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part57", "1.0 * estimate.part56 * (estimate.part50 / estimate.part50) * estimate.part51"),
+                ("estimate.part58", "estimate.part57 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part59", "1.0 * (estimate.part50 / estimate.part50) * 4.0"),
+                ("estimate.part60", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part60",
+                    "estimate.part61",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part36),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part37),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part62",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part62", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part63", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part64", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part65", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part63", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part64", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part65", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part66", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part66",
+                    "estimate.part67",
                     (
-                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part36),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part37),"
                         " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part68",
                     (
-                        "max(min(estimate.part66, estimate.part36 * fit(E, config.merge) //"
-                        " (estimate.part37 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part67, estimate.part37 * fit(E, config.merge) //"
+                        " (estimate.part38 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part68", "cdiv(estimate.part37 * gpu.warp_size * estimate.part67, fit(E, config.merge))"),
-                ("estimate.part69", "cdiv(1, min(1, estimate.part68)) * cdiv(1, min(1, estimate.part68))"),
-                ("estimate.part70", "estimate.part69 * cdiv(estimate.part36, min(estimate.part36, estimate.part68))"),
-                ("estimate.part71", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part69", "cdiv(estimate.part38 * gpu.warp_size * estimate.part68, fit(E, config.merge))"),
+                ("estimate.part70", "cdiv(1, min(1, estimate.part69)) * cdiv(1, min(1, estimate.part69))"),
+                ("estimate.part71", "estimate.part70 * cdiv(estimate.part37, min(estimate.part37, estimate.part69))"),
+                ("estimate.part72", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part72",
+                    "estimate.part73",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part36),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part37),"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part74",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
@@ -864,266 +866,266 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part75",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part37 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part67))) * cdiv(1, min(1, estimate.part68)) *"
-                        " cdiv(1, min(1, estimate.part68))"
+                        "cdiv(fit(E, config.merge), min(estimate.part38 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part68))) * cdiv(1, min(1, estimate.part69)) *"
+                        " cdiv(1, min(1, estimate.part69))"
                     ),
                 ),
-                ("estimate.part75", "estimate.part74 * cdiv(estimate.part36, min(estimate.part36, estimate.part68))"),
+                ("estimate.part76", "estimate.part75 * cdiv(estimate.part37, min(estimate.part37, estimate.part69))"),
                 (
-                    "estimate.part76",
+                    "estimate.part77",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
                 ),
-                ("estimate.part77", "float(cdiv(1, min(1, estimate.part68)))"),
-                (
-                    "estimate.part78",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part60, min(estimate.part61, 1)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part70) + (1.0 if max(estimate.part72, min(estimate.part73, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part70) +"
-                        " (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) +"
-                        " ((1.0 if estimate.part76 > 1 else fitted.nest_scalar_registers) * estimate.part77"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part70, estimate.part75,"
-                        " cdiv(1, min(1, estimate.part68)), estimate.part74))) + 1.0"
-                    ),
-                ),
+                ("estimate.part78", "float(cdiv(1, min(1, estimate.part69)))"),
                 (
                     "estimate.part79",
-                    "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if max(estimate.part61, min(estimate.part62, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part71) + (1.0 if max(estimate.part73, min(estimate.part74, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part71) +"
+                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
+                        " ((1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * estimate.part78"
+                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part71, estimate.part76,"
+                        " cdiv(1, min(1, estimate.part69)), estimate.part75))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part80",
+                    "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part81",
                     (
-                        "(0.0 + 1.0 * (estimate.part48 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part52, estimate.part50 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part53 / 1.0 +"
-                        " estimate.part51 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part54, estimate.part50 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part53 / 1.0 +"
-                        " estimate.part57 * (1.0 + fitted.nest_load_run /"
+                        "(0.0 + 1.0 * (estimate.part49 + estimate.part52 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part53, estimate.part51 *"
+                        " (estimate.part50 / estimate.part50 if estimate.part51 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 +"
+                        " estimate.part52 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part55, estimate.part51 *"
+                        " (estimate.part50 / estimate.part50 if estimate.part51 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 +"
+                        " estimate.part58 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part49 / estimate.part49 *"
-                        " (float(max(split.j, 1)) if estimate.part49 / estimate.part49 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part50 if estimate.part55 >= float(stride2.partial_acc) else 1.0)"
+                        " estimate.part50 / estimate.part50 *"
+                        " (float(max(split.j, 1)) if estimate.part50 / estimate.part50 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part50 / estimate.part50 if estimate.part51 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part51 if estimate.part56 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part58 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part49 / estimate.part49 if stride1.sink == 1 else 1.0) * 4.0))"
+                        " (estimate.part59 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part50 / estimate.part50 if stride1.sink == 1 else 1.0) * 4.0))"
                         " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part45 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part47 if given.v_scale else 0.0) *"
+                        " if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part48 if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part56 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.o == 1"
-                        " else 1.0), estimate.part49 / estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 / estimate.part49 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part55 >= float(stride2.o) else 1.0)"
+                        " estimate.part57 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 if stride3.o == 1"
+                        " else 1.0), estimate.part50 / estimate.part50 *"
+                        " (estimate.part51 if estimate.part50 / estimate.part50 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part50 / estimate.part50 if estimate.part56 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part78 - estimate.part79) * float(estimate.part37 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part79 - estimate.part80) * float(estimate.part38 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part81", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part80 / rate.clock"),
-                ("estimate.part82", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part83", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
-                ("estimate.part84", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part82", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part81 / rate.clock"),
+                ("estimate.part83", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part84", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)"),
+                ("estimate.part85", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part85",
+                    "estimate.part86",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 16 // bytes_of(T))"
                         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part86",
-                    "min(estimate.part36, cdiv(gpu.warp_size * estimate.part67, fit(E, config.merge)))",
-                ),
-                (
                     "estimate.part87",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if min(estimate.part36, estimate.part68) > estimate.part86"
-                        " else 0.0)"
-                    ),
+                    "min(estimate.part37, cdiv(gpu.warp_size * estimate.part68, fit(E, config.merge)))",
                 ),
                 (
                     "estimate.part88",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part68)) * 2 + 2 + estimate.part74 * 11 +"
-                        " estimate.part69 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
-                        " estimate.part70 * 16 + estimate.part75 * 4) +"
-                        " (estimate.part82 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part70, max(estimate.part60, min(estimate.part61, 1)))) +"
-                        " (0.0 if min(max(estimate.part60, min(estimate.part61, 1)),"
-                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == 0 else estimate.part83)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part70,"
-                        " max(estimate.part72, min(estimate.part73, 1)))) +"
-                        " (0.0 if min(max(estimate.part72, min(estimate.part73, 1)),"
-                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == 0 else estimate.part83)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part75, estimate.part66)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part68)), estimate.part76)) +"
-                        " (0.0 if min(estimate.part76, cdiv(1, estimate.part37 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part77)) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(fit(E, config.merge), estimate.part37 * gpu.warp_size)) =="
-                        " estimate.part67 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part74))) / 1.0) +"
-                        " (0.0 + float(estimate.part69) * estimate.part87 + float(estimate.part69) * estimate.part87 +"
-                        " float(estimate.part74) * estimate.part87) + 0.0))"
+                        "fitted.nest_shuffle * log2(float(estimate.part87)) +"
+                        " (fitted.nest_across_warps if min(estimate.part37, estimate.part69) > estimate.part87"
+                        " else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part89",
                     (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part88 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part69)) * 2 + 2 + estimate.part75 * 11 +"
+                        " estimate.part70 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
+                        " estimate.part71 * 16 + estimate.part76 * 4) +"
+                        " (estimate.part83 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part71, max(estimate.part61, min(estimate.part62, 1)))) +"
+                        " (0.0 if min(max(estimate.part61, min(estimate.part62, 1)),"
+                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == 0 else estimate.part84)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part71,"
+                        " max(estimate.part73, min(estimate.part74, 1)))) +"
+                        " (0.0 if min(max(estimate.part73, min(estimate.part74, 1)),"
+                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == 0 else estimate.part84)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part76, estimate.part67)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part69)), estimate.part77)) +"
+                        " (0.0 if min(estimate.part77, cdiv(1, estimate.part38 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0"
+                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part86)) +"
+                        " (0.0 if min(estimate.part86, cdiv(fit(E, config.merge), estimate.part38 * gpu.warp_size)) =="
+                        " estimate.part68 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part75))) / 1.0) +"
+                        " (0.0 + float(estimate.part70) * estimate.part88 + float(estimate.part70) * estimate.part88 +"
+                        " float(estimate.part75) * estimate.part88) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part90",
                     (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part79, rate.threads) /"
-                        " float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part51 + estimate.part51 + estimate.part57 +"
-                        " (estimate.part58 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part89 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) /"
+                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part52 + estimate.part52 + estimate.part58 +"
+                        " (estimate.part59 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part91", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part92", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part93", "fit(8, estimate.part36 * fit(N, config.merge) // 1024)"),
-                ("estimate.part94", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part95", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part96", "1.0 * estimate.part95 * (estimate.part49 / estimate.part49)"),
-                ("estimate.part97", "estimate.part96 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part98", "max(estimate.part60, min(estimate.part61, fit(N, config.merge)))"),
-                (
-                    "estimate.part99",
-                    (
-                        "max(min(estimate.part98, estimate.part36 * fit(N, config.merge) //"
-                        " (estimate.part93 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part92", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part93", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part94", "fit(8, estimate.part37 * fit(N, config.merge) // 1024)"),
+                ("estimate.part95", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part96", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part97", "1.0 * estimate.part96 * (estimate.part50 / estimate.part50)"),
+                ("estimate.part98", "estimate.part97 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part99", "max(estimate.part61, min(estimate.part62, fit(N, config.merge)))"),
                 (
                     "estimate.part100",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part93 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part99)))"
+                        "max(min(estimate.part99, estimate.part37 * fit(N, config.merge) //"
+                        " (estimate.part94 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part101", "cdiv(estimate.part93 * gpu.warp_size * estimate.part99, fit(N, config.merge))"),
-                ("estimate.part102", "estimate.part100 * cdiv(1, min(1, estimate.part101))"),
                 (
-                    "estimate.part103",
-                    "estimate.part102 * cdiv(estimate.part36, min(estimate.part36, estimate.part101))",
-                ),
-                ("estimate.part104", "max(estimate.part72, min(estimate.part73, fit(N, config.merge)))"),
-                (
-                    "estimate.part105",
+                    "estimate.part101",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part98 > 1 else fitted.nest_scalar_registers) * float(estimate.part103) +"
-                        " (1.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) * float(estimate.part103) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part103, estimate.part102))) + 1.0"
+                        "cdiv(fit(N, config.merge), min(estimate.part94 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part100)))"
                     ),
                 ),
+                ("estimate.part102", "cdiv(estimate.part94 * gpu.warp_size * estimate.part100, fit(N, config.merge))"),
+                ("estimate.part103", "estimate.part101 * cdiv(1, min(1, estimate.part102))"),
+                (
+                    "estimate.part104",
+                    "estimate.part103 * cdiv(estimate.part37, min(estimate.part37, estimate.part102))",
+                ),
+                ("estimate.part105", "max(estimate.part73, min(estimate.part74, fit(N, config.merge)))"),
                 (
                     "estimate.part106",
-                    "min(min(estimate.part105, 255.0), rate.registers / float(estimate.part93 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part99 > 1 else fitted.nest_scalar_registers) * float(estimate.part104) +"
+                        " (1.0 if estimate.part105 > 1 else fitted.nest_scalar_registers) * float(estimate.part104) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part104, estimate.part103))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part107",
+                    "min(min(estimate.part106, 255.0), rate.registers / float(estimate.part94 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part108",
                     (
-                        "(0.0 + 1.0 * (estimate.part48 + estimate.part97 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part52, estimate.part95 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part95 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part97 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part54, estimate.part95 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part95 >= float(stride2.partial_sum)"
+                        "(0.0 + 1.0 * (estimate.part49 + estimate.part98 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part53, estimate.part96 *"
+                        " (estimate.part50 / estimate.part50 if estimate.part96 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part98 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part55, estimate.part96 *"
+                        " (estimate.part50 / estimate.part50 if estimate.part96 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part96 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part49 / estimate.part49 if stride2.lse == 1 else 1.0),"
-                        " estimate.part95 * (estimate.part49 / estimate.part49"
-                        " if estimate.part95 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " (estimate.part97 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part50 / estimate.part50 if stride2.lse == 1 else 1.0),"
+                        " estimate.part96 * (estimate.part50 / estimate.part50"
+                        " if estimate.part96 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part105 - estimate.part106) * float(estimate.part93 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part106 - estimate.part107) * float(estimate.part94 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part108", "float(cdiv(estimate.part94, gpu.sms)) * estimate.part107 / rate.clock"),
-                ("estimate.part109", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part110", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part109", "float(cdiv(estimate.part95, gpu.sms)) * estimate.part108 / rate.clock"),
+                ("estimate.part110", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part111", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part111",
+                    "estimate.part112",
                     (
-                        "max(min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4)"
+                        "max(min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part111 < 16 else estimate.part111, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part112",
-                    "min(estimate.part36, cdiv(gpu.warp_size * estimate.part99, fit(N, config.merge)))",
-                ),
-                (
                     "estimate.part113",
-                    (
-                        "float(estimate.part102) * (fitted.nest_shuffle * log2(float(estimate.part112)) +"
-                        " (fitted.nest_across_warps if min(estimate.part36, estimate.part101) > estimate.part112"
-                        " else 0.0))"
-                    ),
+                    "min(estimate.part37, cdiv(gpu.warp_size * estimate.part100, fit(N, config.merge)))",
                 ),
                 (
                     "estimate.part114",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part100 + 1 + estimate.part102 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part103 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part82 + fitted.nest_access * float(cdiv(estimate.part103, estimate.part98)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part103, estimate.part104)) +"
-                        " (0.0 if min(estimate.part104, cdiv(fit(N, config.merge) * estimate.part36, estimate.part93 *"
-                        " gpu.warp_size)) == estimate.part99"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part102, estimate.part111)) +"
-                        " (0.0 if min(estimate.part111, cdiv(fit(N, config.merge), estimate.part93 * gpu.warp_size))"
-                        " == estimate.part99 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part102))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part113 + estimate.part113) + 0.0))"
+                        "float(estimate.part103) * (fitted.nest_shuffle * log2(float(estimate.part113)) +"
+                        " (fitted.nest_across_warps if min(estimate.part37, estimate.part102) > estimate.part113"
+                        " else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part115",
                     (
-                        "float(cdiv(estimate.part94, gpu.sms) * estimate.part93 * gpu.warp_size) * estimate.part114 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part101 + 1 + estimate.part103 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part104 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part83 + fitted.nest_access * float(cdiv(estimate.part104, estimate.part99)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part104, estimate.part105)) +"
+                        " (0.0 if min(estimate.part105, cdiv(fit(N, config.merge) * estimate.part37, estimate.part94 *"
+                        " gpu.warp_size)) == estimate.part100"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part104))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part103, estimate.part112)) +"
+                        " (0.0 if min(estimate.part112, cdiv(fit(N, config.merge), estimate.part94 * gpu.warp_size))"
+                        " == estimate.part100 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part103))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part114 + estimate.part114) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part116",
                     (
-                        "max(float(cdiv(estimate.part94, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part106, rate.threads) /"
-                        " float(estimate.part93 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part97 + estimate.part97), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part95, gpu.sms) * estimate.part94 * gpu.warp_size) * estimate.part115 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part117", "float(estimate.part94) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part117",
+                    (
+                        "max(float(cdiv(estimate.part95, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part107, rate.threads) /"
+                        " float(estimate.part94 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part98 + estimate.part98), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part118", "float(estimate.part95) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),

@@ -584,7 +584,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part22", "estimate.part21 + -(estimate.part21 if config.loads == 'tma' else 0)"),
-                ("estimate.part23", "float(tile.j * estimate.part22) * fitted.stream_narrow / rate.lanes"),
+                (
+                    "estimate.part23",
+                    (
+                        "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.t) * 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
                 ("estimate.part24", "max(16 * config.warps // tile.t, 1)"),
                 (
                     "estimate.part25",
@@ -1660,7 +1666,7 @@ DESCRIPTION = runtime.Description(
                 " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part10 *"
                 " (float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part10 *"
-                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part11) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory))"
             ),
@@ -1969,7 +1975,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_consumer_step", "915.0"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_hopper_pointers", "2.32"),
-                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),

@@ -350,7 +350,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part13", "main_tile(D, 16) * estimate.part12 + rest_tile(D, 16) * estimate.part12"),
-                ("estimate.part14", "float(tile.j * estimate.part13) * fitted.stream_narrow / rate.lanes"),
+                (
+                    "estimate.part14",
+                    (
+                        "float(tile.j) * (float(estimate.part13) * fitted.stream_narrow + float(tile.h) * 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
                 ("estimate.part15", "max(16 * config.warps // tile.h, 1)"),
                 (
                     "estimate.part16",
@@ -961,7 +967,7 @@ DESCRIPTION = runtime.Description(
                 " 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part6 *"
                 " (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " fitted.stream_hopper_pointers) / rate.clock, estimate.part6 *"
-                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " (float(tile.h * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(tiles(B, 1) * (stream.rows * (2 * min(D, estimate.part7) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory))"
             ),
@@ -1104,7 +1110,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_consumer_step", "915.0"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_hopper_pointers", "2.32"),
-                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),

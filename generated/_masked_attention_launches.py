@@ -196,26 +196,26 @@ DESCRIPTION = runtime.Description(
                 " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part10) / rate.clock +"
                 " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part25"
-                " / rate.clock + estimate.part17 * estimate.part29 / rate.clock + estimate.part17 * estimate.part30 /"
-                " rate.clock + estimate.part17 * estimate.part34 / rate.clock,"
-                " max((estimate.part36 - 1.0) * estimate.part10 + estimate.part36 * estimate.part16 * estimate.part38,"
-                " float(cdiv(estimate.part15, split.j)) * estimate.part38) / rate.clock, estimate.part17 *"
-                " estimate.part37 / rate.clock, float(estimate.part11 *"
+                " / rate.clock + estimate.part17 * estimate.part31 / rate.clock + estimate.part17 * estimate.part32 /"
+                " rate.clock + estimate.part17 * estimate.part36 / rate.clock,"
+                " max((estimate.part38 - 1.0) * estimate.part10 + estimate.part38 * estimate.part16 * estimate.part40,"
+                " float(cdiv(estimate.part15, split.j)) * estimate.part40) / rate.clock, estimate.part17 *"
+                " estimate.part39 / rate.clock, float(estimate.part11 *"
                 " (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part40)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 + estimate.part44 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part75, estimate.part84,"
-                " (estimate.part85 * (estimate.part86 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part39, estimate.part63))) +"
-                " log2(float(min(estimate.part39, estimate.part63))) +"
-                " log2(float(min(estimate.part39, estimate.part63))))) * fitted.nest_shuffle_latency + estimate.part83"
-                " * max(float(estimate.part40) / 4.0, fitted.nest_instruction_latency) + estimate.part74) +"
-                " max(estimate.part85 * estimate.part86 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part87) + fitted.nest_not_overlapped *"
-                " (estimate.part75 + estimate.part84 + estimate.part87) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 + estimate.part46 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part77, estimate.part86,"
+                " (estimate.part87 * (estimate.part88 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part65))) +"
+                " log2(float(min(estimate.part41, estimate.part65))) +"
+                " log2(float(min(estimate.part41, estimate.part65))))) * fitted.nest_shuffle_latency + estimate.part85"
+                " * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
+                " max(estimate.part87 * estimate.part88 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part89) + fitted.nest_not_overlapped *"
+                " (estimate.part77 + estimate.part86 + estimate.part89) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -577,287 +577,292 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part28", "estimate.part27 + -(estimate.part27 if config.loads == 'tma' else 0)"),
                 (
                     "estimate.part29",
+                    "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
+                ),
+                ("estimate.part30", "(1 if given.bias else 0) + 1"),
+                (
+                    "estimate.part31",
                     (
-                        "float(tile.j * (estimate.part28 + tile.i *"
-                        " (((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1))))"
-                        " * fitted.stream_narrow / rate.lanes"
+                        "float(tile.j) * (float(estimate.part28) * fitted.stream_narrow + float(tile.i) *"
+                        " (float(estimate.part29) * fitted.stream_narrow if estimate.part29 > 0"
+                        " else float(estimate.part30) * 0.0)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part32",
                     (
                         "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
                         " fitted.stream_computed / rate.lanes"
                     ),
                 ),
-                ("estimate.part31", "max(16 * config.warps // tile.i, 1)"),
+                ("estimate.part33", "max(16 * config.warps // tile.i, 1)"),
                 (
-                    "estimate.part32",
+                    "estimate.part34",
                     (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part31 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part31 // 4)) + tile.j *"
-                        " (2 * estimate.part28 + tile.i * ((1 if given.bias else 0) + 1) +"
+                        "float((tile.i * ((stream.width + tile.j) * (estimate.part33 if estimate.part19 else 1) +"
+                        " (0 if estimate.part19 else stream.query_bytes * estimate.part33 // 4)) + tile.j *"
+                        " (2 * estimate.part28 + tile.i * estimate.part30 +"
                         " (0 if config.loads == 'tma' else stream.key_bytes // 8))) // (config.warps * gpu.warp_size)"
                         " + (66 if estimate.part19 else 36))"
                     ),
                 ),
                 (
-                    "estimate.part33",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(estimate.part32 - estimate.part33, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
                     "estimate.part35",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.j * (stream.key_bytes + tile.i * estimate.part23) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part32, estimate.part33))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part36",
                     (
-                        "max(float(estimate.part12) / estimate.part35, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part12), estimate.part35)"
+                        "max(estimate.part34 - estimate.part35, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
                     ),
                 ),
-                ("estimate.part37", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
+                        " tile.j * (stream.key_bytes + tile.i * estimate.part23) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part34, estimate.part35))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
                 (
                     "estimate.part38",
                     (
-                        "overlapped((0.0 + estimate.part20 + estimate.part25 + estimate.part29 + estimate.part30 +"
-                        " estimate.part34) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "max(float(estimate.part12) / estimate.part37, 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part12), estimate.part37)"
+                    ),
+                ),
+                ("estimate.part39", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                (
+                    "estimate.part40",
+                    (
+                        "overlapped((0.0 + estimate.part20 + estimate.part25 + estimate.part31 + estimate.part32 +"
+                        " estimate.part36) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part28 > 0 else max(config.stages - 1, 1)) + estimate.part37) +"
+                        " float(1 if estimate.part28 > 0 else max(config.stages - 1, 1)) + estimate.part39) +"
                         " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part39", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part40", "fit(8, estimate.part39 * fit(E, config.merge) // 1024)"),
-                ("estimate.part41", "split.j * B * G * R * I"),
-                ("estimate.part42", "float(min(estimate.part2 * split.j, estimate.part41) * 4)"),
+                ("estimate.part41", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part42", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
+                ("estimate.part43", "split.j * B * G * R * I"),
+                ("estimate.part44", "float(min(estimate.part2 * split.j, estimate.part43) * 4)"),
                 (
-                    "estimate.part43",
+                    "estimate.part45",
                     (
-                        "estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0),"
+                        "estimate.part44 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part44", "float(min(estimate.part2 * E * split.j, estimate.part41 * E) * 4)"),
-                ("estimate.part45", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part46", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part47", "float(max(G * R, 1))"),
+                ("estimate.part46", "float(min(estimate.part2 * E * split.j, estimate.part43 * E) * 4)"),
+                ("estimate.part47", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part48", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part49", "float(max(G * R, 1))"),
                 (
-                    "estimate.part48",
-                    "1.0 * estimate.part46 * (estimate.part47 / estimate.part47) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part50",
+                    "1.0 * estimate.part48 * (estimate.part49 / estimate.part49) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part49", "fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part51", "1.0 * estimate.part50 * estimate.part46 * (estimate.part47 / estimate.part47)"),
-                ("estimate.part52", "estimate.part51 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part53", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part51", "fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part52", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part53", "1.0 * estimate.part52 * estimate.part48 * (estimate.part49 / estimate.part49)"),
+                ("estimate.part54", "estimate.part53 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part55", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part57", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
-                    "estimate.part56",
+                    "estimate.part58",
                     (
-                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        "max(min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part41),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part59",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
                     (
-                        "max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part41),"
                         " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part64",
                     (
-                        "max(min(estimate.part61, estimate.part39 * fit(E, config.merge) //"
-                        " (estimate.part40 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part63, estimate.part41 * fit(E, config.merge) //"
+                        " (estimate.part42 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part63", "cdiv(estimate.part40 * gpu.warp_size * estimate.part62, fit(E, config.merge))"),
-                ("estimate.part64", "cdiv(1, min(1, estimate.part63)) * cdiv(1, min(1, estimate.part63))"),
-                ("estimate.part65", "estimate.part64 * cdiv(estimate.part39, min(estimate.part39, estimate.part63))"),
-                ("estimate.part66", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part67", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part68", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part65", "cdiv(estimate.part42 * gpu.warp_size * estimate.part64, fit(E, config.merge))"),
+                ("estimate.part66", "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"),
+                ("estimate.part67", "estimate.part66 * cdiv(estimate.part41, min(estimate.part41, estimate.part65))"),
+                ("estimate.part68", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part69", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
-                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        "max(min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part41),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part70",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part40 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part62))) * cdiv(1, min(1, estimate.part63)) *"
-                        " cdiv(1, min(1, estimate.part63))"
-                    ),
-                ),
-                ("estimate.part71", "estimate.part70 * cdiv(estimate.part39, min(estimate.part39, estimate.part63))"),
-                (
                     "estimate.part72",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65) + (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65) + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part71) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part65, estimate.part71, estimate.part70))) + 1.0"
+                        "cdiv(fit(E, config.merge), min(estimate.part42 * gpu.warp_size,"
+                        " cdiv(fit(E, config.merge), estimate.part64))) * cdiv(1, min(1, estimate.part65)) *"
+                        " cdiv(1, min(1, estimate.part65))"
                     ),
                 ),
-                (
-                    "estimate.part73",
-                    "min(min(estimate.part72, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
-                ),
+                ("estimate.part73", "estimate.part72 * cdiv(estimate.part41, min(estimate.part41, estimate.part65))"),
                 (
                     "estimate.part74",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part67) + (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part67) + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part73) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part67, estimate.part73, estimate.part72))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part75",
+                    "min(min(estimate.part74, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part76",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part47 / estimate.part47"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 +"
-                        " estimate.part48 * (1.0 + fitted.nest_load_run /"
+                        " if stride4.partial_max == 1 else 1.0), estimate.part49 / estimate.part49"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 +"
+                        " estimate.part50 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part47 / estimate.part47 if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 +"
-                        " estimate.part52 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part49 / estimate.part49 if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 +"
+                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part47 / estimate.part47 if stride3.partial_acc == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part46 if estimate.part50 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 *"
+                        " estimate.part49 / estimate.part49 if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part48 if estimate.part52 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part53 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part47 / estimate.part47 if stride3.o == 1 else 1.0),"
-                        " estimate.part46 * (estimate.part47 / estimate.part47"
-                        " if estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part50 * (estimate.part46 if estimate.part50 >= float(stride2.o) else 1.0)"
+                        " (max(max(max(1.0, estimate.part49 / estimate.part49 if stride3.o == 1 else 1.0),"
+                        " estimate.part48 * (estimate.part49 / estimate.part49"
+                        " if estimate.part48 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part52 * (estimate.part48 if estimate.part52 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part72 - estimate.part73) * float(estimate.part40 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part74 - estimate.part75) * float(estimate.part42 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part75", "float(cdiv(estimate.part45, gpu.sms)) * estimate.part74 / rate.clock"),
-                ("estimate.part76", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65)"),
-                ("estimate.part77", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part78", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part79", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part77", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part76 / rate.clock"),
+                ("estimate.part78", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)"),
+                ("estimate.part79", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part80", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part81", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part80",
+                    "estimate.part82",
                     (
-                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part78 < 16"
-                        " else estimate.part78, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(T))"
+                        "max(min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part80 < 16"
+                        " else estimate.part80, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 16 // bytes_of(T))"
                         " if stride1.o == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part81",
-                    "min(estimate.part39, cdiv(gpu.warp_size * estimate.part62, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if min(estimate.part39, estimate.part63) > estimate.part81"
-                        " else 0.0)"
-                    ),
-                ),
-                (
                     "estimate.part83",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part70 * 9 + estimate.part64 * 2 + estimate.part65 * 16"
-                        " + estimate.part71 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part65, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) == 0"
-                        " else estimate.part76)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part65, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) == 0"
-                        " else estimate.part76)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part71, estimate.part61)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(fit(E, config.merge), estimate.part40 * gpu.warp_size)) =="
-                        " estimate.part62 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part70))) / 1.0) +"
-                        " (0.0 + float(estimate.part64) * estimate.part82 + float(estimate.part64) * estimate.part82 +"
-                        " float(estimate.part70) * estimate.part82) + 0.0))"
-                    ),
+                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part64, fit(E, config.merge)))",
                 ),
                 (
                     "estimate.part84",
                     (
-                        "float(cdiv(estimate.part45, gpu.sms) * estimate.part40 * gpu.warp_size) * estimate.part83 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_shuffle * log2(float(estimate.part83)) +"
+                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part65) > estimate.part83"
+                        " else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part85",
                     (
-                        "max(float(cdiv(estimate.part45, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part73, rate.threads) /"
-                        " float(estimate.part40 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48 + estimate.part52), 1.0)), 32.0), 1.0),"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part72 * 9 + estimate.part66 * 2 + estimate.part67 * 16"
+                        " + estimate.part73 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
+                        " (0.0 if min(estimate.part58, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
+                        " else estimate.part78)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part67, estimate.part71)) +"
+                        " (0.0 if min(estimate.part71, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
+                        " else estimate.part78)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part73, estimate.part63)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part82)) +"
+                        " (0.0 if min(estimate.part82, cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)) =="
+                        " estimate.part64 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part72))) / 1.0) +"
+                        " (0.0 + float(estimate.part66) * estimate.part84 + float(estimate.part66) * estimate.part84 +"
+                        " float(estimate.part72) * estimate.part84) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part85 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part75, rate.threads) /"
+                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part50 + estimate.part50 + estimate.part54), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part86", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part87", "float(estimate.part45) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part88", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part89", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),

@@ -435,7 +435,13 @@ DESCRIPTION = runtime.Description(
                         " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part17", "float(tile.j * estimate.part16) * fitted.stream_narrow / rate.lanes"),
+                (
+                    "estimate.part17",
+                    (
+                        "float(tile.j) * (float(estimate.part16) * fitted.stream_narrow + float(tile.t) * 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
                 ("estimate.part18", "1 if bytes_of(C) < 2 else 0"),
                 (
                     "estimate.part19",
@@ -1180,7 +1186,7 @@ DESCRIPTION = runtime.Description(
                 " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part8 *"
                 " (float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " fitted.stream_hopper_pointers) / rate.clock, estimate.part8 *"
-                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part9) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part13)) / rate.memory))"
             ),
@@ -1375,7 +1381,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_consumer_step", "915.0"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_hopper_pointers", "2.32"),
-                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),

@@ -526,7 +526,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part19", "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)"),
-                ("estimate.part20", "float(tile.j * estimate.part19) * fitted.stream_narrow / rate.lanes"),
+                (
+                    "estimate.part20",
+                    (
+                        "float(tile.j) * (float(estimate.part19) * fitted.stream_narrow + float(tile.i) * 0.0) /"
+                        " rate.lanes"
+                    ),
+                ),
                 ("estimate.part21", "max(16 * config.warps // tile.i, 1)"),
                 (
                     "estimate.part22",
@@ -1363,7 +1369,7 @@ DESCRIPTION = runtime.Description(
                 " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part9 *"
                 " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part9 *"
-                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(estimate.part2 * (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
             ),
@@ -1655,7 +1661,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_consumer_step", "915.0"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_hopper_pointers", "2.32"),
-                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
