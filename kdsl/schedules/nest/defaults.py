@@ -144,6 +144,9 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
     if any(taps_of(each.fusion) for each in launches):  # an unrolled loop has the loads of all its steps in registers
         return usual, maximum(usual, fit(16, ELEMENTS // 256))
     if fusion.has_loops:
+        peeling = launch.peeling
+        if peeling and any(peeling.index in each.reach and each not in peeling.accesses for each in fusion.loads):
+            fewer = where(peeling.vector > 1, usual, fewer)  # those loads take a register for each element
         return where(gpu.tile < ELEMENTS, fewer, usual), fewer
     if not _is_light(launch):
         is_column = column_length(fusion, launch.tiling) is not None
