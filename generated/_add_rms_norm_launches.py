@@ -1021,11 +1021,24 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                        " (16 // bytes_of(T)) else 1) > 1 else fit(32, launch.elements // 1024))"
+                        " if gpu.tile < launch.elements else"
+                        " fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                     ),
                     alternatives=(
-                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
+                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
+                            " (16 // bytes_of(T)) else 1) > 1 else fit(32, launch.elements // 1024)"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -1037,11 +1037,23 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                        " else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
                         " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                     ),
                     alternatives=(
-                        "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
+                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
+                            " else fit(32, launch.elements // 1024)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
