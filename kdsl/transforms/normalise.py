@@ -40,6 +40,7 @@ _OF_VALUES: dict[str, Transform] = {
     "neutral_operands": _on_each_node(simplify.skip_neutral_operand),
     "primitive_reducers": _lower_reducers,
     "counts": lambda equations, rewriter: rewriter.apply(equations, lambda node: limits.counted(node, rewriter.prover)),
+    "pooling": sums.online_pooling,
     "logsumexp": _on_each_node(simplify.add_logarithm_last),
     "exact_division": simplify.divide_exactly_before_rounding,
     "rsqrt": _on_each_node(arithmetic.with_rsqrt),

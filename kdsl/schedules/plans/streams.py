@@ -6,7 +6,7 @@ from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.stream.factors import masks_as_predicate
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES
-from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Reduce, loads_in
+from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Reduce, loads_in, reducers_in
 from kdsl.semantics.primitives import SUMS
 from kdsl.semantics.reducers import over, shift_of
 
@@ -56,4 +56,6 @@ def with_owners(node: Expr) -> frozenset[Index]:
 
 
 def _mask_indices(reducer: Reduce) -> frozenset[Index]:
-    return reducer.predicate.axes.union(*(index.reach for index in reducer.indices))
+    """A mask may also be a term of 0, or a score of -inf, which the softmax's maximum then shows."""
+    masks = (masks_as_predicate(each).predicate for each in reducers_in(reducer) if each.indices == reducer.indices)
+    return frozenset().union(*(each.axes for each in masks), *(index.reach for index in reducer.indices))

@@ -10,7 +10,9 @@ from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.primitives import SUMS
 from kdsl.semantics.reducers import Scales, has_points, maximum_of, over, scaled, split_scales, to_primitives
+from kdsl.transforms.canonical.binders import by_domain
 from kdsl.transforms.canonical.order import by_parameter
+from kdsl.transforms.online import to_online_softmax
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 _ASSOCIATIVE = (*SUMS, "prod", "max", "min", "logsumexp")
@@ -134,6 +136,15 @@ def _suits_both_operands(factor: Expr, summand: Summand) -> bool:
 def canonical_softmax(equations: Equations, rewriter: Rewriter) -> Equations:
     """Writes a sum that a softmax weighs as `sum(exp(s - max(s)) * value)` over its total, which takes one pass."""
     return rewriter.apply(equations, _with_weight_first)
+
+
+def online_pooling(equations: Equations, rewriter: Rewriter) -> Equations:
+    """A softmax that weighs vectors, with no dot, gets the reducers that `attend` does. Their weights stay in f32."""
+    pooled = set[Reduce]()
+    for group in by_domain(equations):
+        weighs_vectors = any(each.axes - other.axes for each in group for other in group if other.kind == "max")
+        pooled.update(group if weighs_vectors and not any(is_matmul(each) or scores_in(each) for each in group) else ())
+    return rewriter.apply_to(pooled, equations, lambda node: to_online_softmax(node, rewriter.prover))
 
 
 def _with_weight_first(node: Expr) -> Expr:
