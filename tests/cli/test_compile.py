@@ -65,7 +65,7 @@ def test_a_tune_block_that_leaves_no_default_is_named(kdsl, tmp_path):
     )
     status, printed = kdsl("build k.kspec")
     assert status == 0 and "'hopper' is not portable" in printed and "list 'stream' too" in printed
-    status, printed = kdsl("compile k.kspec --target sm90")
+    status, printed = kdsl("compile k.kspec --target sm80")
     assert status == 1 and "its tune block leaves no default" in printed and "widen the block" in printed
 
 

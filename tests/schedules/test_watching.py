@@ -14,7 +14,7 @@ SPEC = "kernel bump(inout x: f32[N]):\n    x[n] = x[n] + 1\n"
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("n < N", "n <= N", "outside every tensor"),
+        ("kl.multiple_of(N, ALIGN)", "(N + 1)", "outside every tensor"),
         ("tl.debug_barrier()", "pass", "no barrier"),
         ("pid_n * BLOCK_N", "pid_n", "reads what this launch has stored"),
     ],

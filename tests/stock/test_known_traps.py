@@ -150,7 +150,7 @@ def test_a_call_moves_to_its_tensors_gpu_and_back(monkeypatch):
     inputs = {"x": torch.zeros(1, 2)}
     trial = stock().trial("softmax", inputs)
     call = trial.built.prepare(trial.binding, trial.built.choose(trial.binding).config)
-    call._index = 1
+    call._shared.index = 1
     assert call(*trial.arrange(inputs)[:2]).tolist() == [[0.5, 0.5]]
     assert (launched, current) == ([(1, 1)], [0])
 
