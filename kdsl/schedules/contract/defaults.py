@@ -103,7 +103,7 @@ class Defaults:
     def _warps(self) -> Formula:
         body, (s, t) = self._body, self._variables
         held = footprint.held_tiles(body) * s.rows * s.columns
-        is_heavy = held * maximum(t.bytes // 2, 1) > where(_IS_ROOMY, 16384, 8192)
+        is_heavy = held * maximum(t.bytes // 2, 1) > where(_IS_ROOMY & gpu.tma, 16384, 8192)
         is_full = t.accumulators * s.rows * s.columns > 16384
         unpacks_i8 = self._is_packed and "i8" in element_in_dot(body.dots[0].right.value).choices
         return where(is_heavy | is_full | (t.is_narrow & (s.rows > 64)) | ((held >= 16384) & unpacks_i8), 8, 4)
