@@ -19,7 +19,7 @@ _MOST_PEER_COLUMNS = 5
 # The parts that each view of means draws on, and the groups that it shows if not all.
 OVERVIEWS = {
     "headline": (
-        ("examples", "attention", "defaults", "gemm", "rows", "decoder"),
+        ("examples", "attention", "defaults", "gemm", "rows"),
         (
             "Examples and first drafts",
             "Attention of 12 real models",

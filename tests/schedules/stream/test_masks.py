@@ -81,7 +81,7 @@ def check_mask(build, device, condition, window=7):
 
 
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_random_mask(build, device, seed):
     check_mask(build, device, random_condition(random.Random(seed), 1 + seed % 2))
 

@@ -21,7 +21,7 @@ COMPILED = ("sinks_and_window", "padded", "block_sparse", "normalised", "two_pas
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_variant(build, device, name):
     built = build(TEXT)
     kernel = built.program.kernel(name)
