@@ -158,7 +158,7 @@ DESCRIPTION = runtime.Description(
                     (2, 4, 8),
                     (
                         "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 else 8192)"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
                         " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
                     ),
                 ),

@@ -358,4 +358,4 @@ def linear_input_gradient_product_merge_2(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="d429f9a0d0b6")
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="434b19655c45")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="d429f9a0d0b6",
+    digest="434b19655c45",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="009b0e0bfc41",
+            digest="3eec43b24172",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -181,7 +181,7 @@ DESCRIPTION = runtime.Description(
                     (2, 4, 8),
                     (
                         "8 if tile.m * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 else 8192)"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
                         " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
                     ),
                 ),
@@ -640,7 +640,7 @@ DESCRIPTION = runtime.Description(
                     "launch1.warps",
                     (
                         "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 else 8192)"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
                         " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
                         " and launch1.rows > 64 else 4"
                     ),

@@ -407,4 +407,4 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="56084c394c7d")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="024965cbada1")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="56084c394c7d",
+    digest="024965cbada1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="093c65791bfe",
+            digest="a2a6a67ae0d3",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -182,7 +182,7 @@ DESCRIPTION = runtime.Description(
                     (2, 4, 8),
                     (
                         "8 if tile.n * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 else 8192)"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
                         " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow and tile.n > 64 else 4"
                     ),
                 ),
@@ -653,7 +653,7 @@ DESCRIPTION = runtime.Description(
                     "launch1.warps",
                     (
                         "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 else 8192)"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
                         " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
                         " and launch1.rows > 64 else 4"
                     ),
