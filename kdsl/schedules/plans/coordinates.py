@@ -4,6 +4,7 @@ A key that is computed from `k[j, h // R, d]` has those three, so it is stored o
 activation of `x[t + k]` has `t + k`, so it is stored once for each element of `x`.
 """
 
+import functools
 from dataclasses import dataclass, replace
 
 from kdsl.analysis.subscripts import as_division, linear_in
@@ -16,6 +17,7 @@ from kdsl.semantics.expr import (
     Expr,
     Index,
     Load,
+    Op,
     Reduce,
     axes_in_order,
     loads_in,
@@ -55,9 +57,15 @@ class Coordinates:
         computed = (each for each in self.indices if not isinstance(each, Index) and not _is_gather(each))
         return any(len(each.axes) > 1 or as_division(each) for each in computed)
 
+    @functools.cached_property
+    def by_mention(self) -> list[Expr]:
+        """The coordinates, in an order that two values with one identity agree on."""
+        places = {node: at for at, node in enumerate(walk(_commuted(self.value), *self.indices.values()))}
+        return sorted(self.indices, key=lambda each: places[self.indices[each]])
+
     @property
     def identity(self) -> tuple[Expr, ...]:
-        """The same for two values that differ only in their coordinates and in the names of their indices."""
+        """The same for values that differ only in their coordinates, their indices' names and their operands' order."""
         numbers: dict[Expr, int] = {}
 
         def numbered(old: Expr, new: Expr) -> Expr:
@@ -66,7 +74,26 @@ class Coordinates:
             return replace(new, name="", tag=numbers.setdefault(old, len(numbers)))
 
         done: dict[Expr, Expr] = {}
-        return tuple(rewrite(each, numbered, done) for each in (self.value, *self.indices.values()))
+        parts = (_commuted(self.value), *(self.indices[each] for each in self.by_mention))
+        return tuple(rewrite(each, numbered, done) for each in parts)
+
+
+def _commuted(value: Expr) -> Expr:
+    """With the operands of commutative operators in an order that does not depend on the names of indices."""
+
+    @functools.cache
+    def key(node: Expr) -> tuple[int, str]:
+        return node.length, " ".join(sorted({each.tensor.name for each in loads_in(node)}))
+
+    def ordered(node: Expr) -> Expr:
+        if isinstance(node, Index):
+            return node
+        node = node.map_children(visit)
+        commutes = isinstance(node, Op) and node.op in ("+", "*", "maximum", "minimum")
+        return replace(node, args=tuple(sorted(node.children, key=key))) if commutes else node
+
+    visit = functools.cache(ordered)
+    return visit(value)
 
 
 def coordinates_of(

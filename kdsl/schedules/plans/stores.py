@@ -35,7 +35,7 @@ class Stores:
         by_options = [each for each in static if any(isinstance(node, Option | Given) for node in walk(each))]
         when = build.all_of(by_options)
         # A reducer is not worked out again just to have it in another order.
-        layout = None if reduces(found.value) else (tuple(map(list(found.indices).index, order)), row)
+        layout = None if reduces(found.value) else (tuple(map(found.by_mention.index, order)), row)
         if (key := (found.identity, found.predicate, layout, when)) not in self._made:
             indices = tuple(found.indices[each] for each in order)
             store = Materialiser(self._rewriter).store(found.value, name, indices, span, when)
@@ -43,9 +43,9 @@ class Stores:
             domain = tuple(sorted(indices, key=lambda index: not index.is_rectangular))
             target = with_aligned_rows(store.target, row)
             store = replace(store, target=target, indices=domain, predicate=found.predicate)
-            self._made[key] = store, tuple(found.indices.values())
+            self._made[key] = store, tuple(found.indices[each] for each in found.by_mention)
         store, indices = self._made[key]
-        load = substitute(store.destination, dict(zip(indices, found.indices, strict=True)))
+        load = substitute(store.destination, dict(zip(indices, found.by_mention, strict=True)))
         # Scratch that may be absent costs a dot its quickest loads, so conditions on sizes go to the plan instead.
         return Cut(store, load, build.all_of((found.assumes, *(each for each in static if each not in by_options))))
 
