@@ -16,7 +16,7 @@ from kdsl.semantics import Case, Kernel, build
 from kdsl.semantics.expr import Index, Size, walk
 from kdsl.semantics.formula import dotted_name, text
 from kdsl.semantics.kernel import expressions_of
-from kdsl.tuning.thresholds import Calls, value_at, without_knobs
+from kdsl.tuning.thresholds import Calls, uses_knobs, value_at, without_knobs
 
 _MOST_TILES = 32  # of all indices together, beyond the two that each gets
 _ALIGNMENT = 16
@@ -114,15 +114,16 @@ def _extents(kernel: Kernel, variant: Variant) -> dict[Knob, Formula | None]:
     extents: dict[Knob, Formula | None] = {}
     for knob in (each for each in variant.knobs if each.name.startswith("tile.")):
         length = lengths.get(knob.name)
-        extents[knob] = _fitted(knob.default) or (text(length) if length is not None and length.is_static else None)
+        written = text(length) if length is not None and length.is_static else None
+        extents[knob] = _fitted(variant, knob.default) or written
     return extents
 
 
-def _fitted(default: Formula) -> Formula | None:
-    """The length that a default fits its tile to, unless that is a guess."""
+def _fitted(variant: Variant, default: Formula) -> Formula | None:
+    """The length that a default fits its tile to, unless that is a guess. One that has knobs is a limit."""
     for node in ast.walk(ast.parse(default, mode="eval")):
         match node:
-            case ast.Call(ast.Name("fit"), [length, _]):
+            case ast.Call(ast.Name("fit"), [length, _]) if not uses_knobs(variant, ast.unparse(length)):
                 return None if isinstance(length, ast.Constant) else ast.unparse(length)
     return None
 

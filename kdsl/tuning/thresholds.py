@@ -134,6 +134,10 @@ def without_knobs(variant: Variant, known: Values) -> Values:
     return configs.with_knobs(replace(variant, knobs=()), {}, known)
 
 
+def uses_knobs(variant: Variant, formula: Formula) -> bool:
+    return not {knob.variable for knob in variant.knobs}.isdisjoint(_variables(variant, formula))
+
+
 def value_at(variant: Variant, formula: Formula, known: Values, name: str, value: int) -> Any:
     """The formula's value if one size were another. None if it would have none."""
     return _value(formula, without_knobs(variant, {**known, python_name(name): value}))

@@ -59,7 +59,7 @@ def with_variants(change):
 def test_a_fault_past_the_size_at_which_another_variant_takes_over(checked):
     def change(*variants):
         assert "1024" in variants[-1].applies
-        return *variants[:-1], passing(variants[-1], "D", "min(D, 1024)")
+        return tuple(passing(each, "D", "min(D, 1024)") for each in variants)
 
     passed, printed = checked(SCORES, with_variants(change))
     faults = [line for line in printed.splitlines() if "; " in line and "=" in line]

@@ -47,6 +47,7 @@ def test_a_tile_that_needs_too_much_shared_memory_is_pruned_before_it_is_compile
     def admits(target):
         binding = case_binding(kernel, built, kernel.cases[-1], typical(TARGETS[target]))
         space = Space(built.variants, binding.known, binding.gpu)
-        return space.default | large | {"grid": "tiles", "pieces": 1} in space
+        portable = next(each for each in space.defaults if each["variant"] == "product")
+        return portable | large | {"grid": "tiles", "pieces": 1} in space
 
     assert (admits("sm89"), admits("sm90")) == (False, True)

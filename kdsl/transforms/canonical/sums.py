@@ -56,8 +56,17 @@ class _Nests:
         elif is_matmul(node) or is_score or scores_in(node):  # their schedules know best where a scale goes
             return _factored(node, self._rewriter) if is_matmul(node) else node
         else:
-            total = replace(node, body=term)
+            total = _without_idle_indices(replace(node, body=term))
         return scaled(total, scales, node, self._rewriter.prover)
+
+
+def _without_idle_indices(node: Reduce) -> Reduce:
+    """Indices that the term lacks go to a reducer of their own, so that the others are run through once."""
+    parts = (node.predicate, node.body, *_bounds(node))
+    idle = tuple(each for each in node.indices if each.is_rectangular and all(each not in part.reach for part in parts))
+    if node.kind not in _ASSOCIATIVE or len(idle) in (0, len(node.indices)):
+        return node
+    return Reduce(node.kind, idle, TRUE, replace(node, indices=tuple(i for i in node.indices if i not in idle)))
 
 
 def _split(reducer: Reduce) -> tuple[Expr, Scales]:
