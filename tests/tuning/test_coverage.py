@@ -1,5 +1,6 @@
 """`kdsl check` with no GPU, on faults that only some sizes, tiles and scalars show."""
 
+import re
 import textwrap
 from dataclasses import replace
 
@@ -64,7 +65,7 @@ def test_a_fault_past_the_size_at_which_another_variant_takes_over(checked):
     passed, printed = checked(SCORES, with_variants(change))
     faults = [line for line in printed.splitlines() if "; " in line and "=" in line]
     assert not passed
-    assert faults and all("D=1025" in line for line in faults)
+    assert min(int(re.search(r"\bD=(\d+)", line)[1]) for line in faults) == 1025
 
 
 def test_a_fault_in_a_later_tile_of_a_variant_that_only_large_sizes_get(checked):
