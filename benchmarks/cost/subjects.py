@@ -61,4 +61,5 @@ def read(paths: Iterable[Path]) -> Iterator[Swept]:
         fields: dict[str, Any] = json.loads(line)
         rows = ((names.split(), row) for names, table in fields["times"].items() for row in table)
         times = [(dict(zip(names, row, strict=False)), row[-1]) for names, row in rows]
-        yield Swept(**fields | {"subject": Subject(**fields["subject"]), "times": times})
+        fields.update(subject=Subject(**fields["subject"]), times=times)
+        yield Swept(**fields)

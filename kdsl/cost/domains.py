@@ -50,8 +50,8 @@ class Domains:
         given = {each: Const(each.name in self._case.given) for each in nodes if isinstance(each, Given)}
         fold = functools.partial(build.refolded, changes={**known, **given})
         indices = tuple(index for index in map(fold, equation.indices) if isinstance(index, Index))
-        parts = {"predicate": fold(equation.predicate), "value": fold(equation.value)}
-        return replace(equation, indices=indices, subscripts=tuple(map(fold, equation.subscripts)), **parts)
+        value, predicate, *subscripts = map(fold, (equation.value, equation.predicate, *equation.subscripts))
+        return replace(equation, indices=indices, subscripts=tuple(subscripts), value=value, predicate=predicate)
 
     def _points(self, indices: frozenset[Index], conditions: tuple[Expr, ...] = ()) -> float:
         """Indices that a varying bound or a condition mentions are sampled. The others' lengths multiply."""

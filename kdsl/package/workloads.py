@@ -17,7 +17,8 @@ class Placed(NamedTuple):
 def call_values(kernel: Kernel, case: Case) -> dict[str, Any]:
     """Its sizes, types and options, and which arguments are given."""
     names = (*kernel.sizes, *(each.name for each in kernel.type_variables), *(each.name for each in kernel.options))
-    given = {each.name: each.name in case.given or not each.optional for each in (*kernel.scalars, *kernel.inputs)}
+    given = {each.name: each.name in case.given or not each.optional for each in kernel.scalars}
+    given |= {each.name: each.name in case.given or not each.optional for each in kernel.inputs}
     given |= {each.name: False for each in kernel.outputs}
     values = {python_name(name): case.values[name] for name in names}
     return values | {f"given.{python_name(name)}": is_given for name, is_given in given.items()}

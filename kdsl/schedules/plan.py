@@ -192,7 +192,9 @@ class KnobRange:
 
     def renamed(self, names: Substitution) -> "KnobRange":
         default, *alternatives = (replaced(each, names) for each in (self.default, *self.alternatives))
-        return replace(self, knob=names.get(self.knob, self.knob), default=default, alternatives=tuple(alternatives))
+        knob = names.get(self.knob, self.knob)
+        assert isinstance(knob, Knob)
+        return replace(self, knob=knob, default=default, alternatives=tuple(alternatives))
 
 
 @dataclass(frozen=True)

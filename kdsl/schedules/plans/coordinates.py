@@ -89,8 +89,9 @@ def _commuted(value: Expr) -> Expr:
         if isinstance(node, Index):
             return node
         node = node.map_children(visit)
-        commutes = isinstance(node, Op) and node.op in ("+", "*", "maximum", "minimum")
-        return replace(node, args=tuple(sorted(node.children, key=key))) if commutes else node
+        if isinstance(node, Op) and node.op in ("+", "*", "maximum", "minimum"):
+            return replace(node, args=tuple(sorted(node.args, key=key)))
+        return node
 
     visit = functools.cache(ordered)
     return visit(value)
