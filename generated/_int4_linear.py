@@ -476,4 +476,4 @@ def int4_linear_staged_operands_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="68711ddab2ab")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="e5a419832e2f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="68711ddab2ab",
+    digest="e5a419832e2f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="f3ca4ba77823",
+            digest="f7a7dea4cedd",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -122,7 +122,10 @@ def _marked(bits: tl.tensor, MASK: tl.constexpr, MARK: tl.constexpr, NATIVE: tl.
 def _halves(pairs: tl.tensor, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The low and the high. After Triton 3.9's own casts, ptxas swaps them before and after their arithmetic."""
     if NATIVE:
-        return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.uint16, tl.uint16), True, 1)
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.uint16, tl.uint16), True, 1
+        )
+        return low, high
     else:
         return pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)
 
