@@ -33,8 +33,6 @@ OVERVIEWS = {
             "fp8 products, on shapes drawn from real models",
             "Row kernels of widths 197, 768, 7168 and 50257",
             "Ten norm, softmax, activation and cache kernels",
-            "Llama-3-8B decode, 1 × 2048",
-            "Llama-3-8B decode, 32 × 2048",
         ),
     ),
 }

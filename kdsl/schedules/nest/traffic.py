@@ -11,7 +11,7 @@ from kdsl.schedules.plan import Fusion, Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import ONE, Index, Load, Tensor, loads_in
+from kdsl.semantics.expr import ONE, Expr, Index, Load, Tensor, cached_on_node, loads_in
 from kdsl.semantics.formula import Formula, equal, host_call, largest, maximum, minimum, type_bytes, where
 from kdsl.semantics.polynomial import polynomial
 
@@ -97,9 +97,10 @@ def is_shifted(load: Load, fusion: Fusion) -> bool:
     return first is not load and not any(each.atoms for each in shifts)
 
 
-def dependent_loads(load: Load) -> int:
+@cached_on_node
+def dependent_loads(load: Expr) -> int:
     """The round trips to memory that it takes, those for its subscripts included."""
-    return 1 + max(map(dependent_loads, loads_in(*load.subscripts)), default=0)
+    return 1 + max(map(dependent_loads, loads_in(*load.children)), default=0)
 
 
 def _unit_steps(access: Load, launch: Launch) -> Iterator[tuple[int, Index]]:

@@ -15,6 +15,7 @@ _COMMUTATIVE = ("+", "*", "maximum", "minimum", "&", "|", "^", "==", "!=")
 _MIRRORED = {">": "<", ">=": "<="}
 _ORDERINGS = ("<", "<=", ">", ">=")
 _LINEAR = ("+", "-", "*", "neg")
+_HIGHEST_POWER = 8  # a power is written out as a product, and each squaring doubles it
 
 
 def canonical_arithmetic(equations: Equations, rewriter: Rewriter) -> Equations:
@@ -48,7 +49,10 @@ def cancelled(value: Expr) -> Expr:
     """An integer without the terms that cancel, as in `cu[b] + (t - cu[b])`."""
     if not isinstance(value, Op) or value.op not in _LINEAR or not value.is_integer or value.is_static:
         return value
-    simpler = expression_of(polynomial(value))
+    terms = polynomial(value)
+    if any(power > _HIGHEST_POWER for monomial in terms.terms for _, power in monomial):
+        return value
+    simpler = expression_of(terms)
     return simpler if simpler is not None and simpler.length < value.length else value
 
 
