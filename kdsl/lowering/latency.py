@@ -17,9 +17,12 @@ def direct_loads(block: Block, fusion: Fusion) -> list[Load]:
 
 
 def rows_that_share(load: Load, launch: Launch) -> list[Index]:
-    """The grid's rows, if all read this one vector. Only the first should prefetch it, or they queue for its lines."""
+    """The grid's indices along which rows read the same elements.
+
+    Only the first along each should prefetch them, since L2 serves the requests for one line in turn.
+    """
     rows = {index for index in launch.fusion.grid if index not in launch.tiling.contiguous and not is_part(index)}
-    is_shared = bool(load.reach) and rows.isdisjoint(load.reach)
+    is_shared = not rows or not load.reach.issuperset(rows)
     return [index for index in launch.fusion.grid if is_shared and index not in load.reach]
 
 

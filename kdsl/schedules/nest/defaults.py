@@ -149,8 +149,10 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
             fewer = where(peeling.vector > 1, usual, fewer)  # those loads take a register for each element
         return where(gpu.tile < ELEMENTS, fewer, usual), fewer
     if not _is_light(launch):
-        is_column = column_length(fusion, launch.tiling) is not None
-        return (where(ELEMENTS >= _EASY_ROW, fewer, usual) if is_column else usual,)
+        if (column := column_length(fusion, launch.tiling)) is None:
+            return (usual,)
+        # A thread that has all of a short column for its vector reduces it alone.
+        return (where((ELEMENTS >= _EASY_ROW) | (column <= MOST_POINTS), fewer, usual),)
     fewest = fit(32, ELEMENTS // 2048)
     return usual, fewer, fewest if any(gemv_vectors(launch)) else where(ELEMENTS >= _EASY_ROW, fewest, usual)
 

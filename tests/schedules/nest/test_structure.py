@@ -136,6 +136,18 @@ def test_only_the_first_row_prefetches_a_vector_that_all_share(build):
     assert {name: "pid_m == 0" in rest for name, rest in prefetches} == {"x": False, "w": True, "scale": False}
 
 
+def test_one_program_prefetches_a_scalar_or_a_row_that_some_share(build):
+    built = build("""
+        kernel f(x: f32[B, L, N], gate: f32[B, N], scale: f32[]) -> (y: f32[B, L]):
+            y[b, l] = max(n: x[b, l, n] * gate[b, n]) * scale
+    """)
+    row = re.search(r"def f_row\(.*?pdl_wait", (built.folder / "_f.py").read_text(encoding="utf-8"), re.DOTALL)[0]
+    firsts = {
+        name: set(re.findall(r"pid_(\w) == 0", rest)) for name, rest in re.findall(r"prefetch\((\w+)_ptr(.*)", row)
+    }
+    assert firsts == {"x": set(), "gate": {"l"}, "scale": {"b", "l"}}
+
+
 @pytest.mark.parametrize("width", [128, 256, 512])
 def test_short_rows_beside_a_shared_vector_are_reduced_within_one_warp(build, width):
     built = build(f"""
