@@ -70,6 +70,17 @@ def check(specs: Specs, kernel: Names = None) -> None:
 
 
 @app.command()
+def fmt(
+    specs: Specs,
+    check: Annotated[bool, typer.Option("--check", help="Change nothing, and fail if a file would change.")] = False,
+) -> None:
+    """Lay spec files out in the one style, in place."""
+    from kdsl.cli.fmt import run
+
+    run(specs, check)
+
+
+@app.command()
 def explain(
     specs: Specs,
     output: Output = _GENERATED,

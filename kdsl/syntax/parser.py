@@ -21,8 +21,8 @@ MOST_TOKENS = 100_000  # in a line; this refuses a huge expression before all of
 _VERSION = re.compile(r"(?:\s|#.*)*+(?P<line>kspec[ \t\f]*(?P<number>\.?\d[\w.]*))")
 _LAYOUT_IN_USE = threading.Lock()
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
-_ITEM_KEYWORDS = ("kernel", "def", "use", "tune", "workload", "grad")
-_ITEM_START = re.compile(rf"\n(?:{'|'.join(_ITEM_KEYWORDS)})[ \t]+[\w\"']")
+ITEM_KEYWORDS = ("kernel", "def", "use", "tune", "workload", "grad")
+_ITEM_START = re.compile(rf"\n(?:{'|'.join(ITEM_KEYWORDS)})[ \t]+[\w\"']")
 _TOKEN_NAMES = {
     "_NL": "the end of the line",
     "_INDENT": "an indented block",
@@ -123,6 +123,14 @@ def parse(source: Source) -> tree.File:
     raise SpecError(*faults)
 
 
+def tokens(source: Source) -> list[lark.Token]:
+    """Of a source that parses. Only the parser can tell a keyword from a name."""
+    with _LAYOUT_IN_USE:
+        parser, layout = _parser()
+        layout.source = source
+        return parser.parse_interactive(source.text).exhaust_lexer()
+
+
 def _check_version(source: Source) -> None:
     """The version is read before parsing, since a later version may have syntax that this one lacks."""
     if (found := _VERSION.match(source.text)) and found["number"] != str(LANGUAGE_VERSION):
@@ -192,7 +200,7 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
     if habit := habits.for_syntax(source.text, span.start):
         hint = habit
     elif "KERNEL" in expected:
-        hint = suggest(str(token), _ITEM_KEYWORDS, f"a file holds these items: {', '.join(_ITEM_KEYWORDS)}")
+        hint = suggest(str(token), ITEM_KEYWORDS, f"a file holds these items: {', '.join(ITEM_KEYWORDS)}")
     elif {"NAME", "NUMBER"} <= expected:
         hint = "expected an expression"
     elif "in range(" in source.line(span.line):

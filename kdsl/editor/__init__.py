@@ -1,0 +1,1 @@
+"""Tools for writing specs: the formatter, the language server and highlighting."""
