@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 
 from kdsl.reference.frames import Frame, Points, sweep
-from kdsl.semantics.expr import TRUE, Index, Reduce, axes_in_order
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.expr import TRUE, Index, Load, Reduce, axes_in_order, walk
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.states import State, state_of
 
 # Enough for both ends of a dimension, and a point or two between them.
 _FEWEST_COORDINATES = 4
@@ -86,7 +87,20 @@ class CostModel:
             own = node.indices if isinstance(node, Reduce) else ()
             work += outer * math.prod(map(self._length, (*inner, *own)))
             stack += [(child, inner.union(own)) for child in node.children]
+            if isinstance(node, Load) and isinstance(node.tensor, State):
+                work += self._stepping(node, counts)
         return work + math.prod(counts.values())
+
+    def _stepping(self, read: Load, counts: dict[Group, float]) -> float:
+        """Every step is taken, over all of the state but for the independent indices that the sample leaves out."""
+        state, recurrence = state_of(read), self._root.context.states.recurrence_of(read)
+        elements = 1.0
+        for index, subscript in zip(state.indices, read.subscripts, strict=True):
+            sampled = [
+                count for group, count in counts.items() if subscript in group and index in recurrence.independent
+            ]
+            elements *= min([self._length(index), *sampled])
+        return elements * len(list(walk(*expressions_of(recurrence.steps))))
 
     def _longest_range(self, index: Index) -> int:
         binding = self._root.context.binding

@@ -8,6 +8,7 @@ from kdsl.semantics.build import negate
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import Expr, Index, Load, Op, Reduce, Scalar, Select, Tensor, conjuncts
 from kdsl.semantics.kernel import Equation
+from kdsl.semantics.states import extents_of
 
 # A value shared by many branches is met under exponentially many guards. Past a few, this one stands for the rest.
 _SOME_GUARD = Scalar("some guard", ValueType.BOOL)
@@ -28,8 +29,13 @@ class Access:
         return tuple(dict.fromkeys(self.outer + self.inner))
 
     @property
-    def load(self) -> Expr:
+    def load(self) -> Load:
         return Load(self.tensor, self.subscripts)
+
+    @property
+    def static_extents(self) -> list[tuple[Expr, Expr]]:
+        """Each subscript with its dimension's size, but for the time index of a state whose length varies."""
+        return [(subscript, size) for subscript, size in extents_of(self.load) if size.is_static]
 
 
 def accesses_in(equations: Iterable[Equation]) -> list[Access]:

@@ -1,17 +1,19 @@
 """Checks a kernel's statements into equations, each with its whole domain."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from kdsl.diagnostics import ErrorList, Span, error, suggest
+from kdsl.diagnostics import ErrorList, Span, SpecError, error, suggest
 from kdsl.semantics import build, casts
 from kdsl.semantics.elaborate import Elaborator
-from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Load, Size, axes_in_order, conjuncts
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Given, Index, Load, Size, axes_in_order, conjuncts
 from kdsl.semantics.kernel import Equation, Origin, Requirement
 from kdsl.semantics.names import Let, Place, Scope
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
+from kdsl.semantics.recurrences import Definition, Form, check_states, infer_timings
 from kdsl.semantics.signature import static_value
+from kdsl.semantics.states import State
 from kdsl.syntax import habits, tree
 
 _Statements = tuple[tree.Node, ...]
@@ -22,19 +24,35 @@ class _NotYetKnown(Size):
 
 
 class Body:
-    """A kernel's checked statements. `range_of` gives the range of an index that has no bounds."""
+    """A kernel's checked statements. `range_of` gives the range of an index that has no bounds.
 
-    def __init__(self, statements: _Statements, scope: Scope, prover: Prover, range_of: Callable[[tree.Name], Expr]):
+    `forms` has what is known of each state so far. With `only_states`, the equations are passed over.
+    """
+
+    def __init__(
+        self,
+        statements: _Statements,
+        scope: Scope,
+        prover: Prover,
+        range_of: Callable[[tree.Name], Expr],
+        forms: Mapping[str, Form] | None = None,
+        only_states: bool = False,
+    ):
         self.elaborator = Elaborator(prover)
         self.equations: tuple[Equation, ...] = ()
         self.requirements: tuple[Requirement, ...] = ()
+        self.definitions: list[Definition] = []
+        self._forms, self._only_states = forms or {}, only_states
         self._mentions: dict[Span, dict[Expr, Span]] = {}  # by the span of the equation
         self._lets: list[tuple[tree.Let, Place]] = []
         self._errors = ErrorList()
         parts = tree.descendants(*statements)
-        accesses = (part for part in parts if isinstance(part, tree.Subscript | tree.Equation | tree.Let))
+        accesses = (part for part in parts if isinstance(part, tree.Subscript | tree.Equation | tree.Let | tree.State))
         names = frozenset(each.text for part in accesses for each in part.subscripts if isinstance(each, tree.Name))
-        self._block(statements, Place(scope, range_of=range_of, subscripts=names), TRUE)
+        place = Place(scope.new_child(), range_of=range_of, subscripts=names)
+        if self._forms:
+            self._declare_states(statements, place, place.scope)
+        self._block(statements, place, TRUE)
         self._errors.raise_if_any()
         self.requirements += tuple(self.elaborator.divisions.requirements(self.equations))
 
@@ -50,23 +68,42 @@ class Body:
                     self.elaborator.value(tree.Subscript(let.span, let.name, let.subscripts), place)
         self._errors.raise_if_any()
 
+    def _declare_states(self, statements: _Statements, place: Place, kernel_scope: Scope) -> None:
+        """A state is known in the whole kernel, so all are declared before any line is read."""
+        place = _with_lets(statements, place)
+        for node in statements:
+            if isinstance(node, tree.State):
+                _check_new_name(node.name, place)
+                _check_subscript_names(node, place)
+                form = self._forms[node.name.text]
+                names = (*(tree.Name(node.span, each) for each in form.implicit), *node.subscripts)
+                indices = tuple(self._index(each, place) for each in names)
+                kernel_scope[node.name.text] = form.state(node.name.text, indices)
+            elif isinstance(node, tree.For) and _states_in(node.body):
+                binders = tree.descendants(*node.domain.binders)
+                for name in (each for each in binders if isinstance(each, tree.Name) and each.text in self._forms):
+                    hint = "step over the longest range, and keep the previous value once the work is done"
+                    raise error(f"a range around a state cannot depend on state '{name.text}'", name.span, hint)
+                _, _, inside = self.elaborator.domain(replace(node.domain, predicate=None), place)
+                self._declare_states(node.body, inside, kernel_scope)
+
+    def _index(self, name: tree.Name, place: Place) -> Index:
+        index = self.elaborator.value(name, place)
+        if not isinstance(index, Index):
+            raise _not_an_index(name)
+        return index
+
     def _block(self, statements: _Statements, place: Place, predicate: Expr) -> None:
-        place = replace(place, scope=place.scope.new_child())
-        lets = [statement for statement in statements if isinstance(statement, tree.Let)]
-        for let in lets:
-            name = let.name.text
-            if place.index_named(name) or not place.is_free(name):
-                raise error(f"'{name}' is already defined", let.name.span, "a name keeps one meaning; pick another")
-            place.scope[name] = Let(let, place.scope)
-            self._lets.append((let, place))
-        for let in lets:
-            _check_subscript_names(let, place)
+        place = _with_lets(statements, place)
+        self._lets += [(each, place) for each in statements if isinstance(each, tree.Let)]
         # Requirements come first, because they can make a power an integer.
         for statement in sorted(statements, key=lambda each: not isinstance(each, tree.Require)):
             with self._errors.attempt(statement.span):
                 match statement:
-                    case tree.Equation():
+                    case tree.Equation() if not self._only_states:
                         self.equations += (self._equation(statement, place, predicate),)
+                    case tree.State():
+                        self._state(statement, place, predicate)
                     case tree.For():
                         self._for(statement, place, predicate)
                     case tree.Require():
@@ -101,19 +138,59 @@ class Body:
         mentioned = axes_in_order(*subscripts, value, predicate, *place.indices)
         indices = (*(index for index in mentioned if index not in place.indices), *place.indices)
         equation = Equation(target, subscripts, value, indices, predicate, node.accumulates, node.span)
-        present = conjuncts(target.condition)
-        for part in equation.expressions:
+        self._check_optionals(equation, *equation.expressions)
+        return equation
+
+    def _state(self, node: tree.State, place: Place, predicate: Expr) -> None:
+        state = place.scope[node.name.text]
+        assert isinstance(state, State)
+        self.elaborator.take_mentions()
+        value = self.elaborator.number(node.value, place)
+        start = ZERO if node.start is None else self.elaborator.number(node.start, place)
+        self._mentions[node.span] = self.elaborator.take_mentions()
+        step = Equation(state, state.indices, value, axes_in_order(*state.indices), predicate, False, node.span)
+        self._check_optionals(step, *step.expressions, start)
+        self.definitions.append(Definition(step, start))
+        if self._forms[state.name].timing is not None:
+            self.equations += self.definitions[-1].equations()
+
+    def _check_optionals(self, equation: Equation, *parts: Expr) -> None:
+        present = conjuncts(equation.target.condition)
+        for part in parts:
             for name, use in part.optionals.items():
                 if Given(name) not in present:
                     hint = f"say what to use without it: ({show(use)} ?? 0)"
                     raise error(f"optional '{name}' is used outside any '??'", self.locate(use, equation), hint)
-        return equation
 
 
-def _check_subscript_names(let: tree.Let, place: Place) -> None:
+def _states_in(statements: _Statements) -> list[tree.State]:
+    return [each for each in tree.descendants(*statements) if isinstance(each, tree.State)]
+
+
+def _with_lets(statements: _Statements, place: Place) -> Place:
+    place = replace(place, scope=place.scope.new_child())
+    lets = [statement for statement in statements if isinstance(statement, tree.Let)]
+    for let in lets:
+        _check_new_name(let.name, place)
+        place.scope[let.name.text] = Let(let, place.scope)
+    for let in lets:
+        _check_subscript_names(let, place)
+    return place
+
+
+def _check_new_name(name: tree.Name, place: Place) -> None:
+    if place.index_named(name.text) or not place.is_free(name.text):
+        raise error(f"'{name.text}' is already defined", name.span, "a name keeps one meaning; pick another")
+
+
+def _not_an_index(name: tree.Name) -> SpecError:
+    return error(f"'{name.text}' already means something, so it cannot be an index", name.span, "rename it")
+
+
+def _check_subscript_names(let: tree.Let | tree.State, place: Place) -> None:
     for position, name in enumerate(let.subscripts):
         if not place.is_free(name.text):
-            raise error(f"'{name.text}' already means something, so it cannot be an index", name.span, "rename it")
+            raise _not_an_index(name)
         if any(other.text == name.text for other in let.subscripts[:position]):
             raise error(f"index '{name.text}' is listed twice", name.span, "rename one")
 
@@ -129,9 +206,19 @@ def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:
         for binder in tree.descendants(let)
         if isinstance(binder, tree.Binder)
     }
-    survey = Body(statements, scope, prover, lambda name: _NotYetKnown(owners.get(name, "")))
-    ranges = _infer_ranges(survey.elaborator)
+
+    def unknown(name: tree.Name) -> Expr:
+        return _NotYetKnown(owners.get(name, ""))
+
+    forms, earlier = {each.name.text: Form() for each in _states_in(statements)}, dict[str, Form]()
+    while forms != earlier:  # a state that one pass finds to be a float may make a float of another
+        found = Body(statements, scope, prover, unknown, forms, only_states=True).definitions
+        forms, earlier = {each.state.name: each.form(forms[each.state.name]) for each in found}, forms
+    survey = Body(statements, scope, prover, unknown, forms)
+    ranges = _through_states(_infer_ranges(survey.elaborator), survey.elaborator)
     survey.check_unused_lets()
+    timings = infer_timings(survey.definitions, survey.equations, survey.locate)
+    forms = {name: replace(form, timing=timings[name]) for name, form in forms.items()}
     lets = {part.name.text: part for part in parts if isinstance(part, tree.Let)}
 
     def range_of(name: tree.Name) -> Expr:
@@ -146,7 +233,26 @@ def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:
         hint = habit or suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
         raise error(f"'{name.text}' is not a known name, and as an index it has no range", name.span, hint)
 
-    return Body(statements, scope, prover, range_of)
+    body = Body(statements, scope, prover, range_of, forms)
+    check_states(body.definitions, body.locate)
+    return body
+
+
+def _through_states(ranges: dict[tuple[str, str], Expr], survey: Elaborator) -> dict[tuple[str, str], Expr]:
+    """An index that no tensor gives a range takes that of the index which it stands for in a read of a state."""
+
+    def end_of(index: Index) -> Expr | None:
+        if isinstance(index.hi, _NotYetKnown):
+            return ranges.get((index.hi.name, index.name))
+        return index.hi if index.lo is ZERO and index.hi.is_static else None
+
+    pairs = [each for pair in dict.fromkeys(survey.state_subscripts) for each in (pair, pair[::-1])]
+    known = -1
+    while known != (known := len(ranges)):
+        for index, other in pairs:
+            if isinstance(index.hi, _NotYetKnown) and (end := end_of(other)) is not None:
+                ranges.setdefault((index.hi.name, index.name), end)
+    return ranges
 
 
 def _infer_ranges(survey: Elaborator) -> dict[tuple[str, str], Expr]:

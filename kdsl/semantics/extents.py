@@ -18,8 +18,10 @@ from kdsl.semantics.limits import MOST_WRITTEN_OUT
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover, facts_of
+from kdsl.semantics.states import extents_of
 
 _MOST_CORNERS = 8
+_OUTSIDE_A_STATE = ("is below the state's range", "is above the state's range")
 
 
 class _Corner(NamedTuple):
@@ -42,13 +44,14 @@ def range_requirements(body: Body, prover: Prover) -> tuple[Requirement, ...]:
 
 
 def _requirements(access: Access, span: Span, outer: Prover) -> Iterator[Requirement]:
-    for subscript, size in zip(access.subscripts, access.tensor.shape, strict=True):
+    for written, (subscript, size) in zip(access.subscripts, extents_of(access.load), strict=True):
         is_whole = isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size)
-        if is_whole or not _follows_from_sizes(subscript, *access.guards, *access.indices):
+        if is_whole or not size.is_static or not _follows_from_sizes(subscript, *access.guards, *access.indices):
             continue
         inside = outer.assuming(access.guards, access.indices)
-        where = f"in {show(access.load)}, the subscript {show(subscript)}"
-        for upper, fault in ((False, "is negative"), (True, f"passes the end of a dimension of size {show(size)}")):
+        where = f"in {show(access.load)}, the subscript {show(written)}"
+        faults = "is negative", f"passes the end of a dimension of size {show(size)}"
+        for upper, fault in zip((False, True), faults if subscript is written else _OUTSIDE_A_STATE, strict=True):
             may_wrap = upper and _may_divide_by_zero(subscript, inside)
             if inside.less(*_in_range(subscript, size, upper)) and not may_wrap:
                 continue

@@ -78,7 +78,7 @@ def _collision(equation: Equation, index: Index, body: Body) -> SpecError:
 
 
 def _check_apart(first: Equation, second: Equation, prover: Prover) -> None:
-    if first.target != second.target or (first.accumulates and second.accumulates):
+    if first.target != second.target or first.target.role == "state" or (first.accumulates and second.accumulates):
         return
     if shared_indices(write_of(first), write_of(second), prover) is not None:
         message = f"this equation and the one on line {first.span.line} may write one element of '{first.target.name}'"

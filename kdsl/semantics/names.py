@@ -15,6 +15,7 @@ from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Option, Tensor
 from kdsl.semantics.ops import BUILTINS
 from kdsl.semantics.primitives import EXTREMES
 from kdsl.semantics.reducers import REDUCERS
+from kdsl.semantics.states import State
 from kdsl.syntax import habits, tree
 
 CONSTANTS = {"true": TRUE, "false": FALSE, "inf": Const(math.inf)}
@@ -116,7 +117,9 @@ class Place:
     def readable(self, name: tree.Name) -> Tensor:
         found = self.meaning(name)
         if isinstance(found, Tensor) and found.role == "output":
-            raise error(f"output '{name.text}' cannot be read", name.span, "name its value with let, and use that")
+            hint = "name its value with let, and use that; for an earlier element, write "
+            hint += f"state s[t] = s[t - 1] + ... and then {name.text}[t] = s[t]"
+            raise error(f"output '{name.text}' cannot be read", name.span, hint)
         if isinstance(found, Tensor):
             return found
         if found is None:
@@ -127,6 +130,9 @@ class Place:
     def writable(self, name: tree.Name) -> Tensor:
         if name.text in (tensors := self._tensors(but="input")):
             return tensors[name.text]
+        if isinstance(self.scope.get(name.text), State):
+            hint = "its state line gives every step, and 'from' its start"
+            raise error(f"'{name.text}' is a state, so no equation can write it", name.span, hint)
         if name.text in self._tensors():
             message = f"'{name.text}' is an input, so it cannot be written"
             raise error(message, name.span, "mark it inout, or add an output")
@@ -140,7 +146,8 @@ class Place:
         raise error(f"'{name.text}' is not a tensor parameter", name.span, hint)
 
     def _tensors(self, but: str = "") -> dict[str, Tensor]:
-        return {name: each for name, each in self.scope.items() if isinstance(each, Tensor) and each.role != but}
+        tensors = {name: each for name, each in self.scope.items() if isinstance(each, Tensor)}
+        return {name: each for name, each in tensors.items() if each.role not in (but, "state")}
 
     def is_free(self, name: str) -> bool:
         """Whether a let or an index may take this name."""
