@@ -63,7 +63,7 @@ class _Counter:
     def _bytes(self, accesses: Iterable[Load]) -> int:
         """Each element that an access can reach counts once."""
         reached = defaultdict[Tensor, float](float)
-        for access in dict.fromkeys(accesses):
+        for access in dict.fromkeys(each for each in accesses if each.tensor.role != "state"):
             reached[access.tensor] += self._domains.points(access.reach)
         return sum(int(min(n, self._domains.elements(each))) * self._type(each).size for each, n in reached.items())
 

@@ -22,6 +22,9 @@ class Faults:
         size = self._binding.static(access.tensor.shape[dimension])
         return self._code((access, dimension), (subscript < 0) | (subscript >= size), subscript)
 
+    def outside_state(self, read: Load, dimension: int, illegal: Tensor, subscript: Tensor) -> Tensor | None:
+        return self._code((read, dimension), illegal, subscript)
+
     def zero_divisor(self, node: Expr, divisor: Tensor) -> Tensor | None:
         return self._code((node, 0), divisor == 0, divisor)
 
@@ -43,4 +46,5 @@ class Faults:
         size = self._binding.static(node.tensor.shape[dimension])
         message = f"in {show(node)}, the subscript {show(node.subscripts[dimension])} is {value - _OFFSET}"
         hint = "guard the access, or keep the values that it loads in range; for made-up inputs, write 'in lo..hi'"
-        raise error(f"{message}, outside 0..{size}", span, hint)
+        limits = "the state's range" if node.tensor.role == "state" else f"0..{size}"
+        raise error(f"{message}, outside {limits}", span, hint)

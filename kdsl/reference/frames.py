@@ -21,6 +21,7 @@ from kdsl.reference.arithmetic import DIVISIONS, both, negation, operate, select
 from kdsl.reference.binding import Binding
 from kdsl.reference.elements import gather, joint_shape, widen
 from kdsl.reference.faults import Faults
+from kdsl.reference.states import States
 from kdsl.semantics.expr import (
     BOOL,
     F32,
@@ -51,6 +52,7 @@ class Context:
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
         self.faults = Faults(binding)
+        self.states = States(binding)
         self._ragged: dict[Expr, bool] = {}
         nodes = walk(*expressions_of(binding.kernel.equations))
         scores = [each.body for each in nodes if isinstance(each, Reduce) and each.kind in ("attend", "logsumexp")]
@@ -113,9 +115,15 @@ class Frame:
 
     def bind(self, indices: Mapping[Index, Tensor], length: int) -> Frame:
         """A frame with one more dimension, along which the indices run together."""
+        child = self.alongside(indices)
+        child.shape = (length, *self.shape)
+        return child
+
+    def alongside(self, indices: Mapping[Index, Tensor]) -> Frame:
+        """A frame with more indices, whose values follow from those that it has."""
         child = type(self)(self.context)
         child.parent, child.own = self, frozenset(indices)
-        child.indices, child.shape = {**self.indices, **indices}, (length, *self.shape)
+        child.indices, child.shape = {**self.indices, **indices}, self.shape
         return child
 
     def along_new_dimension(self, values: Tensor) -> Tensor:
@@ -146,12 +154,15 @@ class Frame:
                 return self._number(binding.values[name], node)
             case Index():
                 return Approx(self.indices[node])
+            case Load(tensor) if tensor.role == "state":
+                return self.context.states.read(self, node, live)
             case Load():
                 loaded = self._load(node, live)
                 return _as_declared(replace(loaded, value=widen(loaded.value)), node)
+            case Bitcast(element, source, Load() as operand) if operand.tensor.role != "state":
+                return bitcast(self._load(operand, live), binding.dtype(source), binding.dtype(element))
             case Bitcast(element, source, operand):
-                bits = self._load(operand, live) if isinstance(operand, Load) else self.value(operand, live)
-                return bitcast(bits, binding.dtype(source), binding.dtype(element))
+                return bitcast(self.value(operand, live), binding.dtype(source), binding.dtype(element))
             case Cast(element, operand):
                 return _as_declared(cast(self.value(operand, live), binding.dtype(element)), node)
             case Select() if (chosen := binding.chosen(node)) is not node:

@@ -49,7 +49,7 @@ def _subscripts_to_check(kernel: Kernel) -> list[tuple[Access, int]]:
         (access, dimension)
         for access in accesses
         for dimension, (subscript, size) in enumerate(zip(access.subscripts, access.tensor.shape, strict=True))
-        if not _is_plainly_inside(subscript, size)
+        if access.tensor.role != "state" and not _is_plainly_inside(subscript, size)
     ]
     return sorted(pairs, key=lambda pair: pair[0].subscripts[pair[1]].height)
 

@@ -69,11 +69,11 @@ class Addressing:
         intervals = _Intervals(self._binding, ranges)
         for guard in access.guards:
             intervals.assume(guard)
-        for dimension, size in enumerate(self._binding.shape(access.tensor)):
-            low, high = intervals.of(access.subscripts[dimension])
+        for dimension, (subscript, size) in enumerate(access.static_extents):
+            low, high = intervals.of(subscript)
             if low < 0:
                 yield dimension, "below"
-            if high >= size:
+            if high >= self._binding.static(size):
                 yield dimension, "above"
 
 

@@ -16,6 +16,7 @@ from kdsl.semantics.names import PYTHON_CONSTANTS, Builtin, Callee, Def, Functio
 from kdsl.semantics.ops import OPS, Rule
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import REDUCERS, reduction
+from kdsl.semantics.states import State
 from kdsl.syntax import habits, tree
 
 
@@ -27,6 +28,7 @@ class Elaborator:
         self.used_lets: set[tree.Let] = set()
         # Each subscript that is a bare index, with the dimension that it addresses, and whether that holds offsets.
         self.whole_subscripts: list[tuple[Index, Expr, tree.Node, bool]] = []
+        self.state_subscripts: list[tuple[Index, Index]] = []  # likewise in a read of a state, with the state's own
         self._expanded: dict[object, Expr] = {}
         self._expanding: list[Let | Def] = []
         self._mentions: dict[Expr, tuple[int, Span]] = {}
@@ -128,6 +130,8 @@ class Elaborator:
                 return choices.attribute(node, place)
             case tree.Subscript(_, name, subscripts) if isinstance(let := place.meaning(name), Let):
                 return self._let(let, name, subscripts, place)
+            case tree.Subscript(_, name, subscripts) if isinstance(state := place.meaning(name), State):
+                return self._state(state, name, subscripts, place)
             case tree.Subscript(_, name, subscripts):
                 tensor = place.readable(name)
                 return Load(tensor, self.subscripts(name, tensor, subscripts, place))
@@ -158,6 +162,8 @@ class Elaborator:
                 return value
             case Let() as let:
                 return self._let(let, name, (), place)
+            case State() as state:
+                return self._state(state, name, (), place)
             case Tensor() as tensor:
                 return Load(place.readable(name), self.subscripts(name, tensor, (), place))
             case None if place.range_of is not None and name.text not in PYTHON_CONSTANTS:
@@ -187,6 +193,15 @@ class Elaborator:
                 if isinstance(node, tree.Name) and values.get(node.text) is index:
                     self.whole_subscripts[at] = index, size, written[node.text], is_offsets
         return self._expanded[key]
+
+    def _state(self, state: State, use: tree.Name, nodes: Sequence[tree.Node], place: Place) -> Expr:
+        names = [index.name for index in state.indices]
+        _check_subscript_count(names[state.implicit :], use, nodes)
+        implicit = (tree.Name(use.span, name) for name in names[: state.implicit])
+        subscripts = tuple(self.position(node, place, "a subscript") for node in (*implicit, *nodes))
+        pairs = zip(subscripts, state.indices, strict=True)
+        self.state_subscripts += [(subscript, own) for subscript, own in pairs if isinstance(subscript, Index)]
+        return Load(state, subscripts)
 
     def _call(self, callee: Callee, node: tree.Call, place: Place) -> Expr:
         if isinstance(callee, Element):
@@ -239,7 +254,8 @@ class Elaborator:
 
     def _expanding_once(self, definition: Let | Def, use: tree.Name) -> AbstractContextManager[None]:
         if definition in self._expanding:
-            raise error(f"'{use.text}' is defined in terms of itself", use.span, "a let or def cannot be recursive")
+            hint = "a let or def cannot be recursive; a state may read its previous step: state s[t] = s[t - 1] + x[t]"
+            raise error(f"'{use.text}' is defined in terms of itself", use.span, hint)
         return _pushed(self._expanding, definition)
 
 
@@ -270,9 +286,13 @@ def _check_let_subscripts(let: tree.Let, use: tree.Name, nodes: Sequence[tree.No
     if nodes and not let.subscripts:
         hint = f"without them it keeps the indices it was written with; or declare them: let {use.text}[i] = ..."
         raise error(f"'{use.text}' takes no subscripts", use.span, hint)
-    if len(nodes) != len(let.subscripts):
-        message = f"'{use.text}' takes {count(len(let.subscripts), 'subscript')}, not {len(nodes)}"
-        raise error(message, use.span, f"write {use.text}[{', '.join(name.text for name in let.subscripts)}]")
+    _check_subscript_count([name.text for name in let.subscripts], use, nodes)
+
+
+def _check_subscript_count(names: Sequence[str], use: tree.Name, nodes: Sequence[tree.Node]) -> None:
+    if len(nodes) != len(names):
+        message = f"'{use.text}' takes {count(len(names), 'subscript')}, not {len(nodes)}"
+        raise error(message, use.span, f"write {use.text}[{', '.join(names)}]")
 
 
 def _check_arity(name: tree.Name, wanted: int, args: tuple[tree.Node, ...], usage: str | None = None) -> None:

@@ -85,6 +85,14 @@ class _Rules:
                 raise error("a let's subscripts are plain index names", subscript.span, hint)
         return tree.Let(span, name, subscripts or (), value)
 
+    def state(self, span: Span, name: tree.Name, subscripts: Any, value: tree.Node, start: Any) -> tree.State:
+        if not subscripts:
+            raise error("a state needs an index to step along", name.span, f"write state {name.text}[t] = ...")
+        for subscript in (each for each in subscripts if not isinstance(each, tree.Name)):
+            hint = f"write {name.text}[t] on the left and {name.text}[t - 1] on the right; a for gives t its range"
+            raise error("a state's subscripts are plain index names", subscript.span, hint)
+        return tree.State(span, name, subscripts, value, start)
+
     def for_block(self, span: Span, items: Any, body: Any) -> tree.For:
         return tree.For(span, _domain(items), body)
 

@@ -81,6 +81,13 @@ class Let(Node):
     value: Node
 
 
+class State(Node):
+    name: Name
+    subscripts: tuple[Name, ...]
+    value: Node
+    start: Node | None
+
+
 class For(Node):
     domain: Domain
     body: tuple[Node, ...]
