@@ -13,7 +13,7 @@ from kdsl.schedules.stream.body import HopperStream
 from kdsl.schedules.tma import View
 from kdsl.semantics import Program
 from kdsl.semantics.dtypes import INT_ELEMENT, ValueType
-from kdsl.semantics.expr import TRUE, Expr, Tensor
+from kdsl.semantics.expr import ONE, TRUE, Expr, Tensor
 from kdsl.semantics.formula import Formula, Substitution, replaced, text
 from kdsl.semantics.kernel import Gradient, Kernel, ScalarParameter
 from kdsl.semantics.names import python_name
@@ -44,6 +44,7 @@ def describe_variant(variant: Variant, launches: list[Call], checks: list[Call])
         preferred=text(variant.preferred),
         knobs=list(map(_knob, variant.knobs)),
         estimate=None if variant.estimate is None else text(variant.estimate),
+        slabs=None if variant.slabs is ONE else text(variant.slabs),
         terms=[(text(term), text(value)) for term, value in variant.terms.items()],
         legal=_conditions(variant.legal),
         sensible=_conditions(variant.sensible),

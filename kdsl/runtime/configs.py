@@ -12,6 +12,7 @@ from kdsl.runtime.formula import Values, evaluate
 from kdsl.runtime.search import nearest, rated_candidates
 
 Config = Mapping[str, Value]  # "variant", then the knobs by name
+SLAB_NUMBER = "slab.number"
 _MOST_REPAIRS = 20_000
 
 
@@ -53,7 +54,11 @@ def offers(knob: Knob, value: object) -> bool:
 def is_legal(variant: Variant, config: Config, values: Values) -> bool:
     if not applies(variant, values) or any(not offers(knob, config.get(knob.name)) for knob in variant.knobs):
         return False
-    return _all_hold(variant.legal, with_knobs(variant, config, values))
+    known = with_knobs(variant, config, values)
+    if not _all_hold(variant.legal, known):
+        return False
+    known[SLAB_NUMBER] = last = evaluate(variant.slabs, known) - 1
+    return last == 0 or _all_hold((variant.applies, *variant.legal), known)  # the last slab may be shorter
 
 
 def allows(variants: tuple[Variant, ...], config: Config, values: Values) -> bool:
@@ -121,7 +126,10 @@ def candidates(variant: Variant, values: Values) -> list[Config]:
 
 def _rated(variant: Variant, values: Values) -> Sequence[tuple[float, Config]]:
     """Its candidates, or if none is legal, the nearest configuration that is."""
-    if rated := rated_candidates(variant, values):
+    rated = rated_candidates(variant, values)
+    if variant.slabs != "1":  # the search sees only the first
+        rated = [each for each in rated if is_legal(variant, each[1], values)]
+    if rated:
         return rated
     repaired = nearest_legal(variant, {}, values)
     return [] if repaired is None else [(estimate(variant, repaired, values), repaired)]

@@ -126,6 +126,7 @@ class Variant:
     is_portable: bool = True  # or else it needs one kind of GPU, and the interpreter cannot run it
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
     estimate: Formula = "float('inf')"  # microseconds
+    slabs: Formula = "1"  # how many times the launches run, each with its own `slab.number`
     needs_table: InitVar[bool] = False  # how the first packages of this format say that it is not portable
 
     def __post_init__(self, needs_table: bool) -> None:

@@ -8,12 +8,13 @@ from typing import Protocol
 from kdsl.cost.model import Estimate
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Reduce, Tensor, walk
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Knob, Load, Reduce, Tensor, Term, walk
 from kdsl.semantics.formula import Formula, Substitution, config, dotted_name, equal, gpu, num_tiles, replaced, where
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Requirement, Value, expressions_of
 from kdsl.semantics.prover import Prover
 
 THREADS = config.warps * gpu.warp_size
+SLAB_NUMBER = Term("slab.number")  # the runtime sets it for each of a variant's slabs
 
 
 class Strided(Index):
@@ -221,6 +222,7 @@ class Variant:
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
     schedule: str = ""  # the fast schedule that offers it, if any
     estimate: Formula | None = None  # microseconds for all its launches
+    slabs: Formula = ONE  # how many times they run
 
     @property
     def main(self) -> Launch:

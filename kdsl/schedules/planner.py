@@ -9,11 +9,11 @@ from kdsl.schedules.bounds.placement import BoundsChecks
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Plan, Variant
+from kdsl.schedules.plans.slabs import with_slabs
 from kdsl.schedules.plans.stages import Staging, stagings
-from kdsl.schedules.plans.variants import staged_variants, when_linear
+from kdsl.schedules.plans.variants import sized_by_the_call, staged_variants, when_linear
 from kdsl.schedules.selection import Offer, general_variants, offer_for, when_served
-from kdsl.semantics.expr import FALSE, Knob, Term, walk
-from kdsl.semantics.formula import Formula
+from kdsl.semantics.expr import FALSE
 from kdsl.semantics.kernel import Kernel
 from kdsl.transforms import writes
 from kdsl.transforms.normalise import for_the_kernel
@@ -28,6 +28,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     quick = [each for each in plans if not each.is_slow]
     is_slow = whole.is_slow and not quick
     variants = _variants(kernel, whole, plans if is_slow else quick, rewriter)
+    variants = with_slabs(variants, quick, equations, kernel, rewriter)
     warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
     variants, ignored = apply_tuning(variants, kernel.tuning)
     reduces = any(launch.fusion.reducers for variant in variants for launch in variant.launches)
@@ -60,12 +61,7 @@ def _sparing_scratch(whole: Offer, kernel: Kernel) -> Iterator[Variant]:
     """A GEMM may keep in scratch the scores that a stream would not, so it is a default only while they are small."""
     for variant in whole.fast:
         tensors = (each.tensor for each in variant.scratch if streams_in(whole.equations))
-        fixed = [each for each in tensors if all(map(_has_no_knobs, (*each.shape, each.condition)))]
-        yield replace(variant, preferred=variant.preferred & when_linear(fixed, kernel))
-
-
-def _has_no_knobs(formula: Formula) -> bool:
-    return not any(isinstance(node, Knob | Term) for node in walk(formula))
+        yield replace(variant, preferred=variant.preferred & when_linear(filter(sized_by_the_call, tensors), kernel))
 
 
 def _missed_tensor_cores(kernel: Kernel, whole: Offer, rewriter: Rewriter) -> Iterator[Diagnostic]:

@@ -11,7 +11,7 @@ from kdsl.schedules.plans.stages import Staging
 from kdsl.schedules.selection import Offer, general_variants
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, Tensor
+from kdsl.semantics.expr import TRUE, Knob, Tensor, Term, walk
 from kdsl.semantics.formula import Formula, maximum, where
 from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.polynomial import polynomial
@@ -48,9 +48,28 @@ def staged_variants(stagings: Iterable[Staging], kernel: Kernel, rewriter: Rewri
 
 def when_linear(scratch: Iterable[Tensor], kernel: Kernel) -> Formula:
     """When the scratch is no more than a few times as large as the arguments, as attention's scores would not be."""
-    arguments = [build.product(each.shape) for each in kernel.tensors if not each.optional]
-    sizes = {each: build.product(each.shape) for each in scratch}
-    if all(any(polynomial(whole).is_multiple_of(polynomial(size)) for whole in arguments) for size in sizes.values()):
-        return TRUE
-    total = build.total(where(each.condition, size, 0) for each, size in sizes.items())
-    return total <= _MOST_GROWTH * maximum(build.total(arguments), _NEGLIGIBLE)
+    tensors = list(scratch)
+    return TRUE if all(is_linear(each, kernel) for each in tensors) else scratch_size(tensors) <= most_scratch(kernel)
+
+
+def is_linear(scratch: Tensor, kernel: Kernel) -> bool:
+    """Whether some argument is as large in every call."""
+    size = polynomial(build.product(scratch.shape))
+    return any(polynomial(whole).is_multiple_of(size) for whole in _argument_sizes(kernel))
+
+
+def scratch_size(scratch: Iterable[Tensor]) -> Formula:
+    return build.total(where(each.condition, build.product(each.shape), 0) for each in scratch)
+
+
+def most_scratch(kernel: Kernel) -> Formula:
+    return _MOST_GROWTH * maximum(build.total(_argument_sizes(kernel)), _NEGLIGIBLE)
+
+
+def sized_by_the_call(scratch: Tensor) -> bool:
+    """Whether no knob has a say in its size."""
+    return not any(isinstance(node, Knob | Term) for node in walk(*scratch.shape, scratch.condition))
+
+
+def _argument_sizes(kernel: Kernel) -> list[Formula]:
+    return [build.product(each.shape) for each in kernel.tensors if not each.optional]
