@@ -98,6 +98,10 @@ class SpecError(Exception):
         note = [f"stopped after {MOST_ERRORS} errors"] if len(self.diagnostics) >= MOST_ERRORS else []
         return "\n\n".join([*map(str, self.diagnostics[:MOST_ERRORS]), *note])
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback through the compiler."""
+        return [str(self)]
+
 
 def error(message: str, span: Span | None, hint: str) -> SpecError:
     return SpecError(Diagnostic(message, span, hint))

@@ -43,6 +43,27 @@ def test_tuning_outlasts_edits_but_stays_with_its_paths(spec):
     assert kdsl.which(kdsl.load(spec.rename(spec.with_name("other.kspec"))).k, x).source == "default"
 
 
+TEXT = """
+    use "defs.kspec"
+    kernel k(x: f32[N]) -> (y: f32[N]):
+        y[n] = grow(x[n]) + 1
+"""
+
+
+def test_text_is_built_however_it_is_indented(spec, monkeypatch):
+    monkeypatch.chdir(spec.parent)
+    package = kdsl.loads(TEXT)
+    assert kdsl.loads(TEXT.replace("\n", "\r\n")) is package
+    with kdsl.checked():  # which reads the package's copy of the text
+        assert package.k(torch.ones(1)) == 3
+    assert kdsl.loads(TEXT.replace("+ 1", "+ 2")).k(torch.ones(1)) == 4
+    assert pickle.loads(pickle.dumps(package.k)) is package.k
+    with pytest.raises(SpecError, match="<string>:4:12"):
+        kdsl.loads(TEXT.replace("grow(", "glow("))
+    with pytest.raises(TypeError, match=r"kdsl\.load takes a path"):
+        kdsl.loads(spec)
+
+
 def test_threads_load_one_module(spec):
     with ThreadPoolExecutor(4) as pool:
         (module,) = set(pool.map(kdsl.load, [spec] * 4))
