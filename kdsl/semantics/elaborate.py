@@ -24,6 +24,7 @@ class Elaborator:
     def __init__(self, prover: Prover | None = None) -> None:
         self.prover = prover or Prover()
         self.origins: dict[Expr, Origin] = {}
+        self.written: dict[tree.Node, Expr] = {}  # each node's value where it is first used
         self.divisions = ExactDivisions()
         self.used_lets: set[tree.Let] = set()
         # Each subscript that is a bare index, with the dimension that it addresses, and whether that holds offsets.
@@ -50,6 +51,7 @@ class Elaborator:
             if result.is_static:
                 check_written_out(result, node.span)
         self.origins.setdefault(result, Origin(node.span))
+        self.written.setdefault(node, result)
         if isinstance(result, Index | Load | OptionalScalar):
             guard_depth = int(result in place.indices) if isinstance(result, Index) else sum(self._guards)
             if result not in self._mentions or guard_depth < self._mentions[result][0]:
@@ -105,6 +107,7 @@ class Elaborator:
             needed = needed.union(*(value.reach for _, value in place.read_at))
             while index in needed:
                 index = replace(index, tag=index.tag + 1)
+            self.written.setdefault(binder.index, index)
             place = replace(place, indices=(*place.indices, index))
         predicate = TRUE if node.predicate is None else self.condition(node.predicate, place)
         return place.indices[outer_count:], predicate, place

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kdsl.diagnostics import Span
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import Expr, Index, Load, Tensor
+from kdsl.syntax import tree
 
 Value = bool | int | float | str
 
@@ -143,6 +144,7 @@ class Kernel:
     tuning: Tuning = Tuning()
     cases: tuple[Case, ...] = ()
     gradients: tuple[Gradient, ...] = ()
+    written: Mapping[tree.Node, Expr] = field(default_factory=dict)  # the body's values, for an editor to show
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -72,8 +72,9 @@ def check_kernel(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
     prover = prover.assuming(requirement.condition for requirement in body.requirements)
     apart = check_writes(body, prover)
     in_range = range_requirements(body, prover.assuming(requirement.condition for requirement in apart))
+    origins, written = body.elaborator.origins, body.elaborator.written
     requirements = kernel.requirements + body.requirements + apart + in_range
-    return replace(kernel, equations=body.equations, requirements=requirements, origins=body.elaborator.origins), scope
+    return replace(kernel, equations=body.equations, requirements=requirements, origins=origins, written=written), scope
 
 
 def _check_all_written(node: tree.Kernel, written: set[str]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kdsl.tuning.trial import same_layout_copy
+from kdsl.tuning.trial import copy_inputs
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -22,10 +22,7 @@ _SHORTEST_SAMPLE = 500.0  # microseconds
 
 def input_sets(inputs: Mapping[str, Any], bytes_read: int) -> list[Mapping[str, Any]]:
     count = max(2, min(_MOST_SETS, _BEYOND_THE_CACHE // max(bytes_read, 1) + 1))
-    return [
-        {name: same_layout_copy(value) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
-        for _ in range(count)
-    ]
+    return [copy_inputs(inputs) for _ in range(count)]
 
 
 @dataclass

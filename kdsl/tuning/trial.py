@@ -73,6 +73,10 @@ def same_layout_copy(tensor: torch.Tensor) -> torch.Tensor:
     return Layout.of(tensor).filled(tensor)
 
 
+def copy_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: same_layout_copy(each) if isinstance(each, torch.Tensor) else each for name, each in inputs.items()}
+
+
 def _poisoned(layout: Layout, device: torch.device) -> torch.Tensor:
     poison = _poison(layout.shape, layout.dtype, device)
     return poison if Layout.of(poison) == layout else layout.filled(poison)
