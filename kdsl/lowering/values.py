@@ -5,7 +5,7 @@ import math
 
 from kdsl.ir import ops
 from kdsl.ir.values import F32, I64, Value, lift, operator
-from kdsl.lowering import memory, reducers
+from kdsl.lowering import memory, random, reducers
 from kdsl.lowering.casts import BITCAST, dtype_of, narrowed, widened
 from kdsl.lowering.parameters import DTYPES, INT, constant, element_type, presence
 from kdsl.lowering.scope import Scope
@@ -103,6 +103,8 @@ def _operation(scope: Scope, node: Op) -> Value:
             return memory.segment_of(scope, first, last)
         case "tf32":
             return scope(first)
+        case "uniform":
+            return random.uniform(scope, node)
         case "and" | "or" | "not" if is_compile_time(node):
             return operator(name, *map(scope, node.args))
         case "not":

@@ -24,6 +24,7 @@ from kdsl.reference.approx import (
     total,
     unknown_where,
 )
+from kdsl.reference.random import uniform
 
 DIVISION_ROUNDOFFS = 6
 TF32_ROUNDOFFS = 2.0**14  # tensor cores truncate to 10 bits of fraction
@@ -69,7 +70,10 @@ DIVISIONS = ("//", "%", "cdiv", "exact_div")
 
 def operate(name: str, *args: Approx) -> Approx:
     """Any operator but `and` and `or`. An integer divisor of zero gives an arbitrary result."""
-    result = _unary(name, *args) if len(args) == 1 else _binary(name, *args)
+    if name == "uniform":
+        result = _exact_or_unknown(uniform(*(arg.value for arg in args)), *args)
+    else:
+        result = _unary(name, *args) if len(args) == 1 else _binary(name, *args)
     return result.with_faults(*(arg.fault for arg in args))
 
 
@@ -108,6 +112,8 @@ def _unary(name: str, x: Approx) -> Approx:
             return Approx(x.value.long(), x.error)
         case "float":
             return as_float(x)
+        case "detach":
+            return Approx(x.value.detach(), x.error)
         case "isnan":
             return Approx(x.value.isnan(), None if x.error is None else (x.error == math.inf).double())
         case "floor" | "ceil" | "round":

@@ -63,7 +63,7 @@ def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) ->
         return build.select(decides, *(values[::-1] if operator == "and" else values))  # an operand, as in Python
     if operator == "^" and not values[0].is_integer and values[0].types != BOOL:
         raise error("'^' is the exclusive or of integers", operands[0][1], "write a power with **")
-    if OPS[operator].rule is Rule.INTEGER:
+    if OPS[operator].rule in (Rule.INTEGER, Rule.RANDOM):
         for value, span in operands:
             integer(value, span, f"an operand of '{operator}'")
     if operator in DIVISIONS and values[1] is ZERO:
@@ -77,6 +77,8 @@ def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) ->
     if operator == "**" and not isinstance(exponent := build.as_number(values[1]), Const):
         is_natural = exponent.is_integer and prover.nonnegative(exponent)
         values[0] = values[0] if is_natural else build.as_float(values[0])  # 2 ** -h is a fraction
+    if operator == "detach" and (ValueType.F32 not in values[0].types or values[0].is_static):
+        return values[0]  # it has no gradient, and may have to be a subscript or a formula
     if operator == "isnan":
         return build.op("!=", values[0], values[0]) if ValueType.F32 in values[0].types else FALSE
     return without_cancellation(build.op(operator, *values))

@@ -20,6 +20,7 @@ class Rule(Enum):
     FLOAT = auto()  # f32 operands and result
     COMPARISON = auto()  # numeric operands, and a bool
     LOGICAL = auto()  # bool operands and result
+    RANDOM = auto()  # from one to `arity` integers, and an f32 that only the device works out
     TO_FLOAT = auto()
     TO_INT = auto()
     TO_I64 = auto()  # a float stays a float
@@ -27,7 +28,7 @@ class Rule(Enum):
 
 
 FIXED_RESULTS = {
-    **dict.fromkeys((Rule.FLOAT, Rule.TO_FLOAT), ValueType.F32),
+    **dict.fromkeys((Rule.FLOAT, Rule.RANDOM, Rule.TO_FLOAT), ValueType.F32),
     **dict.fromkeys((Rule.COMPARISON, Rule.LOGICAL), ValueType.BOOL),
     Rule.TO_INT: ValueType.INT,
 }
@@ -117,6 +118,8 @@ OPS = {
     "cdiv": OpInfo(2, Rule.INTEGER, lambda a, b: -(-a // b), "kl.ceil_div", BUILTIN | DIVIDES, instructions=20),
     "maximum": OpInfo(2, Rule.NUMERIC, max, "kl.maximum", BUILTIN, formula="max"),
     "minimum": OpInfo(2, Rule.NUMERIC, min, "kl.minimum", BUILTIN, formula="min"),
+    "detach": OpInfo(1, Rule.NUMERIC, None, None, BUILTIN),  # see detach.py
+    "uniform": OpInfo(5, Rule.RANDOM, None, None, BUILTIN, instructions=16),  # where four lanes share a Philox call
     "isnan": OpInfo(1, Rule.MACRO, None, None, BUILTIN),
     "bitcast": OpInfo(2, Rule.MACRO, None, None, BUILTIN),
     # The checker inserts these.

@@ -50,6 +50,8 @@ def use_of(name):
     row = OPS[name]
     if name == "bitcast":
         return "bitcast(x[i], i32)"
+    if name == "uniform":
+        return "uniform(k[i], i)"
     operands = {Rule.INTEGER: ("k[i]", "k[N - 1 - i]"), Rule.LOGICAL: ("k[i] > 2", "x[i] > 1")}
     return printing.apply(name, *(Text(f"({each})") for each in operands.get(row.rule, ("x[i]", "k[i]"))[: row.arity]))
 
