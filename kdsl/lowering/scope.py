@@ -36,6 +36,8 @@ class Scope:
         self.values: dict[Expr, Value] = {}
         self.masks: dict[Index, Value] = {}  # which lanes of each bound index are in range
         self.tile_starts: dict[Index, Value] = {}  # in a loop nest
+        # For an index whose lanes count up by one: its tile starts a multiple of 4 past one of these, if it has 4.
+        self.tile_origins: dict[Index, tuple[Expr, ...]] = {}
         self.reread: frozenset[Index] = frozenset()  # the indices of loops that a later loop goes over again
         self.aligned_rows: Collection[Load] = ()  # the accesses whose rows start at a known multiple
         self.live_rows: dict[Load, Expr] = {}  # in a loop nest, where a load's rows are not padding
@@ -45,12 +47,14 @@ class Scope:
         """A scope for a loop or branch, whose bindings end with it."""
         scope = copy.copy(self)
         scope.values, scope.masks, scope.tile_starts = dict(self.values), dict(self.masks), dict(self.tile_starts)
+        scope.tile_origins = dict(self.tile_origins)
         return scope
 
     def bind(self, index: Index, value: Operand, mask: Value = TRUE) -> None:
         if index in self.masks:
             self.values = {node: each for node, each in self.values.items() if index not in node.reach}
         self.values[index], self.masks[index] = lift(value), mask
+        self.tile_origins.pop(index, None)
 
     def bind_lanes(self, index: Index, lanes: Value, end: Value, even: Value = FALSE) -> None:
         """The lanes are in range below `end`, or all of them where the tile is `even`."""

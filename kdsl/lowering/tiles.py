@@ -31,6 +31,8 @@ def bind_tile(
         lanes, mask = _peeled(scope, launch.peeling, start, lanes, mask)
     scope.bind(index, scope.builder.let(index.name, lanes), scope.builder.let(f"{index.name}_mask", mask))
     scope.tile_starts[index] = start
+    if lo is None:
+        scope.tile_origins[index] = (index.lo,)
 
 
 def _peeled(scope: Scope, peeling: Peeling, start: Value, lanes: Value, mask: Value) -> tuple[Value, Value]:

@@ -193,7 +193,7 @@ def _logical(name: str, left: Expr, right: Expr) -> Expr:
 
 def _fold(node: Op) -> Expr:
     values = [arg.value for arg in node.args if isinstance(arg, Const)]
-    if len(values) < len(node.args) or any(value != value for value in values):
+    if len(values) < len(node.args) or not node.is_static or any(value != value for value in values):
         return node
     try:
         result = apply_on_host(node.op, *values)

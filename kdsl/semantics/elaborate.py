@@ -218,7 +218,12 @@ class Elaborator:
 
     def _apply(self, function: Def | Builtin, args: tuple[Callee | Expr, ...], node: tree.Call) -> Expr:
         if isinstance(function, Builtin):
-            _check_arity(node.function, OPS[function.name].arity, node.args)
+            row = OPS[function.name]
+            if row.rule is not Rule.RANDOM:
+                _check_arity(node.function, row.arity, node.args)
+            elif not 1 <= len(args) <= row.arity:
+                message = f"'{node.function.text}' takes 1 to {row.arity} integers, not {len(args)}"
+                raise error(message, node.span, "give it a seed and up to four indices; fold more into one: h * L + i")
             if function.name == "bitcast":
                 if not isinstance(args[0], Expr) or not isinstance(args[1], Element):
                     raise error("bitcast takes a value and then a type", node.span, "write bitcast(x, i32)")

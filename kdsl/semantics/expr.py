@@ -74,6 +74,7 @@ class Expr(graph.Node):
     def is_static(self) -> bool:
         """Whether sizes, types and options alone give the value, so that the host can work it out."""
         varies = isinstance(self, Index | Scalar | Load | Reduce | Cast | Bitcast)
+        varies = varies or (isinstance(self, Op) and OPS[self.op].rule is Rule.RANDOM)
         return not varies and all(child.is_static for child in self.children)
 
     @cached_property

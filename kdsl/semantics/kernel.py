@@ -1,7 +1,7 @@
 """A checked kernel: all that the reference and the schedules need to know."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kdsl.diagnostics import Span
@@ -66,6 +66,13 @@ class Equation:
 
 def expressions_of(equations: Iterable[Equation]) -> tuple[Expr, ...]:
     return tuple(part for equation in equations for part in equation.expressions)
+
+
+def map_equation(equation: Equation, change: Callable[[Expr], Expr]) -> Equation:
+    subscripts, value = tuple(map(change, equation.subscripts)), change(equation.value)
+    indices = tuple(each for each in map(change, equation.indices) if isinstance(each, Index))
+    assert len(indices) == len(equation.indices), "a rewrite turned an index into a value"
+    return replace(equation, subscripts=subscripts, value=value, indices=indices, predicate=change(equation.predicate))
 
 
 @dataclass(frozen=True)
@@ -145,6 +152,7 @@ class Kernel:
     cases: tuple[Case, ...] = ()
     gradients: tuple[Gradient, ...] = ()
     written: Mapping[tree.Node, Expr] = field(default_factory=dict)  # the body's values, for an editor to show
+    differentiable: tuple[Equation, ...] = ()  # the equations with each `detach`, which `equations` lack
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from kdsl.diagnostics import ErrorList, Source, error, suggest
 from kdsl.semantics import limits
 from kdsl.semantics.body import check_body
+from kdsl.semantics.detach import without_detach
 from kdsl.semantics.directives import check_grad, check_tune, kernel_named
 from kdsl.semantics.extents import range_requirements
 from kdsl.semantics.kernel import Kernel
@@ -74,7 +75,8 @@ def check_kernel(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
     in_range = range_requirements(body, prover.assuming(requirement.condition for requirement in apart))
     origins, written = body.elaborator.origins, body.elaborator.written
     requirements = kernel.requirements + body.requirements + apart + in_range
-    return replace(kernel, equations=body.equations, requirements=requirements, origins=origins, written=written), scope
+    kernel = replace(kernel, equations=body.equations, requirements=requirements, origins=origins, written=written)
+    return without_detach(kernel), scope
 
 
 def _check_all_written(node: tree.Kernel, written: set[str]) -> None:

@@ -15,8 +15,8 @@ from kdsl.semantics import build, expr
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Op, Reduce, conjuncts, reducers_in, rewrite, walk
 from kdsl.semantics.formula import minimum
 from kdsl.semantics.guards import Conditions, either, search, when_used
-from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.semantics.kernel import Equation, expressions_of, map_equation
+from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import may_be_junk
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from kdsl.analysis.subscripts import inside_range
 from kdsl.semantics import build
 from kdsl.semantics.expr import Expr, Index, Reduce, Tensor, rewrite, substitute
-from kdsl.semantics.kernel import Equation, Kernel
+from kdsl.semantics.kernel import Equation, Kernel, map_equation
 from kdsl.semantics.names import python_name
 from kdsl.semantics.prover import Prover
 
@@ -96,10 +96,3 @@ class Rewriter:
         """Runs an index over a whole dimension, with its own range as a part of the predicate."""
         widened = self.rebind(binder, {index: whole})
         return replace(widened, predicate=build.all_of((*inside_range(whole, index), widened.predicate)))
-
-
-def map_equation(equation: Equation, change: Callable[[Expr], Expr]) -> Equation:
-    subscripts, value = tuple(map(change, equation.subscripts)), change(equation.value)
-    indices = tuple(each for each in map(change, equation.indices) if isinstance(each, Index))
-    assert len(indices) == len(equation.indices), "a rewrite turned an index into a value"
-    return replace(equation, subscripts=subscripts, value=value, indices=indices, predicate=change(equation.predicate))

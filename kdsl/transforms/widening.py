@@ -11,10 +11,10 @@ from kdsl.semantics import expr, primitives
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import I64, INT, ZERO, Cast, Const, Expr, Index, Load, Op, Reduce, Select, walk
 from kdsl.semantics.index_width import LONGEST_LOOP, estimate, magnitude
-from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.kernel import expressions_of, map_equation
 from kdsl.semantics.ops import COMPARISONS, Trait, ops_with
 from kdsl.semantics.prover import Prover
-from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 _LIMIT = 2**31 - 2**27  # the runtime's, from which a call is in 64 bits
 _NEARLY_AN_I32 = 2**31 + 2**27

@@ -18,8 +18,8 @@ from kdsl.semantics.expr import (
     substitute,
     walk,
 )
+from kdsl.semantics.kernel import map_equation
 from kdsl.semantics.prover import Prover
-from kdsl.transforms.rewriter import map_equation
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _NEUTRAL = {"sum": 0.0, "max": -math.inf, "min": math.inf, "logsumexp": -math.inf}

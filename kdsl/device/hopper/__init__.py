@@ -2,5 +2,6 @@
 
 from kdsl.device.hopper.gemm import *  # noqa: F403
 from kdsl.device.hopper.mma import *  # noqa: F403
+from kdsl.device.hopper.random import *  # noqa: F403
 from kdsl.device.hopper.ring import *  # noqa: F403
 from kdsl.device.hopper.work_queue import *  # noqa: F403

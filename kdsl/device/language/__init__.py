@@ -6,4 +6,5 @@ from kdsl.device.language.dots import *  # noqa: F403
 from kdsl.device.language.gemm import *  # noqa: F403
 from kdsl.device.language.memory import *  # noqa: F403
 from kdsl.device.language.packed import *  # noqa: F403
+from kdsl.device.language.random import *  # noqa: F403
 from kdsl.device.language.reducers import *  # noqa: F403

@@ -10,7 +10,7 @@ from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, Type, Value, Variab
 from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.keys import Interior
 from kdsl.lowering.attention.operands import Operands, weighted_sum
-from kdsl.lowering.attention.softmax import RowSums, any_negated
+from kdsl.lowering.attention.softmax import RowSums, any_negated, kept_weights
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import INT, constant, flag
 from kdsl.lowering.scope import Scope
@@ -91,6 +91,7 @@ class KeyLoop:
             rows.bind(scope, index, start, end)
         offset = ops.named(stream.offset.name, scope.lanes(stream.column).to(F32))
         scope.values |= {stream.end: end, stream.base: start, stream.offset: offset}
+        scope.tile_origins[stream.column] = stream.spans.origins
         mask = ops.named("mask", scope.mask([stream.row] * self.masks_all, [stream.mask]), scope.comment(stream.mask))
         is_edge = is_seen = TRUE
         if self.masks_all:
@@ -144,8 +145,9 @@ class KeyLoop:
         small = (each.value if each.feature is None else each.scale for each in weights.sums)
         builder.pin(*(scope(each) for each in small if each is not None))
         rescale = builder.declare("rescale", Type(F32, (scope.block(self.body.stream.row),)))
-        p = sums.update(scope, score, rescale)
+        all_weights = sums.update(scope, score, rescale)
         for each, values in products.items():
+            p = kept_weights(scope, each, all_weights)
             acc, scale = sums.sums[each], ONE if each.scale is None else scope.tensor(each.scale)
             before = acc.value if sums.row_max is None else acc * ops.expand(rescale.value, 0)
             factor = sums.rounded(p) if scale is ONE else ops.named("p_scaled", ops.where(p.eq(0), 0.0, p * scale))

@@ -117,7 +117,8 @@ def _attend(
 
 def _run(loop: KeyLoop) -> None:
     stream, builder = loop.body.stream, loop.scope.builder
-    has_loads = any(stream.column in each.axes for each in stream.loads_beside(*stream.scores, *stream.value_scales))
+    loads = stream.loads_beside(*stream.scores, *stream.value_scales, *stream.kept)
+    has_loads = any(stream.column in each.axes for each in loads)
 
     def unless_empty() -> None:
         # Without this test, ptxas may see a way round a loop to its last wait, and then waits after every dot.

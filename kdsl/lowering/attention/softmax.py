@@ -12,7 +12,7 @@ from kdsl.ir.values import BOOL, F32, FALSE, TRUE, Type, Value, Variable, lift, 
 from kdsl.lowering import reducers
 from kdsl.lowering.casts import dtype_of, narrowed
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.stream.body import Stream, Weights
+from kdsl.schedules.stream.body import Stream, Sum, Weights
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Cast, walk
 
@@ -101,6 +101,13 @@ class RowSums:
             scope.define(self.weights.row_max, ops.hinted("max_score", row_max))
         for each, acc in self.sums.items():
             scope.define(each.node, acc if each.feature else ops.hinted(f"{acc.name}_column", down(acc)))
+
+
+def kept_weights(scope: Scope, total: Sum, weights: Value) -> Value:
+    """Those that dropout leaves. The row's sum has taken all of them."""
+    if total.kept is None:
+        return weights
+    return ops.named("p_kept", ops.where(scope.local(total.kept, "kept"), weights, 0.0))
 
 
 def any_negated(sums: Iterable[RowSums], is_edge: Value) -> Value:

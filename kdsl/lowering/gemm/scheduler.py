@@ -28,6 +28,9 @@ class Tile:
         """Binds the rows and columns of its results. `even` says whether tiles divide the columns."""
         axes.bind_axis(scope, body.rows, axes.lanes(self.row, self.height, 0, layout), FALSE, suffix)
         axes.bind_axis(scope, body.columns, axes.lanes(self.column, self.width, 1, layout), even, suffix)
+        first, *others = body.columns.members
+        if first.is_rectangular and not others:  # a tile that moves back does so by a multiple of 8
+            scope.tile_origins[first] = (first.lo,)
 
 
 def is_split(body: Contraction) -> Value:

@@ -23,10 +23,10 @@ from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Load, Reduce, conjuncts, loads_in, reducers_in
 from kdsl.semantics.formula import Formula, replaced
 from kdsl.semantics.guards import Conditions, search
-from kdsl.semantics.kernel import Kernel, Requirement
+from kdsl.semantics.kernel import Kernel, Requirement, map_equation
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
 from kdsl.transforms.normalise import normalise_checks
-from kdsl.transforms.rewriter import Rewriter, map_equation
+from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.segments import may_be_junk
 
 _ASSERTS = (("debug", TRUE), ("sanitize_overflow", FALSE))  # Triton drops an assertion unless it is debugging

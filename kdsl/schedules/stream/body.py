@@ -43,6 +43,7 @@ class Sum:
     value: Expr | None = None
     feature: Index | None = None
     scale: Expr | None = None  # of each key's value, along the columns
+    kept: Expr | None = None  # which weights count, as in dropout
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,10 @@ class Stream:
     @property
     def value_scales(self) -> list[Expr]:
         return [product.scale for product in self.products if product.scale]
+
+    @property
+    def kept(self) -> list[Expr]:
+        return [product.kept for product in self.products if product.kept]
 
     @property
     def may_skip(self) -> bool:

@@ -152,7 +152,8 @@ class _Model:
         """Instructions: the scores' own, their weights', and the mask's in the steps that need one."""
         stream, spans = self.stream, self.stream.spans
         tile, softmaxes = (stream.row, stream.column), sum(each.row_max is not None for each in stream.weights)
-        own = work.instructions_for(tile, *stream.scores, done=[dot.node for dot in stream.dots]) * fitted.stream_score
+        dots = [dot.node for dot in stream.dots]
+        own = work.instructions_for(tile, *stream.scores, *stream.kept, done=dots) * fitted.stream_score
         masked = (
             1.0
             if spans.has_left_overs and not (spans.prepass or spans.certain)

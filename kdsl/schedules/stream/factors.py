@@ -1,8 +1,9 @@
 """Rewrites of attention's scores and values, which leave each element of a tile as little work as possible."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from kdsl.analysis.contraction import UNSCALED, flatten_summand, product_of, summand_of
 from kdsl.analysis.operands import stored_operand
@@ -91,12 +92,38 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
     return visit(score)
 
 
-def split_value(value: Expr, feature: Index) -> tuple[Expr, Expr | None]:
-    """A value that is stored with a scale for each key, as those two. The scale then goes on the weights."""
-    parts = flatten_summand(value, (feature,))
-    if len(parts.factors) != 1 or not parts.scales or stored_operand(parts.factors[0]) is None or reduces(value):
-        return value, None
-    return parts.factors[0], parts.signed(product_of(parts.scales))
+class ValueFactors(NamedTuple):
+    """`attend`'s value as a product. Only the first has features, and the others go on the weights."""
+
+    operand: Expr
+    scale: Expr | None = None
+    kept: Expr | None = None  # a truth value, as in dropout
+
+
+def split_value(value: Expr, features: Iterable[Index]) -> ValueFactors:
+    """A scale stays in an operand that has to be worked out anyway, unless it differs from row to row."""
+    parts = flatten_summand(value, features)
+    if not parts.factors or reduces(value):
+        return ValueFactors(value)
+    operand, conditions = product_of(parts.factors), list(filter(None, map(_as_condition, parts.scales)))
+    kept = build.all_of(conditions) if conditions else None
+    scales = [each for each in parts.scales if _as_condition(each) is None]
+    is_stored = len(parts.factors) == 1 and stored_operand(operand) is not None
+    if scales and (is_stored or any(not each.axes <= operand.axes for each in scales)):
+        return ValueFactors(operand, parts.signed(product_of(scales)), kept)
+    return ValueFactors(parts.signed(product_of([operand, *scales])) if kept else value, None, kept)
+
+
+def _as_condition(factor: Expr) -> Expr | None:
+    """Where the factor is 1, if it is 0 elsewhere."""
+    match factor:
+        case Const(0 | 1 as number):
+            return Const(bool(number))
+        case Op("float" | "int", (value,)):
+            return _as_condition(value)
+        case Select(condition, a, b) if (then := _as_condition(a)) and (otherwise := _as_condition(b)):
+            return build.select(condition, then, otherwise)
+    return factor if factor.types == expr.BOOL else None
 
 
 def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:

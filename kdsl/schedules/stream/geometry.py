@@ -186,7 +186,7 @@ def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula,
     derived += [part for piece in stream.feature_tiles(with_rest=True) for part in (piece.query, piece.key)]
     for weights in stream.weights:
         derived += [weights.rest, weights.scale]
-        derived += [part for each in weights.sums for part in (each.value, each.scale) if part]
+        derived += [part for each in weights.sums for part in (each.value, each.scale, each.kept) if part]
     equations = () if isinstance(body, PortableStream) and body.is_deep else stream.equations
     equations += stream.split_kv.stores if stream.split_kv and isinstance(body, PortableStream) else ()
     dimensions = dict.fromkeys(tiles, 1) | {stream.row: 0, stream.key: 0} | stream.held

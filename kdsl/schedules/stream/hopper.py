@@ -91,9 +91,10 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
 def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     """A third consumer hides more of the softmax, but only small heads leave it the registers."""
     has_room = (KEY_BYTES <= 640) & (WIDTH <= 128)
+    keeps_all = equal(work.instructions_for((stream.column,), *stream.kept), 0)  # dropout's Philox takes registers
     return [
-        KnobRange(rows, _row_counts(stream), Const(128), alternatives=(where(WIDTH <= 64, 192, 128),)),
-        KnobRange(columns, (32, 64, 128, 256), where(has_room & (COLUMNS > 64), 128, 64)),
+        KnobRange(rows, _row_counts(stream), Const(128), alternatives=(where(keeps_all & (WIDTH <= 64), 192, 128),)),
+        KnobRange(columns, (32, 64, 128, 256), where(has_room & keeps_all & (COLUMNS > 64), 128, 64)),
         KnobRange(config.stages, (2, 3, 4), where(has_room & (columns <= 64), 3, 2)),
     ]
 

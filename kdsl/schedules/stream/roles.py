@@ -6,7 +6,7 @@ from typing import TypeGuard
 from kdsl.analysis.contraction import flatten_summand, query_and_key, streams_in, summand_of
 from kdsl.analysis.subscripts import exact_quotient
 from kdsl.schedules.plan import Missed
-from kdsl.schedules.stream.factors import as_dot, masks_as_predicate, with_scale_outside
+from kdsl.schedules.stream.factors import ValueFactors, as_dot, masks_as_predicate, split_value, with_scale_outside
 from kdsl.semantics import build, expr, reducers
 from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Op, Reduce, reducers_in, reduces, walk
 from kdsl.semantics.guards import Conditions, either, when_used
@@ -73,7 +73,8 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
         if set(equation.indices) - set(features) != set(outer) or len(set(equation.indices) & set(features)) > 1:
             raise Missed(first, f"'{equation.target.name}' does not have a row for each row of the scores")
 
-    streamed = [*filter(None, map(value_of, loops)), *(dot.body.children[1] for dot in dots)]
+    streamed = [factors_of(each).operand for each in loops if value_of(each)]
+    streamed += [dot.body.children[1] for dot in dots]
     bounding = frozenset().union(*(bound.reach for index in outer for bound in index.children))
     # Two values of the `b` in `j in cu[b]..cu[b + 1]` share no keys, so no tile gains by holding both.
     starts = (each for each in expr.loads_in(column.lo) if each.tensor.splits is not None)
@@ -102,6 +103,13 @@ def value_of(loop: Reduce) -> Expr | None:
         case Reduce("sum", (column, *_), _, Op("*", (weight, value))) if value.axes - weight.reach:
             return value if _contains_dot(weight, column) and not _contains_dot(value, column) else None
     return None
+
+
+def factors_of(loop: Reduce) -> ValueFactors:
+    """Of a reducer that has a value. A sum's weights have taken all the factors that they can."""
+    value = value_of(loop)
+    assert value is not None
+    return ValueFactors(value) if loop.kind == "sum" else split_value(value, value.axes - loop.body.reach)
 
 
 def weight_of(loop: Reduce) -> Expr:
@@ -182,7 +190,7 @@ def _check_value(loop: Reduce, value: Expr, dots: tuple[Reduce, ...]) -> None:
         raise Missed(loop, "its weights are integers; cast them to the values' type")
     keys = frozenset().union(*(dot.body.children[1].axes for dot in dots))
     rows = frozenset().union(*(dot.axes for dot in dots)) - keys
-    factors = flatten_summand(value, value.axes).factors
+    factors = flatten_summand(factors_of(loop).operand, value.axes).factors
     if any(not each.axes.isdisjoint(rows) and each.axes <= rows | keys for each in factors):
         raise Missed(loop, "a factor of its value depends on the row; write a sum, with that factor in the weights")
     if _contains_dot(value, loop.indices[0]):

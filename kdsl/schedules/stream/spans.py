@@ -25,6 +25,10 @@ class Span:
     lo: Expr
     hi: Expr
 
+    @property
+    def is_clamped(self) -> bool:
+        return isinstance(self.lo, Op) and self.lo.op == "minimum" and self.lo.args[1] is self.hi
+
 
 @dataclass(frozen=True)
 class Prepass:
@@ -59,6 +63,12 @@ class Spans:
     @property
     def inner(self) -> tuple[Span, ...]:
         return (*self.unmasked, *filter(None, [self.certain]))
+
+    @property
+    def origins(self) -> tuple[Expr, ...]:
+        """Where tiles are counted from, in the spans that are not empty. A prepass may move that anywhere."""
+        starts = (each.lo.children[0] if each.is_clamped else each.lo for each in self.looped)
+        return () if self.prepass else tuple(starts)
 
 
 @dataclass(frozen=True)

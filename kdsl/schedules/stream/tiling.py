@@ -9,17 +9,17 @@ from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.mask_solver import prefix_when, sizes_that_divide, solve_domain, varies_when
 from kdsl.schedules.plan import Missed, part_of
 from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, SplitKV, Stream, Sum, Weights
-from kdsl.schedules.stream.factors import by_reciprocal, split_scale, split_value, with_fast_tanh, with_float_distances
-from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
+from kdsl.schedules.stream.factors import by_reciprocal, split_scale, with_fast_tanh, with_float_distances
+from kdsl.schedules.stream.roles import Roles, factors_of, flatten, value_of, weight_of
 from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans
 from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Index, Op, Reduce, loads_in, reducers_in, rewrite, walk
 from kdsl.semantics.formula import Formula, maximum
-from kdsl.semantics.kernel import Equation, Origin
+from kdsl.semantics.kernel import Equation, Origin, map_equation
 from kdsl.semantics.primitives import ONLINE
 from kdsl.transforms import online
-from kdsl.transforms.rewriter import Rewriter, map_equation
+from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.scratch import Materialiser, has_layout
 from kdsl.transforms.segments import over_all_rows, segments_of
 from kdsl.transforms.split_reduction import split_reducer
@@ -232,8 +232,9 @@ class Tiler:
         node, value = cast(Reduce, self._tiled(loop)), value_of(loop)
         if value is not None:
             feature = next(index for index in self._roles.features if index in value.axes)
-            stored, scale = (value, None) if loop.kind == "sum" else split_value(value, feature)
-            return Sum(node, self._inside(stored, self._key), feature, scale and self._inside(scale, self._column))
+            operand, *on_weights = factors_of(loop)
+            scale, kept = (each and self._inside(each, self._column) for each in on_weights)
+            return Sum(node, self._inside(operand, self._key), feature, scale, kept)
         if not loop.axes.isdisjoint(self._roles.features):
             raise Missed(loop, "only a sum of weights times values can have a feature")
         is_weighted = loop.value is not None and loop.value is not reducers.UNWEIGHTED

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import cast
 
 from kdsl.semantics.expr import Expr, Index, Reduce, loads_in, reducers_in, rewrite, walk
-from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.kernel import Equation, expressions_of, map_equation
 from kdsl.transforms.canonical.arithmetic import cancelled, without_cancelling_terms
-from kdsl.transforms.rewriter import B, Equations, Rewriter, map_equation
+from kdsl.transforms.rewriter import B, Equations, Rewriter
 
 Binder = Equation | Reduce
 

@@ -10,10 +10,10 @@ from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.subscripts import as_division, count_blocks, linear_in
 from kdsl.semantics.build import refolded
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
-from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.kernel import Equation, expressions_of, map_equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.canonical.binders import substituted
-from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 _FEWEST_MEMBERS = 4  # with fewer, repeating a reducer costs less than a tile with so short a side
 

@@ -9,7 +9,7 @@ from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.hopper.shared import Shared, Work, copy_layout, width_of
 from kdsl.lowering.attention.keys import Interior, name_row_bounds
-from kdsl.lowering.attention.softmax import RowSums, any_negated, as_rows
+from kdsl.lowering.attention.softmax import RowSums, any_negated, as_rows, kept_weights
 from kdsl.lowering.casts import narrowed
 from kdsl.lowering.checks import check_while_idle
 from kdsl.lowering.memory import access
@@ -174,11 +174,12 @@ class Consumer:
         scope.bind_lanes(stream.column, base + offset, end)
         offset = ops.named(stream.offset.name, offset.to(F32))
         scope.values |= {stream.end: end, stream.base: base, stream.offset: offset}
+        scope.tile_origins[stream.column] = stream.spans.origins
         scope.define(self._shared.body.score, qk)
         score = sums.score(scope)
         with self._builder.only_if(any_negated([sums], self._interior.is_edge(start, end))):
             sums.mask(score, ops.named("mask", scope.mask((), [stream.mask]), scope.comment(stream.mask)))
-        return sums.update(scope, score, rescale)
+        return kept_weights(scope, self._shared.product, sums.update(scope, score, rescale))
 
     def _as_operand(self, weights: Value) -> Value:
         dtype = self._shared.dtype
