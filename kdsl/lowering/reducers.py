@@ -58,14 +58,14 @@ def across(node: Reduce, tile: Value, dimensions: Iterable[int], keep: bool = Tr
 
 
 def masked_body(scope: Scope, node: Reduce) -> Value:
-    return ops.where(_mask(scope, node), _typed_body(scope, node), identity(node))
+    return ops.where(mask_of(scope, node), _typed_body(scope, node), identity(node))
 
 
 def _typed_body(scope: Scope, node: Reduce) -> Value:
     return scope(node.body) if node.types == expr.F32 else ops.cast(scope(node.body), dtype_of(node))
 
 
-def _mask(scope: Scope, node: Reduce) -> Value:
+def mask_of(scope: Scope, node: Reduce) -> Value:
     return ops.hinted("mask", scope.mask(node.indices, [node.predicate]))
 
 
@@ -110,7 +110,7 @@ def _may_force_its_layout(scope: Scope, node: Reduce) -> bool:
     return any(_dimensions(scope, each) == _dimensions(scope, node) for each in groups)
 
 
-def _block_shape(scope: Scope, indices: Iterable[Index]) -> tuple[Value, ...]:
+def block_shape(scope: Scope, indices: Iterable[Index]) -> tuple[Value, ...]:
     dimensions = scope.launch.tiling.dimensions
     blocks = {dimensions[index]: scope.block(index) for index in indices if index in dimensions}
     return tuple(blocks.get(each, ONE) for each in range(scope.launch.tiling.rank))
@@ -120,7 +120,7 @@ class Accumulator:
     """What a reducer carries through its loops. Each lane accumulates alone, and lanes are merged once, at the end."""
 
     def __init__(self, scope: Scope, node: Reduce) -> None:
-        self.node, shape = node, _block_shape(scope, (*node.reach, *node.indices))
+        self.node, shape = node, block_shape(scope, (*node.reach, *node.indices))
         self.carries = [scope.builder.variable(f"{name_of(scope, node)}_acc", start(node, shape))]
 
     def update(self, scope: Scope) -> None:
@@ -128,7 +128,7 @@ class Accumulator:
         merged = merge(
             node, acc.value, _typed_body(scope, node)
         )  # masked afterwards, a product and its sum are one FMA
-        scope.builder.assign(acc, ops.where(_mask(scope, node), merged, acc.value), scope.comment(node))
+        scope.builder.assign(acc, ops.where(mask_of(scope, node), merged, acc.value), scope.comment(node))
 
     def finish(self, scope: Scope) -> None:
         value = across(self.node, self.carries[0].value, _dimensions(scope, self.node))
@@ -145,7 +145,7 @@ class _FirstAtMax(Accumulator):
         (first, best), node, body = self.carries, self.node, self.node.body
         value = scope.tensor(body) if body.types == expr.F32 else ops.cast(scope(body), dtype_of(body))
         assert node.value is not None
-        kept = ops.call(Type(), "kl.keep_best", best, first, value, scope(node.value), _mask(scope, node))
+        kept = ops.call(Type(), "kl.keep_best", best, first, value, scope(node.value), mask_of(scope, node))
         scope.builder.assign((best, first), kept, scope.comment(node))
 
     def finish(self, scope: Scope) -> None:
@@ -159,7 +159,7 @@ class _OnlineSoftmax(Accumulator):
 
     def __init__(self, scope: Scope, node: Reduce, sums: list[Reduce]) -> None:
         self.node, self._sums = node, [Accumulator(scope, each) for each in sums]
-        row_max = scope.builder.variable("row_max", start(node, _block_shape(scope, node.reach)))
+        row_max = scope.builder.variable("row_max", start(node, block_shape(scope, node.reach)))
         self.carries = [row_max, *(each.carries[0] for each in self._sums)]
 
     def update(self, scope: Scope) -> None:
@@ -171,7 +171,7 @@ class _OnlineSoftmax(Accumulator):
         for each in self._sums:
             (acc,), value = each.carries, each.node.value
             assert value is not None
-            term = p if value is UNWEIGHTED else ops.where(_mask(scope, node), p * scope(value), 0.0)
+            term = p if value is UNWEIGHTED else ops.where(mask_of(scope, node), p * scope(value), 0.0)
             builder.assign(acc, acc * rescale + term)
 
     def finish(self, scope: Scope) -> None:
@@ -185,7 +185,7 @@ class _RowSoftmax(Accumulator):
 
     def __init__(self, scope: Scope, node: Reduce) -> None:
         (index,), launch = node.indices, scope.launch
-        self.node, self._rows = node, _block_shape(scope, node.reach)[:-1]
+        self.node, self._rows = node, block_shape(scope, node.reach)[:-1]
         # `kl.add_exponentials` takes aligned runs of four, so the tile must be a multiple of four times the count.
         threads = launch.warps * gpu.warp_size
         has_vectors = divides(8, build.length(index)) | (launch.margin(index) > 0)
@@ -217,11 +217,11 @@ class _Deviations(Accumulator):
         counted = node.predicate.reach.union(*(index.reach for index in node.indices)) - set(node.indices)
         lanes = () if is_row else node.indices
         spans = {"count": node.reach if is_row else counted, "total": node.reach, "squares": node.reach}
-        shapes = {name: _block_shape(scope, (*indices, *lanes)) for name, indices in spans.items()}
+        shapes = {name: block_shape(scope, (*indices, *lanes)) for name, indices in spans.items()}
         self.carries = [scope.builder.variable(f"{name}_acc", start(node, each)) for name, each in shapes.items()]
 
     def update(self, scope: Scope) -> None:
-        mask, x = _mask(scope, self.node), scope(self.node.body)
+        mask, x = mask_of(scope, self.node), scope(self.node.body)
         parts = self._merged(ops.cast(mask, F32), ops.where(mask, x, 0.0), lift(0.0), self._in_each_step)
         step = ops.call(Type(), "kl.add_deviations", *self.carries, *parts)
         scope.builder.assign(self.carries, step, scope.comment(self.node))

@@ -132,7 +132,7 @@ def extreme(blocks: Iterable[Block], is_max: bool, limits: torch.iinfo) -> Appro
         ends = [value.double()] * 2
         if body.error is not None or block.doubtful is not None:
             uncertain = True
-            surely, possibly = _membership(block)
+            surely, possibly = membership(block)
             weak, strong = (body.low, body.high) if is_max else (body.high, body.low)
             ends = [block.fold(reduce, torch.where(*pair, worst)) for pair in ((surely, weak), (possibly, strong))]
             totals.add(unknown=block.fold(torch.sum, possibly & (body.radius == math.inf)))
@@ -148,7 +148,7 @@ def extreme(blocks: Iterable[Block], is_max: bool, limits: torch.iinfo) -> Appro
     return Approx(torch.where(empty, limits.min if is_max else limits.max, value), error)
 
 
-def _membership(block: Block) -> tuple[Tensor, Tensor]:
+def membership(block: Block) -> tuple[Tensor, Tensor]:
     """The points that are surely in the domain, and those that may be."""
     inside = block.masked(block.position.new_ones((), dtype=torch.bool), False)
     return (inside, inside) if (doubt := block.doubtful) is None else (inside & ~doubt, inside | doubt)
@@ -176,11 +176,11 @@ def _distance_to_rivals(blocks: Callable[[], Iterable[Block]], winner: Tensor) -
     """How far away the furthest point is that rounding could make the maximum."""
     floor = furthest = None
     for block in blocks():
-        low = torch.where(_membership(block)[0] & (block.body.radius < math.inf), block.body.low, -math.inf)
+        low = torch.where(membership(block)[0] & (block.body.radius < math.inf), block.body.low, -math.inf)
         floor = greatest(floor, block.fold(torch.amax, low))
     assert floor is not None
     for block in blocks():
-        rival = _membership(block)[1] & ((block.body.high >= floor) | (block.body.radius == math.inf))
+        rival = membership(block)[1] & ((block.body.high >= floor) | (block.body.radius == math.inf))
         furthest = greatest(furthest, block.fold(torch.amax, (block.position - winner).abs().double() * rival))
         if (doubtful := block.doubtful) is not None:  # the domain may turn out empty
             may_vanish = block.fold(torch.amax, doubtful.double()) * (floor == -math.inf)

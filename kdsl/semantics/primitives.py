@@ -43,4 +43,6 @@ ONLINE = tuple(kind for kind, row in PRIMITIVES.items() if row.is_online)
 SUMS = _merged_by("+")
 EXTREMES = _merged_by("maximum", "minimum")
 GROWING = _merged_by("+", "*")  # an integer result may need more bits than the body, whose low bits give its own
-POSITIONS = ("first_at_max", "argmax")  # their result is an index; `argmax` is the first before its rewrite
+SELECTIONS = ("top", "argtop", "cutoff")  # they have a primitive of their own; see transforms/selection.py
+PICKS = (*EXTREMES, "top", "cutoff")  # their result is one of their terms, or the type's limit if there is none
+POSITIONS = ("first_at_max", "argmax", "argtop")  # their result is an index; `argmax` is the first before its rewrite

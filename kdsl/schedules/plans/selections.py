@@ -1,0 +1,54 @@
+"""Cuts that keep selections and dots in stages of their own, since no launch on the tensor cores can select."""
+
+from kdsl.schedules.contract.epilogue_reduction import topmost
+from kdsl.schedules.plans.coordinates import coordinates_of
+from kdsl.schedules.plans.layouts import in_source_order
+from kdsl.schedules.plans.stores import Cut, Stores
+from kdsl.schedules.select import dots_in
+from kdsl.semantics.expr import Cast, Expr, Index, Selection, loads_in, reducers_in, walk
+from kdsl.semantics.graph import descend
+from kdsl.semantics.guards import guards_in
+from kdsl.semantics.kernel import expressions_of
+from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.scratch import scratch_element
+from kdsl.transforms.selection import selections_in
+
+
+def cuts_around_selections(
+    equations: Equations, stores: Stores, rewriter: Rewriter
+) -> tuple[list[Cut], Equations] | None:
+    """First the dots that selections need, and then the selections themselves, if any dots are left."""
+    selections = selections_in(equations)
+    dots = {each for each in dots_in(equations) if not isinstance(each, Selection)} if selections else set()
+    if not dots:
+        return None
+    inside = {
+        _with_its_cast(node, selection): selection.index
+        for selection in selections
+        for node in topmost(*selection.children)
+        if not dots.isdisjoint(reducers_in(node)) and not isinstance(node, Selection)
+    }
+    # A statistic of the keys, such as a softmax's total, can then read them from scratch too.
+    keys = {node: index for node, index in inside.items() if index in node.axes}
+    outermost = descend(expressions_of(equations), lambda node: () if isinstance(node, Selection) else node.children)
+    guards, cuts = guards_in(equations), dict[Expr, Cut]()
+    for wanted in (keys, inside, filter(selections.__contains__, outermost)):
+        for node in () if cuts else wanted:
+            if (found := coordinates_of(node, rewriter)) is not None and scratch_element(node) is not None:
+                order = sorted(in_source_order(node, found.indices), key=lambda each: _is_last(each, node, keys))
+                name = rewriter.let_name(node) or ("selected" if node in selections else "keys")
+                cuts[node] = stores.cut(found, order, int(node in keys), name, guards.get(node, ()), equations[0].span)
+    rest = rewriter.replace(equations, {node: cut.load for node, cut in cuts.items()})
+    used = {load.tensor for load in loads_in(*expressions_of(rest))}
+    return ([cut for cut in cuts.values() if cut.store.target in used], rest) if cuts else None
+
+
+def _is_last(coordinate: Expr, node: Expr, keys: dict[Expr, Index]) -> bool:
+    """A row that is selected from lies along memory, and so do a selection's ranks."""
+    along = node.reach - node.row_reach if isinstance(node, Selection) else {keys.get(node)}
+    return not coordinate.axes.isdisjoint(along)
+
+
+def _with_its_cast(node: Expr, selection: Selection) -> Expr:
+    """A dot that is rounded at once takes less scratch that way."""
+    return next((each for each in walk(selection) if isinstance(each, Cast) and each.value is node), node)

@@ -1,0 +1,207 @@
+"""`top`, `argtop` and `cutoff` in terms of one primitive, which selects among integer keys.
+
+`nth` is the greatest key such that the weights of the points at or above it exceed the rank. Without weights each point
+counts 1. If there is none, it is the lowest integer. `best` is the same without weights, worked out by keeping the
+greatest keys in order, and so for all ranks at once.
+
+Where a position is wanted, it is packed into the low bits of the key. No two such keys are equal, so ties need no care.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import cast
+
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import INT_ELEMENT, Element
+from kdsl.semantics.expr import (
+    F32,
+    INT,
+    ONE,
+    ZERO,
+    Bitcast,
+    Cast,
+    Const,
+    Expr,
+    Op,
+    Option,
+    Reduce,
+    Selection,
+    Size,
+    walk,
+)
+from kdsl.semantics.formula import Formula, maximum, minimum
+from kdsl.semantics.index_width import estimate, magnitude
+from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.ops import COMPARISONS
+from kdsl.semantics.primitives import SELECTIONS
+from kdsl.semantics.prover import Prover
+from kdsl.semantics.reducers import over
+from kdsl.transforms.rewriter import Equations, Rewriter
+
+Select = Callable[["Nth"], Expr]  # gives the value of an `nth`
+
+NO_KEY = Const(-(2**63))
+_LAST_POSITION = Const(2**31 - 1)
+_LOWEST_I32 = Const(-(2**31))
+_I32, _F32 = Element.fixed("i32"), Element.fixed("f32")
+
+
+class Nth(Selection):
+    """Of the kind `nth` or `best`."""
+
+    count: Formula | None = None  # every rank is below it
+    has_distinct_keys: bool = False
+
+
+def selections_in(equations: Equations) -> list[Selection]:
+    return [node for node in walk(*expressions_of(equations)) if isinstance(node, Selection)]
+
+
+def to_nth(equations: Equations, rewriter: Rewriter) -> Equations:
+    written = [each for each in selections_in(equations) if each.kind in SELECTIONS]
+    packed = needing_positions(equations) if written else set()
+
+    def rule(old: Expr, new: Expr) -> Expr:
+        return as_nth(cast(Selection, new), old in packed, rewriter.prover) if old in written else new
+
+    return rewriter.rewrite(equations, rule) if written else equations
+
+
+def needing_positions(equations: Equations) -> Collection[Selection]:
+    """Each `argtop`, each `top` that can share its work, and each that could show the sign of a zero."""
+    nodes, found = list(walk(*expressions_of(equations))), selections_in(equations)
+    compared = (node for node in nodes if isinstance(node, Op) and node.op in COMPARISONS)
+    shown = {child for node in set(nodes).difference(compared) for child in node.children}
+    shown.update(expressions_of(equations))
+    placed = {replace(each, kind="top") for each in found if each.kind == "argtop"}
+    tops = (each for each in found if each.kind == "top")
+    signed = {each for each in tops if each in placed or (each in shown and not each.is_integer)}
+    return signed.union(each for each in found if each.kind == "argtop")
+
+
+def as_nth(node: Selection, needs_position: bool, prover: Prover, select: Select = lambda nth: nth) -> Expr:
+    if needs_position and can_pack(node):
+        packed = Packed(node)
+        return packed.result(select(packed.nth(prover)))
+    plain = _on_plain_keys(node, prover)
+    if not needs_position or (node.kind == "top" and node.body.is_integer):
+        return _value_of(node, select(plain))
+    position = _position_among_equals(plain, select)
+    if node.kind == "argtop":
+        return position
+    return over(replace(node, predicate=node.predicate & _equal(node.index, position)), "max", node.body)
+
+
+def can_pack(node: Selection) -> bool:
+    """Whether the key has 33 bits at most, whatever the call, as even a negated i32 has."""
+    if not node.body.is_integer:
+        return node.body.types == F32
+    bound = magnitude(node.body)
+    varies = any(isinstance(each, Size | Option) and each.is_integer for each in walk(bound))
+    return not varies and estimate(bound) < 2**32
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A selection whose keys have the position below them, counted down so that the first point is the greatest.
+
+    Below that, a float has a bit that is set for -0.
+    """
+
+    node: Selection
+
+    @property
+    def key(self) -> Expr:
+        body, index = self.node.body, self.node.index
+        label = _LAST_POSITION - (index - index.lo)
+        if not body.is_integer:
+            is_minus_zero = _equal(Bitcast(_I32, _F32, body), _LOWEST_I32)
+            label = build.op("|", build.op("<<", _wide(label), ONE), is_minus_zero)
+        return build.op("|", build.op("<<", _wide(order_key(body)), self._label_bits), label)
+
+    def nth(self, prover: Prover) -> Nth:
+        return replace(_on_plain_keys(self.node, prover), body=self.key, has_distinct_keys=True)
+
+    @property
+    def _label_bits(self) -> Expr:
+        return Const(31 if self.node.body.is_integer else 32)
+
+    def offset(self, found: Expr) -> Expr:
+        """The position in a key, counted from the range's start."""
+        label = found if self.node.body.is_integer else build.op(">>", found, ONE)
+        return Cast(INT_ELEMENT, build.op("&", build.op("~", label), _LAST_POSITION))
+
+    def result(self, found: Expr) -> Expr:
+        node, is_none, key = self.node, _equal(found, NO_KEY), build.op(">>", found, self._label_bits)
+        if node.kind == "argtop":
+            return build.select(is_none, Const(-1), node.index.lo + self.offset(found))
+        if not node.body.is_integer:
+            sign = build.select(_equal(build.op("&", found, ONE), ZERO), Const(1.0), Const(-1.0))
+            return Op("from_order_key", (key,)) * sign
+        if node.types == INT:
+            return Cast(INT_ELEMENT, build.select(is_none, _LOWEST_I32, key))
+        return build.select(is_none, NO_KEY, key)
+
+
+def order_key(value: Expr) -> Expr:
+    if value.is_integer:
+        return value
+    key = Op("order_key", (value,))
+    return key if value.types == F32 else _wide(key)  # a type variable may make it an i64
+
+
+def _on_plain_keys(node: Selection, prover: Prover) -> Nth:
+    plain = Nth("nth", node.indices, node.predicate, order_key(node.body), None, node.rank, ranks_needed(node, prover))
+    if node.value is None:
+        return plain
+    weight, mass = node.value, node.rank
+    if weight.is_integer and mass.is_integer:
+        weight = build.select(mass > 0, minimum(maximum(_wide(weight), 0), mass), ONE)
+    else:
+        weight, mass = (Op("fixed_point", (build.as_float(each), build.as_float(mass))) for each in (weight, mass))
+    return replace(plain, value=weight, rank=maximum(mass, 1) - 1)
+
+
+def _value_of(node: Selection, key: Expr) -> Expr:
+    if node.is_integer:
+        return key
+    if node.types == F32:
+        return Op("from_order_key", (key,))
+    return over(replace(node, predicate=node.predicate & _equal(order_key(node.body), key)), "max", node.body)
+
+
+def _position_among_equals(node: Nth, select: Select) -> Expr:
+    """For keys that are too wide to pack: finds the key, and then the right one of the points that have it."""
+    found, index = select(node), node.index
+    ahead = over(replace(node, predicate=node.predicate & (node.body > found)), "sum", ONE)
+    ties = replace(node, predicate=node.predicate & _equal(node.body, found), rank=node.rank - ahead)
+    offset = build.op("~", select(replace(ties, body=build.op("~", index - index.lo), has_distinct_keys=True)))
+    return build.select(offset < build.length(index), index.lo + offset, Const(-1))
+
+
+def when_found(node: Reduce, prover: Prover) -> Formula | None:
+    """A condition under which an `argmax` or `argtop` over a plain range always picks a point, if there is one."""
+    (index,) = node.indices
+    if not isinstance(node, Selection):
+        return index.lo < index.hi
+    count = ranks_needed(node, prover)
+    return count <= build.length(index) if count is not None and prover.nonnegative(node.rank) else None
+
+
+def ranks_needed(node: Selection, prover: Prover) -> Formula | None:
+    """A number that every rank is below, if the host knows one. A selection with weights has none."""
+    if node.value is not None:
+        return None
+    greatest = build.refolded(node.rank, {axis: axis.hi - 1 for axis in node.rank.axes})
+    parts = (each for each in reversed(list(walk(node.rank))) if each.is_integer)
+    ends = (axis.hi for axis in node.rank.axes if axis is node.rank)
+    bounds = (*ends, greatest + 1, *(bound for each in parts for bound in (each, each + 1)))
+    return next((each for each in bounds if each.is_static and prover.less(node.rank, each)), None)
+
+
+def _equal(a: Expr, b: Expr) -> Expr:
+    return build.op("==", a, b)
+
+
+def _wide(value: Expr) -> Expr:
+    return Op("wide", (value,))
