@@ -43,54 +43,58 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
         raise TypeError(reason)
     values = with_knobs(variant, config, known)
     values["invariance.is_requested"] = bool(invariance_requests)
-    scratch = {each: _scratch_geometry(each, values) for each in variant.scratch if exists(each, values)}
-    wide = _is_wide(signature, binding, list(scratch.values()), values)
-    values["call.int"] = "i64" if wide else "i32"
     tensors = {tensor.name: tensor for tensor in signature.tensors + variant.scratch}
-    layouts = _with_scratch(binding, scratch, values)
-    stand_ins = {each.name: each.otherwise for each in variant.scratch if each.otherwise and each not in scratch}
-    launches = [_with_stand_ins(each, stand_ins) for each in (*variant.checks, *variant.launches)]
-    checker = next((each for each in launches[len(variant.checks) :] if each.checkers != "0"), None)
-    scalar_types = {scalar.name: scalar.type for scalar in signature.scalars}
-
-    def steps_of(launches: list[Launch], layouts: dict[str, Layout]) -> Iterator[Step]:
-        counts = [evaluate(launch.programs, values) for launch in launches]
-        for launch, programs in zip(launches, counts, strict=True):
-            if programs or (launch is checker and any(counts)):
-                programs += evaluate(launch.checkers, values)
-            if programs > _MOST_PROGRAMS:
-                raise ValueError(f"{config} needs {programs} programs, and a launch has at most {_MOST_PROGRAMS}")
-            if programs:
-                args: list[Any] = [
-                    Pointer(layouts[n].dtype, layouts[n].aligned) if n in layouts else None for n in launch.tensors
-                ]
-                args += [0.0 if scalar_types[name] == "f32" else 0 for name in launch.scalars]
-                for name in launch.tensors:
-                    rank = len(tensors[name].shape)
-                    args += layouts[name].kernel_strides(rank) if name in layouts else [0] * rank
-                args += [evaluate(each, values) for each in launch.values]
-                args += [_box(each, launch, layouts, values) for each in launch.descriptors]
-                # One that is None is left out, since another vendor's compiler would refuse even its name.
-                options = tuple((name, v) for name, each in launch.options if (v := evaluate(each, values)) is not None)
-                options += _target_options(launch, config, binding.gpu)
-                warps, pdl = evaluate(launch.warps, values), evaluate(launch.pdl, values)
-                request = Request(launch.function, tuple(args), warps, pdl, wide, options, launch.is_rare)
-                yield Step(launch, programs, request)
-
-    steps = list(steps_of(launches, layouts))
-    for number in range(1, evaluate(variant.slabs, values)):  # each uses the first one's scratch, or a part of it
+    layouts, steps = dict(binding.layouts), list[Step]()
+    for number in range(evaluate(variant.slabs, values)):
         values[SLAB_NUMBER] = number
-        own = {each: _scratch_geometry(each, values) for each in scratch}
-        steps += steps_of(launches[len(variant.checks) :], _with_scratch(binding, own, values))
+        geometries = {each: _scratch_geometry(each, values) for each in variant.scratch if exists(each, values)}
+        values["call.int"] = "i64" if _is_wide(signature, binding, list(geometries.values()), values) else "i32"
+        scratch = {each.name: Layout(element_type(each, values), *own) for each, own in geometries.items()}
+        stand_ins = {each.name: each.otherwise for each in variant.scratch if each.otherwise and each not in geometries}
+        launches = [_with_stand_ins(each, stand_ins) for each in (*variant.checks, *variant.launches)]
+        for launch, programs in _grids(launches, len(variant.checks), config, values):
+            args = _arguments(launch, signature, tensors, binding.layouts | scratch, values)
+            steps.append(Step(launch, programs, _request(launch, args, config, binding.gpu, values)))
+        # The slabs take turns in one allocation, which must hold the largest.
+        layouts |= {name: own for name, own in scratch.items() if name not in layouts or own.span > layouts[name].span}
     cleared = (
         name for name, each in tensors.items() if name in layouts and each.cleared and evaluate(each.cleared, values)
     )
     return Program(tuple(tensors.values()), layouts, tuple(cleared), tuple(steps))
 
 
-def _with_scratch(binding: Binding, scratch: dict[Tensor, _Geometry], values: Values) -> dict[str, Layout]:
-    own = {each.name: Layout(element_type(each, values), *geometry) for each, geometry in scratch.items()}
-    return binding.layouts | own
+def _grids(launches: list[Launch], checks: int, config: Config, values: Values) -> Iterator[tuple[Launch, int]]:
+    """Each launch that has programs, with their number. The first few launches are bounds checks."""
+    checker = next((each for each in launches[checks:] if each.checkers != "0"), None)
+    counts = [evaluate(launch.programs, values) for launch in launches]
+    for launch, programs in zip(launches, counts, strict=True):
+        if programs or (launch is checker and any(counts)):
+            programs += evaluate(launch.checkers, values)
+        if programs > _MOST_PROGRAMS:
+            raise ValueError(f"{config} needs {programs} programs, and a launch has at most {_MOST_PROGRAMS}")
+        if programs:
+            yield launch, programs
+
+
+def _arguments(
+    launch: Launch, signature: Signature, tensors: dict[str, Tensor], layouts: dict[str, Layout], values: Values
+) -> tuple[Any, ...]:
+    floats = {scalar.name for scalar in signature.scalars if scalar.type == "f32"}
+    args: list[Any] = [Pointer(layouts[n].dtype, layouts[n].aligned) if n in layouts else None for n in launch.tensors]
+    args += [0.0 if name in floats else 0 for name in launch.scalars]
+    for name in launch.tensors:
+        rank = len(tensors[name].shape)
+        args += layouts[name].kernel_strides(rank) if name in layouts else [0] * rank
+    args += [evaluate(each, values) for each in launch.values]
+    return (*args, *(_box(each, launch, layouts, values) for each in launch.descriptors))
+
+
+def _request(launch: Launch, args: tuple[Any, ...], config: Config, device: Device, values: Values) -> Request:
+    # One that is None is left out, since another vendor's compiler would refuse even its name.
+    options = tuple((name, v) for name, each in launch.options if (v := evaluate(each, values)) is not None)
+    options += _target_options(launch, config, device)
+    warps, pdl = evaluate(launch.warps, values), evaluate(launch.pdl, values)
+    return Request(launch.function, args, warps, pdl, values["call.int"] == "i64", options, launch.is_rare)
 
 
 def _scratch_geometry(tensor: Tensor, values: Values) -> _Geometry:

@@ -62,10 +62,11 @@ def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) 
     groups: list[tuple[list[Equation], set[Index]]] = []
     for equation in sorted(equations, key=lambda each: (_reads_scratch(each, equations), each.target.role == "inout")):
         own = natural_grid(equation)
-        for members, grid in groups:
+        ready = max((at + 1 for at, (members, _) in enumerate(groups) if _reads_scratch(equation, members)), default=0)
+        for members, grid in groups[ready:]:
             # A part picks the tiles of a loop, so it cannot leave the grid.
             fusible = fuse and own & grid and not any(map(is_part, own ^ grid))
-            if (own == grid or fusible) and not _reads_scratch(equation, members):
+            if own == grid or fusible:
                 members.append(equation)
                 grid &= own
                 break

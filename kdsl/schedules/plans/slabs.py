@@ -87,7 +87,7 @@ def _repeated(variant: Variant, slab: Slab, step: Formula, rewriter: Rewriter) -
     terms = {
         _STEP: step,
         _COUNT: maximum(cdiv(length, _STEP), 1),
-        SLAB_NUMBER: ZERO,  # the first is the longest, so scratch and the estimate go by it
+        SLAB_NUMBER: ZERO,  # the first is the longest, so knobs and the estimate go by it
         slab.start: SLAB_NUMBER * _STEP,
         slab.length: minimum(_STEP, length - slab.start),
         INVARIANCE.outgrows_plan: TRUE,

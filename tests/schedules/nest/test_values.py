@@ -176,3 +176,15 @@ def test_the_deepest_expression(build, device):
     x = torch.tensor([[1.0, 3.0, 0.0], [4.0, 7.0, 3.0]])
     for result in with_tiles(build(text), "deep", on(device, {"x": x})):
         assert_equal(result["y"], [1, 4])
+
+
+def test_a_scatters_totals_are_rounded_only_after_it_has_run(build, device):
+    built = build("""
+        kernel f(x: f32[M], z: f32[N], ids: i32[M] in 0..N) -> (both: f16[N], binned: f16[N]):
+            both[n] += z[n]
+            both[ids[m]] += 1
+            binned[ids[m]] += x[m]
+    """)
+    x, ids = torch.tensor([1.0, 2.0, 4.0], device=device), torch.tensor([2, 0, 2], dtype=torch.int32, device=device)
+    both, binned = built.module.f(x, torch.ones(4, device=device), ids)
+    assert (both.tolist(), binned.tolist()) == ([2, 1, 3, 1], [2, 0, 5, 0])

@@ -96,8 +96,8 @@ def test_each_slab_adds_its_share(build, device, text, index, values):
 
 
 def test_slabs_compile(build):
+    """The last is so short that its sums are split, and it alone needs scratch for that."""
     _, steps, _ = default_launches(build(LOSS), N=8192, V=50257, K=768, with_dx=True)
     binaries = {step.request.key(nvidia_target(90)): step.request for step in steps}
-    assert len(binaries) <= 7 < len(steps)  # three for the whole slabs, three for the last, and one to round dx
-    *gemms, _ = (compile_request(each, nvidia_target(90)).asm["ptx"] for each in binaries.values())
-    assert all("wgmma" in each for each in gemms)
+    assert len(binaries) < len(steps)  # whole slabs share theirs
+    assert sum("wgmma" in compile_request(each, nvidia_target(90)).asm["ptx"] for each in binaries.values()) >= 3
