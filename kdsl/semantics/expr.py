@@ -254,6 +254,24 @@ class Reduce(Expr):
         return frozenset().union(*(part.axes for part in (*self.children, *bounds))) - set(self.indices)
 
 
+class Selection(Reduce):
+    """A reducer over one index that picks a point by its place in order. `cutoff`'s rank is its mass.
+
+    The rank never has the index, but may have axes that the row lacks.
+    """
+
+    rank: Expr = ZERO
+
+    @property
+    def index(self) -> Index:
+        return self.indices[0]
+
+    @cached_property
+    def row_reach(self) -> frozenset[Index]:
+        """The reach of all but the rank."""
+        return Reduce(self.kind, self.indices, self.predicate, self.body, self.value).reach
+
+
 def cached_on_node(compute: Callable[[Expr], T]) -> Callable[[Expr], T]:
     """Keeps a function's result in the node, so that the two are freed together."""
     key = f"_{compute.__name__}"
