@@ -6,10 +6,24 @@ The second access is given primed copies of its indices, so that the two can sta
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kdsl.semantics import build
 from kdsl.semantics.accesses import Access
-from kdsl.semantics.expr import Expr, Index, Load, Op, Reduce, Select, conjuncts, rewrite, substitute, walk
+from kdsl.semantics.expr import (
+    TRUE,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    Selection,
+    conjuncts,
+    rewrite,
+    substitute,
+    walk,
+)
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 from kdsl.semantics.prover import Prover, is_contradictory
 
@@ -182,6 +196,9 @@ class _Overlap:
             case Load(tensor, left), Load(other, right) if tensor.unique and tensor == other:
                 for x, y in zip(left, right, strict=True):
                     self._learn(x, y)
+            case Selection("argtop") as x, Selection("argtop") as y if _is_same_row(x, y):
+                if self._picks_a_point(x) and self._picks_a_point(y):
+                    self._learn(x.rank, y.rank)
             case Op("^", left), Op("^", right):
                 for key in (0, 1):
                     if left[key] is right[key]:
@@ -193,6 +210,11 @@ class _Overlap:
                 if near or self._have_equal_quotients(x, y, divisor):
                     self._learn(x, y)
                 self._invert_middle_digit(x, y, divisor)
+
+    def _picks_a_point(self, node: Selection) -> bool:
+        """Whether it is surely not the -1 that all ranks past the end share."""
+        is_within = self._prover.nonnegative(node.rank) and self._prover.less(node.rank, build.length(node.index))
+        return (node.predicate is TRUE and is_within) or self._prover.nonnegative(node)
 
     def _has_separate_bits(self, operands: tuple[Expr, ...]) -> bool:
         """Whether `|` is a sum, as in g << 2 | i with i < 4."""
@@ -257,6 +279,10 @@ class _Overlap:
             gap = polynomial(late.subscripts[0]) - polynomial(early.subscripts[0])
             if early.tensor == late.tensor and self._prover.nonnegative(gap):
                 yield polynomial(late) - polynomial(early)
+
+
+def _is_same_row(a: Selection, b: Selection) -> bool:
+    return replace(a, rank=b.rank) is b
 
 
 def _as_atom(node: Expr) -> Expr:

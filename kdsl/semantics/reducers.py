@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from kdsl.semantics import build
-from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Const, Expr, Index, Op, Reduce, reduces
+from kdsl.diagnostics import Span, error
+from kdsl.semantics import build, operators
+from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Const, Expr, Index, Op, Reduce, Selection, reduces
 from kdsl.semantics.ops import Rule
-from kdsl.semantics.primitives import EXTREMES
+from kdsl.semantics.primitives import EXTREMES, SELECTIONS
 from kdsl.semantics.prover import Prover
 
 Scales = tuple[tuple[str, Expr], ...]  # each with its operator, `*` or `/`
@@ -107,6 +108,13 @@ def _argmin(node: Reduce) -> Expr:
     return over(node, "argmax", build.op("~" if node.body.is_integer else "neg", node.body))
 
 
+def picked_by(node: Selection) -> Expr:
+    """The index of the point that a `top` gives, or of the first that equals a `cutoff`. It is -1 if there is none."""
+    if node.kind == "top":
+        return replace(node, kind="argtop")
+    return over(replace(node, predicate=node.predicate & build.op("==", node.body, node)), "argmax", ZERO)
+
+
 class ReducerInfo(NamedTuple):
     """A reducer that the reference evaluates has a `rewrite`, unless it is primitive. Any other is a `macro`."""
 
@@ -127,6 +135,9 @@ REDUCERS = {
     "min": ReducerInfo(Rule.NUMERIC),
     "argmax": ReducerInfo(Rule.NUMERIC, _argmax, has_one_index=True),
     "argmin": ReducerInfo(Rule.NUMERIC, macro=_argmin, has_one_index=True),
+    "top": ReducerInfo(Rule.NUMERIC, arguments=("term", "rank"), has_one_index=True),
+    "argtop": ReducerInfo(Rule.NUMERIC, arguments=("term", "rank"), has_one_index=True),
+    "cutoff": ReducerInfo(Rule.NUMERIC, arguments=("term", "weight", "mass"), has_one_index=True),
     "any": ReducerInfo(Rule.LOGICAL, macro=lambda node: build.op(">", replace(node, kind="max"), ZERO)),
     "all": ReducerInfo(Rule.LOGICAL, macro=lambda node: build.op(">", replace(node, kind="min"), ZERO)),
     "logsumexp": ReducerInfo(Rule.FLOAT, _logsumexp),
@@ -139,9 +150,21 @@ def reduction(name: str, indices: tuple[Index, ...], predicate: Expr, *args: Exp
     """The checked form of a reducer as a spec writes it."""
     if name in EXTREMES and args[0].types == BOOL:
         name = "any" if name == "max" else "all"
+    if name in SELECTIONS:
+        term, *weight, rank = map(build.as_number, args)
+        return Selection(name, indices, predicate, term, next(iter(weight), None), rank)
     row = REDUCERS[name]
     node = Reduce(name, indices, predicate, *map(build.as_float if row.rule is Rule.FLOAT else build.as_number, args))
     return row.macro(node) if row.macro else node
+
+
+def checked_rank(name: str, index: Index, rank: Expr, span: Span) -> Expr:
+    """A selection's last argument."""
+    what = REDUCERS[name].arguments[-1]
+    if index in rank.reach:
+        hint = f"it is one number for all values of '{index.name}'; give the reducer's index another name"
+        raise error(f"the {what} of '{name}' cannot depend on '{index.name}'", span, hint)
+    return operators.integer(rank, span, "a rank") if what == "rank" else rank
 
 
 def to_primitives(node: Expr, prover: Prover) -> Expr:
