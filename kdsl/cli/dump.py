@@ -54,7 +54,7 @@ def _equations(equations: tuple[Equation, ...]) -> list[str]:
 
     def number(_: Expr, node: Expr) -> Expr:
         if isinstance(node, Reduce):
-            arguments = ", ".join(show(each) for each in (node.body, node.value) if each is not None)
+            arguments = ", ".join(show(each) for each in node.children[len(node.indices) + 1 :])
             lines.append(f"%{len(lines)} = {node.kind}({show_domain(node.indices, node.predicate)}: {arguments})")
         elif node.length > _LONGEST_INLINE and not isinstance(node, Index):
             lines.append(f"%{len(lines)} = {show(node)}")

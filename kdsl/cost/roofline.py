@@ -9,7 +9,7 @@ from kdsl.analysis.contraction import summand_of
 from kdsl.cost.domains import Domains
 from kdsl.semantics import Case, Kernel
 from kdsl.semantics.dtypes import DTYPES, DType, ValueType
-from kdsl.semantics.expr import F32, TRUE, Expr, Index, Load, Op, Reduce, Tensor, conjuncts, loads_in
+from kdsl.semantics.expr import F32, TRUE, Expr, Index, Load, Op, Reduce, Selection, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.primitives import SUMS
 
@@ -82,6 +82,8 @@ class _Counter:
         if not isinstance(node, Reduce):
             return 0, self._domains.points(node.reach, conditions)
         own = frozenset[Index]().union(*(each.reach for each in node.indices))
+        if isinstance(node, Selection):  # all ranks share a row
+            return 0, self._domains.points(node.row_reach | own, conditions)
         terms = self._domains.points(node.reach | own, conditions)
         terms *= min(self._distinct_results(node) / max(self._domains.points(node.reach), 1), 1)
         if node.kind == "attend":

@@ -8,7 +8,7 @@ from kdsl.diagnostics import error
 from kdsl.ir import ops
 from kdsl.ir.statements import Return
 from kdsl.ir.values import FALSE, TRUE, Type, Value
-from kdsl.lowering import latency, memory, pairs, reducers, stores, tiles
+from kdsl.lowering import latency, memory, pairs, reducers, selection, stores, tiles
 from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
 from kdsl.lowering.scope import Scope
@@ -16,6 +16,7 @@ from kdsl.schedules.nest import loops
 from kdsl.schedules.nest.empty_tiles import EmptyTiles, empty_tiles
 from kdsl.schedules.nest.padding import live_rows
 from kdsl.schedules.nest.pairs import find_pairs
+from kdsl.schedules.nest.selection import is_search
 from kdsl.schedules.nest.taps import unrolled_steps
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided
 from kdsl.semantics import expr
@@ -142,9 +143,6 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
     lo, hi = scope.local(index.lo, f"{index.name}_lo"), scope.local(index.hi, f"{index.name}_hi")
     bounds = _share(scope, index, *_range(scope, loop, lo, hi))
     scope.builder.pin(lo, hi, *bounds)
-    own = reducers.start_accumulators(scope, loop.reducers)
-    accumulators = outer | own
-    carries = dict.fromkeys(variable for each in _updated(loop.body) for variable in accumulators[each].carries)
     stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
     unroll, is_whole = None, FALSE
     if (steps := unrolled_steps(index, launch)) is not None:
@@ -152,13 +150,15 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
         is_whole = unroll > 1
         bounds = bounds[0], ops.choose(is_whole, bounds[0] + unroll, bounds[1]), bounds[2]
     name = f"{index.name}_start"
-    with scope.builder.loop(name, *bounds, carries=carries, num_stages=stages, loop_unroll_factor=unroll) as start:
-        inner = scope.inner()
-        inner.reread = scope.reread - {index} if is_last_pass else scope.reread | {index}
-        tiles.bind_tile(inner, index, start, hi, lo if _is_tile(scope, index.lo) else None, is_whole)
-        _block(inner, loop.body, accumulators, is_last_pass, depth)
-    for accumulator in dict.fromkeys(own.values()):
-        accumulator.finish(scope)
+    is_last_pass &= not any(map(is_search, loop.reducers))
+    with selection.accumulating(scope, loop.reducers) as own:
+        accumulators = outer | own
+        carries = dict.fromkeys(variable for each in _updated(loop.body) for variable in accumulators[each].carries)
+        with scope.builder.loop(name, *bounds, carries=carries, num_stages=stages, loop_unroll_factor=unroll) as start:
+            inner = scope.inner()
+            inner.reread = scope.reread - {index} if is_last_pass else scope.reread | {index}
+            tiles.bind_tile(inner, index, start, hi, lo if _is_tile(scope, index.lo) else None, is_whole)
+            _block(inner, loop.body, accumulators, is_last_pass, depth)
 
 
 def _stages(launch: Launch) -> Value:

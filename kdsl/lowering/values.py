@@ -5,7 +5,7 @@ import math
 
 from kdsl.ir import ops
 from kdsl.ir.values import F32, I64, Value, lift, operator
-from kdsl.lowering import memory, random, reducers
+from kdsl.lowering import memory, random, reducers, selection
 from kdsl.lowering.casts import BITCAST, dtype_of, narrowed, widened
 from kdsl.lowering.parameters import DTYPES, INT, constant, element_type, presence
 from kdsl.lowering.scope import Scope
@@ -15,6 +15,7 @@ from kdsl.semantics.expr import Bitcast, Cast, Const, Expr, Given, Load, Op, Opt
 from kdsl.semantics.formula import gpu
 from kdsl.semantics.ops import OPS
 from kdsl.semantics.printing import PRECEDENCE
+from kdsl.transforms.selection import Nth
 
 _SMALLEST_NORMAL = 2.0**-126
 _WRITTEN_POWERS = (-4, -3, -2, -1, 1, 2, 3, 4)
@@ -46,6 +47,8 @@ def lower_value(scope: Scope, node: Expr) -> Value:
         case Select(condition, then, otherwise):
             has_no_width = node.types == expr.INT and is_compile_time(then) and is_compile_time(otherwise)
             return ops.where(scope(condition), scope.tensor(then) if has_no_width else scope(then), scope(otherwise))
+        case Nth():
+            return selection.select_held(scope, node)
         case Reduce():
             return reducers.reduce_held(scope, node)
         case Op():

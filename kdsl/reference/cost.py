@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from kdsl.reference.frames import Frame, Points, sweep
-from kdsl.semantics.expr import TRUE, Index, Load, Reduce, axes_in_order, walk
+from kdsl.semantics.expr import TRUE, Index, Load, Reduce, Selection, axes_in_order, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.states import State, state_of
 
@@ -85,7 +85,10 @@ class CostModel:
             seen.add((node, inner))
             outer = math.prod(count for group, count in counts.items() if not (node.reach - inner).isdisjoint(group))
             own = node.indices if isinstance(node, Reduce) else ()
-            work += outer * math.prod(map(self._length, (*inner, *own)))
+            if isinstance(node, Selection):  # all ranks share one sort, and the row's terms count for themselves
+                work += outer * math.prod(map(self._length, inner))
+            else:
+                work += outer * math.prod(map(self._length, (*inner, *own)))
             stack += [(child, inner.union(own)) for child in node.children]
             if isinstance(node, Load) and isinstance(node.tensor, State):
                 work += self._stepping(node, counts)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kdsl.diagnostics import SpecError
-from kdsl.reference import reducers
+from kdsl.reference import reducers, selection
 from kdsl.reference.accumulation import accumulation_of
 from kdsl.reference.approx import Approx, bitcast, cast, distance, greatest, only_where, total, unknown_where
 from kdsl.reference.arithmetic import DIVISIONS, both, negation, operate, select
@@ -36,6 +36,7 @@ from kdsl.semantics.expr import (
     Op,
     Reduce,
     Select,
+    Selection,
     Variable,
     conjuncts,
     element_of,
@@ -235,6 +236,9 @@ class Frame:
             for dimension in range(-live.dim(), 0):
                 live = live.any(dimension, keepdim=True) if outer[dimension] == 1 else live
         depth, fault = len(node.indices), None
+        rank = self.value(node.rank, live) if isinstance(node, Selection) else Approx(torch.zeros(()))
+        if isinstance(node, Selection):  # all ranks share a row's blocks
+            outer = joint_shape((1,) * len(self.shape), *(self.indices[index].shape for index in node.row_reach))
 
         def blocks() -> Iterator[reducers.Block]:
             nonlocal fault
@@ -245,23 +249,29 @@ class Frame:
                 value = None if node.value is None else frame.value(node.value, alive)
                 shape = frame.shape[:depth] + (1,) * len(self.shape)
                 block = reducers.Block(shape, depth, points.inside, frame.indices[node.indices[0]], body, value)
-                if (found := points.fault(body.fault, value.fault if value else None)) is not None:
+                if (found := points.fault(body.fault, value.fault if value else None, rank.fault)) is not None:
                     fault = greatest(fault, block.fold(torch.amax, found))
                     if self.context.is_ragged(node):  # a wild bound at a live point could loop for hours
                         self.context.faults.raise_if_any(fault if live is None else only_where(live, fault))
                 yield block
 
         accumulation = accumulation_of(node, self.context.binding)
+        limits = torch.iinfo(torch.int64 if self._is_64_bit(node.body) else torch.int32)
         match node.kind:
             case "sum" | "fast_sum" | "mean":
                 result = reducers.add_up(blocks(), accumulation, average=node.kind == "mean")
             case "max" | "min":
-                limits = torch.iinfo(torch.int64 if self._is_64_bit(node.body) else torch.int32)
                 result = reducers.extreme(blocks(), node.kind == "max", limits)
             case "prod":
                 result = reducers.multiply(blocks())
             case "argmax":
                 result = reducers.argmax(blocks)
+            case "top":
+                result = selection.top(blocks(), rank, limits.min)
+            case "argtop":
+                result = selection.argtop(blocks(), rank)
+            case "cutoff":
+                result = selection.cutoff(blocks(), rank, limits.min)
             case "logsumexp" | "attend":
                 result = reducers.softmax_reduce(blocks(), accumulation)
             case _:

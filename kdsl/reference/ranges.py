@@ -110,9 +110,9 @@ class _Intervals:
         match node:
             case Index(_, lo, hi):
                 return self.of(lo)[0], self.of(hi)[1] - 1
-            case Cast(_, value) | Op("int" | "float", (value,)) | Reduce("max" | "min", _, _, value):
+            case Cast(_, value) | Op("int" | "float", (value,)) | Reduce("max" | "min" | "top", _, _, value):
                 return self.of(value)
-            case Reduce("argmax", (index,)):
+            case Reduce("argmax" | "argtop", (index,)):
                 return self.of(index)
             case Select(_, then, otherwise):
                 return min(self.of(then)[0], self.of(otherwise)[0]), max(self.of(then)[1], self.of(otherwise)[1])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.tiny_matmul import when_tiny
+from kdsl.schedules import select
 from kdsl.schedules.contract import contract_variants
 from kdsl.schedules.contract.partition import matmul_results
 from kdsl.schedules.estimate import with_estimate
@@ -21,6 +22,7 @@ from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.normalise import for_one_stage, without_fast_sums
 from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.selection import selections_in
 from kdsl.transforms.unrolling import unrolled
 
 # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
@@ -45,8 +47,8 @@ class Offer:
 def offer_for(equations: Equations, rewriter: Rewriter) -> Offer:
     equations = for_one_stage(equations, rewriter)
     fast: dict[str, Variant] = {}
-    missed = None
-    for schedule in SCHEDULES if when_tiny(equations) is not TRUE else ():
+    missed = select.missed_dots(equations)
+    for schedule in SCHEDULES if when_tiny(equations) is not TRUE and not selections_in(equations) else ():
         try:
             for variant in _offered(schedule, equations, rewriter):
                 name = f"{variant.name}_{schedule}" if variant.name in fast else variant.name
@@ -70,7 +72,8 @@ def general_variants(offer: Offer, rewriter: Rewriter, others: Iterable[Variant]
     """
     if not offer.fast and others is None:
         equations = rewriter.apply(offer.equations, lambda node: unrolled(node, rewriter))
-        return [_finished(make_variant(each), equations) for each in arrangements(equations, rewriter)]
+        general = select.variants(equations, rewriter) or map(make_variant, arrangements(equations, rewriter))
+        return [_finished(each, equations) for each in general]
     applies = when_tiny(offer.equations) | (FALSE if others is None else ~when_served(others))
     if applies is FALSE:
         return []

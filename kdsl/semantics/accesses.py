@@ -88,9 +88,9 @@ def guarded_children(node: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
             yield from ((condition, ()), (then, conjuncts(condition)), (otherwise, conjuncts(negate(condition))))
         case Op("and" | "or" as op, (left, right)):
             yield from ((left, ()), (right, conjuncts(left if op == "and" else negate(left))))
-        case Reduce(_, _, predicate, body, value):
+        case Reduce(_, indices, predicate):
             yield predicate, ()
-            yield from ((part, conjuncts(predicate)) for part in (body, value) if part is not None)
+            yield from ((part, conjuncts(predicate)) for part in node.children[len(indices) + 1 :])
         case _:
             yield from ((child, ()) for child in node.children)
 

@@ -5,6 +5,7 @@ They are also the operators of `Expr`: `a + 1` is `op("+", a, ONE)`.
 
 import functools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kdsl.semantics import expr
@@ -12,7 +13,7 @@ from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import BOOL, CHOICE, F32, FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Reduce, Select, promote
 from kdsl.semantics.index_width import estimate, magnitude
 from kdsl.semantics.ops import OPS, ROUNDINGS, Rule, apply_on_host
-from kdsl.semantics.primitives import EXTREMES, GROWING
+from kdsl.semantics.primitives import GROWING, PICKS
 
 _LARGE_SIZE = 2**24
 _NEARLY_64_BITS = Const(2.0**62)
@@ -120,8 +121,8 @@ def as_float(value: Expr) -> Expr:
     match value:
         case _ if value.types == F32:
             return value
-        case Reduce(kind) if kind in EXTREMES:  # so that an empty domain gives an infinity
-            return Reduce(value.kind, value.indices, value.predicate, as_float(value.body))
+        case Reduce(kind) if kind in PICKS:  # so that an empty domain gives an infinity
+            return replace(value, body=as_float(value.body))
         case Op("**", (base, exponent)):  # so that 10 ** i need not fit an integer
             return op("**", as_float(base), exponent)
         case Select(condition, then, otherwise) if type(then) is type(otherwise) is Const or _is_extreme(value):
@@ -173,7 +174,7 @@ def _is_for_the_host(value: Expr) -> bool:
 def _is_extreme(value: Expr, depth: int = 4) -> bool:
     if isinstance(value, Select) and depth:
         return _is_extreme(value.then, depth - 1) or _is_extreme(value.otherwise, depth - 1)
-    return isinstance(value, Reduce) and value.kind in EXTREMES
+    return isinstance(value, Reduce) and value.kind in PICKS
 
 
 def _chain(name: str, operands: Iterable[Expr], neutral: Expr) -> Expr:

@@ -4,7 +4,7 @@ from kdsl.diagnostics import Span, error
 from kdsl.semantics import build, choices, expr, reducers
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
 from kdsl.semantics.expr import BOOL, F32, I64, INT, TRUE, Bitcast, Cast, Const, Expr, Op, Reduce, Select, element_of
-from kdsl.semantics.primitives import EXTREMES
+from kdsl.semantics.primitives import PICKS
 
 
 def bound_for(element: Element, value: Expr) -> Expr:
@@ -20,12 +20,13 @@ def _with_own_limits(element: Element, value: Expr, depth: int = 4) -> Expr:
     """Makes an empty `max` or `min` give the limit of the narrower type, in which its own would wrap."""
     if isinstance(value, Select) and depth:
         return build.select(value.condition, *(_with_own_limits(element, x, depth - 1) for x in value.children[1:]))
-    if not isinstance(value, Reduce) or value.kind not in EXTREMES or not value.is_integer:
+    if not isinstance(value, Reduce) or value.kind not in PICKS or not value.is_integer:
         return value
     if set(element.choices) <= {"i8", "u8", "i64", *["i32"] * (value.types == INT)}:
         return value
-    limit = choices.limit(element, "min" if value.kind == "max" else "max")
-    return build.select(_has_points(value), value, limit)
+    limit = choices.limit(element, "max" if value.kind == "min" else "min")
+    is_found = reducers.picked_by(value) >= 0 if isinstance(value, expr.Selection) else _has_points(value)
+    return build.select(is_found, value, limit)
 
 
 def _has_points(reducer: Reduce) -> Expr:

@@ -14,8 +14,9 @@ from kdsl.semantics.kernel import Origin
 from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
 from kdsl.semantics.names import PYTHON_CONSTANTS, Builtin, Callee, Def, FunctionChoice, Let, Meaning, Place
 from kdsl.semantics.ops import OPS, Rule
+from kdsl.semantics.primitives import SELECTIONS
 from kdsl.semantics.prover import Prover
-from kdsl.semantics.reducers import REDUCERS, reduction
+from kdsl.semantics.reducers import REDUCERS, checked_rank, reduction
 from kdsl.semantics.states import State
 from kdsl.syntax import habits, tree
 
@@ -258,6 +259,9 @@ class Elaborator:
         if row.rule is Rule.LOGICAL:
             is_float = ValueType.F32 in args[0].types
             args = [build.op("!=", args[0], ZERO) if is_float else operators.truth(args[0], node.span)]
+        if kind in SELECTIONS:
+            rank = args[-1] if kind == "cutoff" else self.divisions.as_integer(args[-1], node.span, self.prover)
+            args[-1] = checked_rank(kind, indices[0], rank, node.args[-1].span)
         return reduction(kind, indices, predicate, *args)
 
     def _expanding_once(self, definition: Let | Def, use: tree.Name) -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from kdsl.semantics.dtypes import DTYPES, Element, ValueType
 from kdsl.semantics.expr import BOOL, INT, ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, element_of, walk
 from kdsl.semantics.ops import OPS, Trait, apply_on_host
 from kdsl.semantics.polynomial import polynomial
-from kdsl.semantics.primitives import EXTREMES, POSITIONS, SUMS
+from kdsl.semantics.primitives import PICKS, POSITIONS, SUMS
 from kdsl.semantics.static import evaluate_or
 
 _BEYOND_64_BITS = 2**100
@@ -119,7 +119,7 @@ def _of_reducer(node: Reduce) -> Expr:
         return _of("*", magnitude(node.body), points(node))
     if node.kind in POSITIONS:
         return _of("maximum", magnitude(node.value or node.indices[0]), ONE)
-    if node.kind in EXTREMES:
+    if node.kind in PICKS:
         limit = Const(2**31 if node.body.types == INT else 2**63)  # what an empty domain gives
         return _of("maximum", magnitude(node.body), limit)
     return ONE if node.kind == "prod" and magnitude(node.body) in (ZERO, ONE) else _UNBOUNDED

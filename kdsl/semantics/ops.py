@@ -24,6 +24,7 @@ class Rule(Enum):
     TO_FLOAT = auto()
     TO_INT = auto()
     TO_I64 = auto()  # a float stays a float
+    FIXED_POINT = auto()  # f32 operands, and an i64
     MACRO = auto()  # the checker writes it as other nodes
 
 
@@ -31,6 +32,7 @@ FIXED_RESULTS = {
     **dict.fromkeys((Rule.FLOAT, Rule.RANDOM, Rule.TO_FLOAT), ValueType.F32),
     **dict.fromkeys((Rule.COMPARISON, Rule.LOGICAL), ValueType.BOOL),
     Rule.TO_INT: ValueType.INT,
+    Rule.FIXED_POINT: ValueType.I64,
 }
 
 
@@ -136,6 +138,9 @@ OPS = {
     "fast_tanh": OpInfo(1, Rule.FLOAT, None, None, instructions=8),  # the GPU's approximate instruction
     # Of the last segment's end, as a load, and a row: how many segments end at or before the row.
     "segment_of": OpInfo(2, Rule.TO_INT, None, None, instructions=30),
+    "order_key": OpInfo(1, Rule.TO_INT, None, "kl.order_key", instructions=5),  # an integer in a float's order
+    "from_order_key": OpInfo(1, Rule.TO_FLOAT, None, "kl.from_order_key", instructions=4),
+    "fixed_point": OpInfo(2, Rule.FIXED_POINT, None, "kl.fixed_point", instructions=14),  # of a weight and a mass
     "finite_or_zero": OpInfo(1, Rule.NUMERIC, None, "kl.finite_or_zero"),
 }
 

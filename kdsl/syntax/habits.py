@@ -84,6 +84,8 @@ _PHRASES = {
     "half2float bfloat162float": "x alone, since a load widens to f32",
     "int": "a cast, such as i32(x), which rounds to nearest even; i32(floor(x)) rounds down",
     "len size shape numel": _SIZE,
+    "topk kthvalue": "top(j: x[j], r) for the r-th greatest, and argtop(j: x[j], r) for its index",
+    "sort argsort": "top(j: x[j], r) or argtop(j: x[j], r), with r over the whole row; negate x for ascending order",
     "range arange": "an index: i < hi or i in lo..hi",
     "T transpose trans permute": "the subscripts in the other order: x[n, m]",
     "reshape flatten": "subscripts such as x[i // C, i % C]",

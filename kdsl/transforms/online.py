@@ -47,7 +47,7 @@ def _deviating(node: Reduce, prover: Prover) -> Expr | None:
 
 def to_two_passes(node: Expr) -> Expr:
     """An online reducer as its maximum and then a plain reducer, for a body that is held in registers."""
-    if not isinstance(node, Reduce) or node.value is None:
+    if not isinstance(node, Reduce) or node.kind not in ("sum_of_exp", "first_at_max"):
         return node
     if node.kind == "sum_of_exp":
         weight = build.op("exp", node.body - shift_of(node))

@@ -15,7 +15,7 @@ _MOST_NODES = 60
 
 
 def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
-    if not isinstance(node, Reduce) or node.value is not None or node.types != F32:
+    if not isinstance(node, Reduce) or node.value is not None or node.kind not in PRIMITIVES or node.types != F32:
         return node
     bounds = [[int(each.value) for each in index.children if isinstance(each, Const)] for index in node.indices]
     ranges = [range(*each) if len(each) == 2 else () for each in bounds]  # only if the spec gives both as numbers

@@ -40,7 +40,7 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> Equations:
         if isinstance(new, Select) and new.condition.is_static and new.types == I64 and old in widths.exact:
             # Only one side is compiled, so it does not take the other's width.
             new = Select(new.condition, *(x if x.types == I64 else Op("wide", (x,)) for x in new.children[1:]))
-        if isinstance(old, Reduce) and old.kind in primitives.EXTREMES and old.types == INT and old in as_numbers:
+        if isinstance(old, Reduce) and old.kind in primitives.PICKS and old.types == INT and old in as_numbers:
             new = Op("i32_if_empty", (rewriter.moved(old, new),))
         if isinstance(old, Index) and isinstance(new, Index):  # loops count in the call's own width
             lo = new.lo if new.lo.types == old.lo.types else Op("saturate", (new.lo,))

@@ -11,6 +11,7 @@ from kdsl.device import language
 from kdsl.runtime import formula
 from kdsl.semantics import printing
 from kdsl.semantics.ops import BUILTINS, OPS, Rule, apply_on_host
+from kdsl.semantics.primitives import SELECTIONS
 from kdsl.semantics.printing import Text
 from kdsl.semantics.reducers import REDUCERS
 from tests.building import build_text
@@ -72,7 +73,11 @@ def test_every_operator_and_built_in_has_a_reference_and_a_lowering(tmp_path):
 
 
 def test_every_reducer_has_a_reference_and_a_lowering(tmp_path):
-    terms = {name: ["w[i, j] > -2" if row.rule is Rule.LOGICAL else "w[i, j]"] for name, row in REDUCERS.items()}
-    check_kernel(
-        [f"{name}(j: {', '.join(terms[name] * len(row.arguments))})" for name, row in REDUCERS.items()], tmp_path
-    )
+    def use_of_reducer(name, row):
+        term = "w[i, j] > -2" if row.rule is Rule.LOGICAL else "w[i, j]"
+        others = {"rank": "k[i]", "weight": "abs(w[i, j])", "mass": "x[i]"}
+        return f"{name}(j: {', '.join(others.get(each, term) for each in row.arguments)})"
+
+    uses = {name: use_of_reducer(name, row) for name, row in REDUCERS.items()}
+    for selects in (False, True):  # a kernel that selects has other variants
+        check_kernel([use for name, use in uses.items() if (name in SELECTIONS) == selects], tmp_path / f"k{selects}")

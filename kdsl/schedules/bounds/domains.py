@@ -11,6 +11,7 @@ from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, a
 from kdsl.semantics.guards import Conditions
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.segments import segments_of
+from kdsl.transforms.selection import when_found
 
 _LARGEST_CODE = 2**16
 _SMALLEST_PAGE = 16
@@ -22,10 +23,10 @@ def possible_when(fault: Fault, prover: Prover) -> Expr:
     unknowns: dict[Expr, Expr] = {}
     for node in walk(*fault.subscripts):
         tag = _CODE - 2 * len(unknowns)
-        if isinstance(node, expr.Reduce) and node.kind == "argmax" and node.predicate is TRUE:
+        if isinstance(node, expr.Reduce) and node.kind in ("argmax", "argtop") and node.predicate is TRUE:
             (index,) = node.indices
-            if index.is_rectangular:
-                lo = build.select(index.lo < index.hi, index.lo, Const(-1))
+            if index.is_rectangular and (is_found := when_found(node, prover)) is not None:
+                lo = build.select(is_found, index.lo, Const(-1))
                 unknowns[node] = Index("position", lo, build.op("maximum", index.hi, lo + 1), tag)
         elif (ends := _clamped_between(node)) is not None:
             unknowns[node] = Index("clamped", ends[0], ends[1] + 1, tag)

@@ -8,7 +8,7 @@ from functools import cached_property
 from kdsl.analysis.contraction import is_matmul
 from kdsl.cost.instructions import instructions
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
-from kdsl.schedules.nest import traffic
+from kdsl.schedules.nest import selection, traffic
 from kdsl.schedules.nest.extents import largest_loads, longest_to_typical, loop_steps
 from kdsl.schedules.nest.levels import Level, levels_of
 from kdsl.schedules.nest.taps import unrolled_steps
@@ -19,6 +19,7 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Reduce, Tensor
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, largest, maximum, minimum, type_bytes, where
 from kdsl.semantics.guards import when_used
+from kdsl.transforms.selection import Nth
 
 _MOST_PROGRAMS, _SCHEDULERS = 32, 4  # of an SM
 _MOST_REGISTERS, _BASE_REGISTERS = 255, 16  # of a thread
@@ -65,7 +66,7 @@ class _Model:
         yield Limit("it has very many small programs", in_microseconds(self.programs * fitted.nest_dispatch))
 
     def steps(self, level: Level) -> Formula:
-        return build.product(loop_steps(index, self.launch) for index in level.loops)
+        return build.product(loop_steps(index, self.launch) for index in level.loops) * level.passes
 
     def in_all_steps(self, amount: Callable[[Level], Formula]) -> Formula:
         return build.total(self.steps(level) * amount(level) for level in self.levels)
@@ -171,6 +172,8 @@ class _Model:
         for node in (*level.nodes, *level.carried):
             options = build.all_of(each for each in self.uses.get(node, ()) if each.is_static)
             count = _FOR_EACH_TERM.get(node.kind, 2) if isinstance(node, Reduce) else instructions(node)
+            if isinstance(node, Nth):
+                count = selection.term_instructions(node, self.launch)
             counts.setdefault(self.threads.share(_span(node)), Counter())[options] += count
         arithmetic = (share * build.total(where(*each, 0) for each in own.items()) for share, own in counts.items())
         accesses = (
@@ -198,7 +201,7 @@ class _Model:
         """Shuffles within a warp, and then shared memory between warps."""
         within, along = (self.threads.along(reducer.indices, each) for each in (gpu.warp_size, self.threads.count))
         each = fitted.nest_shuffle * build.apply("log2", within) + where(along > within, fitted.nest_across_warps, 0)
-        return self.threads.share(reducer.reach) * each
+        return self.threads.share(reducer.reach) * each * selection.crossings(reducer, self.launch)
 
     def sharing(self, access: Load, level: Level) -> Formula:
         """In an unrolled loop, a window that is a step behind another adds one load to those of all the steps."""
@@ -223,7 +226,8 @@ class _Model:
         """Of a program that has an SM to itself."""
 
         def shuffles(level: Level) -> Formula:
-            return build.total(build.apply("log2", self.threads.along(each.indices)) for each in level.results)
+            depths = {each: build.apply("log2", self.threads.along(each.indices)) for each in level.results}
+            return build.total(depth * selection.crossings(each, self.launch) for each, depth in depths.items())
 
         waits = (
             self.round_trips * fitted.nest_memory_latency + self.in_all_steps(shuffles) * fitted.nest_shuffle_latency
@@ -233,7 +237,7 @@ class _Model:
 
 
 def _span(node: Expr) -> frozenset[Index]:
-    return node.reach.union(node.indices) if isinstance(node, Reduce) else node.reach
+    return selection.term_span(node) if isinstance(node, Reduce) else node.reach
 
 
 def _missed(room: Formula, used: Formula) -> Formula:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from kdsl.schedules.nest.hazards import conflicts
+from kdsl.schedules.nest.selection import shared_reach, suited
 from kdsl.schedules.plan import Fusion, is_part, part_of, strided
 from kdsl.semantics.expr import Expr, Index, Reduce, loads_in
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms import online
 from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.selection import Nth, to_nth
 
 
 def outermost_reducers(*roots: Expr) -> list[Reduce]:
@@ -41,11 +43,11 @@ def natural_grid(equation: Equation) -> set[Index]:
     found = unsplit_reducers((equation,))
     if not found:
         return free
-    used = free & frozenset().union(*(each.reach for each in found))
+    used = free & frozenset().union(*map(shared_reach, found))
     used -= {index for a, b in itertools.permutations(found, 2) if _covers_groups(a, b) for index in b.reach - a.reach}
     reduced = {index for each in found for index in each.indices}
     # Rows and columns are both reduced: one of the two has to be repeated.
-    rows = used - reduced or free & max((each.reach for each in found), key=len)
+    rows = used - reduced or free & max(map(shared_reach, found), key=len)
     return rows.union(filter(is_part, free))
 
 
@@ -101,6 +103,8 @@ def holding(fusion: Fusion, wanted: Callable[[Index], bool], rewriter: Rewriter)
 
     def suit(node: Expr) -> Expr:
         is_held = isinstance(node, Reduce) and held.issuperset(node.indices)
+        if isinstance(node, Nth):
+            return suited(node, is_held)
         return online.to_two_passes(node) if is_held else online.to_one_pass(node, rewriter.prover)
 
-    return replace(fusion, equations=rewriter.apply(fusion.equations, suit), held=held)
+    return replace(fusion, equations=rewriter.apply(to_nth(fusion.equations, rewriter), suit), held=held)

@@ -10,6 +10,7 @@ import functools
 from dataclasses import dataclass
 
 from kdsl.analysis.subscripts import inside_range
+from kdsl.schedules.nest.selection import is_search
 from kdsl.schedules.nest.tiling import scalar_indices
 from kdsl.schedules.plan import Fusion
 from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, walk
@@ -81,14 +82,15 @@ def _block(fusion: Fusion, tasks: list[_Task], ready: frozenset[Reduce]) -> Bloc
         schedule(task)
     in_place = any(equation.target.role == "inout" for equation in fusion.equations)
     last_round = max(rounds.values()) + in_place
-    groups: dict[tuple[int, Index], list[_Task]] = {}
+    groups: dict[tuple[int, Index, _Task | None], list[_Task]] = {}
     for task, earliest in rounds.items():
         if task.remaining:
             # Work that was asked for goes last, so that as much of it as possible shares a loop.
             is_last = task in tasks or (not in_place and _only_stored(task, tasks))
-            groups.setdefault((last_round if is_last else earliest, task.remaining[0]), []).append(task)
+            alone = task if is_search(task.work) else None  # it repeats its loop
+            groups.setdefault((last_round if is_last else earliest, task.remaining[0], alone), []).append(task)
     loops = []
-    for (_, index), members in sorted(groups.items(), key=lambda group: group[0][0]):
+    for (_, index, _), members in sorted(groups.items(), key=lambda group: group[0][0]):
         started = tuple(task.work for task in members if task not in tasks and isinstance(task.work, Reduce))
         inside = [_Task(task.work, task.remaining[1:]) for task in members]
         body = _block(fusion, inside, frozenset(each for each in ready if index not in each.reach))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import widest
 from kdsl.analysis.subscripts import steps_by_one
+from kdsl.schedules.nest.selection import term_span
 from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.plan import Fusion, Tiling, is_part
 from kdsl.semantics.expr import Index, Load, loads_in
@@ -22,7 +23,7 @@ def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
     fusion = replace(fusion, grid=tuple(index for index in order if index in fusion.grid))
     scalars = scalar_indices(fusion)
     spans = [frozenset(equation.indices) for equation in fusion.equations]
-    spans += [reducer.reach.union(reducer.indices) for reducer in fusion.reducers]
+    spans += [span for reducer in fusion.reducers for span in (term_span(reducer), reducer.reach)]
     spans = widest(span - scalars for span in spans)
     # Indices that never meet in one value share a dimension. They are counted from the innermost.
     from_end: dict[Index, int] = {}

@@ -13,7 +13,19 @@ from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.nest.tokens import over_tokens
 from kdsl.schedules.plan import Fusion, Scratch, is_part, part_of, strided
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, axes_in_order, loads_in, reducers_in, walk
+from kdsl.semantics.expr import (
+    TRUE,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Selection,
+    Tensor,
+    axes_in_order,
+    loads_in,
+    reducers_in,
+    walk,
+)
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.flattening import Run, accesses_of, flattened, runs_in
@@ -152,6 +164,7 @@ def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arr
 def _can_split(reducer: Reduce) -> bool:
     """Its partial results need a rectangular buffer of one type."""
     typed = all(len(each.types) == 1 for each in (reducer, reducer.body))
+    typed &= not isinstance(reducer, Selection)  # the select schedule has its own ways to split those
     return typed and all(index.is_rectangular for index in reducer.reach) and reducer.reach.isdisjoint(reducer.indices)
 
 

@@ -8,6 +8,7 @@ from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.cuts import Reason, find_cuts
 from kdsl.schedules.plans.peeling import peel
+from kdsl.schedules.plans.selections import cuts_around_selections
 from kdsl.schedules.plans.stores import Stores, by_words
 from kdsl.schedules.plans.streams import is_attention, with_plain_weights
 from kdsl.schedules.selection import Offer, offer_for
@@ -83,7 +84,8 @@ class _Cutter:
 
     def _round(self, equations: Equations) -> tuple[list[Equations], Equations]:
         """The stores of the outermost cuts, by stage, and the equations that load them."""
-        cuts, rest = find_cuts(equations, self._reasons, self._stores, self._rewriter)
+        apart = cuts_around_selections(equations, self._stores, self._rewriter)
+        cuts, rest = apart or find_cuts(equations, self._reasons, self._stores, self._rewriter)
         if cuts:
             self.assumes += [each.assumes for each in cuts]
             return _fused(dict.fromkeys(each.store for each in cuts), self._rewriter), rest

@@ -9,7 +9,7 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, Const, Expr, Index, Op, Reduce, conjuncts, reducers_in, reduces, walk
 from kdsl.semantics.ops import DIVISIONS
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
-from kdsl.semantics.primitives import EXTREMES, POSITIONS
+from kdsl.semantics.primitives import PICKS, POSITIONS
 from kdsl.semantics.prover import Prover, facts_of
 from kdsl.semantics.reducers import points_in
 from kdsl.transforms.canonical.binders import Binder, parts_of, reindexed, subscripts_in
@@ -177,7 +177,7 @@ def shifted(binder: B, index: Index, offset: Polynomial, rewriter: Rewriter) -> 
     bounds = [polynomial(bound) - offset for bound in (index.lo, index.hi)]
     # An index is the result of an argmax, and its width is that of an empty max.
     shown = (each for each in (*reducers_in(*parts_of(binder)), binder) if isinstance(each, Reduce) and each.is_integer)
-    if any(each.kind in (*EXTREMES, *POSITIONS) for each in shown) or not all(e.is_integral for e in (*bounds, offset)):
+    if any(each.kind in (*PICKS, *POSITIONS) for each in shown) or not all(e.is_integral for e in (*bounds, offset)):
         return binder
     new = replace(index, lo=expression_from(bounds[0], widens=False), hi=expression_from(bounds[1], widens=False))
     value = expression_from(polynomial(new) + offset, widens=False)
