@@ -65,6 +65,21 @@ def example_size(size: int | torch.SymInt) -> int | None:
     return example
 
 
+def float_as_tensor(scalar: object) -> torch.Tensor | None:
+    """A float that Dynamo traces as a symbol, in a tensor on the host. It would fix the value of one that an op takes.
+
+    The traced backward passes on the tensor that the forward was given.
+    """
+    if isinstance(scalar, torch.Tensor):
+        is_held = scalar.dtype == torch.float64 and scalar.dim() == 0 and scalar.is_cpu and not scalar.requires_grad
+        return scalar if is_held else None
+    if not isinstance(scalar, float) or not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return None
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return None if has_static_value(scalar) else torch.ones((), dtype=torch.float64, device="cpu") * scalar
+
+
 def below_autograd(op: Any, keys: Any, args: Sequence[Any]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
