@@ -21,6 +21,8 @@ _RESERVED = {
     "import_module",
     "loaded_libraries",
 }
+IN_TENSOR = ".tensor"  # ends the name of a parameter that holds a float, in place of that scalar
+MOST_PARAMETERS = 64
 _SCALAR_TYPES = {"f32": "float", "bool": "bool", "i32": "SymInt", "i64": "SymInt"}
 _libraries: dict[str, torch.library.Library] = {}  # an op lasts as long as its library
 
@@ -49,6 +51,7 @@ def schema_of(signature: Signature, parameters: tuple[str, ...]) -> str:
         types[tensor.name] = "Tensor" + f"(a{at}!)" * (tensor.role != "input") + "?" * may_be_absent
     for scalar in signature.scalars:
         types[scalar.name] = _SCALAR_TYPES[scalar.type] + "?" * (scalar.optional or scalar.default is not None)
+        types[scalar.name + IN_TENSOR] = "Tensor?"
     types |= {option.name: f"{type(option.default).__name__}?" for option in signature.options}
     required = max((at + 1 for at, name in enumerate(parameters) if not types[name].endswith("?")), default=0)
     listed = (f"{types[name]} {_identifier(name)}" + "=None" * (at >= required) for at, name in enumerate(parameters))

@@ -16,11 +16,14 @@ from kdsl.runtime.internals import tracing
 if TYPE_CHECKING:
     from kdsl.runtime.kernel import Arguments, Kernel
 
+_CHANGING = {"": "changing", "into": "into_changing"}
+
 
 class Operator:
     """`NAME` returns every output, with None for one that does not exist.
 
     `NAME.into` first takes a buffer or None for each, and returns None for those that had a buffer too.
+    `NAME.changing` and `NAME.into_changing` then take a tensor or None for each float, which a graph does not fix.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -30,18 +33,29 @@ class Operator:
         self._kernel, self._parameters = kernel, parameters
         owner, name = library.claim(kernel.package, kernel.name)
         versioned = f"{name}_{versions.of_interface(kernel)}"
-        self._returning = _Overload(kernel, owner, name, versioned, parameters).op
-        if self._outputs:
-            self._into = _Overload(kernel, owner, f"{name}.into", f"{versioned}.into", self._outputs + parameters).op
+        floats = tuple(each.name for each in signature.scalars if each.type == "f32")
+        self._floats = floats if len(self._names) + len(floats) <= library.MOST_PARAMETERS else ()
+        forms = {"": parameters} | ({"into": self._outputs + parameters} if self._outputs else {})
+        if held := tuple(each + library.IN_TENSOR for each in self._floats):
+            forms |= {_CHANGING[form]: listed + held for form, listed in forms.items()}
+        self._ops = {
+            form: _Overload(kernel, owner, f"{name}.{form}".rstrip("."), f"{versioned}.{form}".rstrip("."), listed).op
+            for form, listed in forms.items()
+        }
 
     def call(self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]) -> Any:
         """Gives what the generated function does. Dynamo traces this."""
         options = [TYPE_NAMES.get(each, str(each)) if isinstance(each, torch.dtype) else each for each in options]
         named = dict(zip(self._names, (*tensors, *scalars, *options), strict=True))
-        args, buffers = [named[name] for name in self._parameters], [named[name] for name in self._outputs]
-        if all(buffer is None for buffer in buffers):
-            return packed(as_results(self._returning(*args)))
-        results = self._into(*buffers, *args)
+        held = [tracing.float_as_tensor(named[name]) for name in self._floats]
+        changing = {name: 0.0 for name, tensor in zip(self._floats, held, strict=True) if tensor is not None}
+        args = [changing.get(name, named[name]) for name in self._parameters] + (held if changing else [])
+        buffers = [named[name] for name in self._outputs]
+        form = "" if all(buffer is None for buffer in buffers) else "into"
+        op = self._ops[_CHANGING[form] if changing else form]
+        if not form:
+            return packed(as_results(op(*args)))
+        results = op(*buffers, *args)
         pairs = zip(buffers, results if len(buffers) > 1 else [results], strict=True)
         return packed([result if buffer is None else buffer for buffer, result in pairs])
 
@@ -88,7 +102,11 @@ class _Overload:
     def _arguments(self, args: Sequence[Any]) -> Arguments:
         """The dispatcher leaves out trailing defaults."""
         pairs = zip(self._parameters, args, strict=False)
-        return self._kernel.arrange({name: value for name, value in pairs if value is not None})
+        named = {name: value for name, value in pairs if value is not None}
+        for name in [each for each in named if each.endswith(library.IN_TENSOR)]:
+            is_traced = tracing.is_shape_only(named[name]) or tracing.has_own_ops(named[name])
+            named[name.removesuffix(library.IN_TENSOR)] = named[name] if is_traced else named[name].item()
+        return self._kernel.arrange(named)
 
     def _with_tensors(self, args: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
         named = {each.name: tensor for each, tensor in zip(self._kernel.signature.tensors, tensors, strict=True)}
