@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from kdsl.runtime.description import (
+    BackwardStep,
+    DerivedGradient,
     Description,
     Descriptor,
     Gradient,
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from kdsl.runtime.kernel import Kernel, begin_import
 
 __all__ = [
+    "BackwardStep",
+    "DerivedGradient",
     "Description",
     "Descriptor",
     "Gradient",

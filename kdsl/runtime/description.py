@@ -62,6 +62,25 @@ class Gradient:
 
 
 @dataclass(frozen=True)
+class BackwardStep:
+    """A function of the same package, which takes the forward's arguments and earlier steps' results by name."""
+
+    kernel: str
+    unread: tuple[str, ...]  # the forward's tensors of which it needs only the shape and type
+    flags: tuple[tuple[str, str], ...]  # outputs, each with the option that asks for it
+    scatters: bool = False
+
+
+@dataclass(frozen=True)
+class DerivedGradient:
+    forward: str  # the function that runs where a gradient is needed, which may have more outputs
+    switches: tuple[str, ...]  # options that are then set, for the outputs that they add
+    upstream: tuple[tuple[str, str], ...]  # outputs, each with the name of its gradient
+    results: tuple[tuple[str, str], ...]  # inputs, likewise
+    steps: tuple[BackwardStep, ...]
+
+
+@dataclass(frozen=True)
 class Knob:
     name: str
     values: tuple[Value, ...]
@@ -149,3 +168,4 @@ class Description:
     gradients: tuple[Gradient, ...] = ()
     multiplied: tuple[str, ...] = ()  # the types of a matmul's operands
     sources: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the inputs that each output is differentiable in
+    derived: DerivedGradient | None = None

@@ -67,7 +67,7 @@ class Kernel:
             replace(each, checks=linked(each.checks), launches=linked(each.launches)) for each in description.variants
         )
         self.digests = {each.name: each.digest for each in self.variants}
-        self.gradients, self.sources = description.gradients, description.sources
+        self.gradients, self.derived, self.sources = description.gradients, description.derived, description.sources
         self.multiplied = description.multiplied
         self.package, self.folder = module.rpartition(".")[0], Path(sys.modules[module].__file__ or "").parent
         self.parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
@@ -187,6 +187,12 @@ class Kernel:
         if name not in self._siblings:
             self._siblings[name] = kernel_of(self._exports[name])
         return self._siblings[name]
+
+    @property
+    def gradient_kernels(self) -> list[str]:
+        """The kernels that its gradients run."""
+        derived = (self.derived.forward, *(each.kernel for each in self.derived.steps)) if self.derived else ()
+        return [name for name in (*(each.backward for each in self.gradients), *derived) if name != self.name]
 
     def siblings(self) -> list[Kernel]:
         return [self.sibling(name) for name in self._exports["__all__"]]

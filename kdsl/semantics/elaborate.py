@@ -139,6 +139,9 @@ class Elaborator:
             case tree.Subscript(_, name, subscripts):
                 tensor = place.readable(name)
                 return Load(tensor, self.subscripts(name, tensor, subscripts, place))
+            case tree.Call(_, tree.Name(_, "given") as name, args) if place.meaning(name) is None:
+                _check_arity(name, 1, args)
+                return _presence(args[0], place)
             case tree.Call():
                 return self._call(place.callee(node.function), node, place)
             case tree.Reduction():
@@ -278,6 +281,14 @@ def _pushed(stack: list[Any], item: object) -> Iterator[None]:
         yield
     finally:
         stack.pop()
+
+
+def _presence(node: tree.Node, place: Place) -> Expr:
+    meaning = place.meaning(node) if isinstance(node, tree.Name) else None
+    meaning = meaning.value if isinstance(meaning, Cast) else meaning
+    if isinstance(meaning, OptionalScalar | Given) or (isinstance(meaning, Tensor) and meaning.optional):
+        return Given(meaning.name)
+    raise error(f"'{node.span.text}' is not an optional argument", node.span, "name one that is marked '?'")
 
 
 def _check_binder(binder: tree.Binder, earlier: tuple[tree.Binder, ...], place: Place) -> None:

@@ -80,8 +80,10 @@ class Expr(graph.Node):
     @cached_property
     def optionals(self) -> dict[str, Expr]:
         """The optional arguments that must be present to evaluate this, each with a use of it."""
-        if isinstance(self, Select) and any(isinstance(part, Given) for part in conjuncts(self.condition)):
-            return self.otherwise.optionals
+        if isinstance(self, Select) and self.condition.is_static:
+            present = conjuncts(self.condition)
+            unguarded = {name: use for name, use in self.then.optionals.items() if Given(name) not in present}
+            return unguarded | self.otherwise.optionals
         used = {name: use for child in self.children for name, use in child.optionals.items()}
         if isinstance(self, OptionalScalar):
             used[self.name] = self

@@ -127,6 +127,32 @@ class Gradient:
     arguments: tuple[str | tuple[Value | None], ...]
 
 
+@dataclass(frozen=True)
+class GradientRequest:
+    """A `grad NAME` line. `kdsl.gradients` answers it with a `DerivedGradient`."""
+
+    inputs: tuple[str, ...]  # none stands for all
+    definitions: Mapping[str, str]  # the text of each `def` that the kernel's choices of function need
+    span: Span
+
+
+class BackwardStep(NamedTuple):
+    """A kernel of a derived backward. It takes its arguments by name."""
+
+    kernel: str
+    unread: tuple[str, ...]  # the forward's tensors of which it needs only the shape and type
+    flags: tuple[tuple[str, str], ...]  # outputs, each with the option that asks for it
+    scatters: bool
+
+
+class DerivedGradient(NamedTuple):
+    forward: str  # the kernel that runs where a gradient is needed, which may have more outputs
+    switches: tuple[str, ...]  # options that are then set, for the outputs that they add
+    upstream: tuple[tuple[str, str], ...]  # outputs, each with the name of its gradient
+    steps: tuple[BackwardStep, ...]
+    results: tuple[tuple[str, str], ...]  # inputs, likewise
+
+
 class Origin(NamedTuple):
     """Where a value was written, and the `let` that names it, if one does."""
 
@@ -151,8 +177,23 @@ class Kernel:
     tuning: Tuning = Tuning()
     cases: tuple[Case, ...] = ()
     gradients: tuple[Gradient, ...] = ()
+    detached: tuple[Equation, ...] = ()  # the equations with their `detach`, if they have any
+    request: GradientRequest | None = None
+    derived: DerivedGradient | None = None
+    derived_from: str | None = None  # the kernel whose gradient it is a part of
     written: Mapping[tree.Node, Expr] = field(default_factory=dict)  # the body's values, for an editor to show
     differentiable: tuple[Equation, ...] = ()  # the equations with each `detach`, which `equations` lack
+
+    @property
+    def gradient_kernels(self) -> list[str]:
+        """The kernels that its gradients run."""
+        derived = (self.derived.forward, *(each.kernel for each in self.derived.steps)) if self.derived else ()
+        return [name for name in (*(each.backward for each in self.gradients), *derived) if name != self.name]
+
+    @property
+    def gradient_inputs(self) -> list[str]:
+        derived = dict(self.derived.results) if self.derived else {}
+        return [*(name for each in self.gradients for name in each.inputs), *derived]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

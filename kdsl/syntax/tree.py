@@ -193,6 +193,13 @@ class Grad(Node):
     backward: Node
 
 
+class Derive(Node):
+    """A `grad` line with no backward kernel."""
+
+    kernel: Name
+    inputs: tuple[Name, ...] | None
+
+
 @dataclass(frozen=True, eq=False)
 class File:
     source: Source
