@@ -10,6 +10,7 @@ from kdsl.transforms import simplify
 from kdsl.transforms.accumulation import lower_accumulation
 from kdsl.transforms.canonical import arithmetic, binders, groups, limits, masks, names, order, sums
 from kdsl.transforms.canonical.equation_domains import equation_domains
+from kdsl.transforms.canonical.phases import polyphase
 from kdsl.transforms.canonical.reducer_domains import reducer_domains
 from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -55,6 +56,7 @@ _OF_THE_KERNEL: dict[str, Transform] = {
     "index_names": names.unify_indices,
     "masks": masks.masks_as_predicates,
     "nested_reducers": sums.canonical_nests,
+    "polyphase": polyphase,
     "index_order": order.order_indices,
     "reducer_domains": reducer_domains,
     "groups": groups.canonical_groups,
