@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from kdsl.runtime import derived
 from kdsl.runtime.binding import exists
 from kdsl.runtime.description import Gradient
 from kdsl.runtime.internals import tracing
@@ -56,7 +57,7 @@ class RecordedCall:
         for tensor in updated:
             others = (each for each in tensors if each is not tensor)
             _apply(_DeadEnd, tensor, _in_place_fault(self.kernel.name), *others)
-        return packed(_apply(_Function, self, scalars, *tensors))
+        return packed(_apply(_Function, self, scalars, *tensors)[: len(self.output_names)])
 
     @property
     def output_names(self) -> list[str]:
@@ -68,43 +69,79 @@ def _apply(function: Any, *args: Any) -> Any:
 
 
 class _Function(torch.autograd.Function):
+    """What a derived forward saves is returned too, so that a second derivative knows what that depends on."""
+
     @staticmethod
     def forward(ctx: Any, recorded: RecordedCall, scalars: Sequence[Any], *tensors: Any) -> tuple[torch.Tensor, ...]:
         kernel, signature = recorded.kernel, recorded.kernel.signature
-        with tracing.outer_levels_recording() if tracing.is_transforming() else nullcontext():
-            outputs = as_results(recorded.call(tensors, scalars))
         named = {each.name: tensor for each, tensor in zip(signature.tensors, tensors, strict=True)}
-        named.update(zip(recorded.output_names, outputs, strict=True))
+        ctx.constants = {option.name: recorded.values[option.name] for option in signature.options}
+        ctx.constants |= {each.name: value for each, value in zip(signature.scalars, scalars, strict=True)}
         wanted = {source for gradient in kernel.gradients for _, source in gradient.arguments}
-        ctx.saved_names = [name for name in named if name in wanted]
+        needed = [name for name, needs in zip(named, ctx.needs_input_grad[2:], strict=True) if needs]
+        read = derived.needed_steps(kernel, kernel.derived, needed)[1] if kernel.derived else set()
+        with tracing.outer_levels_recording() if tracing.is_transforming() else nullcontext():
+            if kernel.derived and read and derived.saves_more(kernel, kernel.derived):
+                results = derived.run_forward(kernel, kernel.derived, named | ctx.constants)
+            else:
+                results = dict(zip(recorded.output_names, as_results(recorded.call(tensors, scalars)), strict=True))
+        outputs = [*recorded.output_names, *(each for each in results if each in read - {*recorded.output_names})]
+        named |= {name: results[name] for name in outputs}
+        ctx.saved_names = [name for name in named if name in wanted | read]
         ctx.save_for_backward(*(named[name] for name in ctx.saved_names))
         ctx.set_materialize_grads(False)
         ctx.recorded = recorded
-        ctx.constants = {option.name: recorded.values[option.name] for option in signature.options}
-        for scalar, value in zip(signature.scalars, scalars, strict=True):
-            ctx.constants[scalar.name] = value if scalar.optional else recorded.defaults.get(scalar.name, value)
         ctx.kinds = {name: (tensor.shape, tensor.dtype) for name, tensor in named.items() if tensor is not None}
         constant = (name for name, sources in kernel.sources if not sources and named[name] is not None)
         ctx.mark_non_differentiable(*(named[name] for name in constant))
-        return tuple(outputs)
+        return tuple(named[name] for name in outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         kernel, tensors = ctx.recorded.kernel, ctx.recorded.kernel.signature.tensors
         needed = [each.name for each, needs in zip(tensors, ctx.needs_input_grad[2:], strict=True) if needs]
-        pairs = zip(ctx.recorded.output_names, upstream, strict=True)
+        pairs = zip(ctx.recorded.output_names, upstream, strict=False)
         arrived = {name: gradient for name, gradient in pairs if gradient is not None}
         found: dict[str, torch.Tensor] = {}
         if arrived:
+            known = ctx.constants | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+            found |= _derive(ctx, needed, arrived, dict(known)) if kernel.derived else {}
             any_upstream = next(iter(arrived.values()))
             for name in needed:
-                if not any(name in gradient.inputs for gradient in kernel.gradients):
+                if name not in found and not any(name in gradient.inputs for gradient in kernel.gradients):
                     found[name] = refuse_gradient(any_upstream, *ctx.kinds[name], _missing_fault(kernel, name))
-            known = ctx.constants | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+            left_out = (each.name for each in kernel.signature.scalars if not each.optional)
+            known |= {name: ctx.recorded.defaults.get(name, known[name]) for name in left_out}
             for gradient in kernel.gradients:
                 if inputs := [name for name in gradient.inputs if name in needed]:
                     found |= _follow(ctx, gradient, inputs, arrived, dict(known))
         return (None, None, *(found.get(each.name) for each in tensors))
+
+
+def _derive(
+    ctx: Any, inputs: list[str], arrived: dict[str, torch.Tensor], known: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    """Runs the derived backward. Only the first of its upstream gradients has to be there, if only as zeros."""
+    kernel, device = ctx.recorded.kernel, next(iter(arrived.values())).device
+
+    def blank(name: str) -> torch.Tensor | None:
+        if name not in ctx.kinds:
+            return None
+        shape, dtype = ctx.kinds[name]
+        return torch.empty((), dtype=dtype, device=device).expand(shape)
+
+    known |= {name: arrived.get(output) for output, name in kernel.derived.upstream}
+    output, name = kernel.derived.upstream[0]
+    known[name] = _arrived_or_zeros(ctx, arrived, output)
+    return derived.run_backward(kernel, kernel.derived, inputs, known, blank)
+
+
+def _arrived_or_zeros(ctx: Any, arrived: dict[str, torch.Tensor], output: str) -> torch.Tensor | None:
+    """None for an output that does not exist."""
+    if output in arrived or output not in ctx.kinds:
+        return arrived.get(output)
+    shape, dtype = ctx.kinds[output]
+    return torch.zeros(shape, dtype=dtype, device=next(iter(arrived.values())).device)
 
 
 def _follow(
@@ -119,10 +156,7 @@ def _follow(
     ]
     outputs = (each.name for each in kernel.signature.outputs)
     for name, output in zip(gradient.upstream, outputs, strict=False):
-        known[name] = arrived.get(output)
-        if known[name] is None and output in ctx.kinds:
-            shape, dtype = ctx.kinds[output]
-            known[name] = torch.zeros(shape, dtype=dtype, device=next(iter(arrived.values())).device)
+        known[name] = _arrived_or_zeros(ctx, arrived, output)
     arguments = {name: known[each] if isinstance(each, str) else each[0] for name, each in gradient.arguments}
     results = zip(gradient.inputs, kernel.sibling(gradient.backward).call_by_name(arguments), strict=True)
     found = {name: _shaped(each, ctx.kinds[name][0]) for name, each in results if name in inputs and each is not None}
@@ -170,9 +204,10 @@ def _unfollowed_fault(kernel: Kernel, output: str) -> str:
 def _missing_fault(kernel: Kernel, name: str) -> str:
     if any(each.role == "inout" for each in kernel.signature.tensors):
         return _in_place_fault(kernel.name)
+    advice = f"list it in the line `grad {kernel.name} -> (...)`" if kernel.derived else f"add `grad {kernel.name}`"
     line = f"grad {kernel.name}(dy) -> ({name}) = BACKWARD(dy, ...)"
-    fault = f"{kernel.name} has no backward for '{name}'; write one in its spec, and bind it with: {line}"
-    forwards = (each.name for each in kernel.siblings() for line in each.gradients if line.backward == kernel.name)
+    fault = f"{kernel.name} has no backward for '{name}'; in its spec, {advice}, or write one and bind it with: {line}"
+    forwards = (each.name for each in kernel.siblings() if kernel.name in each.gradient_kernels)
     return next((f"{each} has gradients of the first order only, since {fault}" for each in forwards), fault)
 
 

@@ -8,8 +8,19 @@ from kdsl.semantics import limits
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.elaborate import Elaborator
 from kdsl.semantics.expr import Const, Index, Knob, Tensor, walk
-from kdsl.semantics.kernel import Gradient, Kernel, KnobSetting, OptionParameter, Requirement, Tuning, Value, takes_none
-from kdsl.semantics.names import Meaning, Place, Scope, check_distinct
+from kdsl.semantics.graph import descend
+from kdsl.semantics.kernel import (
+    Gradient,
+    GradientRequest,
+    Kernel,
+    KnobSetting,
+    OptionParameter,
+    Requirement,
+    Tuning,
+    Value,
+    takes_none,
+)
+from kdsl.semantics.names import Def, FunctionChoice, Meaning, Place, Scope, check_distinct
 from kdsl.semantics.signature import literal_value, static_value
 from kdsl.syntax import tree
 
@@ -72,13 +83,48 @@ def _named_knobs(condition: tree.Node, knobs: Mapping[str, KnobSetting], scope: 
     return {name: each for name, each in meanings.items() if isinstance(each, Knob) or name not in scope.maps[0]}
 
 
+def check_derive(node: tree.Derive, forward: Kernel, scope: Scope) -> GradientRequest:
+    _check_no_inout(node, forward)
+    if forward.request is not None:
+        raise error(f"'{forward.name}' already has a derived gradient", node.span, "list all the inputs in one line")
+    check_distinct(list(node.inputs or ()), "gradients")
+    _check_inputs(node.inputs or (), forward)
+    choices = (scope[each.name] for each in forward.options)
+    functions = [function for each in choices if isinstance(each, FunctionChoice) for _, function in each.functions]
+    used = descend((each for each in functions if isinstance(each, Def)), _defs_in)
+    definitions = {each.node.name.text: each.node.span.text.rstrip() for each in reversed(used)}
+    return GradientRequest(tuple(name.text for name in node.inputs or ()), definitions, node.span)
+
+
+def _defs_in(function: Def) -> list[Def]:
+    names = (each.text for each in tree.descendants(function.node.body) if isinstance(each, tree.Name))
+    return [each for each in map(function.scope.get, names) if isinstance(each, Def)]
+
+
+def _check_no_inout(node: tree.Node, *kernels: Kernel) -> None:
+    if any(tensor.role == "inout" for kernel in kernels for tensor in kernel.inputs):
+        raise error("a kernel with an inout cannot take part in a grad", node.span, "write to an output")
+
+
+def _check_inputs(names: tuple[tree.Name, ...], forward: Kernel) -> dict[str, Tensor]:
+    """Returns the forward's inputs by name."""
+    inputs = {tensor.name: tensor for tensor in forward.inputs}
+    taken = {*forward.gradient_inputs, *(forward.request.inputs if forward.request else ())}
+    for name in names:
+        if name.text not in inputs or ValueType.F32 not in inputs[name.text].element.value_types:
+            hint = suggest(name.text, inputs, "only floating tensors have gradients")
+            raise error(f"'{name.text}' is not a floating tensor parameter of '{forward.name}'", name.span, hint)
+        if name.text in taken:
+            raise error(f"'{name.text}' already has a grad", name.span, "remove it from one line")
+    return inputs
+
+
 def check_grad(node: tree.Grad, forward: Kernel, kernels: Mapping[str, Kernel], scope: Scope) -> Gradient:
     if not isinstance(node.backward, tree.Call):
         raise error("expected a call of the backward kernel", node.backward.span, "write BACKWARD(dy, x, ...)")
     callee = node.backward.function
     backward = kernel_named(callee, kernels)
-    if any(tensor.role == "inout" for tensor in (*forward.inputs, *backward.inputs)):
-        raise error("a kernel with an inout cannot take part in a grad", node.span, "write to an output")
+    _check_no_inout(node, forward, backward)
     if len(node.upstream) > len(forward.outputs):
         message = f"'{forward.name}' has {count(len(forward.outputs), 'output')}, not {len(node.upstream)}"
         hint = f"name the gradients of {', '.join(output.name for output in forward.outputs)}, in that order"
@@ -88,14 +134,7 @@ def check_grad(node: tree.Grad, forward: Kernel, kernels: Mapping[str, Kernel], 
     for name in node.upstream:
         if name.text in own:
             raise error(f"'{name.text}' is already a parameter or output", name.span, f"call it d{name.text}")
-    inputs = {tensor.name: tensor for tensor in forward.inputs}
-    taken = {name for gradient in forward.gradients for name in gradient.inputs}
-    for name in node.inputs:
-        if name.text not in inputs or ValueType.F32 not in inputs[name.text].element.value_types:
-            hint = suggest(name.text, inputs, "only floating tensors have gradients")
-            raise error(f"'{name.text}' is not a floating tensor parameter of '{forward.name}'", name.span, hint)
-        if name.text in taken:
-            raise error(f"'{name.text}' already has a grad", name.span, "remove it from one line")
+    inputs = _check_inputs(node.inputs, forward)
     if len(node.inputs) != len(backward.outputs):
         message = f"'{backward.name}' returns {count(len(backward.outputs), 'gradient')}, not {len(node.inputs)}"
         raise error(message, callee.span, "list one input for each of its outputs")

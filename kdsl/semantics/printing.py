@@ -1,5 +1,6 @@
 """Expressions as text, with Python's precedence and no spare brackets."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kdsl.semantics.expr import TRUE, ZERO, Bitcast, Cast, Const, Expr, Given, Index, Load, Op, Reduce, Select, Variable
@@ -62,9 +63,15 @@ def show_domain(indices: tuple[Index, ...], predicate: Expr = TRUE) -> str:
 
 
 def _show(node: Expr, depth: int) -> Text:
-    def inner(child: Expr) -> Text:
-        return _show(child, depth - 1)
+    return Text("...") if depth == 0 and not _is_a_word(node) else spelled(node, lambda each: _show(each, depth - 1))
 
+
+def _is_a_word(node: Expr) -> bool:
+    return isinstance(node, Const | Variable | Index | Given)
+
+
+def spelled(node: Expr, inner: Callable[[Expr], Text]) -> Text:
+    """One node, given the text of its children."""
     match node:
         case Const(value):
             return literal(str(value).lower() if isinstance(value, bool) else str(value))
@@ -72,8 +79,6 @@ def _show(node: Expr, depth: int) -> Text:
             return Text(name)
         case Given(name):
             return call("given", name)
-        case _ if depth == 0:
-            return Text("...")
         case Load(tensor, subscripts):
             return Text(f"{tensor.name}[{', '.join(str(inner(each)) for each in subscripts)}]")
         case Op("float" | "int" | "wide" | "saturate", (value,)):

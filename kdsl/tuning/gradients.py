@@ -47,14 +47,9 @@ def _with_widest_types(kernel: Kernel, case: Case) -> Case:
 
 def _fault(kernel: Kernel, function: Callable[..., Any], inputs: Mapping[str, Any], is_compared: bool) -> str | None:
     binding = bind(kernel, inputs)
-    names = [
-        name
-        for gradient in kernel.gradients
-        for name in gradient.inputs
-        if name in binding.tensors and inputs[name].is_floating_point()
-    ]
+    names = [name for name in kernel.gradient_inputs if name in binding.tensors and inputs[name].is_floating_point()]
     leaves = {name: inputs[name].detach().requires_grad_() for name in names}
-    followed = kernel.outputs[: max(len(gradient.upstream) for gradient in kernel.gradients)]
+    followed = kernel.outputs[: max((len(gradient.upstream) for gradient in kernel.gradients), default=None)]
     generator = torch.Generator().manual_seed(0)
     try:
         result = function(**{python_name(name): value for name, value in {**inputs, **leaves}.items()})
@@ -68,12 +63,12 @@ def _fault(kernel: Kernel, function: Callable[..., Any], inputs: Mapping[str, An
         return describe_failure(failure)
     if not is_compared:
         return None
-    wanted, tolerance = differentiate(kernel, inputs, upstream, names), _tolerance(binding)
+    wanted, tolerance = differentiate(kernel, inputs, upstream, names), tolerance_of(binding)
     pairs = ((name, got) for name, got in zip(names, found, strict=True) if got is not None)
-    return next(filter(None, (_mismatch(name, got.double(), wanted[name], tolerance) for name, got in pairs)), None)
+    return next(filter(None, (mismatch_of(name, got.double(), wanted[name], tolerance) for name, got in pairs)), None)
 
 
-def _tolerance(binding: Binding) -> float:
+def tolerance_of(binding: Binding) -> float:
     nodes = list(binding.nodes(*expressions_of(binding.kernel.equations)))
     dtypes = [tensor.dtype for tensor in binding.tensors.values()]
     dtypes += [binding.dtype(each.element) for each in binding.results]
@@ -82,11 +77,13 @@ def _tolerance(binding: Binding) -> float:
     return max(_LEAST_TOLERANCE, *(_ROUNDINGS * torch.finfo(each).eps for each in dtypes if each.is_floating_point))
 
 
-def _mismatch(name: str, got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> str | None:
+def mismatch_of(
+    name: str, got: torch.Tensor, wanted: torch.Tensor, tolerance: float, floor: float = 1e-6
+) -> str | None:
     """Where autograd itself gives no number, anything is accepted."""
     known = wanted.isfinite()
     typical = wanted[known].square().mean().sqrt()
-    wrong = known & ~((got - wanted).abs() <= tolerance * (wanted.abs() + typical) + 1e-6)
+    wrong = known & ~((got - wanted).abs() <= tolerance * (wanted.abs() + typical) + floor)
     if not wrong.any():
         return None
     at = wrong.nonzero()[0].tolist()

@@ -1,0 +1,16 @@
+"""`kdsl grad`."""
+
+from pathlib import Path
+
+from kdsl.cli import specs
+from kdsl.diagnostics import error
+from kdsl.gradients.program import derived_text
+
+
+def run(paths: list[Path], names: list[str] | None) -> None:
+    program, kernels = specs.load(paths, names)
+    chosen = [each for each in kernels if each.derived is not None]
+    if not chosen:
+        name = kernels[0].name
+        raise error("no kernel here has a derived gradient", None, f"add this line to its spec: grad {name}")
+    print(derived_text(program, chosen), end="")

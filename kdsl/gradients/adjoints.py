@@ -1,0 +1,209 @@
+"""Reverse-mode differentiation of the expression graph, from a kernel's outputs to its loads."""
+
+import heapq
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from kdsl.diagnostics import error
+from kdsl.gradients.algebra import NOTHING, UNIT, is_scale, negated, over, product, times
+from kdsl.gradients.forward import Forward, logsumexp_of
+from kdsl.gradients.rewriting import unlike
+from kdsl.gradients.rounding import dot_type
+from kdsl.gradients.rules import FLAT, RULES, picks_first
+from kdsl.gradients.softmax import idle_maxima
+from kdsl.gradients.storage import Storage
+from kdsl.gradients.terms import Term, added, guarded, has_points, merged, summed
+from kdsl.semantics import build, reducers
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import (
+    TRUE,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Given,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    Tensor,
+    conjuncts,
+    walk,
+)
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.legality import determined_indices
+from kdsl.semantics.printing import show
+
+_Flows = Iterator[tuple[Expr, Term]]  # operands, each with a term of its adjoint
+
+
+class ReversePass:
+    def __init__(self, forward: Forward, storage: Storage, inputs: Collection[str]) -> None:
+        self._forward, self._storage, self._names = forward, storage, forward.names
+        self._terms: dict[Expr, list[Term]] = {}
+        self._queue: list[tuple[int, bool, int, Expr]] = []
+        self._arrivals = itertools.count()
+        self._active: set[Expr] = set()  # the values that depend on the inputs
+        idle = idle_maxima(forward.equations)
+        for node in walk(*expressions_of(forward.equations), *forward.totals):
+            is_input = isinstance(node, Load) and node.tensor.name in inputs
+            if node not in idle and (is_input or not self._active.isdisjoint(_differentiable_operands(node))):
+                self._active.add(node)
+
+    def follows(self, equation: Equation) -> bool:
+        return equation.value in self._active and ValueType.F32 in equation.target.element.value_types
+
+    def seed(self, equation: Equation, upstream: Tensor) -> None:
+        """`upstream` is the gradient of the equation's target."""
+        present = (Given(upstream.name),) if upstream.optional else ()
+        term = Term(equation.indices, (*present, *conjuncts(equation.predicate)), Load(upstream, equation.subscripts))
+        if not equation.accumulates:
+            term = self._once_for_each_element(term, equation, upstream)
+        self._send(equation.value, term)
+
+    def run(self) -> dict[Load, list[Term]]:
+        """The terms of each load's adjoint. Every user of a value is taller than it, and so comes before it."""
+        loads = {}
+        while self._queue:
+            node = heapq.heappop(self._queue)[-1]
+            terms = merged(self._terms.pop(node))
+            if isinstance(node, Load):
+                loads[node] = list(map(self._storage.recalled, terms))
+                continue
+            for term in terms if self._only_scales(node) else [self._adjoint(node, terms)]:
+                for operand, flow in self._flows(node, term):
+                    self._send(operand, flow)
+        return loads
+
+    def _send(self, node: Expr, term: Term) -> None:
+        if node in self._active:
+            if node not in self._terms:
+                is_attend = isinstance(node, Reduce) and node.kind == "attend"  # it goes before its logsumexp
+                heapq.heappush(self._queue, (-node.height, not is_attend, next(self._arrivals), node))
+            self._terms.setdefault(node, []).append(term)
+
+    def _once_for_each_element(self, term: Term, equation: Equation, upstream: Tensor) -> Term:
+        """Several points may give an element one value, and its gradient must count once."""
+        kept = determined_indices(equation, self._forward.prover)
+        kept = frozenset().union(*(index.reach for index in kept))
+        if not (loose := tuple(index for index in equation.indices if index not in kept)):
+            return term
+        indices, subscripts, reached = [index for index in term.indices if index in kept], [], equation.predicate
+        for subscript, size in zip(equation.subscripts, upstream.shape, strict=True):
+            if not subscript.reach <= kept:
+                indices.append(element := unlike(Index("u", ZERO, size), *indices, *equation.expressions))
+                subscript, reached = element, reached & build.op("==", subscript, element)
+            subscripts.append(subscript)
+        guard = (*(each for each in term.guard if each.is_static), has_points(Reduce("sum", loose, reached, UNIT)))
+        return Term(tuple(indices), guard, Load(upstream, tuple(subscripts)))
+
+    def _only_scales(self, node: Expr) -> bool:
+        """Whether it passes its terms to one operand as they are, or scaled. They are then better summed later."""
+        if not isinstance(node, Op | Cast) or sum(each in self._active for each in node.children) != 1:
+            return False
+        if isinstance(node, Op) and node.op in ("*", "/"):
+            return is_scale(node.args[1]) or (node.op == "*" and is_scale(node.args[0]))
+        return isinstance(node, Cast) or node.op in ("+", "-", "neg", "tf32")
+
+    def _adjoint(self, node: Expr, terms: list[Term]) -> Term:
+        """All the terms as one, over the node's own indices."""
+        parts = [summed(each, node.reach, self._forward.prover, self._names, must_know_if_empty=True) for each in terms]
+        guard, value = added([(each.guard, each.value) for each in parts])
+        if self._forward.has_dot(node):
+            # A test of the node itself has evaluated it anyway, and as a mask it would cost the tensor cores.
+            tested = next((at for at, each in enumerate(guard) if node in walk(each)), len(guard))
+            masks = conjuncts(build.all_of(_without_tests_of(node, each) for each in guard[tested:]))
+            guard, value = (*guard[:tested], *masks), guarded(guard[tested:], value)
+        if node in self._names:
+            self._names.named(value, f"d{self._names[node]}")
+        term = Term(parts[0].indices, guard, value, parts[0].rounding if len(parts) == 1 else None)
+        return self._storage.shared(node, term)
+
+    def _flows(self, node: Expr, term: Term) -> _Flows:
+        totals = self._forward.totals
+        match node:
+            case Cast(_, value):
+                yield value, term
+            case Select(condition, then, otherwise):
+                yield from ((then, term.where(condition)), (otherwise, term.where(~condition)))
+            case Op("maximum" | "minimum", (first, second)):
+                is_first = picks_first(node, prefers_second=second not in self._active)  # a tie goes to a constant
+                yield from ((first, term.where(is_first)), (second, term.where(~is_first)))
+            case Op("exp", (power,)) if any(each in walk(node) and node.reach == each.reach for each in totals):
+                # It may be infinite in a row that sees no key, which must have no gradient.
+                yield power, replace(term.where(build.op("!=", term.value, ZERO)), value=times(term.value, node))
+            case Op("*", (first, second)) if first is second:
+                yield first, replace(term, value=product((term.value, first), 2))
+            case Op(name, operands) if name in RULES:
+                for operand, rule in zip(operands, RULES[name], strict=True):
+                    if operand in self._active:
+                        yield operand, replace(term, value=rule(term.value, node, *operands))
+            case Reduce("attend"):
+                yield from self._of_attend(node, term)
+            case Reduce("max" | "min"):
+                yield node.body, term.inside(node).where(_is_picked(node))
+            case Reduce("sum" | "fast_sum" | "mean" | "logsumexp" | "prod"):
+                inside = replace(term.inside(node), rounding=dot_type(node))
+                yield node.body, replace(inside, value=self._of_term(node, term.value))
+            case _:
+                hint = "write detach(...) around it, or list the inputs that need gradients: grad NAME -> (x, w)"
+                raise error(f"{show(node, depth=2)} has no derivative", self._forward.span_of(node), hint)
+
+    def _of_term(self, node: Reduce, g: Expr) -> Expr:
+        match node.kind:
+            case "mean":
+                return over(g, build.as_float(reducers.count_of(node, self._forward.prover)))
+            case "logsumexp":
+                return times(self._forward.weights(node), g)
+            case "prod":
+                return times(g, _product_of_the_others(node))
+        return g
+
+    def _of_attend(self, node: Reduce, term: Term) -> _Flows:
+        """As `sum(j: p * value)`, where `p = exp(score - logsumexp)`."""
+        assert node.value is not None
+        total, inside = logsumexp_of(node), replace(term.inside(node), rounding=dot_type(node))
+        weights = self._forward.weights(total)
+        yield node.value, replace(inside, value=times(weights, term.value))
+        yield total, replace(term, value=negated(times(term.value, node)), rounding=None)
+        of_weights = replace(inside, value=times(term.value, node.value))
+        scored = total.reach.union(node.indices)
+        of_weights = summed(of_weights, scored, self._forward.prover, self._names, must_know_if_empty=True)
+        dp = self._names.named(of_weights.value, "dp")
+        yield node.body, replace(of_weights, value=times(weights, dp), rounding=None)
+
+
+def _differentiable_operands(node: Expr) -> tuple[Expr, ...]:
+    if ValueType.F32 not in node.types or isinstance(node, Load) or (isinstance(node, Op) and node.op in FLAT):
+        return ()
+    return node.children
+
+
+def _without_tests_of(node: Expr, condition: Expr) -> Expr:
+    """A condition that holds wherever this one does."""
+    if node not in walk(condition):
+        return condition
+    if isinstance(condition, Op) and condition.op in ("and", "or"):
+        parts = [_without_tests_of(node, each) for each in condition.args]
+        return build.all_of(parts) if condition.op == "and" else build.any_of(parts)
+    return TRUE
+
+
+def _is_picked(extreme: Reduce) -> Expr:
+    """Whether a point is the first at which the term is greatest, or least."""
+    tests = []
+    for place, index in enumerate(extreme.indices, 1):
+        rest = replace(extreme, indices=extreme.indices[place:])
+        mask, best = (has_points(rest), rest) if rest.indices else (extreme.predicate, extreme.body)
+        tests.append(build.op("==", index, reducers.reduction(f"arg{extreme.kind}", (index,), mask, best)))
+    return build.all_of(tests)
+
+
+def _product_of_the_others(node: Reduce) -> Expr:
+    """It divides by no zero."""
+    is_zero = build.op("==", node.body, ZERO)
+    nonzero = build.select(is_zero, Const(1.0), node.body)
+    zeros = reducers.over(node, "sum", build.as_number(is_zero))
+    return build.select(build.op("==", zeros, is_zero), replace(node, body=nonzero) / nonzero, NOTHING)

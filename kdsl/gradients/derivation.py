@@ -1,0 +1,183 @@
+"""Derives a kernel's backward, and divides it into kernels that each suit one schedule."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from kdsl.analysis.contraction import summand_of, widest
+from kdsl.diagnostics import error
+from kdsl.gradients.adjoints import ReversePass
+from kdsl.gradients.forward import Forward
+from kdsl.gradients.inversion import Inverter
+from kdsl.gradients.storage import Storage
+from kdsl.gradients.terms import Term
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import TRUE, Expr, Given, Load, Option, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.graph import descend
+from kdsl.semantics.guards import either, guards_in, static_part
+from kdsl.semantics.kernel import (
+    BackwardStep,
+    DerivedGradient,
+    Equation,
+    Kernel,
+    OptionParameter,
+    Requirement,
+    expressions_of,
+    map_equation,
+)
+
+_Equations = dict[Tensor, list[Equation]]  # by target
+
+
+@dataclass(frozen=True)
+class Backward:
+    kernels: tuple[Kernel, ...]  # not yet checked; the forward that saves comes first, if there is one
+    gradient: DerivedGradient
+
+
+def derive(forward: Forward, inputs: Sequence[Tensor], claim: Callable[[str], str]) -> Backward:
+    """`claim` gives a kernel a name that no other has."""
+    return _Derivation(forward, inputs, claim).backward()
+
+
+class _Derivation:
+    def __init__(self, forward: Forward, inputs: Sequence[Tensor], claim: Callable[[str], str]) -> None:
+        self._forward, self._kernel, self._inputs, self._claim = forward, forward.kernel, inputs, claim
+        self._storage = Storage(forward)
+        self._inverter = Inverter(forward.prover, forward.names, forward.span)
+        self._upstream: dict[str, Tensor] = {}  # by output
+        self._results: dict[str, Tensor] = {}  # by input
+
+    def backward(self) -> Backward:
+        gradients = self._gradients()
+        if not gradients:
+            message = f"no output of '{self._kernel.name}' has a gradient in {', '.join(t.name for t in self._inputs)}"
+            raise error(message, self._forward.span, "comparisons, rounding, integers and detach pass none on")
+        stages = {each.target: [each] for each in self._storage.stages}
+        needed = descend(gradients, lambda target: _read_by((gradients | stages).get(target, ())))
+        groups = [{target: own} for target, own in stages.items() if target in needed] + self._grouped(gradients)
+        equations = [each for group in groups for own in group.values() for each in own]
+        saved = [self._where_read(each, equations) for each in self._storage.saved if each.target in needed]
+        switches = {option: None for output, option in self._storage.switches.items() if output in _names(needed)}
+        kernels, steps = zip(*(self._step(group, saved, len(groups) == 1) for group in groups), strict=True)
+        saving = [self._saving(saved)] if saved else []
+        upstream = tuple((output, each.name) for output, each in self._upstream.items())
+        results = tuple((each.name, self._results[each.name].name) for each in self._inputs)
+        gradient = DerivedGradient([*saving, self._kernel][0].name, tuple(switches), upstream, steps, results)
+        return Backward((*saving, *kernels), gradient)
+
+    def _gradients(self) -> _Equations:
+        forward, reverse = self._forward, ReversePass(self._forward, self._storage, _names(self._inputs))
+        for tensor in self._inputs:
+            exists = Given(tensor.name) if tensor.optional else TRUE
+            result = _as_input(tensor, False, forward.claim(f"d{tensor.name}"))
+            self._results[tensor.name] = replace(result, role="output", condition=exists)
+        # The largest output's gradient always comes, if only as zeros, so that a dot can load it as any operand.
+        for output in sorted(self._kernel.outputs, key=lambda each: (each.condition is not TRUE, -len(each.shape))):
+            for equation in (each for each in forward.equations if each.target == output and reverse.follows(each)):
+                if output.name not in self._upstream:
+                    optional = bool(self._upstream) or output.condition is not TRUE
+                    self._upstream[output.name] = _as_input(output, optional, forward.claim(f"d{output.name}"))
+                reverse.seed(equation, self._upstream[output.name])
+        uses: dict[Tensor, list[tuple[tuple[Expr, ...], Term]]] = {each: [] for each in self._results.values()}
+        for load, terms in reverse.run().items():
+            uses[self._results[load.tensor.name]] += [(load.subscripts, each) for each in terms]
+        return {target: self._inverter.equations(target, own) for target, own in uses.items() if own}
+
+    def _grouped(self, gradients: _Equations) -> list[_Equations]:
+        groups: dict[object, _Equations] = {}
+        for target, equations in gradients.items():
+            groups.setdefault(self._shared_work(equations), {})[target] = equations
+        return list(groups.values())
+
+    def _shared_work(self, equations: list[Equation]) -> object:
+        """Gradients go in one kernel if they read the same rows, or if their loops have the same scores."""
+        forward, roots = self._forward, expressions_of(equations)
+        dots = [each for each in reducers_in(*roots) if forward.has_dot(each)]
+        if not dots:
+            return frozenset(_read_by(equations)).intersection(each.target for each in self._storage.stages)
+        loops = [each for each in dots if any(map(forward.has_dot, each.children))]
+        if loops and not _is_attention(forward):
+            return "a chain of GEMMs"  # the planner can then keep what they share in scratch
+        rows = frozenset(frozenset().union(*(each.reach for each in reducers_in(loop.body))) for loop in loops)
+        return (frozenset((each.indices, each.predicate) for each in loops), rows) if loops else equations[0].target
+
+    def _where_read(self, store: Equation, equations: Sequence[Equation]) -> Equation:
+        """A saved value exists only under the forward's options with which the backward reads it."""
+        guards = guards_in(equations)
+        reads = (guards.get(each, ()) for each in loads_in(*expressions_of(equations)) if each.tensor == store.target)
+        absent = {Given(each.name) for each in self._upstream.values()}
+        exists = static_part(tuple(each for each in either(reads) if absent.isdisjoint(walk(each))))
+        return replace(store, target=replace(store.target, condition=exists))
+
+    def _saving(self, saved: Sequence[Equation]) -> Kernel:
+        kernel = self._kernel
+        return replace(
+            kernel,
+            name=self._claim(f"{kernel.name}_forward"),
+            doc=f"`{kernel.name}`, with the values that its backward reads.",
+            outputs=(*kernel.outputs, *(each.target for each in saved)),
+            equations=(*self._forward.written, *saved),
+        )
+
+    def _step(self, group: _Equations, saved: Sequence[Equation], is_alone: bool) -> tuple[Kernel, BackwardStep]:
+        forward, kernel = self._forward, self._kernel
+        flags = {each.name: forward.claim(f"want_{each.name}") for each in group if len(group) > 1}
+        outputs = {each: _wanted_if(each, flags.get(each.name)) for each in group}
+        equations = [replace(each, target=outputs[target]) for target, own in group.items() for each in own]
+        read = _read_by(equations)
+        always = {*self._storage.switches, *(each.target.name for each in saved if each.target.condition is TRUE)}
+        conditional = _names((*kernel.outputs, *(each.target for each in saved))) - always
+        sometimes = conditional - _names(each for each in kernel.outputs if each.condition is TRUE)
+        passed = {each: _as_input(each, each.name in sometimes) for each in read if each.role == "output"}
+        equations = [map_equation(each, lambda part: self._reading(part, passed)) for each in equations]
+        nodes = set(walk(*expressions_of(equations)))
+        upstream = [each for each in self._upstream.values() if each in read or Given(each.name) in nodes]
+        options = [OptionParameter(name, True, None) for name in flags.values()]
+        words = ", ".join(each.name for each in group)
+        name = self._claim(f"{kernel.name}_backward" + ("" if is_alone else "".join(f"_{each.name}" for each in group)))
+        needs = (Requirement(each, "", forward.span) for each in self._inverter.requirements)
+        backward = replace(
+            kernel,
+            name=name,
+            doc=f"Works out {words} for the backward of `{kernel.name}`.",
+            parameters=(*upstream, *passed.values(), *kernel.parameters, *options),
+            outputs=tuple(outputs.values()),
+            equations=tuple(equations),
+            requirements=(*kernel.requirements, *needs),
+        )
+        unread = (each.name for each in kernel.inputs if each not in read and each.splits is None)
+        return backward, BackwardStep(name, tuple(unread), tuple(flags.items()), any(e.accumulates for e in equations))
+
+    def _reading(self, root: Expr, passed: dict[Tensor, Tensor]) -> Expr:
+        def rule(_: Expr, node: Expr) -> Expr:
+            return replace(node, tensor=passed.get(node.tensor, node.tensor)) if isinstance(node, Load) else node
+
+        return self._forward.names.rewritten(root, rule)
+
+
+def _is_attention(forward: Forward) -> bool:
+    """Whether its scores have a softmax over values, a mask or a batch. Those of an MLP or a vocabulary have none."""
+    for score in forward.scores:
+        left, *others = widest(each.axes.difference(score.indices) for each in summand_of(score).factors)
+        is_masked = any(each.predicate is not TRUE and score in walk(each) for each in forward.reducers)
+        if forward.totals or is_masked or left.intersection(*others):
+            return True
+    return False
+
+
+def _read_by(equations: Iterable[Equation]) -> list[Tensor]:
+    return list(dict.fromkeys(each.tensor for each in loads_in(*expressions_of(equations))))
+
+
+def _names(tensors: Iterable[Tensor]) -> set[str]:
+    return {each.name for each in tensors}
+
+
+def _as_input(output: Tensor, optional: bool, name: str | None = None) -> Tensor:
+    return Tensor(name or output.name, output.element, output.shape, "input", output.folded, optional)
+
+
+def _wanted_if(output: Tensor, flag: str | None) -> Tensor:
+    wanted = TRUE if flag is None else Option(flag, ValueType.BOOL)
+    return replace(output, condition=build.all_of((output.condition, wanted)))

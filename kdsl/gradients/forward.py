@@ -1,0 +1,82 @@
+"""A forward kernel in the form that is differentiated, and what the derivation asks about it."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from kdsl.analysis.contraction import is_matmul
+from kdsl.diagnostics import Span, error
+from kdsl.gradients.algebra import NOTHING
+from kdsl.gradients.ranges import with_plain_ranges
+from kdsl.gradients.rewriting import Names
+from kdsl.gradients.softmax import with_logsumexp
+from kdsl.ir.names import numbered
+from kdsl.semantics import build
+from kdsl.semantics.expr import Const, Expr, Reduce, reducers_in, walk
+from kdsl.semantics.kernel import Kernel, expressions_of
+from kdsl.semantics.names import python_name
+from kdsl.semantics.reducers import over
+from kdsl.semantics.signature import prover_of
+
+
+class Forward:
+    def __init__(self, kernel: Kernel, span: Span) -> None:
+        """`span` is that of the `grad` line."""
+        self.kernel, self.span, self.prover = kernel, span, prover_of(kernel)
+        self.names = Names({node: origin.let_name for node, origin in kernel.origins.items() if origin.let_name})
+        equations = kernel.differentiable
+        for step in (each for each in equations if each.target.role == "state"):
+            raise error(
+                f"there is no gradient through state '{step.target.name}'", step.span, "write a backward kernel"
+            )
+        self.written = [with_plain_ranges(each, self.prover, self.names) for each in equations]
+        self.equations = [with_logsumexp(each, self.names) for each in self.written]
+        self.nodes = dict.fromkeys(walk(*expressions_of(self.equations)))
+        self.reducers = [each for each in self.nodes if isinstance(each, Reduce)]
+        self.totals = [logsumexp_of(each) for each in self.reducers if each.kind == "attend"]
+        declared = (*kernel.type_variables, *kernel.parameters, *kernel.outputs)
+        self.taken = {*map(python_name, kernel.sizes), *(python_name(each.name) for each in declared)}
+
+    def claim(self, name: str) -> str:
+        """A name for a tensor or an option that no other has, in the forward or in any kernel derived from it."""
+        self.taken.add(name := next(each for each in numbered(python_name(name)) if each not in self.taken))
+        return name
+
+    def span_of(self, node: Expr) -> Span:
+        origins = (self.kernel.origins.get(each) for each in reversed(list(walk(node))))
+        return next((each.span for each in origins if each), self.span)
+
+    def weights(self, total: Reduce) -> Expr:
+        """The softmax that goes with a logsumexp. It is 0 in a row whose scores are all -inf."""
+        if (written := build.op("exp", total.body - total)) in self.nodes and total not in self.totals:
+            return written
+        shift = build.select(build.op("==", total, Const(-math.inf)), NOTHING, total)
+        return self.names.named(build.op("exp", total.body - self.names.named(shift, "shift")), "p")
+
+    @functools.cached_property
+    def scores(self) -> list[Reduce]:
+        """The matmuls that a reducer runs along. They may be far larger than any argument, so none is ever stored."""
+        inside = ((dot, outer) for outer in self.reducers for dot in reducers_in(*outer.children) if is_matmul(dot))
+        outputs = [each.destination for each in self.equations]
+        return [dot for dot, outer in inside if not dot.axes.isdisjoint(outer.indices) and not fits(dot, outputs)]
+
+    def is_as_large_as_scores(self, node: Expr) -> bool:
+        return any(each.axes <= node.reach for each in self.scores)
+
+    @staticmethod
+    def has_dot(node: Expr) -> bool:
+        return any(each.kind == "attend" or is_matmul(each) for each in reducers_in(node))
+
+
+def fits(node: Expr, accesses: Iterable[Expr]) -> bool:
+    """Whether the node has no more points than one of the accesses."""
+
+    def ranges(each: Expr) -> Counter[tuple[Expr, ...]]:
+        return Counter(index.children for index in each.reach)
+
+    return any(ranges(node) <= ranges(each) for each in accesses)
+
+
+def logsumexp_of(attend: Reduce) -> Reduce:
+    return over(attend, "logsumexp", attend.body)

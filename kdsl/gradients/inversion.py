@@ -1,0 +1,251 @@
+"""Turns the adjoints of a tensor's loads into the equations of its gradient.
+
+The adjoint of `x[f(i)]` is `dx[f(i)] += g`. Wherever `f` can be inverted, that becomes a sum over the other indices.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from kdsl.analysis.subscripts import as_division, expression_of, is_dense, linear_in
+from kdsl.diagnostics import Span
+from kdsl.gradients.ranges import in_range, segment_around
+from kdsl.gradients.rewriting import Names, unlike
+from kdsl.gradients.terms import Term, guarded, is_proved, is_safe_anywhere, merged, summed, with_safe_bounds
+from kdsl.semantics import build
+from kdsl.semantics.accesses import write_of
+from kdsl.semantics.aliasing import shared_indices
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Option, Select, Size, Tensor, loads_in, walk
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.legality import determined_indices
+from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.prover import Prover
+from kdsl.transforms.segments import segments_of
+
+_Use = tuple[tuple[Expr, ...], Term]  # a load's subscripts, and a term of its adjoint
+_FIRST_TAG = 500  # clear of those that the checker gives out
+_MOST_CASES = 3  # conditions in one load's subscripts, each of which doubles its terms
+
+
+class Inverter:
+    def __init__(self, prover: Prover, names: Names, span: Span) -> None:
+        self._prover, self._names, self._span = prover, names, span
+        self.requirements: dict[Expr, None] = {}  # on the options that it has divided by
+
+    def equations(self, target: Tensor, uses: Sequence[_Use]) -> list[Equation]:
+        direct = self._joined(target, [self._as_written(target, *use) for use in uses])
+        if self._are_plain_stores(direct):
+            return direct
+        cases = [case for use in uses for case in self._cases(*use, _MOST_CASES)]
+        outer: dict[object, Index] = {}
+        equations = self._joined(target, [self._inverted(target, *case, outer) for case in cases])
+        is_plain = self._are_plain_stores(equations)
+        return [replace(each, accumulates=not is_plain) for each in equations]
+
+    def _as_written(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term) -> _Use:
+        element = Load(target, subscripts)
+        is_in_range = is_safe_anywhere(element) or all(map(_is_whole_or_ragged, subscripts))
+        term = summed(term, element.reach, self._prover, self._names, not is_in_range)
+        safe = with_safe_bounds(term, self._names)
+        changes = {old: new for old, new in zip(term.indices, safe.indices, strict=True) if old is not new}
+        return self._names.substituted(element, changes).children, safe
+
+    def _joined(self, target: Tensor, uses: Sequence[_Use]) -> list[Equation]:
+        """One equation for each form of subscripts."""
+        equations = []
+        for subscripts in dict.fromkeys(each for each, _ in uses):
+            (term,) = merged(term for own, term in uses if own == subscripts)
+            guard = tuple(each for each in term.guard if each is not target.condition)
+            is_whole = is_dense(subscripts, target)
+            predicate, value = (TRUE, guarded(guard, term.value)) if is_whole else (build.all_of(guard), term.value)
+            equations.append(Equation(target, subscripts, value, term.indices, predicate, False, self._span))
+        return equations
+
+    def _are_plain_stores(self, equations: Sequence[Equation]) -> bool:
+        if not all(determined_indices(each, self._prover).issuperset(each.indices) for each in equations):
+            return False
+        pairs = itertools.combinations(map(write_of, equations), 2)
+        return all(shared_indices(first, second, self._prover) is None for first, second in pairs)
+
+    def _cases(self, subscripts: tuple[Expr, ...], term: Term, depth: int) -> Iterator[_Use]:
+        """A use for each side of the conditions in the subscripts."""
+        choice = next((each for at in subscripts for each in polynomial(at).atoms if isinstance(each, Select)), None)
+        if choice is None or not depth:
+            yield subscripts, term
+            return
+        for condition, side in ((choice.condition, choice.then), (~choice.condition, choice.otherwise)):
+            chosen = tuple(build.refolded(each, {choice: side}) for each in subscripts)
+            yield from self._cases(chosen, term.where(condition), depth - 1)
+
+    def _inverted(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term, outer: dict[object, Index]) -> _Use:
+        """`outer` has the indices of the gradient's equations, which all the uses share."""
+        solver = _Solver(term, self._prover, self._names, target.shape)
+        if (found := solver.solve(subscripts)) is None:
+            return self._as_written(target, subscripts, term)
+        self.requirements |= solver.requirements
+        guard = tuple(each for each in solver.term.guard if not is_proved(each, self._prover))
+        term = replace(solver.term, indices=(*solver.outer, *solver.term.indices), guard=guard)
+        term = summed(term, solver.outer, self._prover, self._names, must_know_if_empty=False)
+        changes: dict[Expr, Expr] = {}
+        for index in solver.outer:
+            plain = self._names.substituted(replace(index, tag=0), changes)
+            place = (found.index(index) if index in found else None, plain.children)
+            changes[index] = outer.setdefault(place, unlike(plain, *outer.values()))
+        indices = tuple(each for each in changes.values() if isinstance(each, Index))
+        return tuple(changes[each] for each in found), replace(term.substituted(changes, self._names), indices=indices)
+
+
+def _is_whole_or_ragged(subscript: Expr) -> bool:
+    return isinstance(subscript, Index) and (subscript.is_rectangular or segments_of(subscript) is not None)
+
+
+class _Solver:
+    """Solves a load's subscripts for the term's indices, in terms of new ones that run over the tensor."""
+
+    def __init__(self, term: Term, prover: Prover, names: Names, shape: tuple[Expr, ...]) -> None:
+        self.term, self._prover, self._names, self._shape = term, prover, names, shape
+        self.outer: list[Index] = []
+        self.requirements: dict[Expr, None] = {}
+        self._tags = itertools.count(_FIRST_TAG)
+        self._subscripts: list[Expr] = []  # in terms of the indices as they now are
+        self._pending: list[tuple[Expr, Expr]] = []  # pairs that must be equal
+
+    def solve(self, subscripts: tuple[Expr, ...]) -> list[Index] | None:
+        """The new index of each dimension, or None if the load is a gather by loaded subscripts."""
+        self._subscripts = list(subscripts)
+        found: dict[int, Index] = {}
+        # Whole subscripts go first, and then quotients, which settle the remainders that go with them.
+        for place in sorted(range(len(subscripts)), key=lambda at: _difficulty(subscripts[at])):
+            found[place] = self._new_outer(place)
+            self._pending.append((self._subscripts[place], found[place]))
+            while self._pending:
+                if not self._equate(*self._pending.pop(0)):
+                    return None
+        return [found[place] for place in range(len(subscripts))]
+
+    def _new_outer(self, place: int) -> Index:
+        subscript, size = self._subscripts[place], self._shape[place]
+        name = subscript.name if isinstance(subscript, Index) else _name_for(size)
+        rows = segment_around(subscript, name, self.term, self._prover)
+        if rows is not None and (segments := segments_of(rows)) and segments.total is size:
+            batch = segments.batch
+            if batch in self.term.indices:  # the row then gives its segment
+                self.outer.append(batch := replace(batch, tag=next(self._tags)))
+                self._replace({segments.batch: batch})
+            index = Index(name, *(build.refolded(x, {segments.batch: batch}) for x in rows.children), next(self._tags))
+        else:
+            index = Index(name, ZERO, size, next(self._tags))
+        self.outer.append(index)
+        return index
+
+    def _equate(self, left: Expr, right: Expr) -> bool:
+        """Only the left side has indices that are still to be solved for."""
+        unknown = [index for index in self.term.indices if index in left.axes]
+        if not unknown:
+            self.term = self.term.where(build.op("==", right, left))
+            return True
+        if left in unknown:
+            return self._eliminate(unknown[0], right)
+        return self._divide(left, right, unknown) or self._solve_linear(left, right, unknown)
+
+    def _solve_linear(self, left: Expr, right: Expr, unknown: list[Index]) -> bool:
+        forms = {index: linear_in(left, index) for index in unknown}
+        if not all(forms.values()) or any(not load.axes.isdisjoint(unknown) for load in loads_in(left)):
+            return False
+        for index, form in forms.items():
+            step, rest = map(expression_of, form or ())
+            if step is None or rest is None or not step.is_static:
+                continue
+            if not rest.axes.isdisjoint(unknown) and self._is_remainder(rest, step):  # a group, and a place in it
+                self.term = replace(self.term, guard=(*self._unproved(step > 0), *self.term.guard))
+                self._pending += [(index, right // step), (rest, right % step)]
+                self._replace({left: right}, keeping=True)
+                return True
+        for index, form in forms.items():  # the outermost first, which leaves a window's few taps to be summed
+            step, rest = map(expression_of, form or ())
+            if step is not None and rest is not None and self._solve_for(index, step, _less(right, rest), left, right):
+                return True
+        return False
+
+    def _solve_for(self, index: Index, step: Expr, product: Expr, left: Expr, right: Expr) -> bool:
+        """`step * index` is `product`."""
+        if isinstance(step, Const) and abs(int(step.value)) == 1:
+            return self._eliminate(index, product if step is ONE else _less(ZERO, product), {left: right})
+        if not isinstance(step, Const | Option):
+            return False
+        self.requirements |= dict.fromkeys(self._unproved(build.op("!=", step, ZERO)))
+        return self._eliminate(index, product // step, {left: right}, build.op("==", product % step, ZERO))
+
+    def _divide(self, left: Expr, right: Expr, unknown: list[Index]) -> bool:
+        """Solves a quotient or a remainder, with a new index for the part of the dividend that it leaves open."""
+        atom, *others = (each for each in polynomial(left).atoms if not each.axes.isdisjoint(unknown))
+        rest = expression_of(polynomial(left) - polynomial(atom))
+        if others or rest is None or not rest.axes.isdisjoint(unknown) or (division := as_division(atom)) is None:
+            return False
+        (operator, dividend, divisor), value = division, _less(right, rest)
+        self.requirements |= dict.fromkeys(self._unproved(divisor >= 0))
+        known = {atom: value}
+        if operator == "//":
+            member = Index(_name_for(divisor), ZERO, divisor, _FIRST_TAG - 1)
+            open_part = known[dividend % divisor] = unlike(member, *self.term.indices)
+            whole = value * divisor + open_part
+        elif len(unknown) == 1 and unknown[0].is_rectangular and (start := self._start(dividend, unknown[0])):
+            self.term = self.term.where(build.all_of(in_range(value, Index("", ZERO, divisor), self._prover)))
+            turns = Index("turn", ZERO, build.op("cdiv", build.length(unknown[0]), divisor), _FIRST_TAG - 1)
+            whole, open_part = value if start is ZERO else start + _less(value, start) % divisor, None
+            if not is_proved(build.length(unknown[0]) <= divisor, self._prover):
+                whole += (open_part := unlike(turns, *self.term.indices)) * divisor
+        else:
+            return False
+        self._replace(known, keeping=True)
+        self.term = replace(self.term, indices=(*self.term.indices, *filter(None, [open_part])))
+        return self._solve_dividend(dividend, whole, unknown)
+
+    def _solve_dividend(self, dividend: Expr, whole: Expr, unknown: list[Index]) -> bool:
+        if dividend in unknown:
+            return self._eliminate(unknown[0], whole)
+        return self._divide(dividend, whole, unknown) or self._solve_linear(dividend, whole, unknown)
+
+    def _start(self, dividend: Expr, index: Index) -> Expr | None:
+        """The first value of a dividend that counts up with the index."""
+        form = linear_in(dividend, index)
+        return expression_of(form[1] + polynomial(index.lo)) if form and form[0] == polynomial(ONE) else None
+
+    def _is_remainder(self, value: Expr, divisor: Expr) -> bool:
+        return not in_range(value, Index("", ZERO, divisor), self._prover.assuming((), self.term.indices))
+
+    def _eliminate(self, index: Index, value: Expr, known: dict[Expr, Expr] | None = None, *needed: Expr) -> bool:
+        """Puts the value in the index's place, where it lies in the index's range."""
+        limits = (*needed, *in_range(value, index, self._prover.assuming((), value.reach)))
+        bounded = [each for each in self.term.indices if each is not index and index in each.reach]
+        if bounded and (not value.reach.isdisjoint(self.term.indices) or (limits and loads_in(*bounded))):
+            return False  # their bounds would be out of order, or be loaded from outside the index's range
+        guard = self.term.guard
+        uses = (at for at, each in enumerate(guard) if index in each.reach)
+        first = 0 if all(map(is_safe_anywhere, limits)) else next(uses, len(guard))
+        self.term = replace(self.term, guard=(*guard[:first], *limits, *guard[first:]))
+        self._replace({**(known or {}), index: self._names.named(value, index.name)})
+        return True
+
+    def _replace(self, changes: dict[Expr, Expr], keeping: bool = False) -> None:
+        """With `keeping`, the equations that are still to be solved stay as they are."""
+        self.term = self.term.substituted(changes, self._names)
+        self._subscripts = [self._names.substituted(each, changes) for each in self._subscripts]
+        if not keeping:
+            self._pending = [(self._names.substituted(left, changes), right) for left, right in self._pending]
+
+    def _unproved(self, condition: Expr) -> tuple[Expr, ...]:
+        return () if is_proved(condition, self._prover) else (condition,)
+
+
+def _less(left: Expr, right: Expr) -> Expr:
+    return expression_of(polynomial(left) - polynomial(right)) or left - right
+
+
+def _difficulty(subscript: Expr) -> int:
+    operators = {division[0] for node in walk(subscript) if (division := as_division(node))}
+    return 0 if isinstance(subscript, Index) else 1 if "//" in operators else 2
+
+
+def _name_for(size: Expr) -> str:
+    return size.name.lower() if isinstance(size, Size) else "u"

@@ -1,0 +1,64 @@
+"""A softmax that is written out. The maximum that keeps it in range changes nothing, and needs no gradient."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kdsl.gradients.rewriting import Names
+from kdsl.semantics import build
+from kdsl.semantics.expr import F32, Cast, Expr, Op, Reduce, Select, reducers_in, walk
+from kdsl.semantics.kernel import Equation, expressions_of
+
+# With `c` added to the maximum, a value gains `shift * c`, or is multiplied by `exp(growth * c)`.
+_Change = tuple[int, int] | None  # (shift, growth), or None if it changes in some other way
+_UNCHANGED = (0, 0)
+
+
+def with_logsumexp(equation: Equation, names: Names) -> Equation:
+    """`e / sum(n: e)` as `exp(x - logsumexp(n: x))`, whose gradient needs only the result."""
+
+    def rule(_: Expr, node: Expr) -> Expr:
+        match node:
+            case Op("/", (Op("exp", (Op("-", (score, shift)),)) as weight, Reduce("sum", indices, mask, body))):
+                if body is weight and shift is Reduce("max", indices, mask, score):
+                    return build.op("exp", score - Reduce("logsumexp", indices, mask, score))
+        return node
+
+    return replace(equation, value=names.rewritten(equation.value, rule))
+
+
+def idle_maxima(equations: Sequence[Equation]) -> set[Expr]:
+    """The maxima that no output depends on, in exact arithmetic."""
+    maxima = (each for each in reducers_in(*expressions_of(equations)) if each.kind == "max")
+    return {each for each in maxima if _is_idle(each, equations)}
+
+
+def _is_idle(maximum: Reduce, equations: Sequence[Equation]) -> bool:
+    changes: dict[Expr, _Change] = {}
+    for node in walk(*expressions_of(equations)):
+        changes[node] = (1, 0) if node is maximum else _change(node, [changes[x] for x in node.children], maximum)
+    return all(changes[each] == _UNCHANGED for each in expressions_of(equations))
+
+
+def _change(node: Expr, of_children: list[_Change], maximum: Reduce) -> _Change:
+    if all(each == _UNCHANGED for each in of_children):
+        return _UNCHANGED
+    match node, of_children:
+        case Op("+" | "-" as name), [(a, 0), (b, 0)]:
+            return a + b if name == "+" else a - b, 0
+        case Op("*" | "/" as name), [(0, a), (0, b)]:
+            return 0, a + b if name == "*" else a - b
+        case Op("+" | "-"), [(0, a), (0, b)] if a == b:
+            return 0, a
+        case Op("neg"), [(shift, growth)]:
+            return -shift, growth
+        case Op("exp"), [(shift, 0)]:
+            return 0, shift
+        case Op("log"), [(0, growth)]:
+            return growth, 0
+        case Cast(), [change] if node.types == F32:
+            return change
+        case Select(), [(0, 0), then, otherwise] if then == otherwise:
+            return then
+        case Reduce("sum" | "mean", indices), [*domain, (0, growth)] if maximum.reach.isdisjoint(indices):
+            return (0, growth) if set(domain) == {_UNCHANGED} else None
+    return None

@@ -1,0 +1,167 @@
+"""Chooses what the forward saves, and which adjoints are worked out once, by a kernel of their own."""
+
+from dataclasses import replace
+
+from kdsl.gradients.algebra import is_scale
+from kdsl.gradients.forward import Forward, fits, logsumexp_of
+from kdsl.gradients.rounding import TF32, dot_type
+from kdsl.gradients.terms import Term
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import TYPE_CLASSES, Element, ValueType
+from kdsl.semantics.expr import (
+    BOOL,
+    F32,
+    TRUE,
+    Cast,
+    Expr,
+    Index,
+    Op,
+    Option,
+    Reduce,
+    Scalar,
+    Tensor,
+    axes_in_order,
+    conjuncts,
+    loads_in,
+    reduces,
+    walk,
+)
+from kdsl.semantics.guards import Conditions, either, when_used
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.legality import determined_indices
+from kdsl.transforms.scratch import has_layout, layout
+
+_SOMEWHERE = Scalar("some condition", ValueType.BOOL)  # stands for one on an index that the value lacks
+
+
+class Storage:
+    def __init__(self, forward: Forward) -> None:
+        self._forward, self._names = forward, forward.names
+        self.saved: list[Equation] = []  # what the forward could save; only what the backward reads is kept
+        self.stages: list[Equation] = []  # adjoints, each after those that it reads
+        self.switches: dict[str, str] = {}  # for an output that the backward may read, the option that turns it on
+        self._loads: dict[Expr, Expr] = {}
+        self._accesses = (*(each.destination for each in forward.equations), *loads_in(*forward.nodes))
+        guards = _use_guards(forward)
+        for equation in forward.equations:
+            self._reuse_output(equation, guards)
+        for node in dict.fromkeys((*forward.reducers, *forward.totals)):
+            if node not in self._loads and self._is_worth_saving(node):
+                self._save(node, guards[node])
+
+    def recalled(self, term: Term) -> Term:
+        """The term, with loads in place of the values that the forward leaves."""
+        *guard, value = (self._names.rewritten(each, self._loads.get) for each in (*term.guard, term.value))
+        return replace(term, guard=tuple(guard), value=value)
+
+    def shared(self, node: Expr, term: Term) -> Term:
+        """A node's adjoint, as a load if tiles or kernels would each work it out again."""
+        forward, own = self._forward, self.recalled(term)
+        is_delta = node in forward.totals  # what FlashAttention calls so is the negative of a logsumexp's adjoint
+        is_costly = forward.has_dot(own.value) or (reduces(own.value) and (is_delta or forward.has_dot(node)))
+        if (
+            not is_costly
+            or forward.is_as_large_as_scores(node)
+            or not (node in self._loads or fits(node, self._accesses))
+        ):
+            return term
+        name = "delta" if is_delta else f"d{self._names.get(node, 'value')}"
+        if (store := self._store(node, name, own.guard, _negative_of(own.value) if is_delta else own.value)) is None:
+            return term
+        self.stages.append(store)
+        return replace(term, value=-store.destination if is_delta else store.destination)
+
+    def _is_worth_saving(self, node: Reduce) -> bool:
+        """Other statistics of a row cost less to work out again, from the row that the backward reads anyway."""
+        is_costly = node.kind == "logsumexp" or self._forward.has_dot(node)
+        return is_costly and node.types == F32 and not self._forward.is_as_large_as_scores(node)
+
+    def _save(self, node: Reduce, guard: Conditions) -> None:
+        exact = tuple(each for each in guard if _SOMEWHERE not in walk(each))
+        has_gathers = any(loads_in(*each.subscripts, skipping=each.axes) for each in loads_in(node))
+        if exact != guard and has_gathers:
+            return  # the forward would follow subscripts that the spec never reads
+        name = self._names.get(node) or {"logsumexp": "lse", "attend": "attended"}.get(node.kind, "z")
+        # The options under which the backward reads it say more briefly when it is needed.
+        needed = tuple(each for each in exact if not (each.is_static and isinstance(each, Op) and each.op == "or"))
+        if store := self._store(node, f"saved_{name}", needed, node):
+            self.saved.append(store)
+            self._loads[node] = store.destination
+
+    def _store(self, node: Expr, name: str, guard: Conditions, value: Expr) -> Equation | None:
+        """An equation that writes the value at each of the node's points, if a tensor can have a place for each."""
+        forward, indices = self._forward, axes_in_order(node)
+        # An adjoint has the type in which a dot takes it. Of what is saved, only attention's result is rounded.
+        element = dot_type(node) if value is not node or (isinstance(node, Reduce) and node.value) else None
+        element = Element.fixed("f32") if element is None or element == TF32 else element
+        layouts = [layout(self._in_memory_order(indices), forward.prover)] if has_layout(indices) else []
+        for equation in forward.equations:
+            pairs = zip(equation.subscripts, equation.target.shape, strict=True)
+            layouts.append({at: size for at, size in pairs if at.axes and at.reach <= node.reach})
+        for places in layouts:
+            target = Tensor(name, element, tuple(places.values()), "output")
+            store = Equation(target, tuple(places), value, indices, build.all_of(guard), False, forward.span)
+            if determined_indices(store, forward.prover).issuperset(indices):
+                return replace(store, target=replace(target, name=forward.claim(name)))
+        return None
+
+    def _in_memory_order(self, indices: tuple[Index, ...]) -> tuple[Index, ...]:
+        """As the first argument has them that has the most of them."""
+        closest = max(self._accesses, key=lambda each: len(each.axes.intersection(indices)))
+        places = {index: place for place, subscript in enumerate(closest.subscripts) for index in subscript.axes}
+        return tuple(sorted(indices, key=lambda index: places.get(index, -1)))
+
+    def _reuse_output(self, equation: Equation, guards: dict[Expr, Conditions]) -> None:
+        """A rounded output serves only for a softmax or its weighted values, as in PyTorch and FlashAttention."""
+        target, node, value = equation.target, equation.value, equation.destination
+        node = node.value if isinstance(node, Cast) and node.element == target.element else node
+        held: Expr = value
+        if isinstance(node, Op) and node.op == "/" and is_scale(node.args[1]):
+            node, held = node.args[0], value * node.args[1]
+        if equation.accumulates or not reduces(node) or node.types != F32 or node in self._loads:
+            return
+        is_softmax = (isinstance(node, Op) and node.op == "exp") or (isinstance(node, Reduce) and node.kind == "attend")
+        is_tested = node in walk(*(each for each in self._forward.nodes if each.types == BOOL))
+        is_exact = target.element.choices == ("f32",) and node is equation.value and isinstance(node, Reduce)
+        is_close = is_softmax and not is_tested and set(target.element.choices) <= set(TYPE_CLASSES["float"])
+        covers = node.reach == set(equation.indices) and set(conjuncts(equation.predicate)) <= set(guards.get(node, ()))
+        if not covers or not (is_close or (is_exact and self._is_worth_saving(node))):  # type: ignore[arg-type]
+            return
+        if self._is_a_switch(target.condition):
+            self.switches[target.name] = target.condition.name  # type: ignore[attr-defined]
+        if target.condition is TRUE or target.name in self.switches:
+            self._loads[node] = held
+
+    def _is_a_switch(self, condition: Expr) -> bool:
+        """Whether it is an option that only adds outputs, and so can be set without the caller's knowing."""
+        kernel = self._forward.kernel
+        uses = [*expressions_of(kernel.equations), *(each.condition for each in kernel.requirements)]
+        uses += [size for tensor in kernel.tensors for size in tensor.shape]
+        uses += [each.default for each in kernel.scalars if each.default is not None]
+        uses += [each.condition for each in kernel.outputs if each.condition is not condition]
+        flags = (Option(each.name, ValueType.BOOL) for each in kernel.options if each.choices is None)
+        return condition in flags and condition not in walk(*uses)
+
+
+def _negative_of(value: Expr) -> Expr:
+    match value:
+        case Op("neg", (positive,)):
+            return positive
+        case Op("-", (left, right)):
+            return right - left
+    return -value
+
+
+def _use_guards(forward: Forward) -> dict[Expr, Conditions]:
+    """Where the forward works out each value that has a reducer. An `attend` works out its logsumexp too."""
+
+    def project(conditions: Conditions, gone: frozenset[Index]) -> Conditions:
+        kept = (each if each.reach.isdisjoint(gone) and not reduces(each) else _SOMEWHERE for each in conditions)
+        return tuple(dict.fromkeys(kept))
+
+    guards = when_used(forward.equations, lambda node: isinstance(node, Reduce), project)
+    for node in (each for each in forward.reducers if each.kind == "attend"):
+        total = logsumexp_of(node)
+        own = project(guards[node], node.reach - total.reach)
+        guards[total] = either([own, guards.get(total, own)])
+    return guards

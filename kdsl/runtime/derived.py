@@ -1,0 +1,69 @@
+"""Runs a derived gradient: the forward that saves, and then those kernels of the backward that are needed."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kdsl.runtime.description import DerivedGradient
+
+if TYPE_CHECKING:
+    from kdsl.runtime.kernel import Kernel
+
+_Blank = Callable[[str], Any]
+
+
+def saves_more(kernel: Kernel, derived: DerivedGradient) -> bool:
+    """Whether the backward reads a value that the caller's own call does not give."""
+    return derived.forward != kernel.name or bool(derived.switches)
+
+
+def run_forward(kernel: Kernel, derived: DerivedGradient, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Every output that exists, by name."""
+    named = {name: arguments[name] for name in kernel.parameters} | dict.fromkeys(derived.switches, True)
+    return _results(kernel.sibling(derived.forward), named)
+
+
+def needed_steps(kernel: Kernel, derived: DerivedGradient, inputs: Collection[str]) -> tuple[list[int], set[str]]:
+    """The places of the steps that these inputs' gradients take, and all that those steps must write or read."""
+    needed, places = {result for name, result in derived.results if name in inputs}, list[int]()
+    for place, step in reversed(list(enumerate(derived.steps))):
+        callee = kernel.sibling(step.kernel)
+        if any(each.name in needed for each in callee.signature.outputs):
+            places.insert(0, place)
+            needed.update(name for name in callee.parameters if name not in step.unread)
+    return places, needed
+
+
+def run_backward(
+    kernel: Kernel, derived: DerivedGradient, inputs: Collection[str], known: dict[str, Any], blank: _Blank
+) -> dict[str, torch.Tensor]:
+    """`known` has the scalars, the options, the saved tensors and the upstream gradients.
+
+    `blank` gives a tensor that has a forward argument's shape and type, and takes no memory.
+    """
+    places, needed = needed_steps(kernel, derived, inputs)
+    for step in (derived.steps[place] for place in places):
+        if step.scatters and torch.are_deterministic_algorithms_enabled():
+            _refuse_scatter(kernel, step.kernel)
+        callee = kernel.sibling(step.kernel)
+        known |= {flag: output in needed for output, flag in step.flags}
+        named = {name: blank(name) if name in step.unread else known.get(name) for name in callee.parameters}
+        known |= _results(callee, named)
+    results = {name: known.get(result) for name, result in derived.results if name in inputs}
+    return {name: torch.zeros_like(blank(name)) if each is None else each for name, each in results.items()}
+
+
+def _results(kernel: Kernel, named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    pairs = zip(kernel.signature.outputs, kernel.call_by_name(named), strict=True)
+    return {output.name: value for output, value in pairs if value is not None}
+
+
+def _refuse_scatter(kernel: Kernel, step: str) -> None:
+    fault = f"the backward of {kernel.name} is not deterministic, since {step} adds atomically, in no fixed order"
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(f"{fault}; pass warn_only=True to torch.use_deterministic_algorithms to run it anyway")
+    warnings.warn(fault, stacklevel=2)

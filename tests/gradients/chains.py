@@ -1,0 +1,52 @@
+"""Runs a derived backward in the reference, which checks the derivation and costs no compilation."""
+
+import torch
+
+from kdsl import reference
+from kdsl.gradients import with_gradients
+from kdsl.reference.binding import bind
+from kdsl.reference.derivatives import differentiate
+from kdsl.semantics import load_text
+from kdsl.tuning.gradients import mismatch_of, tolerance_of
+
+
+def derived(text):
+    return with_gradients(load_text(text))
+
+
+def by_the_derived_kernels(program, kernel, arguments, upstream):
+    gradient = kernel.derived
+    known = arguments | dict.fromkeys(gradient.switches, True)
+    known |= reference.evaluate(program.kernel(gradient.forward), known)
+    known |= {name: upstream.get(output) for output, name in gradient.upstream}
+    for step in (program.kernel(each.kernel) for each in gradient.steps):
+        known |= reference.evaluate(
+            step, {each.name: known[each.name] for each in step.parameters if each.name in known}
+        )
+    return {name: known.get(result) for name, result in gradient.results}
+
+
+def disagreement(program, name, arguments, with_junk=None):
+    """How the derived gradients differ from autograd's. `with_junk` differs only where the spec does not read."""
+    kernel, generator = program.kernel(name), torch.Generator().manual_seed(0)
+    outputs = {name: each for name, each in reference.evaluate(kernel, arguments).items() if each.is_floating_point()}
+    upstream = {name: torch.randn(each.shape, generator=generator).to(each.dtype) for name, each in outputs.items()}
+    inputs = [each for each in kernel.gradient_inputs if getattr(arguments.get(each), "dtype", None) in _FLOATS]
+    if not inputs or not all(each.float().isfinite().all() or _is_a_logsumexp(each) for each in outputs.values()):
+        return None
+    wanted = differentiate(kernel, arguments, upstream, inputs)
+    found = by_the_derived_kernels(program, kernel, with_junk or arguments, upstream)
+    tolerance = tolerance_of(bind(kernel, arguments))
+    for each in inputs:
+        got = torch.zeros_like(wanted[each]) if found[each] is None else found[each].double().view(wanted[each].shape)
+        if fault := mismatch_of(each, got, wanted[each], tolerance, _CANCELLED):
+            return fault
+    return None
+
+
+def _is_a_logsumexp(output):
+    return bool((output.float() < torch.inf).all())
+
+
+_CANCELLED = 2e-5  # what f32 leaves of terms that add up to 0
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
