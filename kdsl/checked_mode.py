@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from kdsl import semantics
+from kdsl.gradients import with_gradients
 from kdsl.package import read_manifest
 from kdsl.reference.promises import broken_promise
 from kdsl.runtime.kernel import Arguments, Kernel, registered
@@ -42,4 +43,4 @@ def _spec_of(built: Kernel) -> semantics.Kernel:
     if manifest is None:
         raise RuntimeError(f"{built.folder} lacks the specs that it was built from; build it again")
     name = next(name for name in manifest.kernels if python_name(name) == built.name)
-    return semantics.load_files([built.folder / manifest.kernels[name]["spec"]]).kernel(name)
+    return with_gradients(semantics.load_files([built.folder / manifest.kernels[name]["spec"]])).kernel(name)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import triton
 
+from kdsl.gradients import with_gradients
 from kdsl.package import render_package, write_package
 from kdsl.runtime import configs, tables
 from kdsl.runtime.internals.compiler import compile_request
@@ -63,7 +64,7 @@ class Built:
 
 
 def build_text(text, folder):
-    program = load_text(textwrap.dedent(text))
+    program = with_gradients(load_text(textwrap.dedent(text)))
     write_package(render_package(program), folder)
     return Built(program, folder)
 

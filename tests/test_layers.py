@@ -11,7 +11,7 @@ from tests.building import ROOT
 
 # Each may import those before it.
 FRONT = ["syntax", "semantics", "analysis", "cost", "transforms", "schedules"]
-COMPILER = [*FRONT, "ir", "lowering", "passes", "codegen", "pipeline", "package"]
+COMPILER = [*FRONT, "ir", "gradients", "lowering", "passes", "codegen", "pipeline", "package"]
 BELOW_TUNING = {"diagnostics", "processes", "reference", "runtime", *COMPILER}
 ALLOWED = {each: {"diagnostics", *COMPILER[:at]} for at, each in enumerate(COMPILER) if each != "pipeline"} | {
     "reference": {"diagnostics", "semantics"},

@@ -102,6 +102,14 @@ def explain(
         dumping.run(specs, kernel, dump)
 
 
+@app.command()
+def grad(specs: Specs, kernel: Names = None) -> None:
+    """Print the backward that each `grad NAME` line derives, as a spec."""
+    from kdsl.cli.grad import run
+
+    run(specs, kernel)
+
+
 @app.command("compile")
 def compile_for_targets(
     specs: Specs,

@@ -52,10 +52,10 @@ def _check(plan: Plan, folder: Path, device: str, pool: CompilePool) -> bool:
                 faults.append(f"  {each.case.label}; {show_config(each.config)}{addresses}\n    {fault}")
     faults += [] if ran else ["  its tune block allows no configuration for these shapes"]
     checked = f"{', '.join(each.name for each in built.variants if each.name in ran)} on {len(shapes)} shapes"
-    if kernel.gradients:
+    if kernel.gradient_inputs:
         found = gradient_faults(kernel, built.function, device, probes.small_cases)
         faults += [f"  {case.label}\n    {fault}" for case, fault in found]
-        checked += f", and the gradients of {', '.join(n for each in kernel.gradients for n in each.inputs)}"
+        checked += f", and the gradients of {', '.join(kernel.gradient_inputs)}"
     summary = f"{'FAILED' if faults else 'ok'}  {kernel.name}: {checked}"
     more = [f"  and {len(faults) - _MOST_SHOWN} more"] * (len(faults) > _MOST_SHOWN)
     console.print("\n".join([summary, *faults[:_MOST_SHOWN], *more]), style="red" if faults else None, soft_wrap=True)

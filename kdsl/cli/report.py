@@ -6,6 +6,7 @@ from pathlib import Path
 from kdsl.cli.outputs import write_output
 from kdsl.cli.prerequisites import require_extra
 from kdsl.diagnostics import error, suggest
+from kdsl.gradients import with_gradients
 from kdsl.package import read_manifest
 from kdsl.package.folder import refuse_standalone
 from kdsl.report.evidence import gather
@@ -26,7 +27,8 @@ def run(package: Path, names: list[str] | None, output: Path, store_path: Path |
         hint = suggest(name, manifest.kernels, f"it has {', '.join(manifest.kernels)}")
         raise error(f"{package} has no kernel '{name}'", None, hint)
     entries = {name: manifest.kernels[name] for name in names or manifest.kernels}
-    program, sections = load_files(sorted({package / entry["spec"] for entry in entries.values()})), []
+    program = with_gradients(load_files(sorted({package / entry["spec"] for entry in entries.values()})))
+    sections = []
     with closing(Store(store_path, create=False)) as store:
         for name, entry in entries.items():
             kernel, evidence = program.kernel(name), gather(built_kernel(package, name), store)

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kdsl.diagnostics import Diagnostic, error
+from kdsl.gradients import with_gradients
 from kdsl.package.spec_files import specs_in
 from kdsl.semantics import Kernel, Program, load_files
 
 
 def load(paths: list[Path], names: list[str] | None) -> tuple[Program, tuple[Kernel, ...]]:
-    program = load_files([file for path in paths for file in specs_in(path)])
+    program = with_gradients(load_files([file for path in paths for file in specs_in(path)]))
     if not program.kernels:
         raise error(f"there is no kernel in {', '.join(map(str, paths))}", None, "a spec file ends in .kspec")
     return program, tuple(map(program.kernel, dict.fromkeys(names))) if names else program.kernels

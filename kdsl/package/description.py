@@ -15,7 +15,7 @@ from kdsl.semantics import Program
 from kdsl.semantics.dtypes import INT_ELEMENT, ValueType
 from kdsl.semantics.expr import ONE, TRUE, Expr, Tensor
 from kdsl.semantics.formula import Formula, Substitution, replaced, text
-from kdsl.semantics.kernel import Gradient, Kernel, ScalarParameter
+from kdsl.semantics.kernel import DerivedGradient, Gradient, Kernel, ScalarParameter
 from kdsl.semantics.names import python_name
 
 _SCALAR_TYPES = {ValueType.F32: "f32", ValueType.BOOL: "bool", ValueType.INT: "i32", ValueType.I64: "i64"}
@@ -31,6 +31,7 @@ def describe_kernel(plan: Plan, program: Program, variants: list[Call], digest: 
         multiplied=multiplied_types(kernel) or None,
         sources=list(output_sources(kernel)),
         gradients=[_gradient(each, program.kernel(each.backward)) for each in kernel.gradients],
+        derived=kernel.derived and _derived(kernel.derived),
         variants=variants,
     )
 
@@ -126,6 +127,15 @@ def _gradient(gradient: Gradient, backward: Kernel) -> Call:
     )
     upstream, inputs = (tuple(map(python_name, names)) for names in (gradient.upstream, gradient.inputs))
     return _call("Gradient", upstream, inputs, python_name(backward.name), arguments)
+
+
+def _derived(gradient: DerivedGradient) -> Call:
+    def renamed(names: Any) -> Any:
+        return python_name(names) if isinstance(names, str) else tuple(map(renamed, names))
+
+    steps = [_call("BackwardStep", *renamed(each[:-1]), scatters=each.scatters) for each in gradient.steps]
+    names = {key: renamed(value) for key, value in gradient._asdict().items() if key != "steps"}
+    return _call("DerivedGradient", **names, steps=steps)
 
 
 def _conditions(conditions: tuple[Formula, ...]) -> list[str]:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from kdsl.codegen.templates import template
 from kdsl.diagnostics import Diagnostic, ErrorList, Source, error
+from kdsl.gradients import with_gradients
 from kdsl.ir.names import Namer
 from kdsl.package.estimates import warnings_of
 from kdsl.package.linker import DEVICE, Global, helper_files
@@ -58,6 +59,7 @@ def render_package(
     planner: Callable[[Kernel], Plan] = plan_kernel,
 ) -> Package:
     """Of these kernels and the backward kernels that they need, or else of all."""
+    program = with_gradients(program)
     wanted = _with_backwards(program, kernels or program.kernels)
     specs = _spec_paths(program)
     sources = sorted(program.sources, key=lambda each: specs[each.path])
@@ -152,7 +154,8 @@ def _check_exportable(kernel: Kernel) -> None:
 
 
 def _with_backwards(program: Program, kernels: tuple[Kernel, ...]) -> list[Kernel]:
-    found = descend(kernels, lambda kernel: (program.kernel(each.backward) for each in kernel.gradients))
+    asked = (program.kernel(each.name) if each.request else each for each in kernels)
+    found = descend(asked, lambda kernel: map(program.kernel, kernel.gradient_kernels))
     return sorted(found, key=lambda kernel: kernel.name)
 
 

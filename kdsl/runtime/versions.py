@@ -16,12 +16,12 @@ def of_interface(kernel: Kernel) -> str:
     """Of what a compiled graph takes for granted. It outlasts a change to the Triton alone."""
     tensors = tuple(replace(each, cleared=None) for each in kernel.signature.tensors)
     signature = replace(kernel.signature, tensors=tensors, requirements=(), magnitudes=())
-    return _digest(signature, kernel.parameters, kernel.gradients, kernel.multiplied)
+    return _digest(signature, kernel.parameters, kernel.gradients, kernel.multiplied, *filter(None, [kernel.derived]))
 
 
 def of_tracing(kernel: Kernel) -> str:
     """Of all that a trace of a call and its backward may depend on. With constant inputs, that is the Triton too."""
-    kernels = [kernel, *(kernel.sibling(each.backward) for each in kernel.gradients)]
+    kernels = [kernel, *map(kernel.sibling, kernel.gradient_kernels)]
     return _digest(
         _of_runtime(), *((of_interface(each), each.signature, each.sources, each.digests) for each in kernels)
     )

@@ -177,7 +177,6 @@ class Kernel:
     tuning: Tuning = Tuning()
     cases: tuple[Case, ...] = ()
     gradients: tuple[Gradient, ...] = ()
-    detached: tuple[Equation, ...] = ()  # the equations with their `detach`, if they have any
     request: GradientRequest | None = None
     derived: DerivedGradient | None = None
     derived_from: str | None = None  # the kernel whose gradient it is a part of

@@ -10,7 +10,7 @@ from kdsl.diagnostics import ErrorList, Source, error, suggest
 from kdsl.semantics import limits
 from kdsl.semantics.body import check_body
 from kdsl.semantics.detach import without_detach
-from kdsl.semantics.directives import check_grad, check_tune, kernel_named
+from kdsl.semantics.directives import check_derive, check_grad, check_tune, kernel_named
 from kdsl.semantics.extents import range_requirements
 from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.legality import check_writes
@@ -100,7 +100,7 @@ def _check_file(file: tree.File, file_scope: Scope) -> list[Kernel]:
     faulty = {node.name.text for node in nodes} - kernels.keys()
     seen: set[tuple[str, str | None]] = set()
     for item in file.items:
-        if not isinstance(item, tree.Tune | tree.Workload | tree.Grad):
+        if not isinstance(item, tree.Tune | tree.Workload | tree.Grad | tree.Derive):
             continue
         call = item.backward if isinstance(item, tree.Grad) else None
         if item.kernel.text in faulty or (isinstance(call, tree.Call) and call.function.text in faulty):
@@ -110,6 +110,9 @@ def _check_file(file: tree.File, file_scope: Scope) -> list[Kernel]:
             kernel, scope = kernel_named(item.kernel, kernels), scopes[name]
             if isinstance(item, tree.Grad):
                 kernels[name] = replace(kernel, gradients=(*kernel.gradients, check_grad(item, kernel, kernels, scope)))
+                continue
+            if isinstance(item, tree.Derive):
+                kernels[name] = replace(kernel, request=check_derive(item, kernel, scope))
                 continue
             label = item.label if isinstance(item, tree.Workload) else None
             if (name, label) in seen:

@@ -47,7 +47,7 @@ class _Rules:
     grad, option, output, with_line, order = tree.Grad, tree.Option, tree.Output, tree.With, tree.Order
     require, ranged, filtered = tree.Require, tree.Binder, _Filtered
     conditional, attribute, subscript = tree.Conditional, tree.Attribute, tree.Subscript
-    function, type_variable, tune = tree.Function, tree.TypeVariable, tree.Tune
+    function, type_variable, tune, derive = tree.Function, tree.TypeVariable, tree.Tune, tree.Derive
 
     def start(self, _span: Span, *items: tree.Node) -> tree.File:
         for item in items[1:]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kdsl import reference
+from kdsl.gradients import with_gradients
 from kdsl.runtime.layout import Layout
 from kdsl.semantics import Case, Kernel, Program, load_files
 from kdsl.semantics.kernel import Value
@@ -85,7 +86,7 @@ def program_of(specs: tuple[Path, ...]) -> Program:
 
 @functools.lru_cache(maxsize=8)
 def _program(specs: tuple[Path, ...], _texts: tuple[bytes, ...]) -> Program:
-    return load_files(specs)
+    return with_gradients(load_files(specs))
 
 
 def _laid_out(values: torch.Tensor, seen: Layout, folded: bool) -> torch.Tensor:
