@@ -205,13 +205,13 @@ def test_meta_tensors_give_shapes():
 
 def test_a_missing_backward_stops_only_the_backward_of_a_compiled_model():
     def function(q, w):
-        x = kernels.attention(q, q, q)
+        x = kernels.attention(q.detach(), q.detach(), q.detach(), slope=q[0, :, 0, 0].float())
         kernels.add_rms_norm(y := w.expand(2, 8) * 2, torch.ones_like(y), w)
         return x, y
 
     q, w = torch.ones(1, 1, 2, 8, dtype=torch.float16), torch.ones(8, dtype=torch.float16)
     for leaf, at, message in (
-        (q, 0, "attention has no backward for"),
+        (q, 0, "attention has no backward for 'slope'"),
         (w, 1, "add_rms_norm updates a tensor in place"),
     ):
         leaf.requires_grad_()

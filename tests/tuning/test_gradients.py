@@ -6,6 +6,7 @@ import typer
 
 from kdsl import reference
 from kdsl.cli import check
+from kdsl.gradients import with_gradients
 from kdsl.reference.derivatives import differentiate
 from kdsl.tuning.gradients import gradient_faults
 from tests.building import stock
@@ -24,9 +25,14 @@ grad pick(dy) -> (x) = pick_backward(%s)
 """
 
 
-@pytest.mark.parametrize("name", [kernel.name for kernel in stock().program.kernels if kernel.gradients])
+STOCK = with_gradients(stock().program)
+
+
+@pytest.mark.parametrize("name", [kernel.name for kernel in STOCK.kernels if kernel.gradients or kernel.derived])
 def test_stock_gradients_match_autograd_of_the_reference(name, device):
-    assert list(gradient_faults(stock().program.kernel(name), getattr(stock().module, name), device)) == []
+    kernel = STOCK.kernel(name)
+    cases = reference.small_cases(kernel, 2 if kernel.derived and device == "cpu" else None)
+    assert list(gradient_faults(kernel, getattr(stock().module, name), device, cases)) == []
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ def locate(scope: Scope, stream: Stream, work: Value, split: Index | None, may_d
     splits, decodes = scope(split.hi) if split else ONE, constant("DECODES", DECODES) if may_decode else FALSE
     order = ops.call(Type(), "kl.longest_first", work, tiles * splits, batches, count("group", config.group))
     tile, element = builder.variables(("tile", "batch"), order, Type(INT))
+    if stream.first_rows_see_most:
+        builder.assign(tile, tiles * splits - 1 - tile)
     if split:
         scope.bind(split, builder.variable(split.name, tile % splits))
         builder.assign(tile, tile // splits)

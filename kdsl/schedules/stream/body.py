@@ -110,6 +110,7 @@ class Stream:
     has_holes: bool
     mask_varies: Expr  # the options under which the rows of a tile may see different keys
     is_prefix: Expr  # the options under which each row sees one interval, and all start at one column
+    first_rows_see_most: bool  # as the keys of causal attention do in its backward
     leaves_row_tests: bool  # a condition on the row is left over from the intervals
     rows_alike: Expr  # how many rows in turn surely see the same keys
     spans: Spans

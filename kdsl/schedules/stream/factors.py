@@ -1,6 +1,7 @@
 """Rewrites of attention's scores and values, which leave each element of a tile as little work as possible."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from kdsl.semantics import build, expr, reducers
 from kdsl.semantics.expr import F32, ZERO, Const, Expr, Index, Op, Reduce, Select, reduces
 from kdsl.semantics.primitives import PRIMITIVES, SUMS
 from kdsl.transforms.rewriter import Rewriter
+
+_LOG2_E = math.log2(math.e)
 
 
 def as_dot(node: Reduce, is_right: Callable[[Expr], bool], may_be_empty: bool) -> Expr:
@@ -128,6 +131,20 @@ def _as_condition(factor: Expr) -> Expr | None:
 
 def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:
     return _with_op_replaced(score, "tanh", lambda value: Op("fast_tanh", (value,)), rewriter)
+
+
+def in_base_two(weights: Expr, varying: frozenset[Index], rewriter: Rewriter) -> Expr:
+    """Weights with the instructions that an online softmax would take. Only `exp2` may flush a tiny result to 0."""
+
+    def soft_cap(value: Expr) -> Expr:
+        """Its error is absolute, which is all that counts in an exponent."""
+        scale, rest = split_scale(value, varying, rewriter)
+        return 1 - 2 / (build.op("exp2", product_of([scale * (2 * _LOG2_E), rest])) + 1)
+
+    exponents = (node for node in expr.walk(weights) if isinstance(node, Op) and node.op == "exp")
+    capped = {node.args[0] for node in expr.walk(*exponents) if isinstance(node, Op) and node.op == "tanh"}
+    weights = _with_op_replaced(weights, "tanh", lambda x: soft_cap(x) if x in capped else None, rewriter)
+    return _with_op_replaced(weights, "exp", lambda value: build.op("exp2", value * _LOG2_E), rewriter)
 
 
 def _with_op_replaced(score: Expr, op: str, rule: Callable[[Expr], Expr | None], rewriter: Rewriter) -> Expr:

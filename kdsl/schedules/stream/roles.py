@@ -1,6 +1,6 @@
 """Finds the stream in a kernel, and what part each index plays in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from kdsl.analysis.contraction import flatten_summand, query_and_key, streams_in, summand_of
@@ -56,6 +56,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     over_keys = [node for node in _reducers(equations) if node.indices == first.indices]
     if len({masks_as_predicate(node).predicate for node in over_keys}) == 1:  # they must keep one domain
         equations = rewriter.apply_to(over_keys, equations, masks_as_predicate)
+    equations, first = _with_masked_indices_first(equations, first, rewriter)
     (column,) = _flattened(first, rewriter).indices
     scaled = (each for each in _reducers(equations) if query_and_key(each, first.indices) and summand_of(each).scales)
     scaled_depths = tuple(build.length(index) for each in scaled for index in each.indices if index.is_rectangular)
@@ -93,6 +94,16 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
         raise Missed(first, "only the rows and the keys may have ranges that are not rectangular")
     exact = frozenset(each.body for each in loops if is_exact)
     return Roles(equations, column, mask, loops, dots, exact, outer, batch, rows, groups, features, scaled_depths)
+
+
+def _with_masked_indices_first(equations: Equations, first: Reduce, rewriter: Rewriter) -> tuple[Equations, Reduce]:
+    """A mask bounds only the slowest index of the columns. For a key's gradient that is the query, not its head."""
+    loops = [node for node in _reducers(equations) if node.indices == first.indices]
+    masked = frozenset().union(*(each.predicate.axes for each in loops))
+    order = tuple(sorted(first.indices, key=lambda index: index not in masked))
+    if order == first.indices or not all(index.is_rectangular for index in order):
+        return equations, first
+    return rewriter.apply_to(loops, equations, lambda node: replace(node, indices=order)), replace(first, indices=order)
 
 
 def value_of(loop: Reduce) -> Expr | None:

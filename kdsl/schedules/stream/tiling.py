@@ -1,20 +1,34 @@
 """Rewrites a stream in terms of the indices that its tiles have."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import cast
 
 from kdsl.analysis.contraction import UNSCALED
-from kdsl.analysis.mask_solver import prefix_when, sizes_that_divide, solve_domain, varies_when
+from kdsl.analysis.mask_solver import Bound, Domain, prefix_when, sizes_that_divide, solve_domain, varies_when
 from kdsl.schedules.plan import Missed, part_of
 from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, SplitKV, Stream, Sum, Weights
-from kdsl.schedules.stream.factors import by_reciprocal, split_scale, with_fast_tanh, with_float_distances
+from kdsl.schedules.stream.factors import by_reciprocal, in_base_two, split_scale, with_fast_tanh, with_float_distances
 from kdsl.schedules.stream.roles import Roles, factors_of, flatten, value_of, weight_of
 from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans
 from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Index, Op, Reduce, loads_in, reducers_in, rewrite, walk
+from kdsl.semantics.expr import (
+    F32,
+    ONE,
+    ZERO,
+    Const,
+    Expr,
+    Given,
+    Index,
+    Op,
+    Reduce,
+    loads_in,
+    reducers_in,
+    rewrite,
+    walk,
+)
 from kdsl.semantics.formula import Formula, maximum
 from kdsl.semantics.kernel import Equation, Origin, map_equation
 from kdsl.semantics.primitives import ONLINE
@@ -98,6 +112,7 @@ class Tiler:
             has_holes=domain.has_holes,
             mask_varies=varies,
             is_prefix=prefix_when(domain, rows),
+            first_rows_see_most=_is_suffix(domain, rows),
             leaves_row_tests=domain.tests_rows,
             rows_alike=per_step if by_first_row_index else ONE,
             passes=tuple(self._passes()),
@@ -214,7 +229,7 @@ class Tiler:
         for score, members in softmaxes.items():
             lowered, may_round = self._score(score), score not in self._roles.exact
             lowered = with_fast_tanh(lowered, self._rewriter) if may_round else lowered
-            scale, rest = split_scale(lowered, frozenset((self._row, self._column, *self._held)), self._rewriter)
+            scale, rest = split_scale(lowered, self._varying, self._rewriter)
             row_max = cast(Reduce, self._tiled(reducers.maximum_of(members[0])))
             yield Weights(rest, scale, tuple(map(self._sum, members)), row_max, may_round)
         others: dict[tuple[str, Expr], list[Reduce]] = {}
@@ -222,7 +237,16 @@ class Tiler:
             if loop.kind != "sum_of_exp" and not (loop.kind == "max" and loop.body in softmaxes):
                 others.setdefault((loop.kind, weight_of(loop)), []).append(loop)
         for (_, weight), members in others.items():
-            yield Weights(self._score(weight), UNSCALED, tuple(map(self._sum, members)))
+            yield Weights(
+                in_base_two(self._score(weight), self._varying, self._rewriter),
+                UNSCALED,
+                tuple(map(self._sum, members)),
+            )
+
+    @property
+    def _varying(self) -> frozenset[Index]:
+        """The indices that vary within a tile of scores."""
+        return frozenset((self._row, self._column, *self._held))
 
     def _score(self, node: Expr) -> Expr:
         score = self._inside(node, self._column)
@@ -255,3 +279,13 @@ class Tiler:
                     case Op("//", (position, divisor)) if position is column and divisor.is_static:
                         return maximum(size * divisor, 1)
         return _UNKNOWN_COLUMNS
+
+
+def _is_suffix(domain: Domain, rows: tuple[Index, ...]) -> bool:
+    """Whether rows differ only in where their columns start, in a call that has no optional arguments."""
+
+    def moves(bounds: Iterable[Bound]) -> bool:
+        usual = (each for each in bounds if not any(isinstance(node, Given) for node in walk(each.when)))
+        return any(not each.value.axes.isdisjoint(rows) for each in usual)
+
+    return all(moves(each.lows) and not moves(each.highs) for each in domain.intervals)
