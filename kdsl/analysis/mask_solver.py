@@ -262,9 +262,10 @@ class _Solver:
         for low, high in itertools.product(lows, highs):
             width, step = polynomial(high.value) - polynomial(low.value), self._step(low.value)
             if not self._prover.knowing(self._steps_of_quotients(low.value)).nonnegative(width - step):
-                if step != _UNIT or not all(map(self._is_uniform, width.atoms)):
+                is_whole = step == _UNIT or (width.is_multiple_of(step) and self._prover.nonnegative(step - 1))
+                if not is_whole or not all(map(self._is_uniform, width.atoms | step.atoms)):
                     return None
-                # A window that slides by one leaves no gap, unless it is empty for every row.
+                # A window of a whole number of its steps leaves no gap, unless it is empty for every row.
                 is_empty = expression_from(width) <= 0
                 interval &= Interval(highs=(Bound(NEVER, build.all_of((low.when, high.when, is_empty))),))
         return interval
