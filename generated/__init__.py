@@ -10,6 +10,9 @@ from ._act_and_mul import act_and_mul
 from ._act_and_mul_backward import act_and_mul_backward
 from ._add_rms_norm import add_rms_norm
 from ._attention import attention
+from ._attention_backward_delta import attention_backward_delta
+from ._attention_backward_dk_dv import attention_backward_dk_dv
+from ._attention_backward_dq import attention_backward_dq
 from ._batched_product import batched_product
 from ._block_scaled_linear import block_scaled_linear
 from ._cross_entropy import cross_entropy
@@ -38,12 +41,19 @@ from ._sigmoid_attention import sigmoid_attention
 from ._softmax import softmax
 from ._softmax_backward import softmax_backward
 from ._varlen_attention import varlen_attention
+from ._varlen_attention_backward_delta import varlen_attention_backward_delta
+from ._varlen_attention_backward_dk_dv import varlen_attention_backward_dk_dv
+from ._varlen_attention_backward_dq import varlen_attention_backward_dq
+from ._varlen_attention_forward import varlen_attention_forward
 
 __all__ = [
     "act_and_mul",
     "act_and_mul_backward",
     "add_rms_norm",
     "attention",
+    "attention_backward_delta",
+    "attention_backward_dk_dv",
+    "attention_backward_dq",
     "batched_product",
     "block_scaled_linear",
     "cross_entropy",
@@ -72,4 +82,8 @@ __all__ = [
     "softmax",
     "softmax_backward",
     "varlen_attention",
+    "varlen_attention_backward_delta",
+    "varlen_attention_backward_dk_dv",
+    "varlen_attention_backward_dq",
+    "varlen_attention_forward",
 ]

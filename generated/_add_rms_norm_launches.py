@@ -95,18 +95,20 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
                 " estimate.part30, estimate.part36,"
                 " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)))) * fitted.nest_shuffle_latency + estimate.part35 *"
-                " estimate.part40 + estimate.part29) + max(estimate.part37 * estimate.part39 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part41) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part35 * estimate.part40 + estimate.part29) +"
+                " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part41) + fitted.nest_not_overlapped *"
                 " (estimate.part30 + estimate.part36 + estimate.part41)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
                 " max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) + float(N * bytes_of(W)) +"
                 " (0.0 + estimate.part42 + estimate.part42)) / rate.memory, estimate.part59, estimate.part65,"
                 " (estimate.part66 * (estimate.part67 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)))) * fitted.nest_shuffle_latency + estimate.part64 *"
-                " estimate.part40 + estimate.part58) + max(estimate.part66 * estimate.part67 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part68) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part64 * estimate.part40 + estimate.part58) +"
+                " max(estimate.part66 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part68) + fitted.nest_not_overlapped *"
                 " (estimate.part59 + estimate.part65 + estimate.part68))"
             ),
             terms=(
@@ -257,7 +259,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part21) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part20)))) +"
                         " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part20)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part20)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -422,7 +424,7 @@ DESCRIPTION = runtime.Description(
                         " estimate.part62 + estimate.part61) +"
                         " (0.0 + float(estimate.part51) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part54 > estimate.part63 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part54 > estimate.part63 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -688,10 +690,10 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
                 " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part19 /"
                 " rate.clock, estimate.part25, (estimate.part26 *"
-                " (estimate.part27 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)))) *"
-                " fitted.nest_shuffle_latency + estimate.part24 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (estimate.part27 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
+                " + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part28) + fitted.nest_not_overlapped *"
                 " (estimate.part1 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28))"
             ),
@@ -849,7 +851,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part13))) / 1.0 + estimate.part22 + estimate.part21) +"
                         " (0.0 + float(estimate.part14) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part23 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -1077,10 +1079,10 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part21 + estimate.part21 + float(N * bytes_of(W)) +"
                 " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part20 * estimate.part26 /"
                 " rate.clock, estimate.part32, (max(estimate.part20 / estimate.part19, 1.0) *"
-                " (estimate.part34 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) *"
-                " fitted.nest_shuffle_latency + estimate.part31 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26) +"
-                " max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part34 - 1.0, 0.0) *"
+                " (estimate.part34 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26)"
+                " + max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part34 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
                 " (estimate.part20 * estimate.part26 / rate.clock + estimate.part32 + estimate.part35))"
             ),
@@ -1262,7 +1264,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part7) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
                         " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

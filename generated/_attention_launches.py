@@ -35,6 +35,21 @@ DESCRIPTION = runtime.Description(
             "I + J + I + J",
         ),
     ),
+    sources=(
+        ("o", ("k", "q", "slope", "v")),
+        ("lse", ("k", "q", "slope")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="attention",
+        switches=("with_lse",),
+        upstream=(("o", "do"), ("lse", "dlse")),
+        results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
+        steps=(
+            runtime.BackwardStep("attention_backward_delta", ("q", "k", "v", "slope"), ()),
+            runtime.BackwardStep("attention_backward_dq", (), ()),
+            runtime.BackwardStep("attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",
@@ -213,26 +228,24 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part37 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part77, estimate.part86,"
-                " (estimate.part87 * (estimate.part88 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part62))) +"
-                " log2(float(min(estimate.part32, estimate.part62))) +"
-                " log2(float(min(estimate.part32, estimate.part62))))) * fitted.nest_shuffle_latency + estimate.part85"
-                " * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
-                " max(estimate.part87 * estimate.part88 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part89) + fitted.nest_not_overlapped *"
-                " (estimate.part77 + estimate.part86 + estimate.part89) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part90)) / rate.clock +"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part77, estimate.part87,"
+                " (estimate.part88 * (estimate.part89 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part90 + estimate.part90 + estimate.part90)) *"
+                " fitted.nest_shuffle_latency + estimate.part86 *"
+                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
+                " max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part91) + fitted.nest_not_overlapped *"
+                " (estimate.part77 + estimate.part87 + estimate.part91) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part92)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 +"
-                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part107,"
-                " estimate.part115, (estimate.part116 *"
-                " (estimate.part88 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part99))) +"
-                " log2(float(min(estimate.part32, estimate.part99))))) * fitted.nest_shuffle_latency +"
-                " estimate.part114 * max(float(estimate.part90) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part106) + max(estimate.part116 * estimate.part88 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part117) + fitted.nest_not_overlapped *"
-                " (estimate.part107 + estimate.part115 + estimate.part117) if split.j > 1 and with_lse else 0.0)"
+                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part109,"
+                " estimate.part117, (estimate.part118 *"
+                " (estimate.part89 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part119 + estimate.part119)) * fitted.nest_shuffle_latency +"
+                " estimate.part116 * max(float(estimate.part92) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part108) + max(estimate.part118 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part120) + fitted.nest_not_overlapped *"
+                " (estimate.part109 + estimate.part117 + estimate.part120) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -858,8 +871,9 @@ DESCRIPTION = runtime.Description(
                         " else 0.0)"
                     ),
                 ),
+                ("estimate.part85", "float(estimate.part63) * estimate.part84 * 1.0"),
                 (
-                    "estimate.part85",
+                    "estimate.part86",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part72 * 9 + estimate.part63 * 2 + estimate.part64 * 16"
@@ -875,19 +889,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part82, cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)) =="
                         " estimate.part61 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part72))) / 1.0) +"
-                        " (0.0 + float(estimate.part63) * estimate.part84 + float(estimate.part63) * estimate.part84 +"
-                        " float(estimate.part72) * estimate.part84) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part85 /"
-                        " rate.lanes / rate.clock"
+                        " (0.0 + estimate.part85 + estimate.part85 + float(estimate.part72) * estimate.part84 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part87",
+                    (
+                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part86 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part88",
                     (
                         "max(float(cdiv(estimate.part39, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part75, rate.threads) /"
@@ -896,152 +910,157 @@ DESCRIPTION = runtime.Description(
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part88", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part89", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part90", "fit(8, estimate.part32 * fit(I, config.merge) // 1024)"),
-                ("estimate.part91", "estimate.part38 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part92", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part93", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part94", "1.0 * estimate.part92 * (estimate.part41 / estimate.part41) * estimate.part93"),
-                ("estimate.part95", "estimate.part94 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part96", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
+                ("estimate.part89", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part90", "log2(float(min(estimate.part32, estimate.part62))) * 1.0"),
+                ("estimate.part91", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part92", "fit(8, estimate.part32 * fit(I, config.merge) // 1024)"),
+                ("estimate.part93", "estimate.part38 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part94", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part95", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part96", "1.0 * estimate.part94 * (estimate.part41 / estimate.part41) * estimate.part95"),
+                ("estimate.part97", "estimate.part96 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part98", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part97",
+                    "estimate.part99",
                     (
-                        "max(estimate.part50, min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 4)"
+                        "max(estimate.part50, min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
                         " if stride3.partial_max == 1 else 1, 1), estimate.part52,"
                         " min(estimate.part54, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part98",
-                    (
-                        "max(min(estimate.part97, estimate.part32 * fit(I, config.merge) //"
-                        " (estimate.part90 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part99", "cdiv(estimate.part90 * gpu.warp_size * estimate.part98, fit(I, config.merge))"),
-                (
                     "estimate.part100",
                     (
-                        "cdiv(fit(I, config.merge), min(estimate.part90 * gpu.warp_size,"
-                        " cdiv(fit(I, config.merge), estimate.part98))) * cdiv(1, min(1, estimate.part99)) *"
-                        " cdiv(1, min(1, estimate.part99))"
+                        "max(min(estimate.part99, estimate.part32 * fit(I, config.merge) //"
+                        " (estimate.part92 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part101", "estimate.part100 * cdiv(estimate.part32, min(estimate.part32, estimate.part99))"),
-                ("estimate.part102", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part101", "cdiv(estimate.part92 * gpu.warp_size * estimate.part100, fit(I, config.merge))"),
+                (
+                    "estimate.part102",
+                    (
+                        "cdiv(fit(I, config.merge), min(estimate.part92 * gpu.warp_size,"
+                        " cdiv(fit(I, config.merge), estimate.part100))) * cdiv(1, min(1, estimate.part101)) *"
+                        " cdiv(1, min(1, estimate.part101))"
+                    ),
+                ),
                 (
                     "estimate.part103",
+                    "estimate.part102 * cdiv(estimate.part32, min(estimate.part32, estimate.part101))",
+                ),
+                ("estimate.part104", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                (
+                    "estimate.part105",
                     (
-                        "max(estimate.part66, min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
+                        "max(estimate.part66, min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
                         " if stride3.partial_sum == 1 else 1, 1), estimate.part68,"
                         " min(estimate.part70, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part104",
+                    "estimate.part106",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part101) + (1.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part101) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part101, estimate.part100))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part99 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part103) + (1.0 if estimate.part105 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part103) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part103, estimate.part102))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part105",
-                    "min(min(estimate.part104, 255.0), rate.registers / float(estimate.part90 * gpu.warp_size))",
+                    "estimate.part107",
+                    "min(min(estimate.part106, 255.0), rate.registers / float(estimate.part92 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part106",
+                    "estimate.part108",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part95 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part43, estimate.part93 *"
-                        " (float(max(split.j, 1)) if estimate.part93 >= float(stride4.partial_max) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part97 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part43, estimate.part95 *"
+                        " (float(max(split.j, 1)) if estimate.part95 >= float(stride4.partial_max) else 1.0)"
                         " if stride3.partial_max == 1 else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part93 if estimate.part41 / estimate.part41 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part92 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part92 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part95 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part45, estimate.part93 *"
-                        " (float(max(split.j, 1)) if estimate.part93 >= float(stride4.partial_sum) else 1.0)"
+                        " (estimate.part95 if estimate.part41 / estimate.part41 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part94 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part94 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part97 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part45, estimate.part95 *"
+                        " (float(max(split.j, 1)) if estimate.part95 >= float(stride4.partial_sum) else 1.0)"
                         " if stride3.partial_sum == 1 else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part93 if estimate.part41 / estimate.part41 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part92 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part92 >= float(stride2.partial_sum)"
+                        " (estimate.part95 if estimate.part41 / estimate.part41 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part94 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part94 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part94 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part93 if stride3.lse == 1 else 1.0), estimate.part41 /"
-                        " estimate.part41 * (estimate.part93"
+                        " (estimate.part96 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part95 if stride3.lse == 1 else 1.0), estimate.part41 /"
+                        " estimate.part41 * (estimate.part95"
                         " if estimate.part41 / estimate.part41 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part92 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part92 >= float(stride2.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part94 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part94 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part104 - estimate.part105) * float(estimate.part90 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part106 - estimate.part107) * float(estimate.part92 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part107", "float(cdiv(estimate.part91, gpu.sms)) * estimate.part106 / rate.clock"),
-                ("estimate.part108", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part109", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part110", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                ("estimate.part109", "float(cdiv(estimate.part93, gpu.sms)) * estimate.part108 / rate.clock"),
+                ("estimate.part110", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part111", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part112", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
                 (
-                    "estimate.part111",
+                    "estimate.part113",
                     (
-                        "max(min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4) if stride3.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 4)"
+                        "max(min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4) if stride3.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part111 < 16 else estimate.part111, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part112 < 16 else estimate.part112, 16, 4) if stride1.lse == 1"
                         " else 1, fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part112",
-                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part98, fit(I, config.merge)))",
-                ),
-                (
-                    "estimate.part113",
-                    (
-                        "float(estimate.part100) * (fitted.nest_shuffle * log2(float(estimate.part112)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part99) > estimate.part112"
-                        " else 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part114",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part100 * ((21 if with_lse else 0) + 1) +"
-                        " estimate.part101 * (5 + (11 if with_lse else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part101, estimate.part97)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part101, estimate.part103)) +"
-                        " (0.0 if min(estimate.part103, cdiv(fit(I, config.merge) * estimate.part32, estimate.part90 *"
-                        " gpu.warp_size)) == estimate.part98"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part101))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part100, estimate.part111)) +"
-                        " (0.0 if min(estimate.part111, cdiv(fit(I, config.merge), estimate.part90 * gpu.warp_size))"
-                        " == estimate.part98 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part100))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part113 + estimate.part113) + 0.0))"
-                    ),
+                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part100, fit(I, config.merge)))",
                 ),
                 (
                     "estimate.part115",
                     (
-                        "float(cdiv(estimate.part91, gpu.sms) * estimate.part90 * gpu.warp_size) * estimate.part114 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part102) * (fitted.nest_shuffle * log2(float(estimate.part114)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part101) > estimate.part114"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part116",
                     (
-                        "max(float(cdiv(estimate.part91, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part105, rate.threads) /"
-                        " float(estimate.part90 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part95 + estimate.part95), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part102 * ((21 if with_lse else 0) + 1) +"
+                        " estimate.part103 * (5 + (11 if with_lse else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part103, estimate.part99)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part103, estimate.part105)) +"
+                        " (0.0 if min(estimate.part105, cdiv(fit(I, config.merge) * estimate.part32, estimate.part92 *"
+                        " gpu.warp_size)) == estimate.part100"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part102, estimate.part113)) +"
+                        " (0.0 if min(estimate.part113, cdiv(fit(I, config.merge), estimate.part92 * gpu.warp_size))"
+                        " == estimate.part100 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part102))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part115 + estimate.part115) + 0.0))"
                     ),
                 ),
-                ("estimate.part117", "float(estimate.part91) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part117",
+                    (
+                        "float(cdiv(estimate.part93, gpu.sms) * estimate.part92 * gpu.warp_size) * estimate.part116 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part118",
+                    (
+                        "max(float(cdiv(estimate.part93, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part107, rate.threads) /"
+                        " float(estimate.part92 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part97 + estimate.part97), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part119", "log2(float(min(estimate.part32, estimate.part101))) * 1.0"),
+                ("estimate.part120", "float(estimate.part93) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -2546,14 +2565,13 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(estimate.part0 * E * 2) + (float(estimate.part0 * 4) if with_lse else 0.0))) /"
                 " rate.memory, estimate.part56, estimate.part74,"
                 " (estimate.part75 * (estimate.part78 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part16))) + 0.0 + float(estimate.part53)"
-                " * (0.0 + log2(float(estimate.part16))) + float(cdiv(E, tile.e)) *"
-                " (0.0 + log2(float(estimate.part22))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part22)) + log2(float(estimate.part22)))) * fitted.nest_shuffle_latency +"
+                " (0.0 + float(cdiv(J, tile.j)) * estimate.part79 + 0.0 + float(estimate.part53) * estimate.part79 +"
+                " float(cdiv(E, tile.e)) * estimate.part80 + 1.0 *"
+                " (estimate.part80 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
                 " estimate.part73 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part55)"
                 " + max(estimate.part75 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part79) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part74 + estimate.part79))"
+                " estimate.part81) + fitted.nest_not_overlapped *"
+                " (estimate.part56 + estimate.part74 + estimate.part81))"
             ),
             terms=(
                 (
@@ -2798,7 +2816,7 @@ DESCRIPTION = runtime.Description(
                         "0.0 + float(estimate.part59 * estimate.part15) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part12)))) +"
                         " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part12)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part12)) else 0.0)) * 1.0"
                     ),
                 ),
                 ("estimate.part61", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
@@ -2863,9 +2881,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part65, cdiv(tile.e * tile.i * tile.h * tile.b, config.warps *"
                         " gpu.warp_size)) == estimate.part12"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0) +"
-                        " (0.0 + float(estimate.part32) * estimate.part67) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 * 21 + estimate.part14 * 4 + 2 + estimate.part14"
-                        " * estimate.part13 * estimate.part15 * ((22 if with_lse else 0) + 1)) +"
+                        " (0.0 + float(estimate.part32) * estimate.part67 * 1.0) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " 1.0 * (fitted.nest_issue * float(estimate.part13 * 21 + estimate.part14 * 4 + 2 +"
+                        " estimate.part14 * estimate.part13 * estimate.part15 * ((22 if with_lse else 0) + 1)) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part13, estimate.part3)) +"
                         " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0"
@@ -2873,8 +2891,8 @@ DESCRIPTION = runtime.Description(
                         " float(cdiv(estimate.part14 * estimate.part13 * estimate.part15, estimate.part71)) +"
                         " (0.0 if min(estimate.part71, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size))"
                         " == 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part72)) / 1.0"
-                        " if with_lse else 0.0)) + (0.0 + estimate.part72 * estimate.part67 + estimate.part72 *"
-                        " estimate.part67) + 0.0))"
+                        " if with_lse else 0.0)) + (0.0 + estimate.part72 * estimate.part67 * 1.0 + estimate.part72 *"
+                        " estimate.part67 * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -2896,7 +2914,9 @@ DESCRIPTION = runtime.Description(
                         " (1.0 / estimate.part77)"
                     ),
                 ),
-                ("estimate.part79", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part79", "0.0 + log2(float(estimate.part16)) * 1.0"),
+                ("estimate.part80", "0.0 + log2(float(estimate.part22)) * 1.0"),
+                ("estimate.part81", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),

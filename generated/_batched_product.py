@@ -374,7 +374,8 @@ def batched_product_looped(
         i_unfold = kl.unfold(i, b_stride_0)
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :, None] * 16
         b_ptrs_2 = b_ptr + kl.multiple_of(i_unfold + k_2 * b_stride_1, ALIGN) + n_sector * b_stride_2
-        kl.prefetch(b_ptrs_2, i_mask & (n_sector < kl.multiple_of(N, ALIGN)) & k_mask_2)
+        b_mask = i_mask & (n_sector < kl.multiple_of(N, ALIGN)) & k_mask_2
+        kl.prefetch(b_ptrs_2, b_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_I, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     i_unfold = kl.unfold(i, b_stride_0)
@@ -395,4 +396,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="ce01a0eb48f7")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="f2cb86837fd9")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="ce01a0eb48f7",
+    digest="f2cb86837fd9",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -1398,7 +1398,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="16cf16be3228",
+            digest="a6a4773333d1",
             applies="K <= 9 and (N <= 9 or M <= 9)",
             preferred="True",
             knobs=(
@@ -1474,9 +1474,9 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
                 " (0.0 + float(B * M * N * bytes_of(T)))) / rate.memory, estimate.part25, estimate.part29,"
                 " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)))) * fitted.nest_shuffle_latency + estimate.part28 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
-                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24)"
+                " + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part32) + fitted.nest_not_overlapped *"
                 " (estimate.part25 + estimate.part29 + estimate.part32))"
             ),
@@ -1616,7 +1616,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part16 * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part12)))) +"
                         " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.k, estimate.part12)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.k, estimate.part12)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

@@ -92,7 +92,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part25,"
                 " estimate.part32, (estimate.part33 *"
                 " (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part24) +"
                 " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part37) + fitted.nest_not_overlapped *"
@@ -102,7 +102,7 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part39 + estimate.part39 +"
                 " (0.0 + estimate.part1)) / rate.memory, estimate.part59, estimate.part68,"
                 " (estimate.part69 * (estimate.part70 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0 + log2(float(estimate.part54)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part67 * estimate.part36 + estimate.part58) +"
                 " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part71) + fitted.nest_not_overlapped *"
@@ -219,7 +219,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part19) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part18)))) +"
                         " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part18)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part18)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -397,7 +397,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part66",
                     (
                         "float(estimate.part50) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part54 > estimate.part65 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part54 > estimate.part65 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -689,7 +689,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part17 / rate.clock,"
                 " estimate.part24, (estimate.part25 *"
                 " (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part23 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
                 " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -805,7 +805,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22",
                     (
                         "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -1065,7 +1065,7 @@ DESCRIPTION = runtime.Description(
                 " float(M * 4) + (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 /"
                 " rate.clock, estimate.part30, (max(estimate.part19 / estimate.part18, 1.0) *"
                 " (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) + log2(float(estimate.part10)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part29 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
                 " max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part32 - 1.0, 0.0) *"
@@ -1198,7 +1198,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part8) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part7)))) +"
                         " (fitted.nest_across_warps if estimate.part10 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part7)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part7)) else 0.0)) * 1.0"
                     ),
                 ),
                 (

@@ -100,7 +100,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + float(M * V * bytes_of(T)) +"
                 " (0.0 + estimate.part1 + estimate.part1)) / rate.memory, estimate.part18, estimate.part25,"
                 " (estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part24 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
                 " max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -112,7 +112,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(M * 4))) / rate.memory, estimate.part35 * estimate.part50 / rate.clock,"
                 " estimate.part56, (estimate.part57 *"
                 " (estimate.part58 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) + log2(float(estimate.part44)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0 + log2(float(estimate.part44)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part55 *"
                 " max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
                 " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -223,7 +223,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part12) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part11)))) +"
                         " (fitted.nest_across_warps if estimate.part13 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part11)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part11)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -379,7 +379,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part54",
                     (
                         "float(estimate.part43) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
-                        " (fitted.nest_across_warps if estimate.part44 > estimate.part53 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part44 > estimate.part53 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -605,7 +605,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(min(M * V + M, M * V) * bytes_of(T)) +"
                 " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part18 / rate.clock, estimate.part24,"
                 " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part23 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
                 " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -713,7 +713,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22",
                     (
                         "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -920,7 +920,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * V + M, M * V) * bytes_of(T)) + float(M * 8) +"
                 " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part20 / rate.clock, estimate.part26,"
                 " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) + log2(float(estimate.part16)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part16)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part25 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
                 " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -1019,7 +1019,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part14) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part13)))) +"
                         " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part13)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part13)) else 0.0)) * 1.0"
                     ),
                 ),
                 (

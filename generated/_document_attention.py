@@ -1138,14 +1138,16 @@ def document_attention_looped(
         j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_mask_2 = j_2 < N
         document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
-        kl.prefetch(document_ptrs, i_mask)
-        kl.prefetch(document_ptr + b * document_stride_0 + j_2 * document_stride_1, j_mask_2)
+        kl.prefetch(document_ptrs, i_mask & (pid_h == 0) & (pid_e == 0))
+        document_j_ptrs_2 = document_ptr + b * document_stride_0 + j_2 * document_stride_1
+        kl.prefetch(document_j_ptrs_2, j_mask_2 & (pid_h == 0) & (pid_i == 0) & (pid_e == 0))
         e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
         v_ptrs_2 = (
             v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2, ALIGN)
             + e_sector * v_stride_3
         )
-        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & (e_sector < kl.multiple_of(E, ALIGN)))
+        v_mask = h_mask & j_mask_2 & (e_sector < kl.multiple_of(E, ALIGN))
+        kl.prefetch(v_ptrs_2, v_mask & (pid_i == 0))
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
@@ -1196,4 +1198,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="34eb3331d1ef")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="aa01c7d2f9c7")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="34eb3331d1ef",
+    digest="aa01c7d2f9c7",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -206,15 +206,14 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part38 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part69, estimate.part78,"
-                " (estimate.part79 * (estimate.part80 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part33, estimate.part57))) +"
-                " log2(float(min(estimate.part33, estimate.part57))) +"
-                " log2(float(min(estimate.part33, estimate.part57))))) * fitted.nest_shuffle_latency + estimate.part77"
-                " * max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part68) +"
-                " max(estimate.part79 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part81) + fitted.nest_not_overlapped *"
-                " (estimate.part69 + estimate.part78 + estimate.part81) if split.j > 1 else 0.0)"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part69, estimate.part79,"
+                " (estimate.part80 * (estimate.part81 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part82 + estimate.part82 + estimate.part82)) *"
+                " fitted.nest_shuffle_latency + estimate.part78 *"
+                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part68) +"
+                " max(estimate.part80 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part83) + fitted.nest_not_overlapped *"
+                " (estimate.part69 + estimate.part79 + estimate.part83) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * N if split.j > 1 else 0"),
@@ -795,8 +794,9 @@ DESCRIPTION = runtime.Description(
                         " else 0.0)"
                     ),
                 ),
+                ("estimate.part77", "float(estimate.part58) * estimate.part76 * 1.0"),
                 (
-                    "estimate.part77",
+                    "estimate.part78",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part64 * 9 + estimate.part58 * 2 + estimate.part59 * 16"
@@ -812,19 +812,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part74, cdiv(fit(E, config.merge), estimate.part34 * gpu.warp_size)) =="
                         " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part64))) / 1.0) +"
-                        " (0.0 + float(estimate.part58) * estimate.part76 + float(estimate.part58) * estimate.part76 +"
-                        " float(estimate.part64) * estimate.part76) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part77 /"
-                        " rate.lanes / rate.clock"
+                        " (0.0 + estimate.part77 + estimate.part77 + float(estimate.part64) * estimate.part76 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part79",
+                    (
+                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part78 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part80",
                     (
                         "max(float(cdiv(estimate.part39, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part67, rate.threads) /"
@@ -833,8 +833,9 @@ DESCRIPTION = runtime.Description(
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part80", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part81", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part81", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part82", "log2(float(min(estimate.part33, estimate.part57))) * 1.0"),
+                ("estimate.part83", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -2136,7 +2137,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="6993f8e5df52",
+            digest="242801c2d585",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2236,10 +2237,11 @@ DESCRIPTION = runtime.Description(
                 " float(min(B * N + B * N, B * N) * 4) + estimate.part3 + (0.0 + float(estimate.part0 * E * 2))) /"
                 " rate.memory, estimate.part40, estimate.part51,"
                 " (estimate.part52 * (estimate.part54 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(N, tile.j)) * (0.0 + log2(float(estimate.part26))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part31)) + log2(float(estimate.part31)))) * fitted.nest_shuffle_latency +"
-                " estimate.part50 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39)"
-                " + max(estimate.part52 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + float(cdiv(N, tile.j)) * (0.0 + log2(float(estimate.part26)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part31)) * 1.0 + log2(float(estimate.part31)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part50 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
+                " max(estimate.part52 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part55) + fitted.nest_not_overlapped *"
                 " (estimate.part40 + estimate.part51 + estimate.part55))"
             ),
@@ -2442,7 +2444,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part42) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part22)))) +"
                         " (fitted.nest_across_warps if estimate.part26 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part22)) else 0.0))) +"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part22)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part25 * 20 + estimate.part23 + estimate.part24 *"
                         " estimate.part23 * estimate.part25 * 9 + estimate.part23 * estimate.part25) +"
@@ -2453,8 +2455,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part46)) + (0.0 if min(estimate.part46,"
                         " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part22"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part47)) / 1.0) +"
-                        " (0.0 + float(estimate.part23 * estimate.part25) * estimate.part49 + estimate.part47 *"
-                        " estimate.part49) + 0.0))"
+                        " (0.0 + float(estimate.part23 * estimate.part25) * estimate.part49 * 1.0 + estimate.part47 *"
+                        " estimate.part49 * 1.0) + 0.0))"
                     ),
                 ),
                 (

@@ -813,7 +813,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + float(P * 4) +"
                 " (0.0 + float(min(N * P, P * N) * 2))) / rate.memory, estimate.part25, estimate.part29,"
                 " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part3) * (0.0 + log2(float(estimate.part15))) + 0.0) *"
+                " (0.0 + float(estimate.part3) * (0.0 + log2(float(estimate.part15)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part28 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
                 " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -941,7 +941,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part18 * estimate.part16) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part14)))) +"
                         " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.k, estimate.part14)) else 0.0))) +"
+                        " min(gpu.warp_size, cdiv(tile.k, estimate.part14)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
                     ),
                 ),

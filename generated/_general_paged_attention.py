@@ -1472,11 +1472,12 @@ def general_paged_attention_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
+        pid_t_test = (pid_t == 0) & (pid_h == 0) & (pid_e == 0)
+        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
         if HAS_SINK:
-            kl.prefetch(sink_ptr + h * sink_stride_0, h_mask)
+            kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0) & (pid_e == 0))
         if HAS_V_SCALE:
-            kl.prefetch(v_scale_ptr, True)
+            kl.prefetch(v_scale_ptr, pid_t_test)
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_max_ptrs = (
@@ -1537,7 +1538,7 @@ def general_paged_attention_stream_merge_2(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
+        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_h == 0) & (pid_t == 0))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_max_ptrs = (
@@ -2100,4 +2101,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="85d1a20c32bf")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="cbc5c384487d")

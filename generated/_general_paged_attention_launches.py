@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="85d1a20c32bf",
+    digest="cbc5c384487d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0e2935d987bf",
+            digest="2905f0b373a1",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -212,26 +212,24 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
                 " (estimate.part46 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " (0.0 + float(min(estimate.part44, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part82,"
-                " estimate.part90, (estimate.part91 *"
-                " (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part37, estimate.part69))) +"
-                " log2(float(min(estimate.part37, estimate.part69))) +"
-                " log2(float(min(estimate.part37, estimate.part69))))) * fitted.nest_shuffle_latency + estimate.part89"
-                " * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
-                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part93) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part90 + estimate.part93) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part94)) / rate.clock +"
+                " estimate.part91, (estimate.part92 *"
+                " (estimate.part93 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part94 + estimate.part94 + estimate.part94)) *"
+                " fitted.nest_shuffle_latency + estimate.part90 *"
+                " max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
+                " max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part95) + fitted.nest_not_overlapped *"
+                " (estimate.part82 + estimate.part91 + estimate.part95) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part96)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part43 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part109,"
-                " estimate.part116, (estimate.part117 *"
-                " (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part37, estimate.part102))) +"
-                " log2(float(min(estimate.part37, estimate.part102))))) * fitted.nest_shuffle_latency +"
-                " estimate.part115 * max(float(estimate.part94) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part108) + max(estimate.part117 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part118) + fitted.nest_not_overlapped *"
-                " (estimate.part109 + estimate.part116 + estimate.part118) if split.j > 1 and with_lse else 0.0)"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part111,"
+                " estimate.part118, (estimate.part119 *"
+                " (estimate.part93 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part120 + estimate.part120)) * fitted.nest_shuffle_latency +"
+                " estimate.part117 * max(float(estimate.part96) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part110) + max(estimate.part119 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part121) + fitted.nest_not_overlapped *"
+                " (estimate.part111 + estimate.part118 + estimate.part121) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -961,8 +959,9 @@ DESCRIPTION = runtime.Description(
                         " else 0.0)"
                     ),
                 ),
+                ("estimate.part89", "float(estimate.part70) * estimate.part88 * 1.0"),
                 (
-                    "estimate.part89",
+                    "estimate.part90",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part69)) * 2 + 2 + estimate.part75 * 11 +"
@@ -985,19 +984,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part86, cdiv(fit(E, config.merge), estimate.part38 * gpu.warp_size)) =="
                         " estimate.part68 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part75))) / 1.0) +"
-                        " (0.0 + float(estimate.part70) * estimate.part88 + float(estimate.part70) * estimate.part88 +"
-                        " float(estimate.part75) * estimate.part88) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part89 /"
-                        " rate.lanes / rate.clock"
+                        " (0.0 + estimate.part89 + estimate.part89 + float(estimate.part75) * estimate.part88 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part91",
+                    (
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part90 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part92",
                     (
                         "max(float(cdiv(estimate.part47, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part80, rate.threads) /"
@@ -1007,125 +1006,127 @@ DESCRIPTION = runtime.Description(
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part92", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part93", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part94", "fit(8, estimate.part37 * fit(N, config.merge) // 1024)"),
-                ("estimate.part95", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part96", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part97", "1.0 * estimate.part96 * (estimate.part50 / estimate.part50)"),
-                ("estimate.part98", "estimate.part97 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part99", "max(estimate.part61, min(estimate.part62, fit(N, config.merge)))"),
+                ("estimate.part93", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part94", "log2(float(min(estimate.part37, estimate.part69))) * 1.0"),
+                ("estimate.part95", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part96", "fit(8, estimate.part37 * fit(N, config.merge) // 1024)"),
+                ("estimate.part97", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part98", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part99", "1.0 * estimate.part98 * (estimate.part50 / estimate.part50)"),
+                ("estimate.part100", "estimate.part99 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part101", "max(estimate.part61, min(estimate.part62, fit(N, config.merge)))"),
                 (
-                    "estimate.part100",
+                    "estimate.part102",
                     (
-                        "max(min(estimate.part99, estimate.part37 * fit(N, config.merge) //"
-                        " (estimate.part94 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part101, estimate.part37 * fit(N, config.merge) //"
+                        " (estimate.part96 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part101",
+                    "estimate.part103",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part94 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part100)))"
+                        "cdiv(fit(N, config.merge), min(estimate.part96 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part102)))"
                     ),
                 ),
-                ("estimate.part102", "cdiv(estimate.part94 * gpu.warp_size * estimate.part100, fit(N, config.merge))"),
-                ("estimate.part103", "estimate.part101 * cdiv(1, min(1, estimate.part102))"),
-                (
-                    "estimate.part104",
-                    "estimate.part103 * cdiv(estimate.part37, min(estimate.part37, estimate.part102))",
-                ),
-                ("estimate.part105", "max(estimate.part73, min(estimate.part74, fit(N, config.merge)))"),
+                ("estimate.part104", "cdiv(estimate.part96 * gpu.warp_size * estimate.part102, fit(N, config.merge))"),
+                ("estimate.part105", "estimate.part103 * cdiv(1, min(1, estimate.part104))"),
                 (
                     "estimate.part106",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part99 > 1 else fitted.nest_scalar_registers) * float(estimate.part104) +"
-                        " (1.0 if estimate.part105 > 1 else fitted.nest_scalar_registers) * float(estimate.part104) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part104, estimate.part103))) + 1.0"
-                    ),
+                    "estimate.part105 * cdiv(estimate.part37, min(estimate.part37, estimate.part104))",
                 ),
-                (
-                    "estimate.part107",
-                    "min(min(estimate.part106, 255.0), rate.registers / float(estimate.part94 * gpu.warp_size))",
-                ),
+                ("estimate.part107", "max(estimate.part73, min(estimate.part74, fit(N, config.merge)))"),
                 (
                     "estimate.part108",
                     (
-                        "(0.0 + 1.0 * (estimate.part49 + estimate.part98 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part53, estimate.part96 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part96 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part98 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part55, estimate.part96 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part96 >= float(stride2.partial_sum)"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part101 > 1 else fitted.nest_scalar_registers) * float(estimate.part106) +"
+                        " (1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part106) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part106, estimate.part105))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part109",
+                    "min(min(estimate.part108, 255.0), rate.registers / float(estimate.part96 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part110",
+                    (
+                        "(0.0 + 1.0 * (estimate.part49 + estimate.part100 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part53, estimate.part98 *"
+                        " (estimate.part50 / estimate.part50 if estimate.part98 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part100 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part55, estimate.part98 *"
+                        " (estimate.part50 / estimate.part50 if estimate.part98 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part97 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (estimate.part99 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, estimate.part50 / estimate.part50 if stride2.lse == 1 else 1.0),"
-                        " estimate.part96 * (estimate.part50 / estimate.part50"
-                        " if estimate.part96 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " estimate.part98 * (estimate.part50 / estimate.part50"
+                        " if estimate.part98 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part106 - estimate.part107) * float(estimate.part94 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part108 - estimate.part109) * float(estimate.part96 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part109", "float(cdiv(estimate.part95, gpu.sms)) * estimate.part108 / rate.clock"),
-                ("estimate.part110", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part111", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part111", "float(cdiv(estimate.part97, gpu.sms)) * estimate.part110 / rate.clock"),
+                ("estimate.part112", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part113", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part112",
+                    "estimate.part114",
                     (
-                        "max(min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part111 < 16 else estimate.part111, 16, 4)"
+                        "max(min(min(1 if estimate.part112 < 16 else estimate.part112, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part113 < 16 else estimate.part113, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part113",
-                    "min(estimate.part37, cdiv(gpu.warp_size * estimate.part100, fit(N, config.merge)))",
-                ),
-                (
-                    "estimate.part114",
-                    (
-                        "float(estimate.part103) * (fitted.nest_shuffle * log2(float(estimate.part113)) +"
-                        " (fitted.nest_across_warps if min(estimate.part37, estimate.part102) > estimate.part113"
-                        " else 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part115",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part101 + 1 + estimate.part103 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part104 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part83 + fitted.nest_access * float(cdiv(estimate.part104, estimate.part99)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part104, estimate.part105)) +"
-                        " (0.0 if min(estimate.part105, cdiv(fit(N, config.merge) * estimate.part37, estimate.part94 *"
-                        " gpu.warp_size)) == estimate.part100"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part104))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part103, estimate.part112)) +"
-                        " (0.0 if min(estimate.part112, cdiv(fit(N, config.merge), estimate.part94 * gpu.warp_size))"
-                        " == estimate.part100 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part103))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part114 + estimate.part114) + 0.0))"
-                    ),
+                    "min(estimate.part37, cdiv(gpu.warp_size * estimate.part102, fit(N, config.merge)))",
                 ),
                 (
                     "estimate.part116",
                     (
-                        "float(cdiv(estimate.part95, gpu.sms) * estimate.part94 * gpu.warp_size) * estimate.part115 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part105) * (fitted.nest_shuffle * log2(float(estimate.part115)) +"
+                        " (fitted.nest_across_warps if min(estimate.part37, estimate.part104) > estimate.part115"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part117",
                     (
-                        "max(float(cdiv(estimate.part95, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part107, rate.threads) /"
-                        " float(estimate.part94 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part98 + estimate.part98), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part103 + 1 + estimate.part105 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part106 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part83 + fitted.nest_access * float(cdiv(estimate.part106, estimate.part101)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part106, estimate.part107)) +"
+                        " (0.0 if min(estimate.part107, cdiv(fit(N, config.merge) * estimate.part37, estimate.part96 *"
+                        " gpu.warp_size)) == estimate.part102"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part106))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part105, estimate.part114)) +"
+                        " (0.0 if min(estimate.part114, cdiv(fit(N, config.merge), estimate.part96 * gpu.warp_size))"
+                        " == estimate.part102 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part105))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part116 + estimate.part116) + 0.0))"
                     ),
                 ),
-                ("estimate.part118", "float(estimate.part95) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part118",
+                    (
+                        "float(cdiv(estimate.part97, gpu.sms) * estimate.part96 * gpu.warp_size) * estimate.part117 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part119",
+                    (
+                        "max(float(cdiv(estimate.part97, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part109, rate.threads) /"
+                        " float(estimate.part96 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part100 + estimate.part100), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part120", "log2(float(min(estimate.part37, estimate.part104))) * 1.0"),
+                ("estimate.part121", "float(estimate.part97) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -1613,14 +1614,13 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * bytes_of(T)) +"
                 " (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part78, estimate.part104,"
                 " (estimate.part105 * (estimate.part108 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part63) * (0.0 + log2(float(estimate.part11))) + estimate.part69 *"
-                " (estimate.part109 + log2(float(estimate.part16))) + 0.0 + 0.0 + estimate.part73 *"
-                " (0.0 + log2(float(estimate.part11))) + float(estimate.part62) * estimate.part109 + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part103 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
-                " max(estimate.part105 * estimate.part108 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part110) + fitted.nest_not_overlapped *"
-                " (estimate.part78 + estimate.part104 + estimate.part110))"
+                " (0.0 + float(estimate.part63) * estimate.part109 + estimate.part69 *"
+                " (estimate.part110 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + estimate.part73 *"
+                " estimate.part109 + float(estimate.part62) * estimate.part110 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part103 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part77) + max(estimate.part105 * estimate.part108 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part111) + fitted.nest_not_overlapped *"
+                " (estimate.part78 + estimate.part104 + estimate.part111))"
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j)"),
@@ -1995,7 +1995,7 @@ DESCRIPTION = runtime.Description(
                         "0.0 + float(estimate.part82) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
                         " (fitted.nest_across_warps if estimate.part11 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0)) * 1.0"
                     ),
                 ),
                 ("estimate.part89", "estimate.part12 * (11 + (23 if estimate.part79 and given.chunk else 0))"),
@@ -2033,7 +2033,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_across_warps if estimate.part16 > estimate.part95 else 0.0)"
                     ),
                 ),
-                ("estimate.part97", "float(estimate.part12 * estimate.part8) * estimate.part96"),
+                ("estimate.part97", "float(estimate.part12 * estimate.part8) * estimate.part96 * 1.0"),
                 ("estimate.part98", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
                 ("estimate.part99", "gcd(16, stride2.lse if with_lse else 0)"),
                 (
@@ -2072,7 +2072,7 @@ DESCRIPTION = runtime.Description(
                         " float(cdiv(estimate.part26 * estimate.part12 * estimate.part8, estimate.part93)) +"
                         " (0.0 if min(estimate.part93, cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted * estimate.part94)) /"
-                        " 1.0) + (0.0 + estimate.part97 + estimate.part94 * estimate.part96 + estimate.part97) +"
+                        " 1.0) + (0.0 + estimate.part97 + estimate.part94 * estimate.part96 * 1.0 + estimate.part97) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
                         " float(estimate.part72) * estimate.part80 + estimate.part73 *"
@@ -2125,8 +2125,9 @@ DESCRIPTION = runtime.Description(
                         " (1.0 / estimate.part107)"
                     ),
                 ),
-                ("estimate.part109", "0.0 + log2(float(estimate.part16)) + log2(float(estimate.part16))"),
-                ("estimate.part110", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part109", "0.0 + log2(float(estimate.part11)) * 1.0"),
+                ("estimate.part110", "0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part16)) * 1.0"),
+                ("estimate.part111", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),

@@ -910,7 +910,7 @@ def general_varlen_attention_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
+        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_e == 0))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_max_ptrs = (
@@ -963,7 +963,7 @@ def general_varlen_attention_stream_merge_2(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
+        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_h == 0) & (pid_t == 0))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_max_ptrs = (
@@ -1710,4 +1710,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="a7c62ba6280a")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="1a6458ba8d22")

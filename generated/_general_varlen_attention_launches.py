@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="a7c62ba6280a",
+    digest="1a6458ba8d22",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d204186ab5e5",
+            digest="0298711e7a39",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -206,26 +206,24 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (estimate.part38 + estimate.part40 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
                 " (0.0 + float(min(estimate.part39, N * G * R * E) * 2))) / rate.memory, estimate.part72,"
-                " estimate.part80, (estimate.part81 *"
-                " (estimate.part82 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part61))) +"
-                " log2(float(min(estimate.part32, estimate.part61))) +"
-                " log2(float(min(estimate.part32, estimate.part61))))) * fitted.nest_shuffle_latency + estimate.part79"
-                " * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part71) +"
-                " max(estimate.part81 * estimate.part82 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part83) + fitted.nest_not_overlapped *"
-                " (estimate.part72 + estimate.part80 + estimate.part83) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part84)) / rate.clock +"
+                " estimate.part81, (estimate.part82 *"
+                " (estimate.part83 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part84 + estimate.part84 + estimate.part84)) *"
+                " fitted.nest_shuffle_latency + estimate.part80 *"
+                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part71) +"
+                " max(estimate.part82 * estimate.part83 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part85) + fitted.nest_not_overlapped *"
+                " (estimate.part72 + estimate.part81 + estimate.part85) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part86)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part38 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part99,"
-                " estimate.part106, (estimate.part107 *"
-                " (estimate.part82 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part92))) +"
-                " log2(float(min(estimate.part32, estimate.part92))))) * fitted.nest_shuffle_latency +"
-                " estimate.part105 * max(float(estimate.part84) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part98) + max(estimate.part107 * estimate.part82 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part108) + fitted.nest_not_overlapped *"
-                " (estimate.part99 + estimate.part106 + estimate.part108) if split.j > 1 and with_lse else 0.0)"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part101,"
+                " estimate.part108, (estimate.part109 *"
+                " (estimate.part83 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part110 + estimate.part110)) * fitted.nest_shuffle_latency +"
+                " estimate.part107 * max(float(estimate.part86) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part100) + max(estimate.part109 * estimate.part83 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part111) + fitted.nest_not_overlapped *"
+                " (estimate.part101 + estimate.part108 + estimate.part111) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -840,8 +838,9 @@ DESCRIPTION = runtime.Description(
                         " else 0.0)"
                     ),
                 ),
+                ("estimate.part79", "float(estimate.part62) * estimate.part78 * 1.0"),
                 (
-                    "estimate.part79",
+                    "estimate.part80",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part61)) + 1 + estimate.part67 * 10 +"
@@ -859,19 +858,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part76, cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)) =="
                         " estimate.part60 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part67))) / 1.0) +"
-                        " (0.0 + float(estimate.part62) * estimate.part78 + float(estimate.part62) * estimate.part78 +"
-                        " float(estimate.part67) * estimate.part78) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "float(cdiv(estimate.part41, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part79 /"
-                        " rate.lanes / rate.clock"
+                        " (0.0 + estimate.part79 + estimate.part79 + float(estimate.part67) * estimate.part78 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part81",
+                    (
+                        "float(cdiv(estimate.part41, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part80 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part82",
                     (
                         "max(float(cdiv(estimate.part41, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part70, rate.threads) /"
@@ -880,122 +879,124 @@ DESCRIPTION = runtime.Description(
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part82", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part83", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part84", "fit(8, estimate.part32 * fit(N, config.merge) // 1024)"),
-                ("estimate.part85", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part86", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part87", "1.0 * estimate.part86 * (estimate.part43 / estimate.part43)"),
-                ("estimate.part88", "estimate.part87 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part89", "max(estimate.part53, min(estimate.part54, fit(N, config.merge)))"),
+                ("estimate.part83", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part84", "log2(float(min(estimate.part32, estimate.part61))) * 1.0"),
+                ("estimate.part85", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part86", "fit(8, estimate.part32 * fit(N, config.merge) // 1024)"),
+                ("estimate.part87", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part88", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part89", "1.0 * estimate.part88 * (estimate.part43 / estimate.part43)"),
+                ("estimate.part90", "estimate.part89 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part91", "max(estimate.part53, min(estimate.part54, fit(N, config.merge)))"),
                 (
-                    "estimate.part90",
+                    "estimate.part92",
                     (
-                        "max(min(estimate.part89, estimate.part32 * fit(N, config.merge) //"
-                        " (estimate.part84 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part91, estimate.part32 * fit(N, config.merge) //"
+                        " (estimate.part86 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part91",
+                    "estimate.part93",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part84 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part90)))"
+                        "cdiv(fit(N, config.merge), min(estimate.part86 * gpu.warp_size,"
+                        " cdiv(fit(N, config.merge), estimate.part92)))"
                     ),
                 ),
-                ("estimate.part92", "cdiv(estimate.part84 * gpu.warp_size * estimate.part90, fit(N, config.merge))"),
-                ("estimate.part93", "estimate.part91 * cdiv(1, min(1, estimate.part92))"),
-                ("estimate.part94", "estimate.part93 * cdiv(estimate.part32, min(estimate.part32, estimate.part92))"),
-                ("estimate.part95", "max(estimate.part65, min(estimate.part66, fit(N, config.merge)))"),
-                (
-                    "estimate.part96",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part89 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
-                        " (1.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part94, estimate.part93))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    "min(min(estimate.part96, 255.0), rate.registers / float(estimate.part84 * gpu.warp_size))",
-                ),
+                ("estimate.part94", "cdiv(estimate.part86 * gpu.warp_size * estimate.part92, fit(N, config.merge))"),
+                ("estimate.part95", "estimate.part93 * cdiv(1, min(1, estimate.part94))"),
+                ("estimate.part96", "estimate.part95 * cdiv(estimate.part32, min(estimate.part32, estimate.part94))"),
+                ("estimate.part97", "max(estimate.part65, min(estimate.part66, fit(N, config.merge)))"),
                 (
                     "estimate.part98",
                     (
-                        "(0.0 + 1.0 * (estimate.part42 + estimate.part88 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part46, estimate.part86 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part86 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part88 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part48, estimate.part86 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part86 >= float(stride2.partial_sum)"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part91 > 1 else fitted.nest_scalar_registers) * float(estimate.part96) +"
+                        " (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) * float(estimate.part96) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part96, estimate.part95))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part99",
+                    "min(min(estimate.part98, 255.0), rate.registers / float(estimate.part86 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "(0.0 + 1.0 * (estimate.part42 + estimate.part90 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part46, estimate.part88 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part88 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part90 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part48, estimate.part88 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part88 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part87 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (estimate.part89 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, estimate.part43 / estimate.part43 if stride2.lse == 1 else 1.0),"
-                        " estimate.part86 * (estimate.part43 / estimate.part43"
-                        " if estimate.part86 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " estimate.part88 * (estimate.part43 / estimate.part43"
+                        " if estimate.part88 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part96 - estimate.part97) * float(estimate.part84 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part98 - estimate.part99) * float(estimate.part86 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part99", "float(cdiv(estimate.part85, gpu.sms)) * estimate.part98 / rate.clock"),
-                ("estimate.part100", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part101", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part101", "float(cdiv(estimate.part87, gpu.sms)) * estimate.part100 / rate.clock"),
+                ("estimate.part102", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part103", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part102",
+                    "estimate.part104",
                     (
-                        "max(min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
+                        "max(min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part103",
-                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part90, fit(N, config.merge)))",
-                ),
-                (
-                    "estimate.part104",
-                    (
-                        "float(estimate.part93) * (fitted.nest_shuffle * log2(float(estimate.part103)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part92) > estimate.part103"
-                        " else 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part105",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part91 + 1 + estimate.part93 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part94 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part73 + fitted.nest_access * float(cdiv(estimate.part94, estimate.part89)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part95)) +"
-                        " (0.0 if min(estimate.part95, cdiv(fit(N, config.merge) * estimate.part32, estimate.part84 *"
-                        " gpu.warp_size)) == estimate.part90"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part94))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part93, estimate.part102)) +"
-                        " (0.0 if min(estimate.part102, cdiv(fit(N, config.merge), estimate.part84 * gpu.warp_size))"
-                        " == estimate.part90 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part93))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part104 + estimate.part104) + 0.0))"
-                    ),
+                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part92, fit(N, config.merge)))",
                 ),
                 (
                     "estimate.part106",
                     (
-                        "float(cdiv(estimate.part85, gpu.sms) * estimate.part84 * gpu.warp_size) * estimate.part105 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part95) * (fitted.nest_shuffle * log2(float(estimate.part105)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part94) > estimate.part105"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part107",
                     (
-                        "max(float(cdiv(estimate.part85, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part97, rate.threads) /"
-                        " float(estimate.part84 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part88 + estimate.part88), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part93 + 1 + estimate.part95 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part96 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part73 + fitted.nest_access * float(cdiv(estimate.part96, estimate.part91)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part96, estimate.part97)) +"
+                        " (0.0 if min(estimate.part97, cdiv(fit(N, config.merge) * estimate.part32, estimate.part86 *"
+                        " gpu.warp_size)) == estimate.part92"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part96))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part95, estimate.part104)) +"
+                        " (0.0 if min(estimate.part104, cdiv(fit(N, config.merge), estimate.part86 * gpu.warp_size))"
+                        " == estimate.part92 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part95))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part106 + estimate.part106) + 0.0))"
                     ),
                 ),
-                ("estimate.part108", "float(estimate.part85) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part108",
+                    (
+                        "float(cdiv(estimate.part87, gpu.sms) * estimate.part86 * gpu.warp_size) * estimate.part107 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part109",
+                    (
+                        "max(float(cdiv(estimate.part87, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part99, rate.threads) /"
+                        " float(estimate.part86 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part90 + estimate.part90), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part110", "log2(float(min(estimate.part32, estimate.part94))) * 1.0"),
+                ("estimate.part111", "float(estimate.part87) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -2409,13 +2410,13 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2) + (float(G * R * N * 4) if with_lse else 0.0)))"
                 " / rate.memory, estimate.part46, estimate.part63,"
                 " (estimate.part64 * (estimate.part67 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part39) * (0.0 + log2(float(estimate.part10))) + estimate.part42 *"
-                " estimate.part68 + 0.0 + 0.0 + estimate.part57 * (0.0 + log2(float(estimate.part10))) +"
-                " float(estimate.part38) * estimate.part68 + 0.0) * fitted.nest_shuffle_latency + estimate.part62 *"
+                " (0.0 + float(estimate.part39) * estimate.part68 + estimate.part42 * estimate.part69 + 0.0 + 0.0 +"
+                " estimate.part57 * estimate.part68 + float(estimate.part38) * estimate.part69 + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part62 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
                 " max(estimate.part64 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part69) + fitted.nest_not_overlapped *"
-                " (estimate.part46 + estimate.part63 + estimate.part69))"
+                " estimate.part70) + fitted.nest_not_overlapped *"
+                " (estimate.part46 + estimate.part63 + estimate.part70))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
@@ -2620,7 +2621,7 @@ DESCRIPTION = runtime.Description(
                         "0.0 + float(estimate.part49) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part8)))) +"
                         " (fitted.nest_across_warps if estimate.part10 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part8)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part8)) else 0.0)) * 1.0"
                     ),
                 ),
                 ("estimate.part52", "gcd(16, stride3.o, stride1.o, G * R)"),
@@ -2643,7 +2644,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_across_warps if estimate.part14 > estimate.part54 else 0.0)"
                     ),
                 ),
-                ("estimate.part56", "float(estimate.part9 * estimate.part11) * estimate.part55"),
+                ("estimate.part56", "float(estimate.part9 * estimate.part11) * estimate.part55 * 1.0"),
                 ("estimate.part57", "float(estimate.part38 * cdiv(L, tile.j))"),
                 ("estimate.part58", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
                 ("estimate.part59", "gcd(16, stride2.lse if with_lse else 0)"),
@@ -2680,7 +2681,7 @@ DESCRIPTION = runtime.Description(
                         " + (0.0 if min(estimate.part53, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part17 * estimate.part11))) / 1.0) +"
-                        " (0.0 + estimate.part56 + float(estimate.part17 * estimate.part11) * estimate.part55) +"
+                        " (0.0 + estimate.part56 + float(estimate.part17 * estimate.part11) * estimate.part55 * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
                         " float(estimate.part43) * estimate.part47 + estimate.part57 *"
@@ -2727,8 +2728,9 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part38) * (0.0 / estimate.part66) + 1.0 * (1.0 / estimate.part66)"
                     ),
                 ),
-                ("estimate.part68", "0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14))"),
-                ("estimate.part69", "float(estimate.part32) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part68", "0.0 + log2(float(estimate.part10)) * 1.0"),
+                ("estimate.part69", "0.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) * 1.0"),
+                ("estimate.part70", "float(estimate.part32) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),

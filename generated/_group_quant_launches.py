@@ -105,9 +105,10 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
                 " estimate.part27, estimate.part34,"
                 " (estimate.part36 * (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)))) * fitted.nest_shuffle_latency + estimate.part33 *"
-                " estimate.part39 + estimate.part26) + max(estimate.part36 * estimate.part38 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part33 * estimate.part39 + estimate.part26) +"
+                " max(estimate.part36 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part40) + fitted.nest_not_overlapped *"
                 " (estimate.part27 + estimate.part34 + estimate.part40)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(estimate.part1 * bytes_of(T)) *"
@@ -115,17 +116,18 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part3 / max(estimate.part41, 1.0), 0.0) + (0.0 + float(estimate.part1))) /"
                 " rate.memory, estimate.part57, estimate.part61,"
                 " (estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)))) * fitted.nest_shuffle_latency + estimate.part60 *"
-                " estimate.part39 + estimate.part56) + max(estimate.part62 * estimate.part63 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part64) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part60 * estimate.part39 + estimate.part56) +"
+                " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part64) + fitted.nest_not_overlapped *"
                 " (estimate.part57 + estimate.part61 + estimate.part64)) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part68) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part41 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
                 " (0.0 + float(M * (N / group) * 4))) / rate.memory, estimate.part82, estimate.part87,"
                 " (estimate.part88 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)))) * fitted.nest_shuffle_latency + estimate.part86 *"
-                " max(estimate.part68 / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part86 * max(estimate.part68 / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
                 " max(estimate.part88 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part89) + fitted.nest_not_overlapped *"
                 " (estimate.part82 + estimate.part87 + estimate.part89))"
@@ -256,7 +258,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part20 * estimate.part21) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part19)))) +"
                         " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part19)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part19)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -401,7 +403,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part49 * estimate.part50))) / 1.0) +"
                         " (0.0 + float(estimate.part48 * estimate.part50) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part59)) +"
-                        " (fitted.nest_across_warps if estimate.part53 > estimate.part59 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part53 > estimate.part59 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -507,7 +509,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part76))) / 1.0) +"
                         " (0.0 + float(estimate.part76) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part77 > estimate.part85 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part77 > estimate.part85 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -736,10 +738,10 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) +"
                 " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part16,"
                 " estimate.part22, (estimate.part23 *"
-                " (estimate.part24 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)))) *"
-                " fitted.nest_shuffle_latency + estimate.part21 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15) +"
-                " max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (estimate.part24 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
+                " + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part25) + fitted.nest_not_overlapped *"
                 " (estimate.part16 + estimate.part22 + estimate.part25))"
             ),
@@ -872,7 +874,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part10 * estimate.part12))) / 1.0) +"
                         " (0.0 + float(estimate.part10 * estimate.part12) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part20 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -1047,10 +1049,10 @@ DESCRIPTION = runtime.Description(
                 " min(estimate.part15 / float(cdiv(estimate.part16, gpu.sms)), 1.0), 1.0), 0.0)) +"
                 " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part20,"
                 " estimate.part27, (estimate.part28 *"
-                " (estimate.part30 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) *"
-                " fitted.nest_shuffle_latency + estimate.part26 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (estimate.part30 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
+                " + max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part31) + fitted.nest_not_overlapped *"
                 " (estimate.part20 + estimate.part27 + estimate.part31))"
             ),
@@ -1187,7 +1189,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part4 * estimate.part5) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part3)))) +"
                         " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part3)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part3)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

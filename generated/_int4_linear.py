@@ -476,4 +476,314 @@ def int4_linear_staged_operands_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="e5a419832e2f")
+@triton.jit(do_not_specialize=["n_slab_length"])
+def int4_linear_w_staged_2_tiled(
+    w_ptr, scale_ptr, zero_ptr, w_staged_2_ptr,
+    w_stride_0, w_stride_1, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1, w_staged_2_stride_0,
+    w_staged_2_stride_1,
+    n_tiles, k_tiles, K, n_slab_start, n_slab_length,
+    OUTER_FIRST: tl.constexpr, INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    HAS_ZERO: tl.constexpr, Z: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+):
+    """Each program computes one tile. Writes w_staged_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_n = pid % n_tiles if OUTER_FIRST else pid // k_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = (n < kl.multiple_of(n_slab_length, ALIGN)) | EVEN_N
+    pid_k = pid // n_tiles if OUTER_FIRST else pid % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            w_ptrs = w_ptr + (n_slab_start + n) * w_stride_0 + k // 2 * w_stride_1
+            kl.prefetch(w_ptrs, n_mask & k_mask)
+            if HAS_ZERO:
+                k_multiple_of = kl.multiple_of(k // Z * zero_stride_0, ALIGN)
+                n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
+                n_sector_term = n_slab_start + n_sector
+                zero_ptrs = zero_ptr + k_multiple_of + n_sector_term * zero_stride_1
+                zero_mask = (n_sector < kl.multiple_of(n_slab_length, ALIGN)) & k_mask & (Z != 0)
+                kl.prefetch(zero_ptrs, zero_mask)
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
+            n_sector_term = n_slab_start + n_sector
+            scale_ptrs = scale_ptr + kl.multiple_of(k // Z * scale_stride_0, ALIGN) + n_sector_term * scale_stride_1
+            scale_mask = (n_sector < kl.multiple_of(n_slab_length, ALIGN)) & k_mask & (Z != 0)
+            kl.prefetch(scale_ptrs, scale_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
+    w_ptrs = w_ptr + (n_slab_start + n) * w_stride_0 + k // 2 * w_stride_1
+    w = tl.load(w_ptrs, n_mask & k_mask, other=0, eviction_policy=EVICT).to(INT)
+
+    # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+    k_multiple_of = kl.multiple_of(k // Z * zero_stride_0, ALIGN)
+    zero_offset = (n_slab_start + n) * zero_stride_1
+    if HAS_ZERO:
+        zero = tl.load(
+            zero_ptr + k_multiple_of + zero_offset, n_mask & k_mask & (Z != 0), other=0, eviction_policy=EVICT
+        ).to(INT)
+    else:
+        zero = 0
+    scale_ptrs = scale_ptr + kl.multiple_of(k // Z * scale_stride_0, ALIGN) + (n_slab_start + n) * scale_stride_1
+    scale = tl.load(scale_ptrs, n_mask & k_mask & (Z != 0), eviction_policy=EVICT).to(tl.float32)
+
+    # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
+    code = w >> 4 * (k % 2) & 15
+    w_staged_2_ptrs = w_staged_2_ptr + kl.multiple_of(n * w_staged_2_stride_0, ALIGN) + k * w_staged_2_stride_1
+    w_staged_2_out = ((code - (zero if HAS_ZERO else 8)).to(tl.float32) * scale).to(T)
+    tl.store(w_staged_2_ptrs, w_staged_2_out, n_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile", "n_slab_length"])
+def int4_linear_slabs_n_operands_product(
+    x_ptr, y_ptr, w_staged_2_ptr, partial_ptr,
+    x_stride_0, x_stride_1, y_stride_0, y_stride_1, w_staged_2_stride_0, w_staged_2_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, n_slab_start, splits, m_tiles, n_tiles, M, first_n_tile, n_slab_length,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_STAGED_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    x_desc, w_staged_2_desc, y_desc,
+):
+    """For each slab of n in turn, with w_staged_2 in scratch from earlier launches, each program multiplies tiles on
+    the tensor cores. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
+        tile = pid + turn * tl.num_programs(0)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = (first_n_tile + n_tile) * BLOCK_N
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask = m < M
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+        n_mask = (n < n_slab_length) | EVEN_N
+
+        # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+        if FLATTEN or k_first < k_end:
+            for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
+                w_staged_2_ptrs = (
+                    w_staged_2_ptr + kl.multiple_of(n * w_staged_2_stride_0, ALIGN) + k * w_staged_2_stride_1
+                )
+                if w_staged_2_desc is not None:
+                    w_staged_2 = kl.tma_load(w_staged_2_desc, (n_start, k_start), W_STAGED_2_TRANSPOSED)
+                else:
+                    w_staged_2 = tl.load(w_staged_2_ptrs, n_mask & k_mask, other=0.0)
+                acc = tl.dot(w_staged_2, x.T, acc) if SWAP else tl.dot(x, w_staged_2.T, acc)
+        if SWAP:
+            acc = acc.T
+        if SPLIT:
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < n_slab_length) | EVEN_N
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & n_out_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = n_start + piece * (BLOCK_N // PIECES)
+                m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+                m_out_mask = m_out < M
+                n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                n_out_mask = (n_out < n_slab_length) | EVEN_N
+                total = kl.subtile(acc, piece, PIECES)
+
+                # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+                if y_desc is not None:
+                    kl.tma_store(y_desc, (m_start, piece_start), total.to(T))
+                else:
+                    y_ptrs = y_ptr + kl.unfold(m_out, y_stride_0) + (n_slab_start + n_out) * y_stride_1
+                    tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
+
+
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "n_slab_length", "splits"])
+def int4_linear_slabs_n_operands_product_merge(
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    n_slab_start, m_tiles, n_tiles, M, n_slab_length, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < n_slab_length
+    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
+
+    # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + (n_slab_start + n) * y_stride_1
+    tl.store(y_ptrs, total.to(T), m_mask & n_mask)
+
+
+@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "n_slab_length"])
+def int4_linear_slabs_n_operands_hopper(
+    x_ptr, y_ptr, w_staged_2_ptr,
+    x_stride_0, x_stride_1, y_stride_0, y_stride_1, w_staged_2_stride_0, w_staged_2_stride_1,
+    K, m_tiles, n_tiles, M, n_slab_length,
+    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_STAGED_2_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr,
+    BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr,
+    SUBTILES: tl.constexpr, STACKED: tl.constexpr, T: tl.constexpr,
+    x_desc, w_staged_2_desc, y_desc, w_staged_2_rest_desc, y_rest_desc,
+):
+    """For each slab of n in turn, with w_staged_2 in scratch from earlier launches, one warp group loads, and two
+    multiply. Writes y."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(
+                w_staged_2_desc.dtype, STAGES, BLOCK_K if W_STAGED_2_TRANSPOSED else MAIN,
+                MAIN if W_STAGED_2_TRANSPOSED else BLOCK_K
+            ),
+            hopper.allocate(
+                w_staged_2_desc.dtype, STAGES, BLOCK_K if W_STAGED_2_TRANSPOSED else REST,
+                REST if W_STAGED_2_TRANSPOSED else BLOCK_K
+            )
+        )
+        if REST > 0
+        else (
+            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(
+                w_staged_2_desc.dtype, STAGES, BLOCK_K if W_STAGED_2_TRANSPOSED else MAIN,
+                MAIN if W_STAGED_2_TRANSPOSED else BLOCK_K
+            )
+        ),
+        True, 2
+    )
+    if REST > 0:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN), hopper.allocate(y_desc.dtype, 2, 64, REST))
+    else:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                int4_linear_slabs_n_operands_hopper_producer,
+                (
+                    ring, K, m_tiles, n_tiles, M, n_slab_length, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N,
+                    BLOCK_K, REST, W_STAGED_2_TRANSPOSED, MAIN, x_desc, w_staged_2_desc, w_staged_2_rest_desc
+                )
+            ),
+            (
+                int4_linear_slabs_n_operands_hopper_consumer,
+                (
+                    0, ring, staging, K, m_tiles, n_tiles, M, n_slab_length, MAIN, REST, BITS, INT, BACKS_UP, GROUP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_STAGED_2_TRANSPOSED, T, y_rest_desc,
+                    y_desc
+                )
+            ),
+            (
+                int4_linear_slabs_n_operands_hopper_consumer,
+                (
+                    1, ring, staging, K, m_tiles, n_tiles, M, n_slab_length, MAIN, REST, BITS, INT, BACKS_UP, GROUP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_STAGED_2_TRANSPOSED, T, y_rest_desc,
+                    y_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (232, 232),
+    )
+
+
+@gluon.jit
+def int4_linear_slabs_n_operands_hopper_producer(
+    ring,
+    K, m_tiles, n_tiles, M, n_slab_length,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, W_STAGED_2_TRANSPOSED: tl.constexpr,
+    MAIN: tl.constexpr,
+    x_desc, w_staged_2_desc, w_staged_2_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        if BACKS_LEFT:
+            n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, n_slab_length - BLOCK_N), 0)
+        else:
+            n_start = n_tile * BLOCK_N
+        for k_tile in range(0, K, BLOCK_K):
+            main_at = (k_tile, n_start) if W_STAGED_2_TRANSPOSED else (n_start, k_tile)
+            rest_at = (k_tile, n_start + MAIN) if W_STAGED_2_TRANSPOSED else (n_start + MAIN, k_tile)
+            hopper.tma_load(
+                ring, step, (x_desc, w_staged_2_desc, w_staged_2_rest_desc) if REST > 0 else (x_desc, w_staged_2_desc),
+                ((m_start, k_tile), main_at, rest_at) if REST > 0 else ((m_start, k_tile), main_at)
+            )
+            step += 1
+
+
+@gluon.jit
+def int4_linear_slabs_n_operands_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, staging,
+    K, m_tiles, n_tiles, M, n_slab_length,
+    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SUBTILES: tl.constexpr, STACKED: tl.constexpr, W_STAGED_2_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    y_rest_desc, y_desc,
+):
+    """Works out half of each tile's rows."""
+    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
+    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        if BACKS_LEFT:
+            n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, n_slab_length - BLOCK_N), 0)
+        else:
+            n_start = n_tile * BLOCK_N
+        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
+        for k_tile in range(0, K, BLOCK_K):
+            for subtile in tl.static_range(SUBTILES):
+                if subtile == 0:
+                    hopper.wait_full(ring, step, True)
+                tiles = hopper.tiles(ring, step)
+                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
+                if W_STAGED_2_TRANSPOSED:
+                    b = tiles[subtile // STACKED + 1]
+                else:
+                    b = tiles[subtile // STACKED + 1].permute((1, 0))
+                totals = hopper.multiply_into(totals, subtile, a, b)
+                if subtile == 0 and k_tile > 0:
+                    hopper.release(ring, step - 1)
+            step += 1
+        for subtile in tl.static_range(SUBTILES):
+            total = totals[subtile]
+            total = hopper.wait(0, total)
+            if subtile == 0:
+                hopper.release(ring, step - 1)
+            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
+            first_column = n_start + subtile // STACKED * MAIN
+
+            # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+            hopper.tma_store(
+                y_rest_desc if REST > 0 and subtile // STACKED == 1 else y_desc, (first_row, first_column), total.to(T),
+                staging[subtile // STACKED].index(CONSUMER)
+            )
+    hopper.wait_for_stores()
+
+
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="fad751c613f4")

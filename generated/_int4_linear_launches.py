@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="e5a419832e2f",
+    digest="fad751c613f4",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -724,7 +724,10 @@ DESCRIPTION = runtime.Description(
             name="staged_operands_product",
             digest="c83a3ee40c1f",
             applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
-            preferred="True",
+            preferred=(
+                "not (N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) or N * K > 134217728"
+                " and N >= 512)"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.k_1",
@@ -1768,7 +1771,10 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1)"
             ),
-            preferred="M > 64",
+            preferred=(
+                "M > 64 and not (N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"
+                " or N * K > 134217728 and N >= 512)"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.k_1",
@@ -2318,6 +2324,1723 @@ DESCRIPTION = runtime.Description(
                             strides=("folded2.y", "stride1.y"),
                             block=("64", "rest_tile(tile.n, 16)"),
                             offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
+            name="slabs_n_operands_product",
+            digest="91944a418434",
+            applies="n_slab_length * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
+            preferred=(
+                "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) or N * K > 134217728 and N >= 512"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.k_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, min(gpu.tile, max(512, n_slab_length * K // (2 * gpu.sms)), 64))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(n_slab_length * K * 2) <= rate.l2_bytes else 'default'",
+                    group="_1",
+                ),
+                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(n_slab_length, min(gpu.tile, max(512, n_slab_length * K // (2 * gpu.sms))) // tile.k_1)",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(n_slab_length, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 *"
+                        " gpu.sms and cdiv(n_slab_length, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768"
+                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0)) else 'given'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (16, 32, 64, 128, 256),
+                    "max(fit(launch.height, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height, 64), 16)",
+                        (
+                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
+                            " else 128, 256)), 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
+                        " launch.width // (2 * gpu.sms)),"
+                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
+                        " and not launch.is_narrow else 64), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64))),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (16, 32, 64, 128, 256, 512),
+                    (
+                        "max(fit(launch.length, min(min((128"
+                        " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
+                        " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (tile.m + tile.n) * launch.bytes))), 16)"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.k",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (2, 4, 8),
+                    (
+                        "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
+                    ),
+                ),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.folded2.x % 8 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0) and aligned.w_staged_2"
+                        " and (stride1.w_staged_2 == 1 and K % 8 == 0 and stride2.w_staged_2 % 8 == 0"
+                        " or stride2.w_staged_2 == 1 and n_slab_length % 16 == 0 and stride1.w_staged_2 % 16 == 0)))"
+                        " else 'pointers'"
+                    ),
+                ),
+                runtime.Knob(
+                    "swap",
+                    ("no", "yes"),
+                    "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'",
+                ),
+                runtime.Knob(
+                    "grid",
+                    ("tiles", "persistent", "paired"),
+                    (
+                        "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma"
+                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+                    ),
+                ),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                        " if not (launch.tma and n_slab_length * bytes.y % 16 == 0 and aligned.y"
+                        " and stride1.y == 1 and n_slab_length > 0"
+                        " and n_slab_start * stride1.y * bytes.y % 16 == 0 and describable(M, folded2.y, bytes.y)"
+                        " or aligned.y and (stride1.y == 1 and n_slab_length % 16 == 0 and folded2.y % 16 == 0"
+                        " and n_slab_start % 16 == 0 or folded2.y == 1 and M % 16 == 0 and stride1.y % 16 == 0))"
+                        " and split.k == 1 else 2 if launch.resident and tile.n > 128 else 1"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4, 5, 6, 7, 8),
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
+                        " and split.k * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
+                        " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                        " else 4, launch.steps + 1), 1)"
+                    ),
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob(
+                    "tail",
+                    ("whole", "halved"),
+                    "'whole'",
+                    alternatives=(
+                        (
+                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+                            " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+                        ),
+                    ),
+                ),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "float(slab.count) * (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + float(min(n_slab_length * K, N * (K / 2))) + (float(estimate.part0_1) if given.zero else 0.0)"
+                " + float(estimate.part0_1 * 2) + (0.0 + estimate.part1_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0),"
+                " 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
+                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part23_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
+                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27_1) + fitted.nest_not_overlapped *"
+                " (estimate.part19_1 + estimate.part24_1 + estimate.part27_1)) +"
+                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(n_slab_length * K * 2) + 1.0 *"
+                " float(min(M * n_slab_length, M * N) * 2)) / rate.memory)) +"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " if config.tail == 'halved' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1"
+                " else 0.0)))"
+            ),
+            slabs="slab.count",
+            terms=(
+                ("aligned.w_staged_2", "True"),
+                ("bytes.w_staged_2", "2"),
+                ("stride2.w_staged_2", "cdiv(K, 16) * 16 if n_slab_length > 1 else 0"),
+                ("stride1.w_staged_2", "1 if K > 1 else 0"),
+                ("span.w_staged_2", "n_slab_length * cdiv(K, 16) * 16"),
+                ("launch.elements_1", "tile.n_1 * tile.k_1"),
+                ("estimate.part0_1", "min(n_slab_length * K, K / Z * N)"),
+                ("estimate.part1_1", "float(n_slab_length * K * 2)"),
+                ("estimate.part2_1", "tiles(n_slab_length, tile.n_1) * tiles(K, tile.k_1)"),
+                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
+                ("estimate.part4_1", "float(max(n_slab_length, 1)) / float(cdiv(max(n_slab_length, 1), tile.n_1))"),
+                ("estimate.part5_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0"),
+                ("estimate.part6_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0"),
+                (
+                    "estimate.part7_1",
+                    (
+                        "min(min(1 if gcd(16, stride1.w, n_slab_length) < 16"
+                        " else gcd(16, stride1.w, n_slab_length), gcd(16, n_slab_start), 16) if stride2.w == 1"
+                        " else 1, tile.n_1)"
+                    ),
+                ),
+                (
+                    "estimate.part8_1",
+                    "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part9_1",
+                    "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
+                ),
+                (
+                    "estimate.part10_1",
+                    "cdiv(tile.n_1, min(tile.n_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))",
+                ),
+                ("estimate.part11_1", "gcd(16, stride2.zero if given.zero else 0, n_slab_length)"),
+                (
+                    "estimate.part12_1",
+                    "gcd(16, n_slab_length, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged_2)",
+                ),
+                ("estimate.part13_1", "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)"),
+                (
+                    "estimate.part14_1",
+                    (
+                        "min(min(estimate.part13_1 if estimate.part11_1 < 16"
+                        " else estimate.part11_1, gcd(16, n_slab_start), 16) if stride1.zero == 1 else 1, tile.n_1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_1",
+                    (
+                        "min(min(estimate.part13_1 if gcd(16, stride2.scale, n_slab_length) < 16"
+                        " else gcd(16, stride2.scale, n_slab_length), gcd(16, n_slab_start), 8)"
+                        " if stride1.scale == 1 else 1, tile.n_1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_1",
+                    (
+                        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_1 * estimate.part10_1) +"
+                        " ((0.25 if estimate.part14_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_1 * estimate.part10_1) if given.zero else 0.0) +"
+                        " (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_1 * estimate.part10_1) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part9_1 * estimate.part10_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part17_1",
+                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0),"
+                        " estimate.part3_1 / 4.0) * 1.0)) * 1.0 / 1.0 +"
+                        " (estimate.part5_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0)) if given.zero else 0.0) *"
+                        " 1.0 / 1.0 + estimate.part6_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+                        " estimate.part6_1 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part4_1 if stride2.w_staged_2 == 1 else 1.0), estimate.part3_1 *"
+                        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged_2) else 1.0)"
+                        " if stride1.w_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19_1", "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
+                ("estimate.part20_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part21_1",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_1 * estimate.part10_1)",
+                ),
+                (
+                    "estimate.part22_1",
+                    (
+                        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged_2, n_slab_length) < 16"
+                        " else gcd(16, stride1.w_staged_2, n_slab_length), 16, 8) if stride2.w_staged_2 == 1"
+                        " else 1, tile.n_1), min(min(estimate.part13_1 if gcd(16, stride2.w_staged_2, K) < 16"
+                        " else gcd(16, stride2.w_staged_2, K), 16, 8) if stride1.w_staged_2 == 1 else 1, tile.k_1))"
+                    ),
+                ),
+                (
+                    "estimate.part23_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10_1 + estimate.part9_1 * 25 + estimate.part9_1 *"
+                        " estimate.part10_1 * (8 + (1 if given.zero else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part9_1 * estimate.part10_1,"
+                        " estimate.part7_1)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part9_1 * estimate.part10_1, estimate.part14_1)) +"
+                        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0"
+                        " if given.zero else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part9_1 * estimate.part10_1, estimate.part15_1)) +"
+                        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_1 * estimate.part10_1, estimate.part22_1)) +"
+                        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1"
+                        " else estimate.part21_1)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24_1",
+                    (
+                        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25_1",
+                    (
+                        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
+                        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part27_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "2"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("launch.height", "M"),
+                ("launch.width", "n_slab_length"),
+                ("launch.length", "K"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "2"),
+                ("launch.needs_work", "False"),
+                (
+                    "launch.is_narrow",
+                    (
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch.length or not (gpu.tma and aligned.w_staged_2"
+                        " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                        " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged_2 == 1 else n_slab_length, stride1.w_staged_2"
+                        " if stride2.w_staged_2 == 1 else stride2.w_staged_2, bytes.w_staged_2)"
+                        " or aligned.w_staged_2 and (stride1.w_staged_2 == 1 and K % 8 == 0"
+                        " and stride2.w_staged_2 % 8 == 0 or stride2.w_staged_2 == 1 and n_slab_length % 16 == 0"
+                        " and stride1.w_staged_2 % 16 == 0)) and K == launch.length"
+                    ),
+                ),
+                ("launch.accumulators", "1"),
+                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(n_slab_length, tile.n)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.first_tile", "0"),
+                (
+                    "launch.column_tiles",
+                    "launch.full_waves if config.tail == 'halved' else tiles(n_slab_length, tile.n)",
+                ),
+                ("launch.stage_bytes", "max((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8, 1)"),
+                ("launch.result_bytes", "2 * tile.m * tile.n // config.pieces"),
+                ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
+                (
+                    "launch.shared_bytes",
+                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(n_slab_length, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers",
+                    (
+                        "float(launch.registers + 56) + float(3 *"
+                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
+                        " tile.n * tile.k * (0 if launch.tma and aligned.w_staged_2"
+                        " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                        " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged_2 == 1 else n_slab_length, stride1.w_staged_2"
+                        " if stride2.w_staged_2 == 1 else stride2.w_staged_2, bytes.w_staged_2)"
+                        " or aligned.w_staged_2 and (stride1.w_staged_2 == 1 and K % 8 == 0"
+                        " and stride2.w_staged_2 % 8 == 0 or stride2.w_staged_2 == 1 and n_slab_length % 16 == 0"
+                        " and stride1.w_staged_2 % 16 == 0) else 1))) / float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy",
+                    (
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+                    ),
+                ),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+                        " ((float(max(tile.m if launch.swap"
+                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
+                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+                        " else float(tile.m if launch.swap else tile.n)) * (float(tile.k * 2) / rate.mma))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged_2"
+                        " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                        " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged_2 == 1 else n_slab_length, stride1.w_staged_2"
+                        " if stride2.w_staged_2 == 1 else stride2.w_staged_2, bytes.w_staged_2)"
+                        " or aligned.w_staged_2 and (stride1.w_staged_2 == 1 and K % 8 == 0"
+                        " and stride2.w_staged_2 % 8 == 0 or stride2.w_staged_2 == 1 and n_slab_length % 16 == 0"
+                        " and stride1.w_staged_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.w_staged_2 == 1 else 16 if stride2.w_staged_2 == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (fitted.gemm_load * (float((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8) +"
+                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.k * 2 if launch.tma else 0)) /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged_2"
+                        " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                        " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged_2 == 1 else n_slab_length, stride1.w_staged_2"
+                        " if stride2.w_staged_2 == 1 else stride2.w_staged_2, bytes.w_staged_2)"
+                        " else fitted.gemm_address) + (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) *"
+                        " 0.0) + float(tile.m * tile.n) * (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0)"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
+                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if launch.tma and n_slab_length * bytes.y % 16 == 0 and aligned.y"
+                        " and stride1.y == 1 and n_slab_length > 0"
+                        " and n_slab_start * stride1.y * bytes.y % 16 == 0 and describable(M, folded2.y, bytes.y)"
+                        " or aligned.y and (stride1.y == 1 and n_slab_length % 16 == 0 and folded2.y % 16 == 0"
+                        " and n_slab_start % 16 == 0 or folded2.y == 1 and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(n_slab_length, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))"
+                    ),
+                ),
+                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
+                (
+                    "launch.full_waves",
+                    "launch.row_tiles * tiles(n_slab_length, tile.n) // gpu.sms * gpu.sms // launch.row_tiles",
+                ),
+                ("launch.tail_tiles", "tiles(n_slab_length - launch.full_waves * tile.n, tile.n // 2)"),
+                (
+                    "launch.tail_stages",
+                    (
+                        "min(config.stages * launch.stage_bytes //"
+                        " max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 16) // 8, 1), 8)"
+                    ),
+                ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.707"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("invariance.outgrows_plan", "True"),
+                (
+                    "slab.step",
+                    (
+                        "max(min(max(134217728 // max(cdiv(N * K, max(N, 1)), 1), 256), 16 *"
+                        " max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) // max(cdiv(N * K, max(N, 1)), 1), N //"
+                        " 2) // 256 * 256 if min(max(134217728 // max(cdiv(N * K, max(N, 1)), 1), 256), 16 *"
+                        " max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) // max(cdiv(N * K, max(N, 1)), 1), N //"
+                        " 2) >= 256 else min(max(134217728 // max(cdiv(N * K, max(N, 1)), 1), 256), 16 *"
+                        " max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) // max(cdiv(N * K, max(N, 1)), 1), N //"
+                        " 2) // 16 * 16, max(cdiv(N, 4096), 1) * 16)"
+                    ),
+                ),
+                ("slab.count", "max(cdiv(N, slab.step), 1)"),
+                ("slab.number", "0"),
+                ("n_slab_start", "slab.number * slab.step"),
+                ("n_slab_length", "min(slab.step, N - n_slab_start)"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "launch.shared_bytes <= gpu.shared_bytes",
+                "launch.registers <= 512",
+                "tile.k >= 16",
+                "gpu.tma or not launch.tma",
+                "tile.n >= 16 * config.pieces",
+                "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
+                "gpu.pdl or config.overlap == 'none'",
+                "max(launch.elements_1, 1) <= 65536",
+                "config.warps_1 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.m <= max(next_power_of_2(launch.height), 16)",
+                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+                "tile.n <= max(next_power_of_2(launch.width), 16)",
+                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+                "tile.k <= max(next_power_of_2(launch.length), 16)",
+                "tile.k * launch.bytes >= min(64, launch.length)",
+                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+                "config.warps == 4 or launch.registers >= 4",
+                "launch.registers <= 128 * launch.accumulators",
+                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+                "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
+                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+                "config.stages >= min(launch.steps, 2)",
+                (
+                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
+                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+                    " and tile.n >= (128 if launch.swap else 64)"
+                ),
+                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
+                "tile.k_1 <= next_power_of_2(K)",
+                "tile.n_1 <= next_power_of_2(n_slab_length)",
+                "min(64, next_power_of_2(K) * next_power_of_2(n_slab_length)) <= launch.elements_1",
+                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
+                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "w_staged_2",
+                    "T",
+                    ("n_slab_length", "K"),
+                    role="scratch",
+                    strides=("cdiv(K, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "partial",
+                    "f32",
+                    ("1", "split.k", "M", "n_slab_length"),
+                    role="scratch",
+                    exists="split.k > 1",
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "int4_linear_w_staged_2_tiled",
+                    programs="tiles(n_slab_length, tile.n_1) * tiles(K, tile.k_1)",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "scale", "zero", "w_staged_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(n_slab_length, tile.n_1)",
+                        "tiles(K, tile.k_1)",
+                        "K",
+                        "n_slab_start",
+                        "n_slab_length",
+                        "config.order_1 == 'outer'",
+                        "dtype(call.int)",
+                        "tile.n_1",
+                        (
+                            "gcd(16, n_slab_length, K, stride2.zero if given.zero"
+                            " else 0, stride2.scale, stride2.w_staged_2)"
+                            " if gcd(16, n_slab_length, K, stride2.zero if given.zero"
+                            " else 0, stride2.scale, stride2.w_staged_2) < 16 else 1"
+                        ),
+                        "divides(tile.n_1, n_slab_length)",
+                        "tile.k_1",
+                        "divides(tile.k_1, K)",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        "given.zero",
+                        "Z",
+                        "cdiv(tile.n_1, 16)",
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_slabs_n_operands_product",
+                    programs=(
+                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "y", "w_staged_2", "partial"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "n_slab_start",
+                        "split.k",
+                        "tiles(M, tile.m)",
+                        "launch.column_tiles",
+                        "M",
+                        "launch.first_tile",
+                        "n_slab_length",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "launch.resident > 0",
+                        "split.k > 1",
+                        "launch.resident > 0 and split.k == 1",
+                        "config.group",
+                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
+                        "tile.m",
+                        "tile.n",
+                        "divides(tile.n, n_slab_length)",
+                        "launch.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, stride2.w_staged_2)"
+                            " if gcd(16, K, operands.folded2.x, stride2.w_staged_2) < 16 else 1"
+                        ),
+                        "tile.k",
+                        "config.stages",
+                        "divides(tile.k, K)",
+                        "launch.tma and operands.folded2.x == 1",
+                        "launch.tma and stride2.w_staged_2 == 1",
+                        "config.pieces",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when=(
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
+                            ),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_staged_2",
+                            when=(
+                                "launch.tma and aligned.w_staged_2"
+                                " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                                " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                                " and describable(K if stride2.w_staged_2 == 1"
+                                " else n_slab_length, stride1.w_staged_2 if stride2.w_staged_2 == 1"
+                                " else stride2.w_staged_2, bytes.w_staged_2)"
+                            ),
+                            shape=(
+                                "K if stride2.w_staged_2 == 1 else n_slab_length",
+                                "n_slab_length if stride2.w_staged_2 == 1 else K",
+                            ),
+                            strides=(
+                                "stride1.w_staged_2 if stride2.w_staged_2 == 1 else stride2.w_staged_2",
+                                "stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2",
+                            ),
+                            block=(
+                                "tile.k if stride2.w_staged_2 == 1 else tile.n",
+                                "tile.n if stride2.w_staged_2 == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when=(
+                                "launch.tma and n_slab_length * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                                " and n_slab_length > 0 and n_slab_start * stride1.y * bytes.y % 16 == 0"
+                                " and describable(M, folded2.y, bytes.y)"
+                            ),
+                            shape=("M", "n_slab_length"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("tile.m", "tile.n // config.pieces"),
+                            offset="n_slab_start * stride1.y",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_slabs_n_operands_product",
+                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "y", "w_staged_2", "partial"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "n_slab_start",
+                        "split.k",
+                        "tiles(M, tile.m)",
+                        "launch.tail_tiles",
+                        "M",
+                        "2 * launch.full_waves",
+                        "n_slab_length",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "False",
+                        "split.k > 1",
+                        "False",
+                        "config.group",
+                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
+                        "tile.m",
+                        "tile.n // 2",
+                        "divides(tile.n // 2, n_slab_length)",
+                        "launch.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, stride2.w_staged_2)"
+                            " if gcd(16, K, operands.folded2.x, stride2.w_staged_2) < 16 else 1"
+                        ),
+                        "tile.k",
+                        "launch.tail_stages",
+                        "divides(tile.k, K)",
+                        "launch.tma and operands.folded2.x == 1",
+                        "launch.tma and stride2.w_staged_2 == 1",
+                        "1",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when=(
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
+                            ),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_staged_2",
+                            when=(
+                                "launch.tma and aligned.w_staged_2"
+                                " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                                " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                                " and describable(K if stride2.w_staged_2 == 1"
+                                " else n_slab_length, stride1.w_staged_2 if stride2.w_staged_2 == 1"
+                                " else stride2.w_staged_2, bytes.w_staged_2)"
+                            ),
+                            shape=(
+                                "K if stride2.w_staged_2 == 1 else n_slab_length",
+                                "n_slab_length if stride2.w_staged_2 == 1 else K",
+                            ),
+                            strides=(
+                                "stride1.w_staged_2 if stride2.w_staged_2 == 1 else stride2.w_staged_2",
+                                "stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2",
+                            ),
+                            block=(
+                                "tile.k if stride2.w_staged_2 == 1 else tile.n // 2",
+                                "tile.n // 2 if stride2.w_staged_2 == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when=(
+                                "launch.tma and n_slab_length * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                                " and n_slab_length > 0 and n_slab_start * stride1.y * bytes.y % 16 == 0"
+                                " and describable(M, folded2.y, bytes.y)"
+                            ),
+                            shape=("M", "n_slab_length"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("tile.m", "tile.n // 2"),
+                            offset="n_slab_start * stride1.y",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_slabs_n_operands_product_merge",
+                    programs="tiles(M, 4) * tiles(n_slab_length, fit(launch.width, 128)) if split.k > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("y", "partial"),
+                    scalars=(),
+                    values=(
+                        "n_slab_start", "tiles(M, 4)", "tiles(n_slab_length, fit(launch.width, 128))", "M",
+                        "n_slab_length", "split.k", "dtype(call.int)", "config.overlap", "4", "fit(launch.width, 128)",
+                        "dtype(T)",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="slabs_n_operands_hopper",
+            digest="bfcc0027c539",
+            applies=(
+                "n_slab_length * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"
+                " and gpu.capability == 90 and gpu.tma"
+                " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
+                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x) and aligned.w_staged_2"
+                " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                " and describable(K if stride2.w_staged_2 == 1 else n_slab_length, stride1.w_staged_2"
+                " if stride2.w_staged_2 == 1 else stride2.w_staged_2, bytes.w_staged_2)"
+                " and n_slab_length * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and n_slab_length > 0"
+                " and n_slab_start * stride1.y * bytes.y % 16 == 0 and describable(M, folded2.y, bytes.y)"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1)"
+            ),
+            preferred=(
+                "(N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) or N * K > 134217728 and N >= 512)"
+                " and M > 64"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.k_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, min(gpu.tile, max(512, n_slab_length * K // (2 * gpu.sms)), 64))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(n_slab_length * K * 2) <= rate.l2_bytes else 'default'",
+                    group="_1",
+                ),
+                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(n_slab_length, min(gpu.tile, max(512, n_slab_length * K // (2 * gpu.sms))) // tile.k_1)",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(n_slab_length, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 *"
+                        " gpu.sms and cdiv(n_slab_length, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768"
+                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) and aligned.w_staged_2"
+                        " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                        " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged_2 == 1 else n_slab_length, stride1.w_staged_2"
+                        " if stride2.w_staged_2 == 1 else stride2.w_staged_2, bytes.w_staged_2)"
+                        " and n_slab_length * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                        " and n_slab_length > 0 and n_slab_start * stride1.y * bytes.y % 16 == 0"
+                        " and describable(M, folded2.y, bytes.y) and not (gpu.tma and folded2.x == 1) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
+                            " and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                            " and (M if folded2.x == 1 else K) > 0"
+                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                            " else folded2.x, bytes.x) and aligned.w_staged_2"
+                            " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                            " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                            " and describable(K if stride2.w_staged_2 == 1 else n_slab_length, stride1.w_staged_2"
+                            " if stride2.w_staged_2 == 1 else stride2.w_staged_2, bytes.w_staged_2)"
+                            " and n_slab_length * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                            " and n_slab_length > 0 and n_slab_start * stride1.y * bytes.y % 16 == 0"
+                            " and describable(M, folded2.y, bytes.y) and not (gpu.tma and folded2.x == 1)"
+                            " else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (128, 256),
+                    "128",
+                    alternatives=(
+                        "256",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 80, 96, 128, 144, 160, 192),
+                    "128",
+                    alternatives=(
+                        "96 if tile.m == 128 else 128",
+                        "160 if tile.m == 128 else 128",
+                        "192 if tile.m == 128 else 128",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "(gpu.shared_bytes - 1024 - 128 * tile.n * 2) // ((tile.m + tile.n) * 128)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "float(slab.count) * (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + float(min(n_slab_length * K, N * (K / 2))) + (float(estimate.part0_1) if given.zero else 0.0)"
+                " + float(estimate.part0_1 * 2) + (0.0 + estimate.part1_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0),"
+                " 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
+                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part23_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
+                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27_1) + fitted.nest_not_overlapped *"
+                " (estimate.part19_1 + estimate.part24_1 + estimate.part27_1)) +"
+                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " ceil(float(tiles(M, tile.m) * tiles(n_slab_length, tile.n)) / float(gpu.sms)) *"
+                " (fitted.gemm_hopper_steps * (0.0 + float(cdiv(K, 64)) *"
+                " overlapped(1.0 * float(tile.m) * float((max(main_tile(tile.n, 16), 32 + main_tile(tile.n, 16) // 2)"
+                " if main_tile(tile.n, 16) > 0 else 0) +"
+                " (max(rest_tile(tile.n, 16), 32 + rest_tile(tile.n, 16) // 2) if rest_tile(tile.n, 16) > 0 else 0)) *"
+                " (128.0 / rate.mma), fitted.gemm_load *"
+                " (float((tile.m * 64 * 16 + tile.n * 64 * 16) // 8) + fitted.gemm_zero_fill *"
+                " float(max(tile.m - M, 0) * 64 * 2 if gpu.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))))"
+                " + fitted.gemm_hopper_tile_cycles + float(tile.m * tile.n) *"
+                " (0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                " (0.0 if gpu.tma and n_slab_length * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                " and n_slab_length > 0 and n_slab_start * stride1.y * bytes.y % 16 == 0"
+                " and describable(M, folded2.y, bytes.y) or aligned.y"
+                " and (stride1.y == 1 and n_slab_length % 16 == 0 and folded2.y % 16 == 0"
+                " and n_slab_start % 16 == 0 or folded2.y == 1 and M % 16 == 0 and stride1.y % 16 == 0)"
+                " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                " float(min(n_slab_length, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) /"
+                " rate.clock, fitted.gemm_memory * (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(n_slab_length * K * 2)"
+                " + 1.0 * float(min(M * n_slab_length, M * N) * 2)) / rate.memory))))"
+            ),
+            slabs="slab.count",
+            terms=(
+                ("aligned.w_staged_2", "True"),
+                ("bytes.w_staged_2", "2"),
+                ("stride2.w_staged_2", "cdiv(K, 16) * 16 if n_slab_length > 1 else 0"),
+                ("stride1.w_staged_2", "1 if K > 1 else 0"),
+                ("span.w_staged_2", "n_slab_length * cdiv(K, 16) * 16"),
+                ("launch.elements_1", "tile.n_1 * tile.k_1"),
+                ("estimate.part0_1", "min(n_slab_length * K, K / Z * N)"),
+                ("estimate.part1_1", "float(n_slab_length * K * 2)"),
+                ("estimate.part2_1", "tiles(n_slab_length, tile.n_1) * tiles(K, tile.k_1)"),
+                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
+                ("estimate.part4_1", "float(max(n_slab_length, 1)) / float(cdiv(max(n_slab_length, 1), tile.n_1))"),
+                ("estimate.part5_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0"),
+                ("estimate.part6_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0"),
+                (
+                    "estimate.part7_1",
+                    (
+                        "min(min(1 if gcd(16, stride1.w, n_slab_length) < 16"
+                        " else gcd(16, stride1.w, n_slab_length), gcd(16, n_slab_start), 16) if stride2.w == 1"
+                        " else 1, tile.n_1)"
+                    ),
+                ),
+                (
+                    "estimate.part8_1",
+                    "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part9_1",
+                    "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
+                ),
+                (
+                    "estimate.part10_1",
+                    "cdiv(tile.n_1, min(tile.n_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))",
+                ),
+                ("estimate.part11_1", "gcd(16, stride2.zero if given.zero else 0, n_slab_length)"),
+                (
+                    "estimate.part12_1",
+                    "gcd(16, n_slab_length, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged_2)",
+                ),
+                ("estimate.part13_1", "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)"),
+                (
+                    "estimate.part14_1",
+                    (
+                        "min(min(estimate.part13_1 if estimate.part11_1 < 16"
+                        " else estimate.part11_1, gcd(16, n_slab_start), 16) if stride1.zero == 1 else 1, tile.n_1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_1",
+                    (
+                        "min(min(estimate.part13_1 if gcd(16, stride2.scale, n_slab_length) < 16"
+                        " else gcd(16, stride2.scale, n_slab_length), gcd(16, n_slab_start), 8)"
+                        " if stride1.scale == 1 else 1, tile.n_1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_1",
+                    (
+                        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_1 * estimate.part10_1) +"
+                        " ((0.25 if estimate.part14_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_1 * estimate.part10_1) if given.zero else 0.0) +"
+                        " (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_1 * estimate.part10_1) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part9_1 * estimate.part10_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part17_1",
+                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0),"
+                        " estimate.part3_1 / 4.0) * 1.0)) * 1.0 / 1.0 +"
+                        " (estimate.part5_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0)) if given.zero else 0.0) *"
+                        " 1.0 / 1.0 + estimate.part6_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+                        " estimate.part6_1 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part4_1 if stride2.w_staged_2 == 1 else 1.0), estimate.part3_1 *"
+                        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged_2) else 1.0)"
+                        " if stride1.w_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19_1", "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
+                ("estimate.part20_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part21_1",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_1 * estimate.part10_1)",
+                ),
+                (
+                    "estimate.part22_1",
+                    (
+                        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged_2, n_slab_length) < 16"
+                        " else gcd(16, stride1.w_staged_2, n_slab_length), 16, 8) if stride2.w_staged_2 == 1"
+                        " else 1, tile.n_1), min(min(estimate.part13_1 if gcd(16, stride2.w_staged_2, K) < 16"
+                        " else gcd(16, stride2.w_staged_2, K), 16, 8) if stride1.w_staged_2 == 1 else 1, tile.k_1))"
+                    ),
+                ),
+                (
+                    "estimate.part23_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10_1 + estimate.part9_1 * 25 + estimate.part9_1 *"
+                        " estimate.part10_1 * (8 + (1 if given.zero else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part9_1 * estimate.part10_1,"
+                        " estimate.part7_1)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part9_1 * estimate.part10_1, estimate.part14_1)) +"
+                        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0"
+                        " if given.zero else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part9_1 * estimate.part10_1, estimate.part15_1)) +"
+                        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_1 * estimate.part10_1, estimate.part22_1)) +"
+                        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1"
+                        " else estimate.part21_1)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24_1",
+                    (
+                        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25_1",
+                    (
+                        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
+                        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part27_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "2"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(n_slab_length, tile.n)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_hopper_start_cycles", "1910.0"),
+                ("fitted.gemm_hopper_steps", "0.988"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_hopper_tile_cycles", "1120.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_memory", "1.17"),
+                ("invariance.outgrows_plan", "True"),
+                (
+                    "slab.step",
+                    (
+                        "max(min(max(134217728 // max(cdiv(N * K, max(N, 1)), 1), 256), 16 *"
+                        " max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) // max(cdiv(N * K, max(N, 1)), 1), N //"
+                        " 2) // 256 * 256 if min(max(134217728 // max(cdiv(N * K, max(N, 1)), 1), 256), 16 *"
+                        " max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) // max(cdiv(N * K, max(N, 1)), 1), N //"
+                        " 2) >= 256 else min(max(134217728 // max(cdiv(N * K, max(N, 1)), 1), 256), 16 *"
+                        " max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) // max(cdiv(N * K, max(N, 1)), 1), N //"
+                        " 2) // 16 * 16, max(cdiv(N, 4096), 1) * 16)"
+                    ),
+                ),
+                ("slab.count", "max(cdiv(N, slab.step), 1)"),
+                ("slab.number", "0"),
+                ("n_slab_start", "slab.number * slab.step"),
+                ("n_slab_length", "min(slab.step, N - n_slab_start)"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "config.stages * (tile.m + tile.n) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.n * 2",
+                "tile.m == 128 or rest_tile(tile.n, 16) == 0",
+                (
+                    "gpu.capability == 90 and gpu.tma and operands.aligned.x"
+                    " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                    " and (M if operands.folded2.x == 1 else K) > 0"
+                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) and aligned.w_staged_2"
+                    " and (stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2) == 1"
+                    " and (n_slab_length if stride2.w_staged_2 == 1 else K) > 0"
+                    " and describable(K if stride2.w_staged_2 == 1 else n_slab_length, stride1.w_staged_2"
+                    " if stride2.w_staged_2 == 1 else stride2.w_staged_2, bytes.w_staged_2)"
+                    " and n_slab_length * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and n_slab_length > 0"
+                    " and n_slab_start * stride1.y * bytes.y % 16 == 0 and describable(M, folded2.y, bytes.y)"
+                    " and not (gpu.tma and operands.folded2.x == 1)"
+                ),
+                "max(launch.elements_1, 1) <= 65536",
+                "config.warps_1 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.m < 2 * M",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
+                "tile.k_1 <= next_power_of_2(K)",
+                "tile.n_1 <= next_power_of_2(n_slab_length)",
+                "min(64, next_power_of_2(K) * next_power_of_2(n_slab_length)) <= launch.elements_1",
+                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
+                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "w_staged_2",
+                    "T",
+                    ("n_slab_length", "K"),
+                    role="scratch",
+                    strides=("cdiv(K, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "int4_linear_w_staged_2_tiled",
+                    programs="tiles(n_slab_length, tile.n_1) * tiles(K, tile.k_1)",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "scale", "zero", "w_staged_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(n_slab_length, tile.n_1)",
+                        "tiles(K, tile.k_1)",
+                        "K",
+                        "n_slab_start",
+                        "n_slab_length",
+                        "config.order_1 == 'outer'",
+                        "dtype(call.int)",
+                        "tile.n_1",
+                        (
+                            "gcd(16, n_slab_length, K, stride2.zero if given.zero"
+                            " else 0, stride2.scale, stride2.w_staged_2)"
+                            " if gcd(16, n_slab_length, K, stride2.zero if given.zero"
+                            " else 0, stride2.scale, stride2.w_staged_2) < 16 else 1"
+                        ),
+                        "divides(tile.n_1, n_slab_length)",
+                        "tile.k_1",
+                        "divides(tile.k_1, K)",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        "given.zero",
+                        "Z",
+                        "cdiv(tile.n_1, 16)",
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_slabs_n_operands_hopper",
+                    programs="min(launch.tiles, gpu.sms)",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "y", "w_staged_2"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "tiles(M, tile.m)",
+                        "tiles(n_slab_length, tile.n)",
+                        "M",
+                        "n_slab_length",
+                        "rest_tile(tile.n, 16)",
+                        "config.stages",
+                        "tile.m",
+                        "64",
+                        "gpu.tma and stride2.w_staged_2 == 1",
+                        "main_tile(tile.n, 16)",
+                        "config.overlap",
+                        "dtype(call.int)",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and n_slab_length % 8 == 0",
+                        "tile.n",
+                        "16",
+                        "tile.m // 128 + min(rest_tile(tile.n, 16), 1)",
+                        "tile.m // 128",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="True",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "64 if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else 64",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_staged_2",
+                            when="True",
+                            shape=(
+                                "K if stride2.w_staged_2 == 1 else n_slab_length",
+                                "n_slab_length if stride2.w_staged_2 == 1 else K",
+                            ),
+                            strides=(
+                                "stride1.w_staged_2 if stride2.w_staged_2 == 1 else stride2.w_staged_2",
+                                "stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2",
+                            ),
+                            block=(
+                                "64 if stride2.w_staged_2 == 1 else main_tile(tile.n, 16)",
+                                "main_tile(tile.n, 16) if stride2.w_staged_2 == 1 else 64",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when="True",
+                            shape=("M", "n_slab_length"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("64", "main_tile(tile.n, 16)"),
+                            offset="n_slab_start * stride1.y",
+                        ),
+                        runtime.Descriptor(
+                            "w_staged_2",
+                            when="rest_tile(tile.n, 16) > 0",
+                            shape=(
+                                "K if stride2.w_staged_2 == 1 else n_slab_length",
+                                "n_slab_length if stride2.w_staged_2 == 1 else K",
+                            ),
+                            strides=(
+                                "stride1.w_staged_2 if stride2.w_staged_2 == 1 else stride2.w_staged_2",
+                                "stride2.w_staged_2 if stride2.w_staged_2 == 1 else stride1.w_staged_2",
+                            ),
+                            block=(
+                                "64 if stride2.w_staged_2 == 1 else rest_tile(tile.n, 16)",
+                                "rest_tile(tile.n, 16) if stride2.w_staged_2 == 1 else 64",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when="rest_tile(tile.n, 16) > 0",
+                            shape=("M", "n_slab_length"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("64", "rest_tile(tile.n, 16)"),
+                            offset="n_slab_start * stride1.y",
                         ),
                     ),
                     options=(

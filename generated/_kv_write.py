@@ -88,7 +88,7 @@ def kv_write_split_flat(
             k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0, ALIGN) + g_d_sector * k_stride_2
             kl.prefetch(k_ptrs, t_mask & (g_d_sector < kl.multiple_of(G * D, ALIGN)))
             if HAS_K_SCALE:
-                kl.prefetch(k_scale_ptr, True)
+                kl.prefetch(k_scale_ptr, (pid_t == 0) & (pid_g_d == 0))
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -144,7 +144,7 @@ def kv_write_split_flat_2(
             v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0, ALIGN) + g_e_sector * v_stride_2
             kl.prefetch(v_ptrs, t_mask & (g_e_sector < kl.multiple_of(G * E, ALIGN)))
             if HAS_V_SCALE:
-                kl.prefetch(v_scale_ptr, True)
+                kl.prefetch(v_scale_ptr, (pid_t == 0) & (pid_g_e == 0))
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -215,12 +215,12 @@ def kv_write_split(
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) - checkers < FIRST_WAVE:
             slot_ptrs = slot_ptr + t * slot_stride_0
-            kl.prefetch(slot_ptrs, t_mask)
+            kl.prefetch(slot_ptrs, t_mask & (pid_g == 0) & (pid_d == 0))
             d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
             k_ptrs = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
             kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
             if HAS_K_SCALE:
-                kl.prefetch(k_scale_ptr, True)
+                kl.prefetch(k_scale_ptr, (pid_t == 0) & (pid_g == 0) & (pid_d == 0))
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -269,12 +269,12 @@ def kv_write_split_2(
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             slot_ptrs = slot_ptr + t * slot_stride_0
-            kl.prefetch(slot_ptrs, t_mask)
+            kl.prefetch(slot_ptrs, t_mask & (pid_g == 0) & (pid_e == 0))
             e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
             v_ptrs = v_ptr + kl.multiple_of(v_offset, ALIGN) + e_sector * v_stride_2
             kl.prefetch(v_ptrs, t_mask & g_mask & (e_sector < kl.multiple_of(E, ALIGN)))
             if HAS_V_SCALE:
-                kl.prefetch(v_scale_ptr, True)
+                kl.prefetch(v_scale_ptr, (pid_t == 0) & (pid_g == 0) & (pid_e == 0))
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -322,17 +322,19 @@ def kv_write_row(
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             slot_ptrs = slot_ptr + t * slot_stride_0
-            kl.prefetch(slot_ptrs, t_mask)
+            kl.prefetch(slot_ptrs, t_mask & (pid_g == 0))
             d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
             k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
             kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
             if HAS_K_SCALE:
-                kl.prefetch(k_scale_ptr, True)
+                pid_t_test = (pid_t == 0) & (pid_g == 0)
+                kl.prefetch(k_scale_ptr, pid_t_test)
             e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
             v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e_sector * v_stride_2
             kl.prefetch(v_ptrs, t_mask & g_mask & (e_sector < kl.multiple_of(E, ALIGN)))
             if HAS_V_SCALE:
-                kl.prefetch(v_scale_ptr, True)
+                pid_t_test = (pid_t == 0) & (pid_g == 0)
+                kl.prefetch(v_scale_ptr, pid_t_test)
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -396,13 +398,13 @@ def kv_write_looped(
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             slot_ptrs = slot_ptr + t * slot_stride_0
-            kl.prefetch(slot_ptrs, t_mask)
-            kl.prefetch(slot_ptrs, t_mask)
+            kl.prefetch(slot_ptrs, t_mask & (pid_g == 0))
+            kl.prefetch(slot_ptrs, t_mask & (pid_g == 0))
             d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
             k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
             kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
             if HAS_K_SCALE:
-                kl.prefetch(k_scale_ptr, True)
+                kl.prefetch(k_scale_ptr, (pid_t == 0) & (pid_g == 0))
     kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -447,4 +449,4 @@ def kv_write_looped(
         )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="770b0aab4c6d")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="9173d12b81ad")

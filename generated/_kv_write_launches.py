@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kv_write",
-    digest="770b0aab4c6d",
+    digest="9173d12b81ad",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split_flat",
-            digest="b026fb042c3e",
+            digest="a09e29e35e0b",
             applies=(
                 "(stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
                 " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
@@ -508,7 +508,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="dcfdb5538b4d",
+            digest="adc47629b543",
             preferred=(
                 "N * G < 4 * gpu.sms and D > 8192 and not"
                 " ((stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
@@ -1026,7 +1026,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="7213cc0e1409",
+            digest="6c96f949aac4",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -1376,7 +1376,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="acb297f1c686",
+            digest="642da07f8029",
             preferred="max(D, E) > 8192",
             knobs=(
                 runtime.Knob(

@@ -184,15 +184,14 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 + estimate.part28 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part53, estimate.part59,"
-                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24, estimate.part44))) +"
-                " log2(float(min(estimate.part24, estimate.part44))) +"
-                " log2(float(min(estimate.part24, estimate.part44))))) * fitted.nest_shuffle_latency + estimate.part58"
-                " * max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
-                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part53 + estimate.part59 + estimate.part62) if split.j > 1 else 0.0)"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part53, estimate.part60,"
+                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part63 + estimate.part63 + estimate.part63)) *"
+                " fitted.nest_shuffle_latency + estimate.part59 *"
+                " max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
+                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part64) + fitted.nest_not_overlapped *"
+                " (estimate.part53 + estimate.part60 + estimate.part64) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H if split.j > 1 else 0"),
@@ -565,8 +564,9 @@ DESCRIPTION = runtime.Description(
                         " else 0.0)"
                     ),
                 ),
+                ("estimate.part58", "float(estimate.part45) * estimate.part57 * 1.0"),
                 (
-                    "estimate.part58",
+                    "estimate.part59",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part48 * 9 + estimate.part45 * 2 + estimate.part46 * 16"
@@ -582,19 +582,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part55, cdiv(fit(E, config.merge), estimate.part25 * gpu.warp_size)) =="
                         " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part48))) / 1.0) +"
-                        " (0.0 + float(estimate.part45) * estimate.part57 + float(estimate.part45) * estimate.part57 +"
-                        " float(estimate.part48) * estimate.part57) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "float(cdiv(estimate.part29, gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part58 /"
-                        " rate.lanes / rate.clock"
+                        " (0.0 + estimate.part58 + estimate.part58 + float(estimate.part48) * estimate.part57 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part60",
+                    (
+                        "float(cdiv(estimate.part29, gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part59 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61",
                     (
                         "max(float(cdiv(estimate.part29, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51, rate.threads) /"
@@ -603,8 +603,9 @@ DESCRIPTION = runtime.Description(
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part61", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62", "float(estimate.part29) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part63", "log2(float(min(estimate.part24, estimate.part44))) * 1.0"),
+                ("estimate.part64", "float(estimate.part29) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -1352,10 +1353,11 @@ DESCRIPTION = runtime.Description(
                 " float(min(B * 128 * D + B * E * 128, P * S * D) * 2) + estimate.part1 +"
                 " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part27, estimate.part33,"
                 " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(128, tile.j)) * (0.0 + log2(float(estimate.part17))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) * fitted.nest_shuffle_latency +"
-                " estimate.part32 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26)"
-                " + max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + float(cdiv(128, tile.j)) * (0.0 + log2(float(estimate.part17)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part19)) * 1.0 + log2(float(estimate.part19)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part32 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26) +"
+                " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part37) + fitted.nest_not_overlapped *"
                 " (estimate.part27 + estimate.part33 + estimate.part37))"
             ),
@@ -1511,15 +1513,15 @@ DESCRIPTION = runtime.Description(
                         " / 1.0) + (0.0 + float(estimate.part16 * cdiv(tile.j, estimate.part19)) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part14)))) +"
                         " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part14)) else 0.0))) +"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part14)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part16 + estimate.part15 * estimate.part16 * 9) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part29))"
                         " + (0.0 if min(estimate.part29, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) =="
                         " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part15 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part16) * estimate.part31 + float(estimate.part15 * estimate.part16) *"
-                        " estimate.part31) + 0.0))"
+                        " (0.0 + float(estimate.part16) * estimate.part31 * 1.0 +"
+                        " float(estimate.part15 * estimate.part16) * estimate.part31 * 1.0) + 0.0))"
                     ),
                 ),
                 (

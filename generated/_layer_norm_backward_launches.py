@@ -79,11 +79,12 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part4 *"
                 " estimate.part21 / rate.clock, estimate.part36,"
                 " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)) +"
-                " log2(float(estimate.part14)) + log2(float(estimate.part14))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)))) * fitted.nest_shuffle_latency +"
-                " estimate.part35 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
-                " + max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) *"
+                " 1.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part17)) * 1.0 + log2(float(estimate.part17)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part35 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
+                " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part40) + fitted.nest_not_overlapped *"
                 " (estimate.part4 * estimate.part21 / rate.clock + estimate.part36 + estimate.part40)) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
@@ -91,7 +92,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
                 " estimate.part45 * estimate.part57 / rate.clock, estimate.part65,"
                 " (estimate.part66 * ((0.0 + estimate.part38) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)) + log2(float(estimate.part52)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)) * 1.0 + log2(float(estimate.part52)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part64 *"
                 " max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part57) +"
                 " max(estimate.part66 * (0.0 + estimate.part38) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -237,7 +238,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "float(cdiv(tile.m, estimate.part17)) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part14 > estimate.part24 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part14 > estimate.part24 else 0.0)) * 1.0"
                     ),
                 ),
                 ("estimate.part26", "config.stages if estimate.part13 > 1 else 1"),
@@ -264,7 +265,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part34",
                     (
                         "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part33 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part33 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -421,7 +422,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part63",
                     (
                         "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part62)) +"
-                        " (fitted.nest_across_warps if estimate.part52 > estimate.part62 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part52 > estimate.part62 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -677,17 +678,18 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0 + overlapped(fitted.nest_dram * (0.0 + estimate.part57 + estimate.part59) /"
                 " rate.memory, estimate.part70, estimate.part77,"
                 " (estimate.part78 * (estimate.part79 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)))) * fitted.nest_shuffle_latency + estimate.part76 *"
-                " estimate.part54 + estimate.part69) + max(estimate.part78 * estimate.part79 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part80) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part76 * estimate.part54 + estimate.part69) +"
+                " max(estimate.part78 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part80) + fitted.nest_not_overlapped *"
                 " (estimate.part70 + estimate.part77 + estimate.part80)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part81 + estimate.part82 + estimate.part81 + estimate.part84 +"
                 " (0.0 + estimate.part5)) / rate.memory, estimate.part108, estimate.part114,"
                 " (estimate.part115 * (estimate.part116 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part102))) +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part99))))) * fitted.nest_shuffle_latency +"
-                " estimate.part113 * estimate.part54 + estimate.part107) +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part102))) * 1.0 +"
+                " log2(float(min(config.warps * gpu.warp_size, estimate.part99))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part113 * estimate.part54 + estimate.part107) +"
                 " max(estimate.part115 * estimate.part116 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part55) + fitted.nest_not_overlapped *"
                 " (estimate.part108 + estimate.part114 + estimate.part55)) +"
@@ -696,7 +698,7 @@ DESCRIPTION = runtime.Description(
                 " estimate.part59) / rate.memory, estimate.part134, estimate.part142,"
                 " (estimate.part143 * (estimate.part144 * fitted.nest_memory_latency +"
                 " (0.0 + estimate.part61 * (0.0 + estimate.part145 + estimate.part145 + estimate.part145) + 1.0 *"
-                " (0.0 + log2(float(estimate.part123)))) * fitted.nest_shuffle_latency + estimate.part141 *"
+                " (0.0 + log2(float(estimate.part123)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part141 *"
                 " estimate.part54 + estimate.part133) + max(estimate.part143 * estimate.part144 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part80) + fitted.nest_not_overlapped *"
                 " (estimate.part134 + estimate.part142 + estimate.part80)) +"
@@ -705,18 +707,18 @@ DESCRIPTION = runtime.Description(
                 " estimate.part84 + estimate.part81 + estimate.part84 + (0.0 + estimate.part1)) / rate.memory,"
                 " estimate.part163, estimate.part171,"
                 " (estimate.part172 * (estimate.part173 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part149)) + log2(float(estimate.part149)) +"
-                " log2(float(estimate.part149)) + log2(float(estimate.part149)) + log2(float(estimate.part149)))) *"
-                " fitted.nest_shuffle_latency + estimate.part170 * estimate.part54 + estimate.part162) +"
-                " max(estimate.part172 * estimate.part173 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part174) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part149)) * 1.0 + log2(float(estimate.part149)) * 1.0 +"
+                " log2(float(estimate.part149)) * 1.0 + log2(float(estimate.part149)) * 1.0 +"
+                " log2(float(estimate.part149)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part170 *"
+                " estimate.part54 + estimate.part162) + max(estimate.part172 * estimate.part173 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part174) + fitted.nest_not_overlapped *"
                 " (estimate.part163 + estimate.part171 + estimate.part174)) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part176)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part178 + estimate.part178 +"
                 " (0.0 + estimate.part2 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
                 " estimate.part179 * estimate.part191 / rate.clock, estimate.part199,"
                 " (estimate.part200 * (estimate.part173 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part186)) + log2(float(estimate.part186)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part186)) * 1.0 + log2(float(estimate.part186)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part198 *"
                 " max(float(estimate.part176) / 4.0, fitted.nest_instruction_latency) + estimate.part191) +"
                 " max(estimate.part200 * estimate.part173 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -925,7 +927,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part27) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, estimate.part28))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part28) >"
-                        " min(gpu.warp_size, estimate.part28) else 0.0))"
+                        " min(gpu.warp_size, estimate.part28) else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -983,7 +985,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / estimate.part51)"
                     ),
                 ),
-                ("estimate.part53", "log2(float(min(config.warps * gpu.warp_size, estimate.part28)))"),
+                ("estimate.part53", "log2(float(min(config.warps * gpu.warp_size, estimate.part28))) * 1.0"),
                 ("estimate.part54", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part55", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part56", "float(min(N * M, M * N) * bytes_of(T))"),
@@ -1077,7 +1079,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
                         " (0.0 + float(estimate.part64) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part75)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part75 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part75 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 ("estimate.part77", "estimate.part71 * estimate.part76 / rate.lanes / rate.clock"),
@@ -1268,10 +1270,10 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part100) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part102))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part102) >"
-                        " min(gpu.warp_size, estimate.part102) else 0.0)) + float(estimate.part100) *"
+                        " min(gpu.warp_size, estimate.part102) else 0.0)) * 1.0 + float(estimate.part100) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part99))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part99) >"
-                        " min(gpu.warp_size, estimate.part99) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, estimate.part99) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 ("estimate.part114", "estimate.part38 * estimate.part113 / rate.lanes / rate.clock"),
@@ -1413,7 +1415,7 @@ DESCRIPTION = runtime.Description(
                         "float(cdiv(tile.m, estimate.part123)) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part126))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part126) >"
-                        " min(gpu.warp_size, estimate.part126) else 0.0))"
+                        " min(gpu.warp_size, estimate.part126) else 0.0)) * 1.0"
                     ),
                 ),
                 ("estimate.part137", "config.stages if max(min(estimate.part121, estimate.part98), 1) > 1 else 1"),
@@ -1459,7 +1461,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part122))) / 1.0) +"
                         " (0.0 + float(estimate.part122) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part140)) +"
-                        " (fitted.nest_across_warps if estimate.part123 > estimate.part140 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part123 > estimate.part140 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 ("estimate.part142", "estimate.part71 * estimate.part141 / rate.lanes / rate.clock"),
@@ -1481,7 +1483,7 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_pipelined * float(estimate.part137 - 1)))) + 1.0 * (0.0 / estimate.part51)"
                     ),
                 ),
-                ("estimate.part145", "log2(float(min(config.warps * gpu.warp_size, estimate.part126)))"),
+                ("estimate.part145", "log2(float(min(config.warps * gpu.warp_size, estimate.part126))) * 1.0"),
                 (
                     "estimate.part146",
                     (
@@ -1623,7 +1625,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part169",
                     (
                         "float(estimate.part150) * (fitted.nest_shuffle * log2(float(estimate.part168)) +"
-                        " (fitted.nest_across_warps if estimate.part149 > estimate.part168 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part149 > estimate.part168 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -1780,7 +1782,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part197",
                     (
                         "float(estimate.part185) * (fitted.nest_shuffle * log2(float(estimate.part196)) +"
-                        " (fitted.nest_across_warps if estimate.part186 > estimate.part196 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part186 > estimate.part196 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -2277,8 +2279,8 @@ DESCRIPTION = runtime.Description(
                 " rate.clock, estimate.part84, (max(estimate.part72 / estimate.part71, 1.0) *"
                 " (estimate.part85 * fitted.nest_memory_latency +"
                 " (0.0 + float(cdiv(M, tile.m)) * (0.0 + estimate.part86 + estimate.part86) + 1.0 *"
-                " (0.0 + log2(float(estimate.part65)) + log2(float(estimate.part65)))) * fitted.nest_shuffle_latency +"
-                " estimate.part83 * estimate.part56 + estimate.part74) +"
+                " (0.0 + log2(float(estimate.part65)) * 1.0 + log2(float(estimate.part65)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part83 * estimate.part56 + estimate.part74) +"
                 " max(max(estimate.part72 / estimate.part71, 1.0) * estimate.part85 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part87) + fitted.nest_not_overlapped *"
                 " (estimate.part72 * estimate.part74 / rate.clock + estimate.part84 + estimate.part87) if given.w"
@@ -2517,7 +2519,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part14) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, estimate.part12))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part12) >"
-                        " min(gpu.warp_size, estimate.part12) else 0.0))"
+                        " min(gpu.warp_size, estimate.part12) else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -2558,7 +2560,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part54",
                     "0.0 + estimate.part52 + estimate.part52 + estimate.part52 + 1.0 * (0.0 / estimate.part53)",
                 ),
-                ("estimate.part55", "log2(float(min(config.warps * gpu.warp_size, estimate.part12)))"),
+                ("estimate.part55", "log2(float(min(config.warps * gpu.warp_size, estimate.part12))) * 1.0"),
                 ("estimate.part56", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part57", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part58", "float(min(N * M, M * N) * bytes_of(T))"),
@@ -2665,7 +2667,7 @@ DESCRIPTION = runtime.Description(
                         "float(cdiv(tile.m, estimate.part65)) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part62))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part62) >"
-                        " min(gpu.warp_size, estimate.part62) else 0.0))"
+                        " min(gpu.warp_size, estimate.part62) else 0.0)) * 1.0"
                     ),
                 ),
                 ("estimate.part77", "min(estimate.part60 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
@@ -2680,7 +2682,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part82",
                     (
                         "float(estimate.part63) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part81 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part81 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -2721,7 +2723,7 @@ DESCRIPTION = runtime.Description(
                         " * (1.0 / estimate.part53) + 1.0 * (0.0 / estimate.part53)"
                     ),
                 ),
-                ("estimate.part86", "log2(float(min(config.warps * gpu.warp_size, estimate.part62)))"),
+                ("estimate.part86", "log2(float(min(config.warps * gpu.warp_size, estimate.part62))) * 1.0"),
                 ("estimate.part87", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),

@@ -99,10 +99,10 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4 + estimate.part4)) / rate.memory,"
                 " estimate.part25, estimate.part33,"
                 " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)) +"
-                " log2(float(estimate.part20)))) * fitted.nest_shuffle_latency + estimate.part32 * estimate.part37 +"
-                " estimate.part24) + max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part38) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0 +"
+                " log2(float(estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part32 *"
+                " estimate.part37 + estimate.part24) + max(estimate.part34 * estimate.part36 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part38) + fitted.nest_not_overlapped *"
                 " (estimate.part25 + estimate.part33 + estimate.part38)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part40"
@@ -110,10 +110,10 @@ DESCRIPTION = runtime.Description(
                 " (float(N * bytes_of(W)) if given.bias else 0.0) + (0.0 + estimate.part1)) / rate.memory,"
                 " estimate.part63, estimate.part72,"
                 " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)) +"
-                " log2(float(estimate.part54)))) * fitted.nest_shuffle_latency + estimate.part71 * estimate.part37 +"
-                " estimate.part62) + max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part75) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0 + log2(float(estimate.part54)) * 1.0 +"
+                " log2(float(estimate.part54)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part71 *"
+                " estimate.part37 + estimate.part62) + max(estimate.part73 * estimate.part74 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part75) + fitted.nest_not_overlapped *"
                 " (estimate.part63 + estimate.part72 + estimate.part75))"
             ),
             terms=(
@@ -241,7 +241,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part19) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part18)))) +"
                         " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part18)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part18)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -442,7 +442,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part70",
                     (
                         "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if estimate.part54 > estimate.part69 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part54 > estimate.part69 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -717,7 +717,7 @@ DESCRIPTION = runtime.Description(
                 " (float(N * bytes_of(W)) if given.bias else 0.0) + estimate.part0) / rate.memory, estimate.part1 *"
                 " estimate.part19 / rate.clock, estimate.part27,"
                 " (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) + log2(float(estimate.part11)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part26 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
                 " max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -844,7 +844,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part25",
                     (
                         "float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part24 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part24 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -1097,7 +1097,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part0)) / rate.memory, estimate.part21 * estimate.part25 / rate.clock,"
                 " estimate.part32, (max(estimate.part21 / estimate.part20, 1.0) *"
                 " (estimate.part34 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) + log2(float(estimate.part6)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0 + log2(float(estimate.part6)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part31 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
                 " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part34 - 1.0, 0.0) *"
@@ -1245,7 +1245,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part7) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
                         " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0)) * 1.0"
                     ),
                 ),
                 (

@@ -294,10 +294,10 @@ DESCRIPTION = runtime.Description(
                 " if act != 'identity' else 0.0) + (0.0 + (float(N * bytes_of(T)) if given.bias else 0.0))) /"
                 " rate.memory, estimate.part8 * estimate.part25 / rate.clock, estimate.part29,"
                 " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)))) * fitted.nest_shuffle_latency + estimate.part28 *"
-                " max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
-                " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part28 * max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25) + max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
                 " (estimate.part8 * estimate.part25 / rate.clock + estimate.part29 + estimate.part33)"
                 " if given.bias else 0.0)"
             ),
@@ -1052,7 +1052,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0"
                         " if given.bias else 0.0)) + (0.0 + float(estimate.part18) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part27 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part27 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

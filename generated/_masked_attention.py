@@ -724,7 +724,7 @@ def masked_attention_looped(
         j_sector = tl.arange(0, J_SECTORS).to(INT)[None, None, :, None] * 16
         mask_ptrs_2 = mask_ptr + kl.multiple_of(b * mask_stride_0 + i * mask_stride_1, ALIGN) + j_sector * mask_stride_2
         j_sector_test = j_sector < kl.multiple_of(J, ALIGN)
-        kl.prefetch(mask_ptrs_2, i_mask & j_sector_test)
+        kl.prefetch(mask_ptrs_2, i_mask & j_sector_test & (pid_h == 0) & (pid_e == 0))
         if HAS_BIAS:
             i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
             bias_ptrs = bias_ptr + i_multiple_of + j_sector * bias_stride_3
@@ -734,7 +734,8 @@ def masked_attention_looped(
             v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2, ALIGN)
             + e_sector * v_stride_3
         )
-        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & (e_sector < kl.multiple_of(E, ALIGN)))
+        v_mask = h_mask & j_mask_2 & (e_sector < kl.multiple_of(E, ALIGN))
+        kl.prefetch(v_ptrs_2, v_mask & (pid_i == 0))
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
@@ -793,4 +794,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="5e6cad71f74a")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="b9b18283ef22")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="5e6cad71f74a",
+    digest="b9b18283ef22",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -207,15 +207,14 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 + estimate.part46 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part77, estimate.part86,"
-                " (estimate.part87 * (estimate.part88 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part65))) +"
-                " log2(float(min(estimate.part41, estimate.part65))) +"
-                " log2(float(min(estimate.part41, estimate.part65))))) * fitted.nest_shuffle_latency + estimate.part85"
-                " * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
-                " max(estimate.part87 * estimate.part88 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part89) + fitted.nest_not_overlapped *"
-                " (estimate.part77 + estimate.part86 + estimate.part89) if split.j > 1 else 0.0)"
+                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part77, estimate.part87,"
+                " (estimate.part88 * (estimate.part89 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part90 + estimate.part90 + estimate.part90)) *"
+                " fitted.nest_shuffle_latency + estimate.part86 *"
+                " max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
+                " max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part91) + fitted.nest_not_overlapped *"
+                " (estimate.part77 + estimate.part87 + estimate.part91) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -823,8 +822,9 @@ DESCRIPTION = runtime.Description(
                         " else 0.0)"
                     ),
                 ),
+                ("estimate.part85", "float(estimate.part66) * estimate.part84 * 1.0"),
                 (
-                    "estimate.part85",
+                    "estimate.part86",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part72 * 9 + estimate.part66 * 2 + estimate.part67 * 16"
@@ -840,19 +840,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part82, cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)) =="
                         " estimate.part64 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part72))) / 1.0) +"
-                        " (0.0 + float(estimate.part66) * estimate.part84 + float(estimate.part66) * estimate.part84 +"
-                        " float(estimate.part72) * estimate.part84) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part85 /"
-                        " rate.lanes / rate.clock"
+                        " (0.0 + estimate.part85 + estimate.part85 + float(estimate.part72) * estimate.part84 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part87",
+                    (
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part86 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part88",
                     (
                         "max(float(cdiv(estimate.part47, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part75, rate.threads) /"
@@ -861,8 +861,9 @@ DESCRIPTION = runtime.Description(
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part88", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part89", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part89", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part90", "log2(float(min(estimate.part41, estimate.part65))) * 1.0"),
+                ("estimate.part91", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -1307,7 +1308,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="294bdcef31a3",
+            digest="3f8223f7bdf9",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1399,10 +1400,11 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part4 if given.bias else 0.0) + estimate.part5 +"
                 " (0.0 + float(estimate.part0 * E * bytes_of(T)))) / rate.memory, estimate.part50, estimate.part59,"
                 " (estimate.part60 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part33))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part38)) + log2(float(estimate.part38)))) * fitted.nest_shuffle_latency +"
-                " estimate.part58 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part49)"
-                " + max(estimate.part60 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part33)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part38)) * 1.0 + log2(float(estimate.part38)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
+                " max(estimate.part60 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part63) + fitted.nest_not_overlapped *"
                 " (estimate.part50 + estimate.part59 + estimate.part63))"
             ),
@@ -1663,7 +1665,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part42) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part24)))) +"
                         " (fitted.nest_across_warps if estimate.part33 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part24)) else 0.0))) +"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part24)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part27 * 20 + estimate.part25 * estimate.part26 *"
                         " estimate.part27 * 9 + estimate.part26 * estimate.part27) +"
@@ -1671,8 +1673,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part55)) + (0.0 if min(estimate.part55,"
                         " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part24"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0) +"
-                        " (0.0 + float(estimate.part26 * estimate.part27) * estimate.part57 + estimate.part28 *"
-                        " estimate.part57) + 0.0))"
+                        " (0.0 + float(estimate.part26 * estimate.part27) * estimate.part57 * 1.0 + estimate.part28 *"
+                        " estimate.part57 * 1.0) + 0.0))"
                     ),
                 ),
                 (

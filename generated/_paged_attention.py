@@ -898,11 +898,12 @@ def paged_attention_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
+        pid_t_test = (pid_t == 0) & (pid_h == 0) & (pid_e == 0)
+        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
         if HAS_SINK:
-            kl.prefetch(sink_ptr + h * sink_stride_0, h_mask)
+            kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0) & (pid_e == 0))
         if HAS_V_SCALE:
-            kl.prefetch(v_scale_ptr, True)
+            kl.prefetch(v_scale_ptr, pid_t_test)
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_max_ptrs = (
@@ -1727,4 +1728,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="23ef5ea82fbe")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="bfb5ec141782")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="23ef5ea82fbe",
+    digest="bfb5ec141782",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="ec70914b12fd",
+            digest="26cffd73800e",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -194,15 +194,14 @@ DESCRIPTION = runtime.Description(
                 " estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0) +"
                 " (estimate.part37 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " (0.0 + float(min(estimate.part35, N * G * R * E) * 2))) / rate.memory, estimate.part68,"
-                " estimate.part75, (estimate.part76 *"
-                " (estimate.part77 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part29, estimate.part56))) +"
-                " log2(float(min(estimate.part29, estimate.part56))) +"
-                " log2(float(min(estimate.part29, estimate.part56))))) * fitted.nest_shuffle_latency + estimate.part74"
-                " * max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part67) +"
-                " max(estimate.part76 * estimate.part77 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part68 + estimate.part75 + estimate.part78) if split.j > 1 else 0.0)"
+                " estimate.part76, (estimate.part77 *"
+                " (estimate.part78 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part79 + estimate.part79 + estimate.part79)) *"
+                " fitted.nest_shuffle_latency + estimate.part75 *"
+                " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part67) +"
+                " max(estimate.part77 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part80) + fitted.nest_not_overlapped *"
+                " (estimate.part68 + estimate.part76 + estimate.part80) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -686,8 +685,9 @@ DESCRIPTION = runtime.Description(
                         " else 0.0)"
                     ),
                 ),
+                ("estimate.part74", "float(estimate.part57) * estimate.part73 * 1.0"),
                 (
-                    "estimate.part74",
+                    "estimate.part75",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part56)) * 2 + 2 + estimate.part61 *"
@@ -709,19 +709,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part71, cdiv(fit(E, config.merge), estimate.part30 * gpu.warp_size)) =="
                         " estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part61))) / 1.0) +"
-                        " (0.0 + float(estimate.part57) * estimate.part73 + float(estimate.part57) * estimate.part73 +"
-                        " float(estimate.part61) * estimate.part73) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "float(cdiv(estimate.part38, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part74 /"
-                        " rate.lanes / rate.clock"
+                        " (0.0 + estimate.part74 + estimate.part74 + float(estimate.part61) * estimate.part73 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part76",
+                    (
+                        "float(cdiv(estimate.part38, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part75 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part77",
                     (
                         "max(float(cdiv(estimate.part38, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part66, rate.threads) /"
@@ -731,8 +731,9 @@ DESCRIPTION = runtime.Description(
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part77", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part78", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part78", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part79", "log2(float(min(estimate.part29, estimate.part56))) * 1.0"),
+                ("estimate.part80", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -1664,9 +1665,9 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part4 if given.slope else 0.0) + (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) /"
                 " rate.memory, estimate.part45, estimate.part56,"
                 " (estimate.part57 * (estimate.part59 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part16 * (0.0 + log2(float(estimate.part31))) + float(estimate.part7) *"
-                " (0.0 + log2(float(estimate.part36)) + log2(float(estimate.part36)) + log2(float(estimate.part36))) +"
-                " 0.0) * fitted.nest_shuffle_latency + estimate.part55 *"
+                " (0.0 + estimate.part16 * (0.0 + log2(float(estimate.part31)) * 1.0) + float(estimate.part7) *"
+                " (0.0 + log2(float(estimate.part36)) * 1.0 + log2(float(estimate.part36)) * 1.0 +"
+                " log2(float(estimate.part36)) * 1.0) + 0.0) * fitted.nest_shuffle_latency + estimate.part55 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part44) +"
                 " max(estimate.part57 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part60) + fitted.nest_not_overlapped *"
@@ -1849,7 +1850,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_across_warps if estimate.part36 > estimate.part50 else 0.0)"
                     ),
                 ),
-                ("estimate.part52", "float(estimate.part29 * estimate.part32) * estimate.part51"),
+                ("estimate.part52", "float(estimate.part29 * estimate.part32) * estimate.part51 * 1.0"),
                 ("estimate.part53", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29)"),
                 (
                     "estimate.part54",
@@ -1885,7 +1886,7 @@ DESCRIPTION = runtime.Description(
                         " / 1.0) + (0.0 + float(estimate.part47) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part28)))) +"
                         " (fitted.nest_across_warps if estimate.part31 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part28)) else 0.0))) +"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part28)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part7) *"
                         " (fitted.nest_issue * float(estimate.part32 * 7 + estimate.part40 * estimate.part32 *"
                         " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part29 *"
@@ -1894,7 +1895,7 @@ DESCRIPTION = runtime.Description(
                         " + (0.0 if min(estimate.part49, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part40 * estimate.part32))) / 1.0) +"
-                        " (0.0 + estimate.part52 + float(estimate.part40 * estimate.part32) * estimate.part51 +"
+                        " (0.0 + estimate.part52 + float(estimate.part40 * estimate.part32) * estimate.part51 * 1.0 +"
                         " estimate.part52) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(8 + estimate.part29 * 22) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part29, estimate.part23)) +"

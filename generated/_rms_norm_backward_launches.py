@@ -82,10 +82,10 @@ DESCRIPTION = runtime.Description(
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
                 " rate.memory, estimate.part2 * estimate.part19 / rate.clock, estimate.part31,"
                 " (estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part12)) + log2(float(estimate.part12))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part15)))) * fitted.nest_shuffle_latency + estimate.part30 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) *"
+                " 1.0) + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part30 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
+                " + max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part35) + fitted.nest_not_overlapped *"
                 " (estimate.part2 * estimate.part19 / rate.clock + estimate.part31 + estimate.part35)) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
@@ -94,10 +94,10 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part39 * estimate.part49 / rate.clock,"
                 " estimate.part53, (estimate.part54 *"
                 " ((0.0 + estimate.part33) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)))) * fitted.nest_shuffle_latency + estimate.part52 *"
-                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
-                " max(estimate.part54 * (0.0 + estimate.part33) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part52 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part49) + max(estimate.part54 * (0.0 + estimate.part33) - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part55) + fitted.nest_not_overlapped *"
                 " (estimate.part39 * estimate.part49 / rate.clock + estimate.part53 + estimate.part55))"
             ),
             terms=(
@@ -221,7 +221,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "float(cdiv(tile.m, estimate.part15)) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part22 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part22 else 0.0)) * 1.0"
                     ),
                 ),
                 ("estimate.part24", "config.stages if estimate.part11 > 1 else 1"),
@@ -259,7 +259,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26)) /"
                         " 1.0) + (0.0 + float(estimate.part13) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part29)) +"
-                        " (fitted.nest_across_warps if estimate.part15 > estimate.part29 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part15 > estimate.part29 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -374,7 +374,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part44))) / 1.0) +"
                         " (0.0 + float(estimate.part44) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
-                        " (fitted.nest_across_warps if estimate.part45 > estimate.part51 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part45 > estimate.part51 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -594,7 +594,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 + estimate.part1 + float(N * bytes_of(W)) +"
                 " (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part35, estimate.part44,"
                 " (estimate.part45 * (estimate.part47 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part26)) + log2(float(estimate.part26)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part26)) * 1.0 + log2(float(estimate.part26)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part43 * estimate.part48 + estimate.part34) +"
                 " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part49) + fitted.nest_not_overlapped *"
@@ -604,8 +604,8 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part54 * max(1.0 - estimate.part3 / max(estimate.part54, 1.0), 0.0))) / rate.memory,"
                 " estimate.part74, estimate.part82,"
                 " (estimate.part83 * (estimate.part84 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part56 * (0.0 + log2(float(estimate.part70))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part65)))) * fitted.nest_shuffle_latency + estimate.part81 *"
+                " (0.0 + estimate.part56 * (0.0 + log2(float(estimate.part70)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part65)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part81 *"
                 " estimate.part48 + estimate.part73) + max(estimate.part83 * estimate.part84 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part85) + fitted.nest_not_overlapped *"
                 " (estimate.part74 + estimate.part82 + estimate.part85)) +"
@@ -614,7 +614,7 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part3 / max(float(N * bytes_of(W)), 1.0), 0.0) + estimate.part86 +"
                 " estimate.part53 + (0.0 + estimate.part1)) / rate.memory, estimate.part103, estimate.part110,"
                 " (estimate.part111 * (estimate.part112 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part90)) + log2(float(estimate.part90)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part90)) * 1.0 + log2(float(estimate.part90)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part109 * estimate.part48 + estimate.part102) +"
                 " max(estimate.part111 * estimate.part112 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part113) + fitted.nest_not_overlapped *"
@@ -624,11 +624,11 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part116, 1.0), 0.0) +"
                 " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part117 * estimate.part127 / rate.clock,"
                 " estimate.part131, (estimate.part132 *"
-                " (estimate.part112 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part123))))"
-                " * fitted.nest_shuffle_latency + estimate.part130 *"
-                " max(float(estimate.part115) / 4.0, fitted.nest_instruction_latency) + estimate.part127) +"
-                " max(estimate.part132 * estimate.part112 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part133) + fitted.nest_not_overlapped *"
+                " (estimate.part112 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part123)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part130 * max(float(estimate.part115) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part127) + max(estimate.part132 * estimate.part112 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part133) + fitted.nest_not_overlapped *"
                 " (estimate.part117 * estimate.part127 / rate.clock + estimate.part131 + estimate.part133))"
             ),
             terms=(
@@ -794,7 +794,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part25) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part24)))) +"
                         " (fitted.nest_across_warps if estimate.part26 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part24)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part24)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -974,7 +974,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71))) / 1.0) +"
                         " (0.0 + float(cdiv(tile.m, estimate.part65)) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part76)) +"
-                        " (fitted.nest_across_warps if estimate.part70 > estimate.part76 else 0.0))) +"
+                        " (fitted.nest_across_warps if estimate.part70 > estimate.part76 else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part77 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part79)) +"
@@ -982,7 +982,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
                         " (0.0 + float(estimate.part64) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part80)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part80 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part80 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -1138,7 +1138,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part108",
                     (
                         "float(estimate.part91) * (fitted.nest_shuffle * log2(float(estimate.part107)) +"
-                        " (fitted.nest_across_warps if estimate.part90 > estimate.part107 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part90 > estimate.part107 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -1271,7 +1271,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part122))) / 1.0) +"
                         " (0.0 + float(estimate.part122) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part129)) +"
-                        " (fitted.nest_across_warps if estimate.part123 > estimate.part129 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part123 > estimate.part129 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -1642,8 +1642,8 @@ DESCRIPTION = runtime.Description(
                 " (max(estimate.part68 / estimate.part67, 1.0) *"
                 " (estimate.part76 * fitted.nest_memory_latency +"
                 " (0.0 + float(cdiv(M, tile.m)) * (0.0 +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part59)))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part62)))) * fitted.nest_shuffle_latency + estimate.part74 *"
+                " log2(float(min(config.warps * gpu.warp_size, estimate.part59))) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part62)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part74 *"
                 " estimate.part53 + estimate.part70) +"
                 " max(max(estimate.part68 / estimate.part67, 1.0) * estimate.part76 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part77) + fitted.nest_not_overlapped *"
@@ -1875,7 +1875,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part14) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, estimate.part12))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part12) >"
-                        " min(gpu.warp_size, estimate.part12) else 0.0))"
+                        " min(gpu.warp_size, estimate.part12) else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -1911,7 +1911,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part50", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 ("estimate.part51", "0.0 + estimate.part49 + estimate.part49 + 1.0 * (0.0 / estimate.part50)"),
-                ("estimate.part52", "log2(float(min(config.warps * gpu.warp_size, estimate.part12)))"),
+                ("estimate.part52", "log2(float(min(config.warps * gpu.warp_size, estimate.part12))) * 1.0"),
                 ("estimate.part53", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part54", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part55", "float(min(N * M, M * N) * bytes_of(T))"),
@@ -2026,15 +2026,15 @@ DESCRIPTION = runtime.Description(
                         " estimate.part71) + (0.0 + float(cdiv(tile.m, estimate.part62)) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part59))) +"
                         " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part59) >"
-                        " min(gpu.warp_size, estimate.part59) else 0.0))) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part72)) +"
+                        " min(gpu.warp_size, estimate.part59) else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " 1.0 * (fitted.nest_issue * 0.0 +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part72)) +"
                         " (0.0 if min(estimate.part72, cdiv(tile.n, config.warps * gpu.warp_size)) =="
                         " max(min(estimate.part58, estimate.part11), 1)"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60))) / 1.0) +"
                         " (0.0 + float(estimate.part60) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part73)) +"
-                        " (fitted.nest_across_warps if estimate.part62 > estimate.part73 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part62 > estimate.part73 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

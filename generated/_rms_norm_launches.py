@@ -101,8 +101,9 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 + (0.0 + estimate.part2 *"
                 " max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory, estimate.part24,"
                 " estimate.part28, (estimate.part29 *"
-                " (estimate.part31 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)))) *"
-                " fitted.nest_shuffle_latency + estimate.part27 * estimate.part32 + estimate.part23) +"
+                " (estimate.part31 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part27 * estimate.part32 + estimate.part23) +"
                 " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part33) + fitted.nest_not_overlapped *"
                 " (estimate.part24 + estimate.part28 + estimate.part33)) +"
@@ -111,9 +112,10 @@ DESCRIPTION = runtime.Description(
                 " * max(1.0 - estimate.part3 / max(estimate.part34, 1.0), 0.0) + float(N * bytes_of(W)) +"
                 " (0.0 + estimate.part1)) / rate.memory, estimate.part51, estimate.part56,"
                 " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)))) * fitted.nest_shuffle_latency + estimate.part55 *"
-                " estimate.part32 + estimate.part50) + max(estimate.part57 * estimate.part58 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part59) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part55 * estimate.part32 + estimate.part50) +"
+                " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part59) + fitted.nest_not_overlapped *"
                 " (estimate.part51 + estimate.part56 + estimate.part59))"
             ),
             terms=(
@@ -224,7 +226,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part18) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part17)))) +"
                         " (fitted.nest_across_warps if estimate.part19 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part17)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part17)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -386,7 +388,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part43 * estimate.part44))) / 1.0) +"
                         " (0.0 + float(estimate.part44) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part54 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part46 > estimate.part54 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -627,9 +629,9 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (estimate.part0 + float(N * bytes_of(W)) + estimate.part0) /"
                 " rate.memory, estimate.part1 * estimate.part16 / rate.clock, estimate.part21,"
                 " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)))) * fitted.nest_shuffle_latency + estimate.part20 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16) +"
-                " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
+                " + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part24) + fitted.nest_not_overlapped *"
                 " (estimate.part1 * estimate.part16 / rate.clock + estimate.part21 + estimate.part24))"
             ),
@@ -762,7 +764,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part11 * estimate.part12))) / 1.0) +"
                         " (0.0 + float(estimate.part12) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part19 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -989,10 +991,10 @@ DESCRIPTION = runtime.Description(
                 " max(estimate.part0 * min(estimate.part18 / estimate.part19, 1.0), 1.0), 0.0)) +"
                 " float(N * bytes_of(W)) + (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 /"
                 " rate.clock, estimate.part27, (max(estimate.part19 / estimate.part18, 1.0) *"
-                " (estimate.part29 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)))) *"
-                " fitted.nest_shuffle_latency + estimate.part26 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part29 - 1.0, 0.0) *"
+                " (estimate.part29 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22)"
+                " + max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part29 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part30) + fitted.nest_not_overlapped *"
                 " (estimate.part19 * estimate.part22 / rate.clock + estimate.part27 + estimate.part30))"
             ),
@@ -1144,7 +1146,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part7) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
                         " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

@@ -60,7 +60,7 @@ def rope_tiled(
             x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + a * x_stride_2
             kl.prefetch(x_ptrs, t_mask & h_mask & (i_sector < kl.multiple_of(R, ALIGN)))
             pos_ptrs = pos_ptr + t * pos_stride_0
-            kl.prefetch(pos_ptrs, t_mask)
+            kl.prefetch(pos_ptrs, t_mask & (pid_h == 0) & (pid_i == 0))
 
             # let b = i + R if neox else 2 * i + 1
             b = i_sector + kl.multiple_of(R, ALIGN) if neox else 2 * i_sector + 1
@@ -126,4 +126,4 @@ def rope_tiled(
         tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="3248377daf88")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="6bf5d5358d00")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rope",
-    digest="3248377daf88",
+    digest="6bf5d5358d00",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="fc95f2a54120",
+            digest="c8be5becc0d7",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -1364,9 +1364,9 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + float(M * K) + float(N * K) + float(M * 4) + float(N * 4) +"
                 " (0.0 + float(M * N * 2))) / rate.memory, estimate.part21, estimate.part25,"
                 " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)))) * fitted.nest_shuffle_latency + estimate.part24 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
-                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
+                " + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part28) + fitted.nest_not_overlapped *"
                 " (estimate.part21 + estimate.part25 + estimate.part28))"
             ),
@@ -1508,7 +1508,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part13 * estimate.part11) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part10)))) +"
                         " (fitted.nest_across_warps if estimate.part14 >"
-                        " min(gpu.warp_size, cdiv(tile.k, estimate.part10)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.k, estimate.part10)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

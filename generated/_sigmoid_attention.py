@@ -845,7 +845,8 @@ def sigmoid_attention_looped(
             v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2, ALIGN)
             + e_sector * v_stride_3
         )
-        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & (e_sector < kl.multiple_of(E, ALIGN)))
+        v_mask = h_mask & j_mask_2 & (e_sector < kl.multiple_of(E, ALIGN))
+        kl.prefetch(v_ptrs_2, v_mask & (pid_i == 0))
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
     for j_start in range(0, J, BLOCK_J):
@@ -883,4 +884,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="d3510ab743f9")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="35f7a08013a5")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="d3510ab743f9",
+    digest="35f7a08013a5",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -214,7 +214,7 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
                 " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part50, estimate.part57,"
                 " (estimate.part58 * (estimate.part59 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part29, estimate.part44))))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part29, estimate.part44))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part56 *"
                 " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
                 " max(estimate.part58 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -708,7 +708,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part45) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part55)) +"
                         " (fitted.nest_across_warps if min(estimate.part29, estimate.part44) > estimate.part55"
-                        " else 0.0))) + 0.0))"
+                        " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -1966,7 +1966,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="47f4d4ef3a84",
+            digest="66917a917393",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2060,8 +2060,8 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
                 " (0.0 + float(estimate.part0 * E * 2))) / rate.memory, estimate.part40, estimate.part49,"
                 " (estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part25))) + 1.0 *"
-                " (0.0 + log2(float(estimate.part30)))) * fitted.nest_shuffle_latency + estimate.part48 *"
+                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part25)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part30)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part48 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
                 " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part53) + fitted.nest_not_overlapped *"
@@ -2242,7 +2242,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part42) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part20)))) +"
                         " (fitted.nest_across_warps if estimate.part25 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part20)) else 0.0))) +"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part20)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part23 * 20 + estimate.part22 * 2) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part22 * estimate.part23,"
@@ -2250,7 +2250,7 @@ DESCRIPTION = runtime.Description(
                         " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part20"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) +"
                         " (0.0 + estimate.part24 * (fitted.nest_shuffle * log2(float(estimate.part47)) +"
-                        " (fitted.nest_across_warps if estimate.part30 > estimate.part47 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part30 > estimate.part47 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

@@ -92,18 +92,20 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
                 " estimate.part31, estimate.part37,"
                 " (estimate.part38 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)))) * fitted.nest_shuffle_latency + estimate.part36 *"
-                " estimate.part41 + estimate.part30) + max(estimate.part38 * estimate.part40 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part42) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part36 * estimate.part41 + estimate.part30) +"
+                " max(estimate.part38 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part42) + fitted.nest_not_overlapped *"
                 " (estimate.part31 + estimate.part37 + estimate.part42)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part43 + estimate.part43 + estimate.part44 *"
                 " max(1.0 - estimate.part3 / max(estimate.part44, 1.0), 0.0) + (0.0 + estimate.part1)) / rate.memory,"
                 " estimate.part61, estimate.part67,"
                 " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)))) * fitted.nest_shuffle_latency + estimate.part66 *"
-                " estimate.part41 + estimate.part60) + max(estimate.part68 * estimate.part69 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part70) + fitted.nest_not_overlapped *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part66 * estimate.part41 + estimate.part60) +"
+                " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part70) + fitted.nest_not_overlapped *"
                 " (estimate.part61 + estimate.part67 + estimate.part70))"
             ),
             terms=(
@@ -247,7 +249,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part22) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part21)))) +"
                         " (fitted.nest_across_warps if estimate.part23 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part21)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part21)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -409,7 +411,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part64, estimate.part33) == estimate.part52 else estimate.part63)) /"
                         " 1.0) + (0.0 + float(estimate.part53) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part57 > estimate.part65 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part57 > estimate.part65 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -674,9 +676,9 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + estimate.part0)) /"
                 " rate.memory, estimate.part1 * estimate.part17 / rate.clock, estimate.part24,"
                 " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)))) * fitted.nest_shuffle_latency + estimate.part23 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
-                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
+                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part27) + fitted.nest_not_overlapped *"
                 " (estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27))"
             ),
@@ -806,7 +808,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part21, estimate.part19) == estimate.part10 else estimate.part20)) /"
                         " 1.0) + (0.0 + float(estimate.part12) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part22 else 0.0))) + 0.0))"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part22 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -1031,10 +1033,10 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part22 + estimate.part22 + (0.0 + estimate.part0)) /"
                 " rate.memory, estimate.part21 * estimate.part26 / rate.clock, estimate.part34,"
                 " (max(estimate.part21 / estimate.part20, 1.0) *"
-                " (estimate.part36 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)))) *"
-                " fitted.nest_shuffle_latency + estimate.part33 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26) +"
-                " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part36 - 1.0, 0.0) *"
+                " (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part33 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26)"
+                " + max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part36 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part37) + fitted.nest_not_overlapped *"
                 " (estimate.part21 * estimate.part26 / rate.clock + estimate.part34 + estimate.part37))"
             ),
@@ -1219,7 +1221,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(estimate.part10) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part8)))) +"
                         " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part8)) else 0.0))) + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part8)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (

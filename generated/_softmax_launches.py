@@ -89,7 +89,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part25,"
                 " estimate.part32, (estimate.part33 *"
                 " (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part24) +"
                 " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part37) + fitted.nest_not_overlapped *"
@@ -98,7 +98,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part39"
                 " + estimate.part39 + (0.0 + estimate.part1)) / rate.memory, estimate.part56, estimate.part64,"
                 " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) + log2(float(estimate.part51)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) * 1.0 + log2(float(estimate.part51)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part63 * estimate.part36 + estimate.part55) +"
                 " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part67) + fitted.nest_not_overlapped *"
@@ -215,7 +215,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part19) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part18)))) +"
                         " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part18)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part18)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -379,7 +379,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part62",
                     (
                         "float(estimate.part48) * (fitted.nest_shuffle * log2(float(estimate.part61)) +"
-                        " (fitted.nest_across_warps if estimate.part51 > estimate.part61 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part51 > estimate.part61 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -642,7 +642,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory, estimate.part1 *"
                 " estimate.part14 / rate.clock, estimate.part20,"
                 " (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) + log2(float(estimate.part9)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0 + log2(float(estimate.part9)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part19 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14) +"
                 " max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -746,7 +746,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part18",
                     (
                         "float(estimate.part10) * (fitted.nest_shuffle * log2(float(estimate.part17)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part17 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part17 else 0.0)) * 1.0"
                     ),
                 ),
                 (
@@ -969,7 +969,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part0)) / rate.memory, estimate.part16 * estimate.part19 / rate.clock,"
                 " estimate.part26, (max(estimate.part16 / estimate.part15, 1.0) *"
                 " (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) + log2(float(estimate.part6)))) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0 + log2(float(estimate.part6)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part25 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
                 " max(max(estimate.part16 / estimate.part15, 1.0) * estimate.part28 - 1.0, 0.0) *"
@@ -1089,7 +1089,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part7) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
                         " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0)) * 1.0"
                     ),
                 ),
                 (

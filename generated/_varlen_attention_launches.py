@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="546af6115288",
+    digest="0a97543482e3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,10 +36,24 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
+    sources=(
+        ("o", ("k", "q", "slope", "v")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="varlen_attention_forward",
+        switches=(),
+        upstream=(("o", "do"),),
+        results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
+        steps=(
+            runtime.BackwardStep("varlen_attention_backward_delta", ("q", "k", "v", "slope"), ()),
+            runtime.BackwardStep("varlen_attention_backward_dq", (), ()),
+            runtime.BackwardStep("varlen_attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",
-            digest="9a28ef8b7d0f",
+            digest="ce15888a9db6",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -203,15 +217,14 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part34 + estimate.part37 + estimate.part37 +"
                 " estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
                 " (0.0 + float(min(estimate.part38, N * G * R * E) * 2))) / rate.memory, estimate.part66,"
-                " estimate.part73, (estimate.part74 *"
-                " (estimate.part75 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part56))) +"
-                " log2(float(min(estimate.part32, estimate.part56))) +"
-                " log2(float(min(estimate.part32, estimate.part56))))) * fitted.nest_shuffle_latency + estimate.part72"
-                " * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part76) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part73 + estimate.part76) if split.j > 1 else 0.0)"
+                " estimate.part74, (estimate.part75 *"
+                " (estimate.part76 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) *"
+                " fitted.nest_shuffle_latency + estimate.part73 *"
+                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+                " max(estimate.part75 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part74 + estimate.part78) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -796,8 +809,9 @@ DESCRIPTION = runtime.Description(
                         " else 0.0)"
                     ),
                 ),
+                ("estimate.part72", "float(estimate.part57) * estimate.part71 * 1.0"),
                 (
-                    "estimate.part72",
+                    "estimate.part73",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part56)) + 1 + estimate.part61 * 10 +"
@@ -814,19 +828,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part69, cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)) =="
                         " estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part61))) / 1.0) +"
-                        " (0.0 + float(estimate.part57) * estimate.part71 + float(estimate.part57) * estimate.part71 +"
-                        " float(estimate.part61) * estimate.part71) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "float(cdiv(estimate.part40, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part72 /"
-                        " rate.lanes / rate.clock"
+                        " (0.0 + estimate.part72 + estimate.part72 + float(estimate.part61) * estimate.part71 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part74",
+                    (
+                        "float(cdiv(estimate.part40, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part73 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part75",
                     (
                         "max(float(cdiv(estimate.part40, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
@@ -835,8 +849,9 @@ DESCRIPTION = runtime.Description(
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part75", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part76", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part76", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part77", "log2(float(min(estimate.part32, estimate.part56))) * 1.0"),
+                ("estimate.part78", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -2220,8 +2235,8 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) / rate.memory, estimate.part38,"
                 " estimate.part47, (estimate.part48 *"
                 " (estimate.part50 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part15 * (0.0 + log2(float(estimate.part26))) + float(estimate.part6) *"
-                " (0.0 + log2(float(estimate.part30)) + log2(float(estimate.part30))) + 0.0) *"
+                " (0.0 + estimate.part15 * (0.0 + log2(float(estimate.part26)) * 1.0) + float(estimate.part6) *"
+                " (0.0 + log2(float(estimate.part30)) * 1.0 + log2(float(estimate.part30)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part46 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part37) +"
                 " max(estimate.part48 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -2428,7 +2443,7 @@ DESCRIPTION = runtime.Description(
                         " 1.0) + (0.0 + float(estimate.part40) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part24)))) +"
                         " (fitted.nest_across_warps if estimate.part26 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part24)) else 0.0))) +"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part24)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part6) *"
                         " (fitted.nest_issue * float(estimate.part27 * 4 + estimate.part33 * estimate.part27 * 10 +"
                         " estimate.part25 * estimate.part27) +"
@@ -2436,8 +2451,8 @@ DESCRIPTION = runtime.Description(
                         " + (0.0 if min(estimate.part42, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part33 * estimate.part27))) / 1.0) +"
-                        " (0.0 + float(estimate.part25 * estimate.part27) * estimate.part44 +"
-                        " float(estimate.part33 * estimate.part27) * estimate.part44) +"
+                        " (0.0 + float(estimate.part25 * estimate.part27) * estimate.part44 * 1.0 +"
+                        " float(estimate.part33 * estimate.part27) * estimate.part44 * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(6 + estimate.part25 * 21) +"
                         " (0.0 + estimate.part45 + estimate.part45 +"
