@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
+from tests import stock_layer_models  # noqa: F401  (they join stock_models.MODELS)
 from tests.building import Built, build_text
 
 
