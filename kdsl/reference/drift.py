@@ -6,53 +6,79 @@ rounding could, and its error is a multiple of their spread. One with a jump, su
 """
 
 import itertools
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from kdsl.reference.approx import ROUNDOFF, Approx, distance
 from kdsl.reference.binding import Binding
 from kdsl.semantics.expr import F32, Bitcast, Cast, Expr, Load, Op, Reduce, walk
 from kdsl.semantics.states import Recurrence, State
 
-# Replica 0 is exact. The next two are always pushed upwards and away from 0, as by a function that errs one way.
-_BIASED, _RANDOM = 2, 16
 _BIASED_MARGIN, _RANDOM_MARGIN = 2, 6
 _REORDERING = 4 * ROUNDOFF  # a scan adds in another order, so a sum that is exact in a loop need not be
+_LONGEST_CHUNK = 128
 _JUMPS = ("floor", "ceil", "round", "//", "%")
 
 
-class Drift:
-    """The replicas lie along the last dimension of a state's values."""
+class _Replicas(NamedTuple):
+    """They lie along the last dimension of a state's values."""
 
+    exact: Tensor
+    biased: Tensor  # always pushed upwards, and away from 0, as by a function that errs one way
+    random: Tensor
+    unseen: Tensor  # the step's own sums do not see their errors, just as a chunk's do not see those of its dots
+    blank: Tensor  # 0 before each step, so that it shows how much the step writes
+
+    @staticmethod
+    def of(x: Approx) -> "_Replicas":
+        return _Replicas(*x.value.split(_COUNTS, -1))
+
+
+_COUNTS = [1, 2, 12, 12, 1]
+
+
+class Drift:
     def __init__(self, recurrence: Recurrence, binding: Binding) -> None:
         values = [each.value for each in recurrence.steps]
         downstream = set[Expr](recurrence.reads_in(*values))
         for node in walk(*values):
             if not downstream.isdisjoint(node.children):
                 downstream.add(node)
-        self.replicas = 1 if any(map(_may_jump, downstream)) else 1 + _BIASED + _RANDOM
+        self.replicas = 1 if any(map(_may_jump, downstream)) else sum(_COUNTS)
         casts = (binding.dtype(each.element) for each in downstream if isinstance(each, Cast))
         self._cast_roundoff = max((torch.finfo(each).eps for each in casts if each.is_floating_point), default=0.0)
         steps = zip(recurrence.states, values, strict=True)
         self._dot_types = {state: _dot_type(state, value, binding) for state, value in steps}
+        self._is_corrected = any(isinstance(each, Reduce) for each in downstream) and any(self._dot_types.values())
         self._generator = torch.Generator(binding.device).manual_seed(0)
+
+    def started(self, x: Approx) -> Approx:
+        return self._pushed(x, x.radius) if self.replicas > 1 else x
 
     def disturbed(self, state: State, now: Approx, before: Approx) -> Approx:
         """A step's result, as the next step is to read it."""
         if not now.is_float:
             return now
-        exact, previous = (Approx(each.value[..., :1].detach()) for each in (now, before))
-        noise = _REORDERING * (exact.magnitude + previous.magnitude) + self._cast_roundoff * exact.magnitude
+        size, earlier = (each.magnitude[..., :1].detach() for each in (now, before))
+        noise = now.radius + _REORDERING * (size + earlier) + self._cast_roundoff * size
         if (limits := self._dot_types[state]) is not None:
-            written = Approx(exact.value - previous.value).magnitude
+            written = now.magnitude[..., -1:].detach() if self.replicas > 1 else size + earlier
             noise = noise + limits.eps / 2 * (written + limits.smallest_normal)
+        return self._pushed(now, noise) if self.replicas > 1 else Approx(now.value, noise, now.fault)
+
+    def in_a_sum(self, state: State, x: Approx) -> Approx:
+        """The state as a sum in its own step reads it, which in a chunk is after rounding."""
+        if (limits := self._dot_types[state]) is None:
+            return x
+        rounding = limits.eps * x.magnitude[..., :1].detach()
         if self.replicas == 1:
-            return Approx(now.value, now.radius + noise, now.fault)
-        own = now.radius.expand(now.value.shape)[..., :1].detach()
-        shape = (*own.shape[:-1], _RANDOM)
-        signs = 2 * torch.randint(2, shape, generator=self._generator, device=own.device) - 1
-        pushes = torch.zeros_like(own), own, torch.copysign(own, exact.value), signs * (own + noise)
-        return Approx(now.value + torch.cat(pushes, -1), None, now.fault)
+            return Approx(x.value, x.radius + rounding, x.fault)
+        own = _Replicas.of(x)
+        random = own.random + self._either_way(rounding + distance(own.unseen, own.exact).detach(), own.random)
+        unseen = own.exact + self._either_way(rounding, own.unseen)
+        return Approx(torch.cat(own._replace(random=random, unseen=unseen), -1), x.error, x.fault)
 
     def settled(self, state: State, x: Approx) -> Approx:
         """The exact replica, with the error that a reader of the state is to allow."""
@@ -61,12 +87,25 @@ class Drift:
             return exact
         error = exact.radius
         if self.replicas > 1:
-            gaps = distance(x.value[..., 1:].detach(), x.value[..., :1].detach())
-            spread = gaps[..., _BIASED:].square().mean(-1).sqrt()
-            error = error + _BIASED_MARGIN * gaps[..., :_BIASED].amax(-1) + _RANDOM_MARGIN * spread
+            own = _Replicas.of(x)
+            spread = distance(torch.cat((own.random, own.unseen), -1), own.exact).square().mean(-1).sqrt()
+            error = error + _BIASED_MARGIN * distance(own.biased, own.exact).amax(-1) + _RANDOM_MARGIN * spread
         if (limits := self._dot_types[state]) is not None:
             error = error + limits.eps * exact.magnitude
         return Approx(exact.value, error.detach().expand(exact.value.shape), exact.fault)
+
+    def _pushed(self, x: Approx, noise: Tensor) -> Approx:
+        own = _Replicas.of(x)
+        bias, noise = (each.expand(x.value.shape)[..., :1].detach() for each in (x.radius, noise))
+        biased = own.biased + torch.cat((bias, torch.copysign(bias, own.exact.detach())), -1)
+        unseen = own.unseen
+        if self._is_corrected:  # the next chunk's sums do see them
+            unseen = torch.where(own.exact.isfinite(), unseen.lerp(own.exact, 1 / _LONGEST_CHUNK), unseen)
+        random, unseen = (each + self._either_way(noise, each) for each in (own.random, unseen))
+        return Approx(torch.cat((own.exact, biased, random, unseen, torch.zeros_like(own.blank)), -1), None, x.fault)
+
+    def _either_way(self, size: Tensor, like: Tensor) -> Tensor:
+        return size * (2 * torch.randint(2, like.shape, generator=self._generator, device=size.device) - 1)
 
 
 def _may_jump(node: Expr) -> bool:

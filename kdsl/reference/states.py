@@ -41,13 +41,20 @@ class _Run:
         return all(bool(torch.isin(wanted, kept).all()) for wanted, kept in pairs)
 
 
+@dataclass
+class _Running:
+    coordinates: Coordinates
+    drift: Drift
+    values: dict[tuple[State, int | None], Approx]  # each state's replicas, by their lag
+    frame: Frame | None = None  # of the step in hand. A reducer has one of its own.
+
+
 class States:
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
         self._recurrences = {state: each for each in recurrences_in(binding.kernel.equations) for state in each.states}
         self._runs: dict[Recurrence, _Run] = {}
-        # While a recurrence runs: its coordinates, and each state's replicas by their lag.
-        self._running: dict[Recurrence, tuple[Coordinates, dict[tuple[State, int | None], Approx]]] = {}
+        self._running: dict[Recurrence, _Running] = {}
 
     def recurrence_of(self, read: Load) -> Recurrence:
         return self._recurrences[state_of(read)]
@@ -56,8 +63,10 @@ class States:
         state, recurrence = state_of(node), self.recurrence_of(node)
         subscripts = dict(zip(state.indices, (frame.value(each, live) for each in node.subscripts), strict=True))
         if recurrence in self._running:
-            coordinates, values = self._running[recurrence]
-            source, outer, inner = values[state, state.lag(node, state.time)], (), (frame.indices[_REPLICA],)
+            running = self._running[recurrence]
+            coordinates, source = running.coordinates, running.values[state, state.lag(node, state.time)]
+            source = source if frame is running.frame else running.drift.in_a_sum(state, source)
+            outer, inner = (), (frame.indices[_REPLICA],)
         else:
             step = self._step_number(frame, node, live)
             run = self._run_for(frame, recurrence, subscripts, step)
@@ -106,19 +115,22 @@ class States:
         steps = None if keeps_all else wanted.clamp(max=longest).unique()
         kept = None if steps is None else set(steps.tolist())
 
+        running = _Running(coordinates, drift, values := {})
+
         def evaluated(value: Expr, state: State, at: Frame, live: Tensor | None) -> Approx:
             own = (index for index in reversed(_layout(recurrence, state)) if index not in recurrence.independent)
-            inner = _bound(at, {index: coordinates[index] for index in own})
+            inner = running.frame = _bound(at, {index: coordinates[index] for index in own})
             result = inner.value(value, live)
             result = as_float(result) if state.element.value_types == F32 else result
             return result.map(lambda part: part.expand(inner.shape))
 
         starts = zip(recurrence.states, recurrence.starts, strict=True)
-        values: dict[tuple[State, int | None], Approx] = {
-            (state, 0): evaluated(each.value, state, frame, None).with_faults(length.fault) for state, each in starts
+        values |= {
+            (state, 0): drift.started(evaluated(each.value, state, frame, None).with_faults(length.fault))
+            for state, each in starts
         }
         history: dict[State, list[Approx]] = {state: [] for state in recurrence.states}
-        self._running[recurrence] = coordinates, values
+        self._running[recurrence] = running
         try:
             for number in range(1 + (longest if kept is None else max(kept))):
                 is_active = lengths >= number

@@ -16,6 +16,7 @@ from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.polynomial import polynomial, sort_key
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover, is_contradictory
+from kdsl.semantics.states import extents_of
 
 
 class UnclampedLoad(Load):
@@ -72,8 +73,9 @@ def _accesses(kernel: Kernel, prover: Prover) -> Iterator[tuple[Load, Conditions
 
 
 def _tests(access: Load, prover: Prover) -> list[list[Expr]]:
-    pairs = zip(access.subscripts, access.tensor.shape, strict=True)
-    return [[] if _is_inside_by_cases(*each, prover) else list(range_tests(*each, prover)) for each in pairs]
+    return [
+        [] if _is_inside_by_cases(*each, prover) else list(range_tests(*each, prover)) for each in extents_of(access)
+    ]
 
 
 def _is_inside_by_cases(subscript: Expr, size: Expr, prover: Prover, depth: int = 3) -> bool:

@@ -10,7 +10,7 @@ Extra programs take as much of the GPU as those that do the work, so a great man
 import functools
 from dataclasses import dataclass, replace
 
-from kdsl.schedules.bounds.checks import Fault, find_faults
+from kdsl.schedules.bounds.checks import Fault
 from kdsl.schedules.bounds.domains import compacted, may_be_large, possible_when
 from kdsl.schedules.bounds.projection import apart_from
 from kdsl.schedules.contract.hopper import HopperGemm
@@ -25,6 +25,7 @@ from kdsl.semantics.formula import Formula, replaced
 from kdsl.semantics.guards import Conditions, search
 from kdsl.semantics.kernel import Kernel, Requirement, map_equation
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
+from kdsl.semantics.states import state_reads
 from kdsl.transforms.normalise import normalise_checks
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.segments import may_be_junk
@@ -42,8 +43,8 @@ class _Forms:
 
 
 class BoundsChecks:
-    def __init__(self, kernel: Kernel, rewriter: Rewriter) -> None:
-        found = list(filter(None, (_forms(each, rewriter) for each in find_faults(kernel, rewriter.prover))))
+    def __init__(self, kernel: Kernel, faults: list[Fault], rewriter: Rewriter) -> None:
+        found = list(filter(None, (_forms(each, rewriter) for each in faults if not _reads_a_state(each))))
         by_host = [each.compact for each in found if each.compact.value is TRUE and not each.compact.indices]
         self.requirements = tuple(
             Requirement(~each.target.condition, each.message.removeprefix(f"{kernel.name}: "), each.span)
@@ -51,10 +52,14 @@ class BoundsChecks:
         )
         self._forms = [each for each in found if each.compact not in by_host]
         self._rewriter = rewriter
-        self._own_launch = functools.cache(functools.partial(_own_launch, rewriter=rewriter))
+        self._own_launch = functools.cache(functools.partial(own_launch, rewriter=rewriter))
 
     def placed_in(self, variant: Variant) -> Variant:
-        launches, beside, ahead = list(variant.launches), list[BoundsCheck](), list[Launch]()
+        launches = [_asserting(each) if _has_checks(each) else each for each in variant.launches]
+        beside, ahead = list[BoundsCheck](), list[Launch]()
+        # A split scan's first launches may not run, and its last always does.
+        main = next(at for at, each in enumerate(variant.launches) if each is variant.main)
+        main += sum(each.fusion.purpose == "totals" and each.owner is None for each in variant.launches)
         for each in self._forms:
             # Another program may have overwritten an inout by the time a check reads it.
             is_stable = all(load.tensor.role == "input" for load in loads_in(*each.compact.expressions))
@@ -72,11 +77,19 @@ class BoundsChecks:
                 if any(map(may_be_junk, each.compact.indices)):  # a bad bound has to be found before this runs to it
                     ahead, beside = [*ahead, *map(self._own_launch, beside)], []
                 ahead.append(self._own_launch(each.compact))
-        main = next(at for at, launch in enumerate(variant.launches) if launch is variant.main)
         for at, launch in enumerate(launches[main : main + 2] if beside else (), main):
             if at == main or isinstance(launch.body, TailLaunch):
                 launches[at] = _asserting(replace(launch, checks=tuple(beside)))
         return replace(variant, launches=tuple(launches), checks=tuple(ahead))
+
+
+def checks_on_states(faults: list[Fault]) -> list[BoundsCheck]:
+    """A check that reads a state is planned with it, as one more of its readers."""
+    return [_check(each, (*each.evaluated, each.happens)) for each in faults if _reads_a_state(each)]
+
+
+def _reads_a_state(fault: Fault) -> bool:
+    return bool(state_reads(fault.happens, *fault.evaluated))
 
 
 def _forms(fault: Fault, rewriter: Rewriter) -> _Forms | None:
@@ -105,17 +118,24 @@ def _reads_data(check: BoundsCheck) -> bool:
     return any(isinstance(node, Load | expr.Scalar) for node in expr.walk(*check.expressions))
 
 
-def _as_check(fault: Fault, conditions: Conditions, rewriter: Rewriter) -> BoundsCheck:
+def _check(fault: Fault, conditions: Conditions) -> BoundsCheck:
     by_host = tuple(each for each in conditions if each.is_static)
     by_host = by_host if build.all_of(by_host).length <= MOST_WRITTEN_OUT else ()
     target = expr.Tensor("check", Element.fixed("bool"), (), "check", condition=build.all_of(by_host))
     fails = build.all_of(each for each in conditions if each not in by_host)
-    check = BoundsCheck(target, (), fails, expr.axes_in_order(*conditions), TRUE, False, fault.span, fault.message)
-    (lowered,) = normalise_checks((check,), rewriter)
+    return BoundsCheck(target, (), fails, expr.axes_in_order(*conditions), TRUE, False, fault.span, fault.message)
+
+
+def _as_check(fault: Fault, conditions: Conditions, rewriter: Rewriter) -> BoundsCheck:
+    (lowered,) = normalise_checks((_check(fault, conditions),), rewriter)
     assert isinstance(lowered, BoundsCheck)
     if loaded := list(filter(may_be_junk, lowered.indices)):  # as the predicate, these keep an unused bound from a loop
         return replace(lowered, predicate=apart_from(loaded[-1], lowered.value))
     return lowered
+
+
+def _has_checks(launch: Launch) -> bool:
+    return any(isinstance(each, BoundsCheck) for each in launch.fusion.equations)
 
 
 def _asserting(launch: Launch) -> Launch:
@@ -148,7 +168,7 @@ def _inlined(check: BoundsCheck, launch: Launch, rewriter: Rewriter) -> Launch |
     return _asserting(replace(launch, fusion=replace(fusion, equations=(*fusion.equations, moved))))
 
 
-def _own_launch(check: BoundsCheck, rewriter: Rewriter) -> Launch:
+def own_launch(check: BoundsCheck, rewriter: Rewriter) -> Launch:
     (fusion,) = fuse_equations((check,), rewriter)
     launch, splits = untuned_launch(replace(holding(fusion, is_part, rewriter), purpose="check"))
     renames: dict[Formula, Formula] = {}

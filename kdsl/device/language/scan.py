@@ -1,0 +1,198 @@
+"""Scans along a tile, and the decays and triangular systems of a chunk of a matrix state's steps."""
+
+import triton
+import triton.language as tl
+
+from kdsl.device.language.arithmetic import LOG2_E, maximum, minimum
+
+STEEPEST = tl.constexpr(200.0)  # 2 to the minus this is 0 in f32, so it stands for a decay of 0
+WIDEST_RANGE = tl.constexpr(64.0)  # powers of 2 that a key may be scaled by, and stay well inside bf16
+
+
+@triton.constexpr_function
+def only_along(shape: tuple[int, ...], axis: int) -> list[int]:
+    return [int(each) if at == axis else 1 for at, each in enumerate(shape)]
+
+
+@triton.constexpr_function
+def joint(a: tuple[int, ...], b: tuple[int, ...], axis: int) -> list[int]:
+    """The broadcast of two shapes, but with the first one's length along the axis."""
+    return [int(x) if at == axis or int(y) == 1 else int(y) for at, (x, y) in enumerate(zip(a, b, strict=True))]
+
+
+@triton.jit
+def take(x: tl.tensor, at: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """A gather that broadcasts. A position that is out of range, which no result may use, wraps round."""
+    at = tl.broadcast_to(at & (x.shape[axis] - 1), joint(at.shape, x.shape, axis))
+    return tl.gather(tl.broadcast_to(x, joint(x.shape, at.shape, axis)), at, axis)
+
+
+@triton.jit
+def _lanes(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.arange(0, x.shape[axis]), only_along(x.shape, axis))
+
+
+@triton.jit
+def last_step(x: tl.tensor, axis: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(_lanes(x, axis) == (0 if REVERSE else x.shape[axis] - 1), x, 0), axis, keep_dims=True)
+
+
+@triton.jit
+def steps_before(x: tl.tensor, first: tl.tensor, axis: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
+    """Each step's previous value. `first` is that of the first step."""
+    source = _lanes(x, axis) + (1 if REVERSE else -1)
+    return tl.where((source >= 0) & (source < x.shape[axis]), take(x, source, axis), first)
+
+
+@triton.jit
+def cummax(x: tl.tensor, axis: tl.constexpr, reverse: tl.constexpr = False) -> tl.tensor:
+    return tl.associative_scan(x, axis, maximum, reverse)
+
+
+@triton.jit
+def cummin(x: tl.tensor, axis: tl.constexpr, reverse: tl.constexpr = False) -> tl.tensor:
+    return tl.associative_scan(x, axis, minimum, reverse)
+
+
+@triton.jit
+def _compose(a: tl.tensor, b: tl.tensor, next_a: tl.tensor, next_b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a * next_a, b * next_a + next_b
+
+
+@triton.jit
+def scan_affine(before: tl.tensor, a: tl.tensor, b: tl.tensor, axis: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
+    """The state after each of the steps `a * state + b`."""
+    a, b = tl.associative_scan((a, b), axis, _compose, REVERSE)
+    return a * before + b
+
+
+@triton.jit
+def _compose_or_reset(
+    a: tl.tensor, b: tl.tensor, keeps: tl.tensor, next_a: tl.tensor, next_b: tl.tensor, next_keeps: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return a * next_a, tl.where(next_keeps != 0, b * next_a + next_b, next_b), keeps & next_keeps
+
+
+@triton.jit
+def scan_segments(
+    before: tl.tensor, a: tl.tensor, b: tl.tensor, keeps: tl.tensor, axis: tl.constexpr, REVERSE: tl.constexpr
+) -> tl.tensor:
+    """As `scan_affine`, but a step that does not keep the state gives just `b`, even after NaN."""
+    a, b, keeps = tl.associative_scan((a, b, keeps), axis, _compose_or_reset, REVERSE)
+    return tl.where(keeps != 0, a * before + b, b)
+
+
+@triton.jit
+def log2_decays(logs: tl.tensor) -> tl.tensor:
+    """Natural logarithms to base 2, and finite, so that sums of them can be subtracted."""
+    return minimum(maximum(logs * LOG2_E, -STEEPEST), STEEPEST)
+
+
+@triton.jit
+def _running_logs(logs: tl.tensor, LAG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Running sums in two parts. The first is exact, so a steep decay costs the mild ones after it no digits."""
+    coarse = tl.floor(logs * 256) * (1 / 256)
+    fine = logs - coarse
+    if LAG:
+        return tl.cumsum(coarse, 0) - coarse, tl.cumsum(fine, 0) - fine
+    else:
+        return tl.cumsum(coarse, 0), tl.cumsum(fine, 0)
+
+
+@triton.jit
+def _sum_rows(weights: tl.tensor, logs: tl.tensor) -> tl.tensor:
+    """Sums of whole rows, on the tensor cores. The weights are 0 or 1, and two f16 hold 22 bits of a logarithm."""
+    weights, high = weights.to(tl.float16), logs.to(tl.float16)
+    return tl.dot(weights, high, tl.dot(weights, (logs - high.to(tl.float32)).to(tl.float16)))
+
+
+@triton.jit
+def _steps(logs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.arange(0, logs.shape[0])[:, None], tl.arange(0, logs.shape[0])[None, :]
+
+
+@triton.jit
+def decay_from_start(logs: tl.tensor, LAG: tl.constexpr) -> tl.tensor:
+    """From a chunk's start to each step, or with a `LAG` of 1 to the step before."""
+    if logs.shape[1] == 1:
+        coarse, fine = _running_logs(logs, LAG)
+        return tl.exp2(coarse + fine)
+    else:
+        i, j = _steps(logs)
+        return tl.exp2(_sum_rows(j <= i - LAG, logs))
+
+
+@triton.jit
+def decay_to_end(logs: tl.tensor) -> tl.tensor:
+    if logs.shape[1] == 1:
+        coarse, fine = _running_logs(logs, 0)
+        return tl.exp2((last_step(coarse, 0, False) - coarse) + (last_step(fine, 0, False) - fine))
+    else:
+        i, j = _steps(logs)
+        return tl.exp2(_sum_rows(j > i, logs))
+
+
+@triton.jit
+def decayed_scores(
+    q: tl.tensor, k: tl.tensor, logs: tl.tensor, LAG: tl.constexpr, dtype: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """Each query times each key that it sees, decayed from the key's step to its own, or to `LAG` before that."""
+    i, j = _steps(logs)
+    if logs.shape[1] == 1:
+        (coarse, fine), (key_coarse, key_fine) = _running_logs(logs, LAG), _running_logs(logs, 0)
+        decays = tl.exp2((coarse - key_coarse.T) + (fine - key_fine.T))
+        scores = tl.dot(q.to(dtype), k.to(dtype).T, input_precision=PRECISION) * decays
+    else:
+        scores = _scores_by_blocks(q, k, logs, LAG, tl.bfloat16 if dtype == tl.bfloat16 else tl.float32, PRECISION)
+    return tl.where(j <= i - LAG, scores, 0.0)
+
+
+@triton.jit
+def _scores_by_blocks(
+    q: tl.tensor, k: tl.tensor, logs: tl.tensor, LAG: tl.constexpr, dtype: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """With a decay for each feature, the decay between two steps has to be split between the query and the key.
+
+    Inside a block that decays little, both are scaled from its first step. Between the halves of a larger block, both
+    are decayed to its middle, which cannot overflow. Mild decays make the whole chunk one block.
+    """
+    STEPS: tl.constexpr = logs.shape[0]
+    i, j = _steps(logs)
+    size = tl.full((), STEPS, tl.int32)
+    if tl.max(tl.sum(tl.abs(logs), 0)) > WIDEST_RANGE:
+        steepest = tl.max(tl.abs(logs))
+        while (size - 1) * steepest > WIDEST_RANGE:
+            size //= 2
+    after_first = j > (i & -size)
+    queries = q * tl.exp2(_sum_rows(after_first & (j <= i - LAG), logs))
+    keys = k * tl.exp2(-_sum_rows(after_first & (j <= i), logs))
+    scores = tl.dot(queries.to(dtype), keys.to(dtype).T, input_precision=PRECISION)
+    while size < STEPS:
+        is_late, is_same_half = (i & size) != 0, (i ^ j) < size
+        decays = tl.exp2(_sum_rows(is_same_half & tl.where(is_late, j <= i - LAG, j > i), logs))
+        across = tl.dot((q * decays).to(dtype), (k * decays).to(dtype).T, input_precision=PRECISION)
+        scores = tl.where(is_same_half, scores, across)
+        size *= 2
+    return scores
+
+
+@triton.jit
+def invert_unit_lower(a: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """The inverse of `I - a`, for a strictly lower `a`: forward substitution on blocks that double in size.
+
+    Unlike a series in the powers of `a`, it forms nothing larger than the inverse.
+    """
+    OPERAND: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
+    i, j = _steps(a)
+    inverse, a = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, a, 0.0)).to(OPERAND), a.to(OPERAND)
+    for level in tl.static_range(1, 7):
+        if (1 << level) < a.shape[0]:
+            is_joined = ((i ^ j) >> level) == 1
+            coupled = tl.dot(inverse, tl.where(is_joined, a, 0.0), input_precision=PRECISION).to(OPERAND)
+            inverse = tl.where(is_joined, tl.dot(coupled, inverse, input_precision=PRECISION).to(OPERAND), inverse)
+    return inverse
+
+
+@triton.jit
+def has_nonfinite(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return ~(tl.abs(tl.sum(a) + tl.sum(b)) < float("inf"))

@@ -1,0 +1,1 @@
+"""Sweeps as functions of the tile IR."""

@@ -1,0 +1,166 @@
+"""What every sweep's program does: finds its place, keeps its states in tiles, and reads them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from kdsl.ir import ops
+from kdsl.ir.statements import Return
+from kdsl.ir.values import I32, ZERO, Type, Value, Variable, broadcast
+from kdsl.lowering import stores, tiles
+from kdsl.lowering.casts import narrowed
+from kdsl.lowering.checks import add_checkers
+from kdsl.lowering.nest import bind_grid
+from kdsl.lowering.parameters import INT, constant
+from kdsl.lowering.scope import Scope, spec_line
+from kdsl.lowering.values import lower_value
+from kdsl.schedules.plan import BoundsCheck
+from kdsl.schedules.scan.sweep import Carried, Sweep, is_permutation, moved_subscripts
+from kdsl.semantics import expr
+from kdsl.semantics.expr import Expr, Index, Load, Tensor
+from kdsl.semantics.formula import config, gpu, where
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.states import state_of
+from kdsl.transforms.rewriter import Equations
+
+States = dict[Tensor, Variable]
+
+
+def begin(scope: Scope, sweep: Sweep, zero_tail: Callable[[Scope], None] | None) -> None:
+    """Binds the grid and the held indices. The programs of one more segment only zero the rows past the last."""
+    scope.rule = lambda inner, node: _lower(sweep, inner, node)
+    bind_grid(scope, add_checkers(scope))
+    bind_held(scope)
+    scope.wait_for_previous_launch()
+    if zero_tail is not None and sweep.tailed and (segments := sweep.segments) is not None:
+        with scope.builder.only_if(scope(segments.batch).eq(scope(segments.count)), "No segment has these rows."):
+            first, end = scope.local(sweep.time.lo, f"{sweep.time.name}_lo"), scope(segments.total)
+            zero_tail_scope = scope.inner()
+            zero_tail_scope.define(sweep.time.hi, end)
+            zero_tail_scope.define(sweep.time.lo, first)
+            zero_tail(zero_tail_scope)
+            scope.builder.add(Return())
+
+
+def bind_held(scope: Scope) -> None:
+    fusion = scope.launch.fusion
+    for index in (each for each in fusion.indices if each in fusion.held):
+        tiles.bind_tile(scope, index, scope(index.lo), scope(index.hi))
+
+
+def zero_rows(scope: Scope, sweep: Sweep) -> None:
+    """Of the outputs that are to be zeroed past the last segment, over the range that the time has here."""
+    time = sweep.time
+    is_tiled, lo, hi = time in scope.launch.tiling.dimensions, scope(time.lo), scope(time.hi)
+    with scope.builder.loop("row", lo, hi, *[scope.block(time)] if is_tiled else []) as row:
+        inner = scope.inner()
+        if is_tiled:
+            inner.bind_lanes(time, row + scope.lanes(time), hi)
+        else:
+            inner.bind(time, row)
+        scope.builder.add(*(stores.store(inner, replace(each, value=expr.Const(0.0))) for each in sweep.tailed))
+
+
+def time_range(scope: Scope, sweep: Sweep) -> tuple[Value, Value]:
+    time = sweep.time
+    lo, hi = scope.local(time.lo, f"{time.name}_lo"), scope.local(time.hi, f"{time.name}_hi")
+    scope.builder.pin(lo, hi)
+    return lo, hi
+
+
+def stages(sweep: Sweep) -> Value:
+    """For AMD, Triton 3.6 fails to pipeline a loop that has an assertion."""
+    has_assertion = any(isinstance(each, BoundsCheck) for each in sweep.during)
+    return constant("STAGES", where(gpu.capability > 0, config.stages, 1) if has_assertion else config.stages)
+
+
+@contextmanager
+def each_step(scope: Scope, sweep: Sweep, states: States, depth: Value | None) -> Iterator[Scope]:
+    """A loop with the time bound to one step. `depth` is that of its software pipeline."""
+    time, (lo, hi) = sweep.time, time_range(scope, sweep)
+    name = "step" if sweep.is_reversed else time.name
+    with scope.builder.loop(name, lo, hi, carries=states.values(), num_stages=depth) as step:
+        inner = scope.inner()
+        inner.bind(time, ops.named(time.name, (hi - 1 - (step - lo) if sweep.is_reversed else step).to(INT)))
+        yield inner
+
+
+def whole(scope: Scope, value: Value, indices: tuple[Index, ...]) -> Value:
+    """With just the shape of a tile of these indices, as a loop's carry must keep."""
+    shape = scope.shape(indices)
+    return value if value.shape == shape else ops.call(Type(value.type.dtype, shape), "tl.broadcast_to", value, shape)
+
+
+def in_state_type(scope: Scope, equation: Equation, node: Expr) -> Value:
+    return narrowed(scope.tensor(node), node, equation.target.element)
+
+
+def state_value(scope: Scope, sweep: Sweep, equation: Equation) -> Value:
+    """Of a start or a step."""
+    elements = sweep.elements(sweep.step_of(equation.destination))
+    return whole(scope, in_state_type(scope, equation, equation.value), elements)
+
+
+def start_states(scope: Scope, sweep: Sweep) -> States:
+    return {
+        each.target: scope.builder.variable(each.target.name, state_value(scope, sweep, each), spec_line(each.span))
+        for each in sweep.starts
+    }
+
+
+def carry(scope: Scope, sweep: Sweep, step: Equation, lag: int, tile: Value) -> None:
+    """Gives a state its value. With no time bound, that is its start or its last step."""
+    scope.define(_own_read(step, lag, sweep.time in scope.masks), tile)
+
+
+def add_outer_stores(scope: Scope, sweep: Sweep, states: States, equations: Equations) -> None:
+    """Those before the first step, or after the last."""
+    inner = scope.inner()
+    for step in sweep.steps:
+        carry(inner, sweep, step, 0, states[step.target].value)
+    add_stores(inner, equations)
+
+
+def add_stores(scope: Scope, equations: Equations) -> None:
+    if equations:
+        stores.add_stores(scope, equations)
+
+
+def _own_read(step: Equation, lag: int, is_stepping: bool) -> Carried:
+    subscripts = list(step.subscripts)
+    if not is_stepping:
+        subscripts[state_of(step.destination).axis] = expr.ZERO
+    return Carried(step.target, tuple(subscripts), lag)
+
+
+def _lower(sweep: Sweep, scope: Scope, node: Expr) -> Value:
+    """A read of other elements than the state's own is a transpose or a gather of its tile."""
+    if not isinstance(node, Carried):
+        return lower_value(scope, node)
+    step = sweep.step_of(node)
+    tile = scope.values[_own_read(step, node.lag, sweep.time in scope.masks)]
+    moved = moved_subscripts(step.subscripts, node)
+    if is_permutation(step.subscripts, node) and scope.launch.fusion.held.issuperset(moved.values()):
+        return _transposed(scope, tile, {own: at for own, at in moved.items() if isinstance(at, Index)}, node)
+    ((own, at),) = moved.items()
+    return _gathered(scope, tile, own, node, at)
+
+
+def _transposed(scope: Scope, tile: Value, moved: dict[Index, Index], read: Load) -> Value:
+    """The dimensions that are moved to have one lane, and take the places that are left."""
+    dimensions = scope.launch.tiling.dimensions
+    sources = {dimensions[at]: dimensions[own] for own, at in moved.items()}
+    sources |= zip(
+        sorted({*sources.values()} - sources.keys()), sorted(sources.keys() - {*sources.values()}), strict=True
+    )
+    order = tuple(sources.get(at, at) for at in range(len(tile.shape)))
+    return ops.call(Type(tile.type.dtype, scope.shape(read.axes)), "tl.permute", tile, order)
+
+
+def _gathered(scope: Scope, tile: Value, own: Index, read: Load, at: Expr) -> Value:
+    dimension = scope.launch.tiling.dimensions[own]
+    position = whole(scope, ops.cast(scope(at) - (ZERO if own.lo is expr.ZERO else scope(own.lo)), I32), (*at.axes,))
+    shape = list(broadcast([tile, position]).shape)
+    shape[dimension] = position.shape[dimension]
+    taken = ops.call(Type(tile.type.dtype, tuple(shape)), "kl.take", tile, position, dimension)
+    return ops.hinted(f"{read.tensor.name}_taken", taken)

@@ -1,0 +1,1 @@
+"""The scan schedule, for kernels with states and for reducers over a prefix."""

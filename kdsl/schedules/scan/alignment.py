@@ -1,0 +1,58 @@
+"""Gives a state's readers its own index names, so that a read of the element in hand is plain to see."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from kdsl.semantics.expr import Expr, Index, Load, Reduce, reducers_in, walk
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.states import Recurrence, state_of
+from kdsl.transforms.rewriter import Equations, Rewriter
+
+B = TypeVar("B", Equation, Reduce)
+
+
+def aligned(equations: Equations, recurrence: Recurrence, rewriter: Rewriter) -> Equations:
+    def align_reducer(node: Expr) -> Expr:
+        return _renamed(node, recurrence, rewriter) if isinstance(node, Reduce) else node
+
+    outer = (each if each.target.role == "state" else _renamed(each, recurrence, rewriter) for each in equations)
+    return rewriter.apply(tuple(outer), align_reducer)
+
+
+def _renamed(binder: B, recurrence: Recurrence, rewriter: Rewriter) -> B:
+    """One index at a time, since a ragged range is the state's own only once its batch index is."""
+    for place in range(len(binder.indices)):
+        index, parts = binder.indices[place], binder.children if isinstance(binder, Reduce) else binder.expressions
+        own = next(filter(None, (_stands_for(index, read) for read in recurrence.reads_in(*parts))), index)
+        is_free = own not in binder.indices and not any(own in each.reach for each in parts)
+        is_captured = any(own in each.indices and index in each.reach for each in reducers_in(*parts))
+        if is_free and not is_captured:
+            changed = rewriter.rebind(binder, {index: own})
+            binder = rewriter.moved(binder, changed) if isinstance(binder, Reduce) else changed
+    return binder
+
+
+def _stands_for(index: Index, read: Load) -> Index | None:
+    state = state_of(read)
+    for own, at in zip(state.indices, read.subscripts, strict=True):
+        is_there = state.lag(read, index) is not None if own is state.time else at is index
+        if is_there and list(map(polynomial, own.children)) == list(map(polynomial, index.children)):
+            return own
+    return None
+
+
+def apart_from(outer: tuple[Index, ...], equations: Equations, rewriter: Rewriter) -> Equations:
+    """Renames the reducers' indices that are also a program's own, since a reducer needs all of its range."""
+
+    def rename(node: Expr) -> Expr:
+        for place in range(len(node.indices)) if isinstance(node, Reduce) else ():
+            assert isinstance(node, Reduce)
+            if (index := node.indices[place]) in outer:
+                whole = replace(index, name=f"{index.name}_all")
+                while whole in walk(node):
+                    whole = replace(whole, tag=whole.tag + 1)
+                node = rewriter.rebind(node, {index: whole})
+        return node
+
+    return rewriter.apply(equations, rename)

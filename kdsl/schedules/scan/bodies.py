@@ -1,0 +1,74 @@
+"""What each way of running a sweep hands to its lowering."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kdsl.schedules.plan import Launch, Tiling
+from kdsl.schedules.scan.linear import Combine
+from kdsl.schedules.scan.matrix import Matrix
+from kdsl.schedules.scan.sweep import Sweep
+from kdsl.semantics.expr import Index, Load
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    sweep: Sweep
+
+    def describe(self) -> Iterable[str]:
+        return self.sweep.describe("in registers, a step at a time")
+
+
+@dataclass(frozen=True, eq=False)
+class Stepwise:
+    """Each of its launches is a loop nest that one program runs by itself, with a barrier after it."""
+
+    sweep: Sweep
+    before: tuple[Launch, ...]
+    during: tuple[Launch, ...]
+    after: tuple[Launch, ...]
+    tail: tuple[Launch, ...]
+
+    def describe(self) -> Iterable[str]:
+        return self.sweep.describe("in scratch, a step at a time")
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Where each part of a split scan leaves its own steps, combined into one."""
+
+    term: Load
+    decay: Load | None
+    keeps: Load | None
+
+    @property
+    def places(self) -> list[Load]:
+        return [each for each in (self.term, self.decay, self.keeps) if each is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    sweep: Sweep
+    combines: tuple[Combine, ...]
+    part: Index | None  # counts the programs that share a sequence, in the order of the steps
+    earlier: Index | None  # runs over those too, for a part to take in the totals before its own
+    totals: tuple[Totals, ...]
+    totalled: int | None = None  # the state whose totals are all that this launch works out
+
+    def describe(self) -> Iterable[str]:
+        if self.totalled is not None:
+            return [f"launch to total each part of {self.sweep.states[self.totalled].name}, if the scan is split"]
+        return self.sweep.describe("by a scan of each tile")
+
+
+@dataclass(frozen=True, eq=False)
+class Chunked:
+    """The launch's own tiling is that of the state. `chunk` is that of the values with a row for each step."""
+
+    sweep: Sweep
+    matrix: Matrix
+    chunk: Tiling
+
+    def describe(self) -> Iterable[str]:
+        decay = f"a decay for each {self.matrix.rows.name}" if self.matrix.has_row_decays else "one decay"
+        correction = " and a rank-one correction" if self.matrix.correction else ""
+        return self.sweep.describe(f"in chunks on the tensor cores, with {decay}{correction}")

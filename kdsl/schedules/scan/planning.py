@@ -1,0 +1,141 @@
+"""The variants of a kernel with states, or with reducers over a prefix: its sweeps, chained with its other stages."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from kdsl.schedules.bounds.placement import own_launch
+from kdsl.schedules.estimate import with_estimate
+from kdsl.schedules.plan import BoundsCheck, Launch, Scratch, Variant
+from kdsl.schedules.plans.chain import after, free_numbers, numbered
+from kdsl.schedules.plans.variants import when_linear
+from kdsl.schedules.scan import geometry
+from kdsl.schedules.scan.linear import combines_of
+from kdsl.schedules.scan.matrix import matrix_of
+from kdsl.schedules.scan.prefixes import with_prefix_states
+from kdsl.schedules.scan.stages import Stages, stages_of
+from kdsl.schedules.scan.stepwise import stepwise_variant
+from kdsl.schedules.scan.sweep import Sweep
+from kdsl.schedules.scan.variants import chunked_variant, loop_variant, scan_variant
+from kdsl.schedules.selection import Offer, general_variants, offer_for
+from kdsl.schedules.tma import scratch_facts
+from kdsl.semantics.expr import FALSE, TRUE
+from kdsl.semantics.formula import Formula
+from kdsl.semantics.graph import descend
+from kdsl.semantics.kernel import Kernel
+from kdsl.semantics.states import read_states
+from kdsl.transforms.accumulation import lower_accumulation
+from kdsl.transforms.normalise import for_the_kernel, normalise_checks, without_fast_sums
+from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.writes import when_to_clear
+
+
+class Recurrences(NamedTuple):
+    variants: list[Variant]
+    cleared: dict[str, Formula | None]  # when each output has elements that no store reaches
+
+
+def without_unread_states(equations: Equations) -> Equations:
+    read = descend(
+        read_states(each for each in equations if each.target.role != "state"),
+        lambda state: read_states(each for each in equations if each.target == state),
+    )
+    return tuple(each for each in equations if each.target.role != "state" or each.target in read)
+
+
+def plan_states(kernel: Kernel, equations: Equations, rewriter: Rewriter) -> Recurrences:
+    """The equations are as the spec has them, with the bounds checks that read a state."""
+    stages = stages_of(_with_sums(equations, rewriter), normalise_checks, rewriter)
+    checks = normalise_checks(tuple(each for each in stages.rest if isinstance(each, BoundsCheck)), rewriter)
+    rest = tuple(each for each in stages.rest if not isinstance(each, BoundsCheck))
+    last = offer_for(for_the_kernel(rest, rewriter), rewriter) if rest else None
+    offered = [
+        list(_sweep_variants(each, rewriter))
+        if isinstance(each, Sweep)
+        else offer_for(for_the_kernel(each, rewriter), rewriter)
+        for each in stages.earlier
+    ]
+    asserting = tuple(own_launch(each, rewriter) for each in checks if isinstance(each, BoundsCheck))
+    sweeps = [each for each in stages.earlier if isinstance(each, Sweep)]
+    written = (*(store for each in sweeps for store in each.stores), *(last.equations if last else ()))
+    tailed = {store.target for each in sweeps for store in each.tailed}
+    cleared = {each.name: None if each in tailed else when_to_clear(each, written, rewriter) for each in kernel.outputs}
+    return Recurrences(_chained(stages, offered, asserting, last, rewriter), cleared)
+
+
+def prefix_variants(kernel: Kernel, equations: Equations, rewriter: Rewriter) -> list[Variant]:
+    """For normalised equations with no states. A loop would add up a long row with more error than a sum may have."""
+    if (running := with_prefix_states(equations, rewriter)) == equations:
+        return []
+    stages, offered = stages_of(running, without_fast_sums, rewriter), list[list[Variant] | Offer]()
+    for stage in stages.earlier:
+        if not isinstance(stage, Sweep):
+            offered.append(offer_for(stage, rewriter))
+        elif geometry.fits_registers(stage) and (combines := combines_of(stage)) is not None:
+            offered.append([_finished(scan_variant(stage, combines, rewriter))])
+        else:
+            return []
+    last = offer_for(stages.rest, rewriter) if stages.rest else None
+    is_small = when_linear(stages.scratch, kernel)
+    return [replace(each, applies=each.applies & is_small) for each in _chained(stages, offered, (), last, rewriter)]
+
+
+def _with_sums(equations: Equations, rewriter: Rewriter) -> Equations:
+    """A `+=` that is really a sum may be a readout."""
+    result: Equations = ()
+    for target in dict.fromkeys(each.target for each in equations):
+        own = tuple(each for each in equations if each.target == target)
+        summed = lower_accumulation(own, rewriter)
+        result += own if any(each.accumulates for each in summed) else summed
+    return result
+
+
+def _sweep_variants(sweep: Sweep, rewriter: Rewriter) -> Iterator[Variant]:
+    is_held: Formula = FALSE
+    if geometry.fits_registers(sweep):
+        if (matrix := matrix_of(sweep, rewriter)) is not None:
+            yield _finished(chunked_variant(sweep, matrix))
+        elif (combines := combines_of(sweep)) is not None:
+            yield _finished(scan_variant(sweep, combines, rewriter))
+        yield _finished(loop := loop_variant(sweep))
+        is_held = loop.applies
+    if is_held is not TRUE:
+        yield _finished(replace(stepwise_variant(sweep, rewriter), applies=~is_held))
+
+
+def _finished(variant: Variant) -> Variant:
+    return with_estimate(replace(variant, schedule="scan"))
+
+
+def _chained(
+    stages: Stages,
+    offered: list[list[Variant] | Offer],
+    checks: tuple[Launch, ...],
+    last: Offer | None,
+    rewriter: Rewriter,
+) -> list[Variant]:
+    """A variant for each of the last sweep's. Those of the other stages are knobs."""
+    *earlier, main = offered
+    assert isinstance(main, list)
+    numbers = free_numbers(main)
+
+    def stage(offer: list[Variant] | Offer) -> Variant:
+        variants = offer if isinstance(offer, list) else [*offer.fast, *general_variants(offer, rewriter)]
+        return numbered(variants, next(numbers), variants[0].main.fusion.equations[0].target.name)
+
+    ahead, behind = list(map(stage, earlier)), [] if last is None else [stage(last)]
+    found = []
+    for variant in main:
+        chain = functools.reduce(after, [*ahead, replace(variant, launches=variant.launches + checks), *behind])
+        found.append(
+            replace(
+                chain,
+                name=variant.name,
+                summary=variant.summary,
+                schedule="scan",
+                scratch=(*map(Scratch, stages.scratch), *chain.scratch),
+                terms={**scratch_facts(stages.scratch, with_spans=True), **chain.terms},
+            )
+        )
+    return found

@@ -1,0 +1,99 @@
+"""A sweep: one pass along a time index, with its states and the equations that are written on the way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from kdsl.semantics.expr import Expr, Index, Load, walk
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.printing import show_domain
+from kdsl.semantics.states import State, state_of
+from kdsl.transforms.rewriter import Equations
+from kdsl.transforms.segments import Segments
+
+
+class Carried(Load):
+    """A state as its own sweep reads it: now, or with a `lag` of 1 a step earlier. Its time says nothing more."""
+
+    lag: int
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    starts: Equations
+    steps: Equations  # each after those whose current values it reads
+    before: Equations  # these read the starts
+    during: Equations
+    after: Equations  # these read the last step
+    grid: tuple[Index, ...]  # along which no value needs another, so that programs may share them out
+    segments: Segments | None
+    tailed: Equations  # those of `during` whose rows past the last segment are to be zeroed
+
+    @cached_property
+    def states(self) -> tuple[State, ...]:
+        return tuple(state_of(each.destination) for each in self.steps)
+
+    @property
+    def time(self) -> Index:
+        time = self.steps[0].subscripts[self.states[0].axis]
+        assert isinstance(time, Index)
+        return time
+
+    @property
+    def is_reversed(self) -> bool:
+        return self.states[0].direction < 0
+
+    @property
+    def stores(self) -> Equations:
+        return (*self.before, *self.during, *self.after)
+
+    @property
+    def equations(self) -> Equations:
+        return (*self.starts, *self.steps, *self.stores)
+
+    @cached_property
+    def nodes(self) -> tuple[Expr, ...]:
+        return tuple(walk(*expressions_of(self.equations)))
+
+    @cached_property
+    def inner(self) -> tuple[Index, ...]:
+        """The indices that each program goes through at each step."""
+        return tuple(each for each in self.nodes if isinstance(each, Index) and each not in (*self.grid, self.time))
+
+    def elements(self, step: Equation) -> tuple[Index, ...]:
+        """The indices of a state but for its time."""
+        return tuple(each for each in step.subscripts if isinstance(each, Index) and each is not self.time)
+
+    def step_of(self, read: Load) -> Equation:
+        return self.steps[self.states.index(state_of(read))]
+
+    def describe(self, manner: str) -> Iterator[str]:
+        names = ", ".join(each.name for each in self.states)
+        yield f"launch over {', '.join(each.name for each in self.grid) or 'one program'}"
+        yield f"  {'backwards' if self.is_reversed else 'forwards'} along {show_domain((self.time,))}: {names} {manner}"
+        for when, stores in (("at the start", self.before), ("at each step", self.during), ("at the end", self.after)):
+            yield from (f"  {when}, write {name}" for name in dict.fromkeys(each.target.name for each in stores))
+
+
+def carried_in(*roots: Expr) -> list[Carried]:
+    return [node for node in walk(*roots) if isinstance(node, Carried)]
+
+
+def moved_subscripts(own: tuple[Expr, ...], read: Load) -> dict[Index, Expr]:
+    """The indices of a state, other than its time, for which a read has something else."""
+    axis, pairs = state_of(read).axis, enumerate(zip(own, read.subscripts, strict=True))
+    return {index: at for place, (index, at) in pairs if isinstance(index, Index) and index is not at and place != axis}
+
+
+def is_permutation(own: tuple[Expr, ...], read: Load) -> bool:
+    """Whether a read only puts other indices, with the same ranges, in the places of the state's own."""
+    moved = moved_subscripts(own, read)
+    is_whole = all(isinstance(at, Index) and at.children == index.children for index, at in moved.items())
+    return is_whole and len(set(read.subscripts)) == len(read.subscripts)
+
+
+def suits_registers(own: tuple[Expr, ...], read: Load, outer: tuple[Index, ...]) -> bool:
+    """Whether a tile gives the read by a transpose, or a gather along one dimension. It lacks the `outer` indices."""
+    moved = moved_subscripts(own, read)
+    is_transpose = is_permutation(own, read) and set(moved.values()).isdisjoint(outer)
+    return moved.keys().isdisjoint(outer) and (is_transpose or len(moved) == 1)
