@@ -12,11 +12,15 @@ from kdsl.lowering.gemm.hopper import lower_hopper_gemm, lower_scales
 from kdsl.lowering.gemm.packed import lower_packed
 from kdsl.lowering.gemm.portable import lower_gemm, lower_split_k_merge
 from kdsl.lowering.nest import lower_nest
+from kdsl.lowering.scan.chunks import lower_chunked
+from kdsl.lowering.scan.loop import lower_loop, lower_stepwise
+from kdsl.lowering.scan.scan import lower_scan
 from kdsl.lowering.scope import Rule, Scope
 from kdsl.lowering.values import lower_value
 from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.model import Contraction, SplitKMerge
 from kdsl.schedules.plan import Launch, Plan, Variant
+from kdsl.schedules.scan.bodies import Chunked, Loop, Scan, Stepwise
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 
 # By the type of a launch's body: how its expressions are lowered, and what builds its statements.
@@ -27,12 +31,17 @@ _LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
     HopperGemm: (lower_scales, lower_hopper_gemm),
     PortableStream: (lower_bounds, lower_attention),
     HopperStream: (lower_bounds, lower_hopper_attention),
+    Loop: (lower_value, lower_loop),
+    Stepwise: (lower_value, lower_stepwise),
+    Scan: (lower_value, lower_scan),
+    Chunked: (lower_value, lower_chunked),
 }
 _PURPOSES = {
     "merge": "Merges the partial results.",
     "copy": "Copies what will be overwritten.",
     "align": "Copies an operand, so that its rows are contiguous and aligned.",
     "redo": "Does the flagged tiles again, keeping NaN and infinity out of the dots.",
+    "totals": "Combines each part's steps into one.",
     "early": "Works out what a later launch needs whole.",
 }
 
@@ -48,7 +57,8 @@ def lower_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Fun
 
 
 def _summary(variant: Variant, launch: Launch) -> str:
-    targets = dict.fromkeys(each.target.name for each in launch.fusion.equations if each.target.role != "check")
+    written = (each.target for each in launch.fusion.equations)
+    targets = dict.fromkeys(each.name for each in written if each.role not in ("check", "state"))
     if not targets:
         return "Asserts that the subscripts are in range."
     is_main = launch.body is not None or all(each.body is None for each in variant.launches if not each.owner)

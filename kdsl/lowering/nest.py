@@ -36,7 +36,7 @@ def lower_nest(scope: Scope, _: None) -> None:
     program = add_checkers(scope)
     memory.align_rows(scope)
     scope.live_rows = live_rows(launch.fusion)
-    positions = _bind_grid(scope, program)
+    positions = bind_grid(scope, program)
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
         tiles.bind_tile(scope, index, scope(index.lo), scope(index.hi))
     block, empty = loops.build_nest(launch.fusion), empty_tiles(launch.fusion)
@@ -48,10 +48,15 @@ def lower_nest(scope: Scope, _: None) -> None:
     scope.wait_for_previous_launch()
     if empty is not None:
         _return_if_empty(scope, empty)
+    add_block(scope, block)
+
+
+def add_block(scope: Scope, block: loops.Block) -> None:
+    """A whole nest, inside whatever indices the scope has bound."""
     _block(scope, block, {}, True, 0)
 
 
-def _bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:
+def bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:
     """Returns this program's position along each index. The last runs fastest, unless `order` is `outer`."""
     launch, grid = scope.launch, scope.launch.fusion.grid
     pid = ops.named("pid", program) if grid[1:] else program
@@ -78,7 +83,7 @@ def _return_if_empty(scope: Scope, empty: EmptyTiles) -> None:
         if empty.fusion.equations:
             inner = scope.inner()
             inner.launch = replace(scope.launch, fusion=empty.fusion)
-            _block(inner, loops.build_nest(empty.fusion), {}, True, 0)
+            add_block(inner, loops.build_nest(empty.fusion))
         scope.builder.add(Return())
 
 

@@ -19,7 +19,8 @@ _EVICT = constant("EVICT_STORES", where(equal(config.cache, "bypass"), "evict_fi
 
 def rounded(scope: Scope, equation: Equation) -> Value:
     source, target = equation.value, equation.target
-    if target.role == "scratch" and isinstance(source, Load) and source.tensor.element == target.element:
+    is_copy = isinstance(source, Load) and source.tensor.role != "state" and source.tensor.element == target.element
+    if target.role == "scratch" and isinstance(source, Load) and is_copy:
         absent = ops.full((), 0, element_type(target.element))
         copied = ops.choose(presence(source.tensor), load_as_stored(scope, source), absent)
         return ops.hinted(source.tensor.name, copied)  # rounding would saturate an infinity
@@ -45,7 +46,7 @@ def store(scope: Scope, equation: Equation) -> Statement:
         return only_if(presence(equation.target), assertion(scope, equation))
     value, launch = rounded(scope, equation), scope.launch
     pointers, mask = access(scope, equation.destination, equation.indices, equation.predicate)
-    if launch.fusion.reducers and launch.tiling.dimensions.keys().isdisjoint(equation.indices):
+    if (launch.fusion.reducers or value.shape) and launch.tiling.dimensions.keys().isdisjoint(equation.indices):
         shape = scope.shape(())  # reductions keep their dimensions
         pointers = ops.call(Type(POINTER, shape), "tl.broadcast_to", pointers, shape)
     policy = eviction(scope, equation)

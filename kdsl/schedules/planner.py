@@ -5,35 +5,35 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import streams_in
 from kdsl.diagnostics import Diagnostic, warning
-from kdsl.schedules.bounds.placement import BoundsChecks
+from kdsl.schedules.bounds.checks import find_faults
+from kdsl.schedules.bounds.placement import BoundsChecks, checks_on_states
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Plan, Variant
 from kdsl.schedules.plans.slabs import with_slabs
 from kdsl.schedules.plans.stages import Staging, stagings
 from kdsl.schedules.plans.variants import sized_by_the_call, staged_variants, when_linear
+from kdsl.schedules.scan.planning import plan_states, prefix_variants, without_unread_states
 from kdsl.schedules.selection import Offer, general_variants, offer_for, when_served
 from kdsl.semantics.expr import FALSE
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Kernel
 from kdsl.transforms import writes
 from kdsl.transforms.normalise import for_the_kernel
-from kdsl.transforms.rewriter import Rewriter
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
-    equations = for_the_kernel(kernel.equations, rewriter)
-    whole = offer_for(equations, rewriter)
-    plans = list(stagings(equations, rewriter, ~when_served(whole.fast) if whole.fast else FALSE))
-    quick = [each for each in plans if not each.is_slow]
-    is_slow = whole.is_slow and not quick
-    variants = _variants(kernel, whole, plans if is_slow else quick, rewriter)
-    variants = with_slabs(variants, quick, equations, kernel, rewriter)
-    warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
+    faults = find_faults(kernel, rewriter.prover)
+    equations = without_unread_states((*kernel.equations, *checks_on_states(faults)))
+    if any(each.target.role == "state" for each in equations):
+        (variants, cleared), warnings = plan_states(kernel, equations, rewriter), list[Diagnostic]()
+    else:
+        variants, cleared, warnings = _plan_without_states(kernel, for_the_kernel(equations, rewriter), rewriter)
     variants, ignored = apply_tuning(variants, kernel.tuning)
     reduces = any(launch.fusion.reducers for variant in variants for launch in variant.launches)
-    cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
-    checks = BoundsChecks(kernel, rewriter)
+    checks = BoundsChecks(kernel, faults, rewriter)
     return Plan(
         kernel,
         variants[0].schedule or ("reduce" if reduces else "map"),
@@ -45,6 +45,21 @@ def plan_kernel(kernel: Kernel) -> Plan:
         (*warnings, *ignored),
         checks.requirements,
     )
+
+
+def _plan_without_states(
+    kernel: Kernel, equations: Equations, rewriter: Rewriter
+) -> tuple[list[Variant], dict[str, Formula | None], list[Diagnostic]]:
+    """The variants, when each output is to be cleared, and the warnings."""
+    whole = offer_for(equations, rewriter)
+    plans = list(stagings(equations, rewriter, ~when_served(whole.fast) if whole.fast else FALSE))
+    quick = [each for each in plans if not each.is_slow]
+    is_slow = whole.is_slow and not quick
+    variants = _variants(kernel, whole, plans if is_slow else quick, rewriter)
+    variants = with_slabs(variants, quick, equations, kernel, rewriter)
+    warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
+    cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
+    return [*prefix_variants(kernel, equations, rewriter), *variants], cleared, warnings
 
 
 def _variants(kernel: Kernel, whole: Offer, plans: list[Staging], rewriter: Rewriter) -> list[Variant]:

@@ -28,12 +28,15 @@ class _Watcher:
 
     def start_call(self):
         self.addresses = np.array([np.iinfo(np.int64).max])  # so that every search ends at an entry
+        self.fresh = np.array([], np.int64)
 
-    def admit(self, tensor):
+    def admit(self, tensor, is_fresh=False):
         offsets = np.zeros((), np.int64)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
             offsets = offsets[..., None] + np.arange(size) * stride * tensor.element_size()
         self.addresses = np.sort(np.append(self.addresses, tensor.data_ptr() + offsets), kind="stable")
+        if is_fresh:
+            self.fresh = np.append(self.fresh, tensor.data_ptr() + offsets)
 
     def start_program(self, program):
         if program == 0:
@@ -55,7 +58,10 @@ class _Watcher:
 
     def load(self, pointers, mask):
         elements = self.touched("load", pointers, mask)
-        if self.written[elements].any():
+        # A state in scratch is read by the program that stored it, after a barrier.
+        stored = elements[self.written[elements]]
+        is_ordered = (self.store_fence[stored] >= self.first_fence) & (self.store_fence[stored] < self.fence)
+        if len(stored) and not (is_ordered & np.isin(self.addresses[stored], self.fresh)).all():
             raise MemoryFault("a load reads what this launch has stored")
         self.last_fence[elements] = self.fence
         self.first_reader[elements[self.first_reader[elements] < 0]] = self.program
@@ -108,7 +114,7 @@ def watching():
         def allocate_dirty():
             tensor = allocate()
             tensor.untyped_storage().fill_(_JUNK)
-            watcher.admit(tensor)
+            watcher.admit(tensor, is_fresh=True)
             return tensor
 
         return allocate_dirty

@@ -8,4 +8,5 @@ from kdsl.device.language.memory import *  # noqa: F403
 from kdsl.device.language.packed import *  # noqa: F403
 from kdsl.device.language.random import *  # noqa: F403
 from kdsl.device.language.reducers import *  # noqa: F403
+from kdsl.device.language.scan import *  # noqa: F403
 from kdsl.device.language.select import *  # noqa: F403

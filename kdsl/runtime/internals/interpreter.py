@@ -185,10 +185,23 @@ class _Reduction(interpreter.ReduceOps):  # type: ignore[misc]
 
 
 class _Scan(interpreter.ScanOps):  # type: ignore[misc]
-    """For `tl.cumsum`, which Triton gives to NumPy without calling its combiner."""
+    def __init__(self, axis: int, combiner: Function, reverse: bool) -> None:
+        super().__init__(axis, combiner.original, reverse)
+        self._combiner = combiner
 
     def to_tensor(self, data: Any, dtype: Any) -> Any:
         return _TRANSLATOR.adopt(super().to_tensor(data, dtype))
+
+    def generic_scan(self, inputs: Any) -> Any:
+        """By doubling. Triton's own calls the combiner once for each element."""
+        arrays = [np.moveaxis(each.handle.data, self.axis, 0).copy() for each in inputs]
+        pairs = list(zip(arrays, inputs, strict=True))
+        for gap in (2**power for power in range(len(arrays[0]).bit_length() - 1)):
+            sides = ((np.roll(data, shift, 0), each.dtype) for shift in (gap, 0) for data, each in pairs)
+            merged = self._combiner(*(self.to_tensor(*each) for each in sides))
+            for data, each in zip(arrays, merged if len(inputs) > 1 else [merged], strict=True):
+                data[gap:] = each.handle.data[gap:]
+        return [self.to_tensor(np.moveaxis(data, 0, self.axis), each.dtype) for data, each in pairs]
 
 
 def _static_range(first: Any, second: Any = None, step: Any = 1) -> range:
@@ -213,7 +226,7 @@ _CONTROL = {
     "static_assert": _static_assert,
     "condition": lambda value, **_hints: value,
     "reduce": lambda inputs, axis, combine_fn, keep_dims=False: _Reduction(axis, combine_fn, keep_dims).apply(inputs),
-    "associative_scan": lambda inputs, axis, combiner, reverse: _Scan(axis, combiner.original, reverse).apply(inputs),
+    "associative_scan": lambda inputs, axis, combiner, reverse: _Scan(axis, combiner, reverse).apply(inputs),
 }
 _BUILDER = _Builder()
 _SEMANTIC = _Semantic(_BUILDER)
