@@ -85,17 +85,21 @@ def explain(
     specs: Specs,
     output: Output = _GENERATED,
     kernel: Names = None,
+    details: Annotated[
+        bool,
+        typer.Option("--details", help="Also show each shape's knobs, each variant's loops and the tuned entries."),
+    ] = False,
     dump: Annotated[
         str | None, typer.Option(metavar="STAGE", help="Show what this stage of the compiler leaves, such as lower.")
     ] = None,
     json: AsJson = False,
 ) -> None:
-    """Show each kernel's schedule, loops, knobs and tuned configurations."""
+    """Show the plan that each workload gets, its estimate and any warning."""
     from kdsl.cli import dump as dumping
     from kdsl.cli.explain import run
 
     if dump is None:
-        run(specs, kernel, output, json)
+        run(specs, kernel, output, details, json)
     elif json:
         raise typer.BadParameter("a dump is text, so it cannot go with --json", param_hint="--dump")
     else:
@@ -167,12 +171,24 @@ def tune(
 
 @app.command()
 def bench(
-    specs: Specs, output: Output = _GENERATED, kernel: Names = None, store: StorePath = None, json: AsJson = False
+    specs: Specs,
+    output: Output = _GENERATED,
+    kernel: Names = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="Check and time beside this PyTorch code, eager and compiled."),
+    ] = None,
+    store: StorePath = None,
+    json: AsJson = False,
 ) -> None:
     """Time each workload on this GPU, with the package's tuned table if it has one."""
+    from kdsl.cli import against as comparing
     from kdsl.cli.bench import run
 
-    run(specs, kernel, output, store, json)
+    if against is None:
+        run(specs, kernel, output, store, json)
+    else:
+        comparing.run(specs, kernel, output, against, json)
 
 
 @app.command()

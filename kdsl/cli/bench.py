@@ -1,7 +1,8 @@
 """`kdsl bench`."""
 
 import shutil
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from kdsl.cost.roofline import traffic_of
 from kdsl.diagnostics import error
 from kdsl.runtime import tables
 from kdsl.runtime.configs import Config
-from kdsl.semantics import Case, Kernel
+from kdsl.semantics import Case, Kernel, Program
 from kdsl.tuning import timing
 from kdsl.tuning.checking import fault_of
 from kdsl.tuning.executor import Stopwatch
@@ -25,7 +26,7 @@ from kdsl.tuning.store import ROOFLINE, Comparison, Store
 from kdsl.tuning.trial import Trial
 from kdsl.tuning.work import operations_of
 
-_ROUNDS, _SECONDS = 7, 0.5
+ROUNDS, SECONDS = 7, 0.5
 _GEMM_SIZE = 4096
 
 
@@ -46,10 +47,7 @@ def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Pa
     kernels = with_workloads(kernels, "bench")
     require_gpu("bench")
     gemm_rate, results = _gemm_rate(), []
-    with temporary_package(program, kernels) as folder, closing(Store(store_path)) as store:
-        (folder / "tuned").mkdir()
-        for number, path in enumerate(tables.table_paths(output)):
-            shutil.copyfile(path, folder / "tuned" / f"{number:04}-{path.name}")
+    with tuned_package(program, kernels, output) as folder, closing(Store(store_path)) as store:
         for kernel in kernels:
             for case in kernel.cases:
                 results.append(_measure(kernel, built_kernel(folder, kernel.name), case, gemm_rate, store))
@@ -65,6 +63,16 @@ def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Pa
     console.print(f"On {torch.cuda.get_device_name()}. The limit is the slower of {limit}.")
 
 
+@contextmanager
+def tuned_package(program: Program, kernels: tuple[Kernel, ...], output: Path) -> Iterator[Path]:
+    """A temporary build of the specs as they are now, with the tables of the package in `output`."""
+    with temporary_package(program, kernels) as folder:
+        (folder / "tuned").mkdir()
+        for number, path in enumerate(tables.table_paths(output)):
+            shutil.copyfile(path, folder / "tuned" / f"{number:04}-{path.name}")
+        yield folder
+
+
 def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, gemm_rate: float, store: Store) -> _Timed:
     trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda"))
     choice, work = built.settle(trial.binding), traffic_of(kernel, case)
@@ -73,7 +81,7 @@ def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, gemm_rate: float
         raise error(f"'{kernel.name}' is wrong on {case.label}: {fault}", kernel.span, "run kdsl check on it")
     stopwatch = Stopwatch(trial, work)
     copies = timing.copy_replays(stopwatch.recorder, work.moved, len(stopwatch.sets))
-    times = timing.race({"kernel": stopwatch.replay(choice.config), **copies}, _ROUNDS, _SECONDS)
+    times = timing.race({"kernel": stopwatch.replay(choice.config), **copies}, ROUNDS, SECONDS)
     taken, limit = times["kernel"], max(min(times[name] for name in copies), (operations or 0) / gemm_rate)
     store.add_comparison(problem_of(built, trial.binding), Comparison(ROOFLINE, limit, taken))
     return _Timed(kernel.name, case.label, taken, limit, work.moved, operations, choice.source, choice.config)
@@ -89,4 +97,4 @@ def _gemm_rate() -> float:
     """Operations a microsecond in PyTorch's own GEMM."""
     matrices = [torch.randn(_GEMM_SIZE, _GEMM_SIZE, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
     replay = timing.Recorder().record(lambda matrix: matrix @ matrix.T, matrices)
-    return 2 * _GEMM_SIZE**3 / timing.race({"GEMM": replay}, _ROUNDS)["GEMM"]
+    return 2 * _GEMM_SIZE**3 / timing.race({"GEMM": replay}, ROUNDS)["GEMM"]

@@ -10,9 +10,11 @@ import torch
 from kdsl import runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config
+from kdsl.diagnostics import count
 from kdsl.package import render_package
 from kdsl.package.entry import describe
 from kdsl.package.estimates import MOST_WORKLOADS, estimate_workloads, warnings_of
+from kdsl.package.summary import headline, summarise
 from kdsl.runtime import tables
 from kdsl.runtime.choice import refuse_old_gpu
 from kdsl.runtime.internals import gpu
@@ -28,7 +30,7 @@ from kdsl.semantics.printing import show, show_domain
 from kdsl.tuning.packages import built_kernel, temporary_folder
 
 
-def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool) -> None:
+def run(paths: list[Path], names: list[str] | None, output: Path, details: bool, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
     tuned, damaged = tables.read_tables(output)
     for failure in damaged.values():
@@ -43,17 +45,25 @@ def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool)
         return
     with temporary_folder(package) as folder:
         built = {kernel.name: built_kernel(folder, kernel.name) for kernel in kernels}
+    refusals = {name: _refusal(each, device) for name, each in built.items()}
     for plan in plans:
         name = plan.kernel.name
-        console.print(f"{name}: the {plan.schedule} schedule", style="bold")
-        lines = [
-            *_defaults(plan, built[name], device),
-            *describe_plan(plan),
-            *_tuned(python_name(name), digests[name], tuned),
-        ]
-        console.print("\n".join(f"  {line}".rstrip() for line in lines), end="\n\n", soft_wrap=True)
+        summary = refusals[name] or summarise(plan, device.name, device.values)
+        _print(headline(plan), [*summary, *_tuned_counts(python_name(name), digests[name], tuned)])
         for warning in warnings_of(plan):
             console.print(str(warning), end="\n\n", style="yellow", soft_wrap=True)
+    if not details:
+        console.print("--details adds each shape's knobs, each variant's loops and the tuned entries.", soft_wrap=True)
+        return
+    for plan in plans:
+        name = plan.kernel.name
+        defaults = () if refusals[name] else _defaults(plan, device)
+        _print(f"{name} in detail", [*defaults, *describe_plan(plan), *_tuned(python_name(name), digests[name], tuned)])
+
+
+def _print(title: str, lines: list[str]) -> None:
+    console.print(title, style="bold", soft_wrap=True)
+    console.print("\n".join(f"  {line}".rstrip() for line in lines), end="\n\n", soft_wrap=True)
 
 
 def _record(plan: Plan, digests: dict[str, str], tuned: list[tables.Table], device: gpu.Device) -> dict[str, object]:
@@ -163,12 +173,15 @@ def _knob(knob: KnobRange) -> str:
     return f"{knob.name} in {{{', '.join(map(str, values))}}}"
 
 
-def _defaults(plan: Plan, built: runtime.Kernel, device: gpu.Device) -> Iterator[str]:
+def _refusal(built: runtime.Kernel, device: gpu.Device) -> list[str]:
     try:
         refuse_old_gpu(built.variants, device, built.name)
     except RuntimeError as refusal:
-        yield from (str(refusal), "")
-        return
+        return [str(refusal)]
+    return []
+
+
+def _defaults(plan: Plan, device: gpu.Device) -> Iterator[str]:
     if not (cases := plan.kernel.cases):
         return
     yield f"with no table, on {device.name}"
@@ -183,6 +196,13 @@ def _defaults(plan: Plan, built: runtime.Kernel, device: gpu.Device) -> Iterator
         yield f"    about {each.microseconds:.1f} µs, {roofline}{cause}"
     yield from [f"  and {len(cases) - MOST_WORKLOADS} more"] if len(cases) > MOST_WORKLOADS else ()
     yield ""
+
+
+def _tuned_counts(name: str, digests: dict[str, str], tuned: list[tables.Table]) -> Iterator[str]:
+    for table in tuned:
+        if entries := table.kernels.get(name):
+            stale = sum(bool(entry.staleness(digests)) for entry in entries)
+            yield f"tuned on {table.gpu} for {count(len(entries), 'shape')}" + (f", {stale} stale" if stale else "")
 
 
 def _tuned(name: str, digests: dict[str, str], tuned: list[tables.Table]) -> Iterator[str]:

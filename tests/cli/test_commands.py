@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -71,8 +72,20 @@ def test_check_fails_on_a_wrong_kernel(kdsl, monkeypatch):
     assert "but should be" in printed
 
 
+def test_explain_opens_with_a_few_lines_for_each_kernel(kdsl, kdsl_json, tmp_path):
+    (tmp_path / "mine.kspec").write_text(SPEC + "workload peak short:\n    M in {1000, 100000}\n    N = 64\n")
+    status, printed = kdsl("explain mine.kspec")
+    assert status == 0
+    assert "double: the map schedule\n  no workload, so no estimate; its variants are tiled\n" in printed
+    *_, few, many = kdsl_json("explain mine.kspec --kernel peak")[1]["kernels"][0]["workloads"]
+    times = f"{few['estimated_microseconds']:.1f} to {many['estimated_microseconds']:.1f}"
+    assert f"short, 2 shapes: {many['config']['variant']}, about {times} µs" in printed
+    assert len(printed.splitlines()) <= 10
+    assert kdsl("explain mine.kspec --details")[1].startswith(printed.partition("--details")[0])
+
+
 def test_explain_shows_the_loops_and_knobs(kdsl):
-    status, printed = kdsl("explain mine.kspec --kernel peak")
+    status, printed = kdsl("explain mine.kspec --kernel peak --details")
     assert status == 0
     for expected in ("peak: the reduce schedule", "holding n < N", "loop over n < N: max", "split.n in {1, 2, 4"):
         assert expected in printed
@@ -85,7 +98,7 @@ def test_explain_as_json(kdsl_json):
     assert {each["name"]: each["knobs"]["warps"][0] for each in peak["variants"]} == {"split": 1, "row": 1, "looped": 1}
 
 
-def test_tune_as_json_prints_nothing_else(kdsl_json, monkeypatch):
+def test_tune_as_json_prints_nothing_else(kdsl, kdsl_json, monkeypatch):
     executor = functools.partial(Pretend, {"split": 30, "row": 20, "looped": 1})
     monkeypatch.setattr("kdsl.cli.tune.require_gpu", lambda command: None)
     monkeypatch.setattr("kdsl.cli.progress.local_devices", lambda _: local_devices([executor], compiles_ahead=False))
@@ -99,6 +112,9 @@ def test_tune_as_json_prints_nothing_else(kdsl_json, monkeypatch):
     assert [(each["config"], each["stale"]) for each in peak["tuned"]] == [
         (e["config"], None) for e in printed["tuned"]
     ]
+    assert "for 2 shapes\n" in kdsl("explain mine.kspec")[1]
+    Path("mine.kspec").write_text(SPEC.replace("max(", "min("))
+    assert "for 2 shapes, 2 stale\n" in kdsl("explain mine.kspec")[1]
 
 
 def test_bench_as_json_keeps_the_roofline(kdsl_json, monkeypatch, home):
@@ -205,7 +221,7 @@ def test_tune_writes_the_table_that_calls_and_bench_then_use(kdsl, tmp_path):
     built, x = built_kernel(tmp_path / "generated", "peak"), torch.randn(512, 3000, device="cuda")
     assert built.choose(built.bind(built.arrange({"x": x}))).config == entries[1]["config"]
     assert import_package(tmp_path / "generated").peak(x).equal(x.amax(1))
-    assert "M=512 N=3000: " in kdsl("explain mine.kspec")[1]
+    assert "M=512 N=3000: " in kdsl("explain mine.kspec --details")[1]
     assert kdsl("bench mine.kspec --kernel peak")[1].count("tuned:") == 2
 
 
