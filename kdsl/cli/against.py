@@ -13,7 +13,7 @@ from kdsl import reference, runtime
 from kdsl.cli import specs
 from kdsl.cli.bench import ROUNDS, SECONDS, tuned_package
 from kdsl.cli.display import console, print_json, table
-from kdsl.cli.peer import Inputs, Peer, compare, find_peer
+from kdsl.cli.peer import Inputs, Peer, compare, find_function, peer_of
 from kdsl.cli.prerequisites import with_workloads
 from kdsl.cost.roofline import traffic_of
 from kdsl.diagnostics import error
@@ -41,7 +41,7 @@ class _Outcome:
 def run(paths: list[Path], names: list[str] | None, output: Path, against: str, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
     kernel = _only_kernel(kernels, against)
-    peer, card = find_peer(against, kernel), _card()
+    peer, card = peer_of(find_function(against), kernel), _card()
     cases = with_workloads((kernel,), "bench")[0].cases if card else reference.small_cases(kernel)
     with tuned_package(program, (kernel,), output) as folder, torch.no_grad():
         built = built_kernel(folder, kernel.name)
@@ -59,6 +59,7 @@ def _card() -> str | None:
 
 
 def _only_kernel(kernels: tuple[Kernel, ...], against: str) -> Kernel:
+    kernels = tuple(each for each in kernels if not each.derived_from) or kernels
     named = [each for each in kernels if each.name == against.rpartition(":")[2]]
     if len(kernels) > 1 and not named:
         hint = f"pick one with --kernel: {', '.join(each.name for each in kernels)}"

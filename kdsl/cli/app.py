@@ -204,6 +204,17 @@ def report(
     run(package, kernel, output, store)
 
 
+@app.command()
+def lsp() -> None:
+    """Run the language server on standard input and output. Editors start this."""
+    from kdsl.cli.extras import require_extra
+
+    require_extra("pygls", "kdsl lsp", "lsp")
+    from kdsl.editor.server import serve
+
+    serve()
+
+
 store_app = typer.Typer(help="Look after the measurements that tuning has kept.", no_args_is_help=True)
 app.add_typer(store_app, name="store")
 

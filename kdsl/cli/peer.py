@@ -36,9 +36,8 @@ class Peer:
         return self.function(*(inputs[name] for name in self.by_position), **named)
 
 
-def find_peer(reference: str, kernel: Kernel) -> Peer:
+def peer_of(function: Callable[..., Any], kernel: Kernel) -> Peer:
     """It is called by name if the kernel has all the names that it needs, and otherwise in the kernel's order."""
-    function = _resolve(reference)
     names = {python_name(each.name): each.name for each in kernel.parameters}
     try:
         own = inspect.signature(function).parameters.values()
@@ -53,7 +52,7 @@ def find_peer(reference: str, kernel: Kernel) -> Peer:
     return Peer(function, tuple(names.values())[:positions], ())
 
 
-def _resolve(reference: str) -> Callable[..., Any]:
+def find_function(reference: str) -> Callable[..., Any]:
     usage = "give MODULE:FUNCTION, such as model.layers:rms_norm for the file model/layers.py"
     module, colon, name = reference.partition(":")
     if not (colon and name) or "/" in module or module.endswith(".py"):

@@ -1,6 +1,4 @@
-"""What commands need before they start: workloads, a GPU, or an optional dependency."""
-
-import importlib.util
+"""What commands need before they start: workloads or a GPU."""
 
 import torch
 
@@ -26,8 +24,3 @@ def require_gpu(command: str) -> None:
     if not torch.cuda.is_available():
         hint = "build, check, compile and explain work without one"
         raise error(f"kdsl {command} needs a GPU, and PyTorch finds none", None, hint)
-
-
-def require_extra(module: str, feature: str, extra: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise error(f"{feature} needs {module}, which is not installed", None, f"install kdsl with its '{extra}' extra")

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kdsl.cli.display import console, error_console, print_json, show_config
-from kdsl.cli.prerequisites import require_extra
+from kdsl.cli.extras import require_extra
 from kdsl.runtime.internals import gpu
 from kdsl.tuning import driver
 from kdsl.tuning.devices import Device, local_devices, visible_gpus

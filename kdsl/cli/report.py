@@ -3,8 +3,8 @@
 from contextlib import closing
 from pathlib import Path
 
+from kdsl.cli.extras import require_extra
 from kdsl.cli.outputs import write_output
-from kdsl.cli.prerequisites import require_extra
 from kdsl.diagnostics import error, suggest
 from kdsl.gradients import with_gradients
 from kdsl.package import read_manifest

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import lark
 from lark.indenter import DedentError, Indenter
+from lark.parsers.lalr_interactive_parser import InteractiveParser
 
 from kdsl.diagnostics import MOST_ERRORS, Diagnostic, Source, Span, SpecError, error, suggest
 from kdsl.syntax import habits, tree
@@ -56,7 +57,6 @@ _LOOKALIKES = {
     "`": "the spec alone, without Markdown's fences",
     "\u2260": "!=",
 }
-_SOFT_KEYWORDS = {"INOUT", "CONST", "LET", "FOR", "REQUIRE", "WITH", "ORDER"}
 
 
 class _Layout(Indenter):
@@ -103,6 +103,7 @@ def _parser() -> tuple[lark.Lark, _Layout]:
     return lark.Lark(grammar, parser="lalr", postlex=layout, propagate_positions=True, cache=str(tables)), layout
 
 
+@functools.lru_cache(16)  # an editor checks each kernel alone, and each would parse the used files again
 def parse(source: Source) -> tree.File:
     """The file's tree. After an error it resumes at the next item, so as to report the first error of each."""
     _check_version(source)
@@ -115,7 +116,7 @@ def parse(source: Source) -> tree.File:
             faults += failure.diagnostics
             span = faults[-1].span
             if span is not None and (item := _ITEM_START.search(text, span.start)):
-                text = _blank(text[: item.start()]) + text[item.start() :]
+                text = blank(text[: item.start()]) + text[item.start() :]
                 continue
         if not faults:
             return file
@@ -123,12 +124,27 @@ def parse(source: Source) -> tree.File:
     raise SpecError(*faults)
 
 
-def tokens(source: Source) -> list[lark.Token]:
-    """Of a source that parses. Only the parser can tell a keyword from a name."""
+@contextlib.contextmanager
+def stepwise(source: Source) -> Iterator[InteractiveParser]:
+    """A parser that takes one token at a time. Only it can tell a keyword from a name."""
     with _LAYOUT_IN_USE:
         parser, layout = _parser()
         layout.source = source
-        return parser.parse_interactive(source.text).exhaust_lexer()
+        yield parser.parse_interactive(source.text)
+
+
+def tokens(source: Source) -> list[lark.Token]:
+    with stepwise(source) as parser:
+        return parser.exhaust_lexer()
+
+
+def soft_keywords() -> set[str]:
+    """The terminals that may also be the name that starts a line or a parameter."""
+    return {rule.expansion[0].name for rule in _parser()[0].rules if rule.origin.name == "declared"} - {"NAME"}
+
+
+def terminals() -> dict[str, lark.lexer.Pattern]:
+    return {each.name: each.pattern for each in _parser()[0].terminals}
 
 
 def _check_version(source: Source) -> None:
@@ -138,7 +154,7 @@ def _check_version(source: Source) -> None:
         raise error(f"unknown language version {found['number']}", Span.at(source, found.start("line")), hint)
 
 
-def _blank(text: str) -> str:
+def blank(text: str) -> str:
     """White space of as many lines and characters, so that what follows keeps its place."""
     return ("\n" * text.count("\n")).rjust(len(text))
 
@@ -207,7 +223,7 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
         hint = "write i < hi, or i in lo..hi"
     else:
         if "NAME" in expected:
-            expected -= _SOFT_KEYWORDS
+            expected -= soft_keywords()
         if "PERCENT" in expected:
             expected &= {"_NL", "COMMA", "COLON", "RPAR", "RSQB", "RBRACE", "ELSE"}
             expected.add("an operator")
@@ -216,5 +232,5 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
 
 
 def _describe(terminal: str) -> str:
-    patterns = {known.name: f"'{known.pattern.value}'" for known in _parser()[0].terminals}
+    patterns = {name: f"'{pattern.value}'" for name, pattern in terminals().items()}
     return _TOKEN_NAMES.get(terminal) or patterns.get(terminal, terminal)

@@ -22,6 +22,8 @@ workload norm small:
 kernel exp(x: f32[N]) -> (y: f32[N]):
     y[n] = exp(x[n])
 
+grad exp
+
 kernel bump(inout x: f32[N]):
     x[n] = x[n] + 1
 
