@@ -6,6 +6,8 @@ from IPython.core.completer import provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from tests.test_docs import blocks
+
 CELL = """\
 %%kspec
 def grow(x) = x * 2
@@ -52,6 +54,11 @@ def test_an_error_has_its_caret_and_no_traceback(shell, capsys):
     assert shell.user_ns["double"] is before
     assert not shell.run_cell(CELL.replace("%%kspec", "%%kspec mine")).success
     assert "takes no arguments" in capsys.readouterr().out
+
+
+def test_the_manuals_cell(shell):
+    shell.run_cell(blocks("docs/editors.md", "ipython")[0]).raise_error()
+    assert shell.user_ns["centre"](torch.tensor([[1.0, 3.0]])).tolist() == [[-1, 1]]
 
 
 def test_a_warning_is_shown(shell, capsys):
