@@ -1,6 +1,6 @@
 """Runs the benchmarks, stores their results, and writes the manual's figures from them.
 
-With no PART it runs examples, attention, gemm, rows, defaults, decoder, build and calls. The rest run only when named:
+With no PART it runs examples, attention, gemm, rows, defaults, decoder, build, editing and calls. The rest run only when named:
 tuner, helion, study, study-race and study-code. `tables` only writes the manual from stored results, and needs no GPU.
 """
 
@@ -29,6 +29,7 @@ _RACES: dict[str, dict[str, str]] = {
 # Functions that need the whole machine, and write their own results into a folder.
 _EXPERIMENTS = {
     "build": "benchmarks.build:run",
+    "editing": "benchmarks.editing:run",
     "calls": "benchmarks.calls:run",
     "tuner": "benchmarks.tuner:run",
     "helion": "benchmarks.against_helion:run",
@@ -36,7 +37,7 @@ _EXPERIMENTS = {
     "study-race": "benchmarks.study.parts:race_again",
     "study-code": "benchmarks.study.parts:survey_code",
 }
-_DEFAULT, _WITHOUT_GPU = (*_RACES, "build", "calls"), ("build", "study-code", "tables")
+_DEFAULT, _WITHOUT_GPU = (*_RACES, "build", "editing", "calls"), ("build", "editing", "study-code", "tables")
 
 
 def _race(parts: Sequence[str], out: Path, settings: workers.Settings) -> Iterator[tuple[str, bool]]:

@@ -23,6 +23,7 @@ ALLOWED = {each: {"diagnostics", *COMPILER[:at]} for at, each in enumerate(COMPI
     "runtime": set(),
     "tuning": BELOW_TUNING,
     "integrations": {"kernels", "runtime"},
+    "editor": {"diagnostics", "processes", "runtime", *COMPILER},
     "report": {*BELOW_TUNING, "tuning"},
 }
 
