@@ -1,5 +1,6 @@
 """Reverse-mode differentiation of the expression graph, from a kernel's outputs to its loads."""
 
+import functools
 import heapq
 import itertools
 from collections.abc import Collection, Iterator
@@ -9,8 +10,10 @@ from kdsl.diagnostics import error
 from kdsl.gradients.algebra import NOTHING, UNIT, is_scale, negated, over, product, times
 from kdsl.gradients.forward import Forward, logsumexp_of
 from kdsl.gradients.rewriting import unlike
-from kdsl.gradients.rounding import dot_type
+from kdsl.gradients.rounding import dot_type, rounded_adjoint
 from kdsl.gradients.rules import FLAT, RULES, picks_first
+from kdsl.gradients.scores import in_two_steps
+from kdsl.gradients.sharing import Picks, by_groups
 from kdsl.gradients.softmax import idle_maxima
 from kdsl.gradients.storage import Storage
 from kdsl.gradients.terms import Term, added, guarded, has_points, merged, summed
@@ -30,9 +33,10 @@ from kdsl.semantics.expr import (
     Select,
     Tensor,
     conjuncts,
+    reduces,
     walk,
 )
-from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.printing import show
 
@@ -45,15 +49,11 @@ class ReversePass:
         self._terms: dict[Expr, list[Term]] = {}
         self._queue: list[tuple[int, bool, int, Expr]] = []
         self._arrivals = itertools.count()
-        self._active: set[Expr] = set()  # the values that depend on the inputs
-        idle = idle_maxima(forward.equations)
-        for node in walk(*expressions_of(forward.equations), *forward.totals):
-            is_input = isinstance(node, Load) and node.tensor.name in inputs
-            if node not in idle and (is_input or not self._active.isdisjoint(_differentiable_operands(node))):
-                self._active.add(node)
+        self._inputs, self._idle, self._picks = inputs, idle_maxima(forward.equations), Picks(forward)
+        self._is_active = functools.cache(self._depends_on_an_input)
 
     def follows(self, equation: Equation) -> bool:
-        return equation.value in self._active and ValueType.F32 in equation.target.element.value_types
+        return self._is_active(equation.value) and ValueType.F32 in equation.target.element.value_types
 
     def seed(self, equation: Equation, upstream: Tensor) -> None:
         """`upstream` is the gradient of the equation's target."""
@@ -65,24 +65,34 @@ class ReversePass:
 
     def run(self) -> dict[Load, list[Term]]:
         """The terms of each load's adjoint. Every user of a value is taller than it, and so comes before it."""
-        loads = {}
+        loads: dict[Load, list[Term]] = {}
         while self._queue:
             node = heapq.heappop(self._queue)[-1]
             terms = merged(self._terms.pop(node))
             if isinstance(node, Load):
-                loads[node] = list(map(self._storage.recalled, terms))
+                loads.setdefault(node, []).extend(map(self._storage.recalled, terms))
                 continue
-            for term in terms if self._only_scales(node) else [self._adjoint(node, terms)]:
+            for term in terms if self._defers_sums(node) else [self._adjoint(node, terms)]:
                 for operand, flow in self._flows(node, term):
                     self._send(operand, flow)
         return loads
 
+    def _depends_on_an_input(self, node: Expr) -> bool:
+        if isinstance(node, Load):
+            return node.tensor.name in self._inputs
+        is_flat = ValueType.F32 not in node.types or node in self._idle or (isinstance(node, Op) and node.op in FLAT)
+        return not is_flat and any(map(self._is_active, node.children))
+
     def _send(self, node: Expr, term: Term) -> None:
-        if node in self._active:
-            if node not in self._terms:
-                is_attend = isinstance(node, Reduce) and node.kind == "attend"  # it goes before its logsumexp
-                heapq.heappush(self._queue, (-node.height, not is_attend, next(self._arrivals), node))
-            self._terms.setdefault(node, []).append(term)
+        if not self._is_active(node):
+            return
+        node, term = in_two_steps(*self._picks.among_all(node, term), self._forward, self._storage)
+        if not isinstance(node, Load) and self._forward.has_dot(term.value):
+            node, term = by_groups(node, self._storage.recalled(term), self._forward)
+        if node not in self._terms:
+            is_attend = isinstance(node, Reduce) and node.kind == "attend"  # it goes before its logsumexp
+            heapq.heappush(self._queue, (-node.height, not is_attend, next(self._arrivals), node))
+        self._terms.setdefault(node, []).append(term)
 
     def _once_for_each_element(self, term: Term, equation: Equation, upstream: Tensor) -> Term:
         """Several points may give an element one value, and its gradient must count once."""
@@ -99,13 +109,15 @@ class ReversePass:
         guard = (*(each for each in term.guard if each.is_static), has_points(Reduce("sum", loose, reached, UNIT)))
         return Term(tuple(indices), guard, Load(upstream, tuple(subscripts)))
 
-    def _only_scales(self, node: Expr) -> bool:
-        """Whether it passes its terms to one operand as they are, or scaled. They are then better summed later."""
-        if not isinstance(node, Op | Cast) or sum(each in self._active for each in node.children) != 1:
+    def _defers_sums(self, node: Expr) -> bool:
+        """Whether it has one operand to pass its terms to, and gains nothing if they are summed first."""
+        if isinstance(node, Reduce) or sum(map(self._is_active, node.children)) != 1:
             return False
+        if not reduces(node) and self._forward.is_like_a_bias(node):
+            return True
         if isinstance(node, Op) and node.op in ("*", "/"):
             return is_scale(node.args[1]) or (node.op == "*" and is_scale(node.args[0]))
-        return isinstance(node, Cast) or node.op in ("+", "-", "neg", "tf32")
+        return isinstance(node, Cast) or (isinstance(node, Op) and node.op in ("+", "-", "neg", "tf32"))
 
     def _adjoint(self, node: Expr, terms: list[Term]) -> Term:
         """All the terms as one, over the node's own indices."""
@@ -125,11 +137,11 @@ class ReversePass:
         totals = self._forward.totals
         match node:
             case Cast(_, value):
-                yield value, term
+                yield self._names.moved(node, value), term
             case Select(condition, then, otherwise):
                 yield from ((then, term.where(condition)), (otherwise, term.where(~condition)))
             case Op("maximum" | "minimum", (first, second)):
-                is_first = picks_first(node, prefers_second=second not in self._active)  # a tie goes to a constant
+                is_first = picks_first(node, prefers_second=not self._is_active(second))  # a tie goes to a constant
                 yield from ((first, term.where(is_first)), (second, term.where(~is_first)))
             case Op("exp", (power,)) if any(each in walk(node) and node.reach == each.reach for each in totals):
                 # It may be infinite in a row that sees no key, which must have no gradient.
@@ -138,7 +150,7 @@ class ReversePass:
                 yield first, replace(term, value=product((term.value, first), 2))
             case Op(name, operands) if name in RULES:
                 for operand, rule in zip(operands, RULES[name], strict=True):
-                    if operand in self._active:
+                    if self._is_active(operand):
                         yield operand, replace(term, value=rule(term.value, node, *operands))
             case Reduce("attend"):
                 yield from self._of_attend(node, term)
@@ -159,7 +171,7 @@ class ReversePass:
                 return times(self._forward.weights(node), g)
             case "prod":
                 return times(g, _product_of_the_others(node))
-        return g
+        return rounded_adjoint(g, dot_type(node))
 
     def _of_attend(self, node: Reduce, term: Term) -> _Flows:
         """As `sum(j: p * value)`, where `p = exp(score - logsumexp)`."""
@@ -173,12 +185,6 @@ class ReversePass:
         of_weights = summed(of_weights, scored, self._forward.prover, self._names, must_know_if_empty=True)
         dp = self._names.named(of_weights.value, "dp")
         yield node.body, replace(of_weights, value=times(weights, dp), rounding=None)
-
-
-def _differentiable_operands(node: Expr) -> tuple[Expr, ...]:
-    if ValueType.F32 not in node.types or isinstance(node, Load) or (isinstance(node, Op) and node.op in FLAT):
-        return ()
-    return node.children
 
 
 def _without_tests_of(node: Expr, condition: Expr) -> Expr:

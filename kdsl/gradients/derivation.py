@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from kdsl.analysis.contraction import summand_of, widest
 from kdsl.diagnostics import error
 from kdsl.gradients.adjoints import ReversePass
 from kdsl.gradients.forward import Forward
@@ -55,7 +54,7 @@ class _Derivation:
             raise error(message, self._forward.span, "comparisons, rounding, integers and detach pass none on")
         stages = {each.target: [each] for each in self._storage.stages}
         needed = descend(gradients, lambda target: _read_by((gradients | stages).get(target, ())))
-        groups = [{target: own} for target, own in stages.items() if target in needed] + self._grouped(gradients)
+        groups = self._grouped({target: own for target, own in stages.items() if target in needed}, gradients)
         equations = [each for group in groups for own in group.values() for each in own]
         saved = [self._where_read(each, equations) for each in self._storage.saved if each.target in needed]
         switches = {option: None for output, option in self._storage.switches.items() if output in _names(needed)}
@@ -84,23 +83,26 @@ class _Derivation:
             uses[self._results[load.tensor.name]] += [(load.subscripts, each) for each in terms]
         return {target: self._inverter.equations(target, own) for target, own in uses.items() if own}
 
-    def _grouped(self, gradients: _Equations) -> list[_Equations]:
-        groups: dict[object, _Equations] = {}
-        for target, equations in gradients.items():
-            groups.setdefault(self._shared_work(equations), {})[target] = equations
-        return list(groups.values())
+    def _grouped(self, stages: _Equations, gradients: _Equations) -> list[_Equations]:
+        """The kernels, in order. Results share one if they read the same rows, or loop over the same scores."""
+        groups: dict[tuple[int, bool, object], _Equations] = {}
+        ready: dict[Tensor, int] = {}  # for each stage, the first round of loops over scores that may read it
+        for target, equations in (stages | gradients).items():
+            read = frozenset(_read_by(equations)).intersection(stages)
+            level, loops = max(map(ready.__getitem__, read), default=0), self._loops_over_scores(equations)
+            ready[target] = level + bool(loops)
+            is_alone = target in stages or any(map(self._forward.has_dot, expressions_of(equations)))
+            groups.setdefault((level, bool(loops), loops or (target if is_alone else read)), {})[target] = equations
+        return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
 
-    def _shared_work(self, equations: list[Equation]) -> object:
-        """Gradients go in one kernel if they read the same rows, or if their loops have the same scores."""
-        forward, roots = self._forward, expressions_of(equations)
-        dots = [each for each in reducers_in(*roots) if forward.has_dot(each)]
-        if not dots:
-            return frozenset(_read_by(equations)).intersection(each.target for each in self._storage.stages)
-        loops = [each for each in dots if any(map(forward.has_dot, each.children))]
-        if loops and not _is_attention(forward):
-            return "a chain of GEMMs"  # the planner can then keep what they share in scratch
-        rows = frozenset(frozenset().union(*(each.reach for each in reducers_in(loop.body))) for loop in loops)
-        return (frozenset((each.indices, each.predicate) for each in loops), rows) if loops else equations[0].target
+    def _loops_over_scores(self, equations: list[Equation]) -> object:
+        """What tells them from other such loops, which is false if there are none."""
+        forward, reducers = self._forward, reducers_in(*expressions_of(equations))
+        loops = [each for each in reducers if any(map(forward.has_dot, each.children))]
+        if loops and not forward.is_attention:
+            return "a chain of GEMMs"  # in one kernel, the planner can keep what they share in scratch
+        scored = (frozenset().union(*(each.reach for each in reducers_in(loop.body))) for loop in loops)
+        return frozenset(zip((each.indices for each in loops), (each.predicate for each in loops), scored, strict=True))
 
     def _where_read(self, store: Equation, equations: Sequence[Equation]) -> Equation:
         """A saved value exists only under the forward's options with which the backward reads it."""
@@ -154,16 +156,6 @@ class _Derivation:
             return replace(node, tensor=passed.get(node.tensor, node.tensor)) if isinstance(node, Load) else node
 
         return self._forward.names.rewritten(root, rule)
-
-
-def _is_attention(forward: Forward) -> bool:
-    """Whether its scores have a softmax over values, a mask or a batch. Those of an MLP or a vocabulary have none."""
-    for score in forward.scores:
-        left, *others = widest(each.axes.difference(score.indices) for each in summand_of(score).factors)
-        is_masked = any(each.predicate is not TRUE and score in walk(each) for each in forward.reducers)
-        if forward.totals or is_masked or left.intersection(*others):
-            return True
-    return False
 
 
 def _read_by(equations: Iterable[Equation]) -> list[Tensor]:

@@ -3,17 +3,17 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from kdsl.analysis.contraction import is_matmul
+from kdsl.analysis.contraction import is_matmul, summand_of, widest
 from kdsl.diagnostics import Span, error
 from kdsl.gradients.algebra import NOTHING
 from kdsl.gradients.ranges import with_plain_ranges
 from kdsl.gradients.rewriting import Names
-from kdsl.gradients.softmax import with_logsumexp
+from kdsl.gradients.softmax import with_logsumexp, with_masks
 from kdsl.ir.names import numbered
 from kdsl.semantics import build
-from kdsl.semantics.expr import Const, Expr, Reduce, reducers_in, walk
+from kdsl.semantics.expr import ZERO, Const, Expr, Load, Reduce, reducers_in, walk
 from kdsl.semantics.kernel import Kernel, expressions_of
 from kdsl.semantics.names import python_name
 from kdsl.semantics.reducers import over
@@ -30,7 +30,7 @@ class Forward:
             raise error(
                 f"there is no gradient through state '{step.target.name}'", step.span, "write a backward kernel"
             )
-        self.written = [with_plain_ranges(each, self.prover, self.names) for each in equations]
+        self.written = [with_plain_ranges(with_masks(each, self.names), self.prover, self.names) for each in equations]
         self.equations = [with_logsumexp(each, self.names) for each in self.written]
         self.nodes = dict.fromkeys(walk(*expressions_of(self.equations)))
         self.reducers = [each for each in self.nodes if isinstance(each, Reduce)]
@@ -61,6 +61,21 @@ class Forward:
         outputs = [each.destination for each in self.equations]
         return [dot for dot, outer in inside if not dot.axes.isdisjoint(outer.indices) and not fits(dot, outputs)]
 
+    @functools.cached_property
+    def is_attention(self) -> bool:
+        """Whether its scores have a softmax over values, a batch, or a mask by rows. An MLP's and a loss's do not."""
+        has_values = any(each.kind == "attend" and each.axes != logsumexp_of(each).axes for each in self.reducers)
+        for score in self.scores:
+            left, *others = widest(each.axes.difference(score.indices) for each in summand_of(score).factors)
+            masks = (each.predicate for each in self.reducers if score in walk(each) and is_matmul(each))
+            if has_values or left.intersection(*others) or any(len(each.axes) > 1 for each in masks):
+                return True
+        return False
+
+    def is_like_a_bias(self, node: Expr) -> bool:
+        """Whether attention's scores have all of its indices, so that it has no features."""
+        return self.is_attention and any(node.reach <= each.reach for each in self.scores)
+
     def is_as_large_as_scores(self, node: Expr) -> bool:
         return any(each.axes <= node.reach for each in self.scores)
 
@@ -69,13 +84,11 @@ class Forward:
         return any(each.kind == "attend" or is_matmul(each) for each in reducers_in(node))
 
 
-def fits(node: Expr, accesses: Iterable[Expr]) -> bool:
-    """Whether the node has no more points than one of the accesses."""
-
-    def ranges(each: Expr) -> Counter[tuple[Expr, ...]]:
-        return Counter(index.children for index in each.reach)
-
-    return any(ranges(node) <= ranges(each) for each in accesses)
+def fits(node: Expr, accesses: Sequence[Load]) -> bool:
+    """Whether the node has no more points than one of the accesses, or than its tensor."""
+    own, *others = (Counter(index.children for index in each.reach) for each in (node, *accesses))
+    others += [Counter((ZERO, size) for size in each.tensor.shape) for each in accesses]
+    return any(own <= each for each in others)
 
 
 def logsumexp_of(attend: Reduce) -> Reduce:

@@ -125,7 +125,7 @@ class _Solver:
 
     def _new_outer(self, place: int) -> Index:
         subscript, size = self._subscripts[place], self._shape[place]
-        name = subscript.name if isinstance(subscript, Index) else _name_for(size)
+        name = subscript.name if isinstance(subscript, Index) else name_for(size)
         rows = segment_around(subscript, name, self.term, self._prover)
         if rows is not None and (segments := segments_of(rows)) and segments.total is size:
             batch = segments.batch
@@ -186,8 +186,7 @@ class _Solver:
         self.requirements |= dict.fromkeys(self._unproved(divisor >= 0))
         known = {atom: value}
         if operator == "//":
-            member = Index(_name_for(divisor), ZERO, divisor, _FIRST_TAG - 1)
-            open_part = known[dividend % divisor] = unlike(member, *self.term.indices)
+            open_part = known[dividend % divisor] = unlike(member_of(divisor), *self.term.indices)
             whole = value * divisor + open_part
         elif len(unknown) == 1 and unknown[0].is_rectangular and (start := self._start(dividend, unknown[0])):
             self.term = self.term.where(build.all_of(in_range(value, Index("", ZERO, divisor), self._prover)))
@@ -247,5 +246,10 @@ def _difficulty(subscript: Expr) -> int:
     return 0 if isinstance(subscript, Index) else 1 if "//" in operators else 2
 
 
-def _name_for(size: Expr) -> str:
+def member_of(size: Expr) -> Index:
+    """The index within a group. Gradients whose sums have the same one can share a loop."""
+    return Index(name_for(size), ZERO, size, _FIRST_TAG - 1)
+
+
+def name_for(size: Expr) -> str:
     return size.name.lower() if isinstance(size, Size) else "u"

@@ -2,7 +2,7 @@
 
 from kdsl.analysis.contraction import flatten_summand, is_matmul, summand_of, widest
 from kdsl.analysis.operands import element_in_dot, is_zero, without_tf32
-from kdsl.gradients.algebra import product, times
+from kdsl.gradients.algebra import factors_of, is_scale, product, times
 from kdsl.semantics.dtypes import TYPE_CLASSES, Element
 from kdsl.semantics.expr import Cast, Expr, Index, Op, Reduce, Select
 
@@ -37,6 +37,15 @@ def rounded_operands(body: Expr, indices: tuple[Index, ...], element: Element | 
     computed += [each for each in summand.factors if each not in own[0] + own[1]]
     left, right = (rounded(product(side), element) for side in own)
     return summand.signed(product((times(left, right), *summand.scales)))
+
+
+def rounded_adjoint(value: Expr, element: Element | None) -> Expr:
+    """A dot's adjoint, as the one operand that the dots of both its factors' gradients share."""
+    constant, factors = factors_of(value)
+    own = [each for each in factors if not is_scale(each)]
+    if element is None or not own:
+        return value
+    return product((rounded(product(own), element), *filter(is_scale, factors)), constant)
 
 
 def rounded(value: Expr, element: Element) -> Expr:

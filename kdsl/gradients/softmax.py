@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kdsl.gradients.rewriting import Names
+from kdsl.schedules.stream.factors import masks_as_predicate
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, Cast, Expr, Op, Reduce, Select, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
@@ -11,6 +12,17 @@ from kdsl.semantics.kernel import Equation, expressions_of
 # With `c` added to the maximum, a value gains `shift * c`, or is multiplied by `exp(growth * c)`.
 _Change = tuple[int, int] | None  # (shift, growth), or None if it changes in some other way
 _UNCHANGED = (0, 0)
+
+
+def with_masks(equation: Equation, names: Names) -> Equation:
+    """A score of -inf as a predicate, so that the values' gradient too leaves out the keys that are not seen."""
+
+    def rule(_: Expr, node: Expr) -> Expr:
+        if isinstance(node, Reduce) and node.kind in ("attend", "logsumexp"):
+            return replace(masks_as_predicate(replace(node, kind="sum_of_exp")), kind=node.kind)
+        return node
+
+    return replace(equation, value=names.rewritten(equation.value, rule))
 
 
 def with_logsumexp(equation: Equation, names: Names) -> Equation:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kdsl.gradients.algebra import is_scale
 from kdsl.gradients.forward import Forward, fits, logsumexp_of
 from kdsl.gradients.rounding import TF32, dot_type
-from kdsl.gradients.terms import Term
+from kdsl.gradients.terms import Term, needed_for
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES, Element, ValueType
 from kdsl.semantics.expr import (
@@ -65,11 +65,18 @@ class Storage:
             or not (node in self._loads or fits(node, self._accesses))
         ):
             return term
-        name = "delta" if is_delta else f"d{self._names.get(node, 'value')}"
-        if (store := self._store(node, name, own.guard, _negative_of(own.value) if is_delta else own.value)) is None:
-            return term
+        if not is_delta:
+            return self.staged(term, f"d{self._names.get(node, 'value')}", dot_type(node)) or term
+        delta = self.staged(replace(term, value=_negative_of(term.value)), "delta")
+        return replace(delta, value=-delta.value) if delta else term
+
+    def staged(self, term: Term, name: str, element: Element | None = None) -> Term | None:
+        """The term with its value left by an earlier kernel, if a tensor can hold that."""
+        own = self.recalled(term)
+        if (store := self._store(replace(own, guard=needed_for(own.value, own.guard)), name, element)) is None:
+            return None
         self.stages.append(store)
-        return replace(term, value=-store.destination if is_delta else store.destination)
+        return replace(term, value=store.destination)
 
     def _is_worth_saving(self, node: Reduce) -> bool:
         """Other statistics of a row cost less to work out again, from the row that the backward reads anyway."""
@@ -84,23 +91,22 @@ class Storage:
         name = self._names.get(node) or {"logsumexp": "lse", "attend": "attended"}.get(node.kind, "z")
         # The options under which the backward reads it say more briefly when it is needed.
         needed = tuple(each for each in exact if not (each.is_static and isinstance(each, Op) and each.op == "or"))
-        if store := self._store(node, f"saved_{name}", needed, node):
+        element = dot_type(node) if node.kind == "attend" else None
+        if store := self._store(Term(axes_in_order(node), needed, node), f"saved_{name}", element):
             self.saved.append(store)
             self._loads[node] = store.destination
 
-    def _store(self, node: Expr, name: str, guard: Conditions, value: Expr) -> Equation | None:
-        """An equation that writes the value at each of the node's points, if a tensor can have a place for each."""
-        forward, indices = self._forward, axes_in_order(node)
-        # An adjoint has the type in which a dot takes it. Of what is saved, only attention's result is rounded.
-        element = dot_type(node) if value is not node or (isinstance(node, Reduce) and node.value) else None
+    def _store(self, term: Term, name: str, element: Element | None) -> Equation | None:
+        """An equation that writes the term at each of its points, if a tensor can have a place for each."""
+        forward, indices = self._forward, term.indices
         element = Element.fixed("f32") if element is None or element == TF32 else element
         layouts = [layout(self._in_memory_order(indices), forward.prover)] if has_layout(indices) else []
         for equation in forward.equations:
             pairs = zip(equation.subscripts, equation.target.shape, strict=True)
-            layouts.append({at: size for at, size in pairs if at.axes and at.reach <= node.reach})
+            layouts.append({at: size for at, size in pairs if at.axes and at.reach.issubset(indices)})
         for places in layouts:
             target = Tensor(name, element, tuple(places.values()), "output")
-            store = Equation(target, tuple(places), value, indices, build.all_of(guard), False, forward.span)
+            store = Equation(target, tuple(places), term.value, indices, build.all_of(term.guard), False, forward.span)
             if determined_indices(store, forward.prover).issuperset(indices):
                 return replace(store, target=replace(target, name=forward.claim(name)))
         return None
@@ -109,7 +115,9 @@ class Storage:
         """As the first argument has them that has the most of them."""
         closest = max(self._accesses, key=lambda each: len(each.axes.intersection(indices)))
         places = {index: place for place, subscript in enumerate(closest.subscripts) for index in subscript.axes}
-        return tuple(sorted(indices, key=lambda index: places.get(index, -1)))
+        return tuple(
+            sorted(indices, key=lambda index: places.get(index, -1 if index in self._forward.nodes else len(places)))
+        )
 
     def _reuse_output(self, equation: Equation, guards: dict[Expr, Conditions]) -> None:
         """A rounded output serves only for a softmax or its weighted values, as in PyTorch and FlashAttention."""

@@ -128,9 +128,17 @@ def _is_live(value: Expr) -> Expr:
     return Const(value is not NOTHING)
 
 
+def needed_for(value: Expr, guard: Conditions) -> Conditions:
+    """The guard, without the test that a sum has points if the value is just that sum, scaled."""
+    match [each for each in factors_of(value)[1] if not is_scale(each)]:
+        case [Reduce("sum") as total]:
+            return tuple(each for each in guard if each is not has_points(total))
+    return guard
+
+
 def guarded(guard: Conditions, value: Expr) -> Expr:
     """The value where the guard holds, and 0 elsewhere. What the options decide is decided at compile time."""
-    own = conjuncts(_is_live(value))
+    guard, own = needed_for(value, guard), conjuncts(_is_live(value))
     guard = guard[: len(guard) - len(own)] if guard[len(guard) - len(own) :] == own else guard
     value = build.select(build.all_of(each for each in guard if not each.is_static), value, NOTHING)
     return build.select(static_part(guard), value, NOTHING)

@@ -20,6 +20,7 @@ from kdsl.lowering.parameters import INT, constant, count, flag, pointer
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import PortableStream
 from kdsl.schedules.stream.geometry import DECODES, REDO_LAUNCH, WORKS
+from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr
 from kdsl.semantics.formula import config, equal
 
@@ -85,6 +86,8 @@ def _attend(
     stream, builder, split_kv = body.stream, scope.builder, body.stream.split_kv
     rows.bind_extremes(scope, stream, start, end)
     rows.bind(scope, stream.row, start, end)
+    if tile_steps is None and not body.may_decode:
+        scope.tile_origins[stream.row] = (expr.ZERO,)
     rows.bind_features(scope, stream)
     queries = {} if body.is_deep else load_queries(scope, stream)
     keys = find_keys(scope, stream, by_lanes=True)

@@ -134,6 +134,11 @@ class Stream:
         return [product for each in self.passes for product in each.products]
 
     @property
+    def extra_dots(self) -> int:
+        """How many tiles of dots a step holds beside the first, as the gradient of a softmax's scores does."""
+        return len(self.dots) - 1 if all(each.row_max is None for each in self.weights) else 0
+
+    @property
     def scores(self) -> list[Expr]:
         return [weights.rest for weights in self.weights]
 

@@ -229,7 +229,8 @@ class _Portable(_Model):
     def _registers(self) -> Formula:
         """Of a thread. With wgmma a warp has at least 16 whole rows. Without it, it holds its rows' queries."""
         sharing = maximum(16 * config.warps // self.rows, 1)
-        sums = (WIDTH + self.columns) * where(self.is_wgmma, sharing, 1)
+        scores = self.columns + self.columns // 2 * self.stream.extra_dots  # each is freed as it is used
+        sums = (WIDTH + scores) * where(self.is_wgmma, sharing, 1)
         queries = where(self.is_wgmma, 0, QUERY_BYTES * sharing // 4)
         loads = 2 * self.keys.held + self.rows * self.biases.held + where(self.by_tma, 0, KEY_BYTES // 8)
         return (self.rows * (sums + queries) + self.columns * loads) // THREADS + where(

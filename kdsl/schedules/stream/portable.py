@@ -109,6 +109,7 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     # With wgmma a narrow tile pays only if it follows a mask more closely, or a short row.
     is_narrow = (work.MOST_SEEN < COLUMNS) | work.is_sparse(stream)
     may_narrow = (rows < 64) | (KEY_BYTES > 512) | (COLUMNS <= 32) | (is_narrow & (usual < COLUMNS))
+    may_narrow |= stream.extra_dots > 0
     widths = where(may_vary & may_narrow, fitting(32), usual), where(may_vary, fitting(128), usual)
 
     two, three = (maximum(minimum(each, room // (columns * column_bytes)), 1) for each in (2, 3))

@@ -155,7 +155,7 @@ def score_traffic(stream: Stream) -> Traffic:
             amounts: tuple[Formula, ...] = ZERO, Const(_FROM_L1), ZERO, ONE
         else:
             is_dense = equal(stride_of(load.tensor, len(load.subscripts) - 1), 1)
-            is_dense &= steps_by_one(load.subscripts[-1], stream.column)
+            is_dense &= any(steps_by_one(load.subscripts[-1], each) for each in (stream.column, stream.row))
             amounts = type_bytes(load.tensor.element), where(is_dense, 0, 1), ZERO, ONE
         total += Traffic(*(if_present(load.tensor, each) for each in amounts))
     return total
