@@ -92,8 +92,9 @@ class Files:
 
     def _specs_around(self, home: Path) -> list[Path]:
         folders = map(uris.to_fs_path, self.workspace.folders)
-        roots = {home.parent, *map(Path, filter(None, (self.workspace.root_path, *folders)))}
-        saved = (path for root in roots for path in specs_in(root) if package_of_copy(path) is None)
+        roots = set(map(Path, filter(None, (self.workspace.root_path, *folders))))
+        found = (*home.parent.glob("*.kspec"), *(path for root in roots for path in specs_in(root)))
+        saved = (path for path in found if package_of_copy(path) is None)
         opened = (Path(each.path) for each in self.workspace.text_documents.values())
         return sorted({path.resolve() for path in (*saved, *opened)} - {home.resolve()})
 

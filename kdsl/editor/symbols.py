@@ -50,6 +50,11 @@ class Mention(NamedTuple):
     symbol: Symbol
 
 
+class _Names(NamedTuple):
+    values: list[tree.Name]
+    callees: list[tree.Name]  # functions and types
+
+
 class Symbols:
     def __init__(self, document: Document, read: Callable[[Path], Source] = read_source) -> None:
         self.document = document
@@ -101,7 +106,7 @@ class Symbols:
         declarations = (*node.type_variables, *node.parameters, *node.outputs)
         signature |= {each.name.text: self._symbol(each.name, each) for each in declarations}
         shapes = [size for each in node.parameters if isinstance(each, tree.Argument) for size in each.shape or ()]
-        sizes = (name for name in _values(shapes) if name.text not in CONSTANTS and name.text not in DTYPES)
+        sizes = (name for name in _names(shapes).values if name.text not in CONSTANTS and name.text not in DTYPES)
         self._declare(signature, sizes, "size")
         for each in declarations:
             self._mention(each.name, signature)
@@ -159,15 +164,14 @@ class Symbols:
                 self._add(start + found.start(), indices[found[0]])
 
     def _read(self, nodes: Iterable[tree.Node], scope: Scope, but: tree.Name | None = None) -> None:
-        nodes = list(nodes)
-        for name in _values(nodes):
-            if name is not but:
-                self._mention(name, scope)
-        for call in (part for part in tree.descendants(*nodes) if isinstance(part, tree.Call)):
+        values, callees = _names(list(nodes))
+        for name in (each for each in values if each is not but):
+            self._mention(name, scope)
+        for name in (each for each in callees if each is not but):
             # A value cannot be called, so `let cos = cos(a)` looks past the let.
-            meanings = (names[call.function.text] for names in scope.maps if call.function.text in names)
-            if call.function is not but and (callee := next((each for each in meanings if each.is_callable), None)):
-                self._add(call.function.span.start, callee)
+            meanings = (names[name.text] for names in scope.maps if name.text in names)
+            if callee := next((each for each in meanings if each.is_callable), None):
+                self._add(name.span.start, callee)
 
     def _declare_indices(self, scope: Scope, nodes: Sequence[tree.Node], only_bound: bool = False) -> None:
         """Any name that means nothing else is an index. A bound one also hides a def or a built-in."""
@@ -182,7 +186,7 @@ class Symbols:
             *(part.name.text for part in parts if isinstance(part, tree.Let)),
             *BUILT_IN.keys() - subscripts,
         }
-        self._declare(scope, (name for name in _values(nodes) if name.text not in taken), "index")
+        self._declare(scope, (name for name in _names(nodes).values if name.text not in taken), "index")
 
     def _declare(self, scope: Scope, names: Iterable[tree.Name], kind: str, is_callable: bool = False) -> None:
         for name in (each for each in names if each.text not in scope.maps[0]):
@@ -215,11 +219,16 @@ def _symbol(
     return Symbol(kind or _KINDS[type(node)], name.text, document.identity, span.start, span, node, is_callable)
 
 
-def _values(nodes: Sequence[tree.Node]) -> list[tree.Name]:
-    """The names, but for those of functions, reducers and members."""
-    parts, others = tree.descendants(*nodes), set()
+def _names(nodes: Sequence[tree.Node]) -> _Names:
+    """Reducers, members and a type variable's choices are left out, since a spec cannot define those."""
+    parts, callees, built_in = tree.descendants(*nodes), list[tree.Name](), set[tree.Name]()
     for part in parts:
         match part:
-            case tree.Call(_, name) | tree.Reduction(_, name) | tree.Attribute(_, _, name):
-                others.add(name)
-    return [part for part in parts if isinstance(part, tree.Name) and part not in others]
+            case tree.Call(function=name) | tree.Argument(element=name) | tree.Output(element=name):
+                callees.append(name)
+            case tree.Reduction(reducer=name) | tree.Attribute(member=name):
+                built_in.add(name)
+            case tree.TypeVariable():
+                built_in.update(part.choices)
+    others = built_in.union(callees)
+    return _Names([part for part in parts if isinstance(part, tree.Name) and part not in others], callees)
