@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 
 import pytest
@@ -9,6 +10,12 @@ from tests.building import Built, build_text
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run every case of the sampled tests")
+
+
+def pytest_collection_finish():
+    # Full collections would walk all of PyTorch again and again, for a tenth of the tests' time.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(config, items):

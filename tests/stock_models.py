@@ -110,6 +110,26 @@ def cross_entropy_backward(dloss, logits, label, ignore=-100):
     return gradients(lambda logits: cross_entropy(logits, label, ignore)["loss"], dloss, logits=logits)
 
 
+def logits_of(x, w):
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return x.to(wide).reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ w.to(wide).T
+
+
+@model
+def linear_cross_entropy(x, w, label, ignore=-100, smoothing=None, softcap=None, z_loss=None):
+    logits, labels = logits_of(x, w), label.flatten()
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    picked = F.cross_entropy(logits, labels, ignore_index=ignore, reduction="none")
+    extra = (smoothing or 0) * (-logits.log_softmax(-1).mean(-1) - picked) + (z_loss or 0) * logits.logsumexp(-1) ** 2
+    return {"loss": (picked + extra * (labels != ignore)).view(label.shape)}
+
+
+@model
+def linear_distillation(x, w, teacher_x, teacher_w, temperature=1.0):
+    student, teacher = ((logits_of(*each) / temperature).log_softmax(-1) for each in ((x, w), (teacher_x, teacher_w)))
+    return {"loss": F.kl_div(student, teacher, reduction="none", log_target=True).sum(-1).view(x.shape[:-1])}
+
+
 @model
 def group_quant(x, group=128, Q="e4m3"):
     dtype = DTYPES.get(Q, Q)
