@@ -15,20 +15,44 @@ from ._attention_backward_dk_dv import attention_backward_dk_dv
 from ._attention_backward_dq import attention_backward_dq
 from ._batched_product import batched_product
 from ._block_scaled_linear import block_scaled_linear
+from ._combine_experts import combine_experts
+from ._combine_experts_backward import combine_experts_backward
 from ._cross_entropy import cross_entropy
 from ._cross_entropy_backward import cross_entropy_backward
 from ._document_attention import document_attention
+from ._dropout import dropout
+from ._dropout_attention import dropout_attention
+from ._dropout_attention_backward_delta import dropout_attention_backward_delta
+from ._dropout_attention_backward_dk_dv import dropout_attention_backward_dk_dv
+from ._dropout_attention_backward_dq import dropout_attention_backward_dq
+from ._dropout_backward import dropout_backward
 from ._expert_linear import expert_linear
+from ._gated_experts import gated_experts
+from ._gated_experts_backward_dw import gated_experts_backward_dw
+from ._gated_experts_backward_dx import gated_experts_backward_dx
+from ._gated_experts_forward import gated_experts_forward
 from ._gated_linear import gated_linear
 from ._general_paged_attention import general_paged_attention
 from ._general_varlen_attention import general_varlen_attention
+from ._glu import glu
+from ._glu_backward import glu_backward
 from ._group_quant import group_quant
+from ._grouped_linear import grouped_linear
+from ._grouped_linear_backward_dbias import grouped_linear_backward_dbias
+from ._grouped_linear_backward_dw import grouped_linear_backward_dw
+from ._grouped_linear_backward_dx import grouped_linear_backward_dx
 from ._int4_linear import int4_linear
 from ._kv_write import kv_write
 from ._latent_decode import latent_decode
 from ._layer_norm import layer_norm
 from ._layer_norm_backward import layer_norm_backward
 from ._linear import linear
+from ._linear_cross_entropy import linear_cross_entropy
+from ._linear_cross_entropy_backward import linear_cross_entropy_backward
+from ._linear_cross_entropy_forward import linear_cross_entropy_forward
+from ._linear_distillation import linear_distillation
+from ._linear_distillation_backward import linear_distillation_backward
+from ._linear_distillation_forward import linear_distillation_forward
 from ._linear_input_gradient import linear_input_gradient
 from ._linear_weight_gradient import linear_weight_gradient
 from ._masked_attention import masked_attention
@@ -36,8 +60,17 @@ from ._paged_attention import paged_attention
 from ._rms_norm import rms_norm
 from ._rms_norm_backward import rms_norm_backward
 from ._rope import rope
+from ._rotary import rotary
+from ._rotary_backward import rotary_backward
 from ._scaled_linear import scaled_linear
 from ._sigmoid_attention import sigmoid_attention
+from ._sink_attention import sink_attention
+from ._sink_attention_backward_delta import sink_attention_backward_delta
+from ._sink_attention_backward_dk_dv import sink_attention_backward_dk_dv
+from ._sink_attention_backward_dq import sink_attention_backward_dq
+from ._sink_attention_backward_dsink import sink_attention_backward_dsink
+from ._sink_attention_backward_dvalue import sink_attention_backward_dvalue
+from ._sink_attention_forward import sink_attention_forward
 from ._softmax import softmax
 from ._softmax_backward import softmax_backward
 from ._varlen_attention import varlen_attention
@@ -45,6 +78,10 @@ from ._varlen_attention_backward_delta import varlen_attention_backward_delta
 from ._varlen_attention_backward_dk_dv import varlen_attention_backward_dk_dv
 from ._varlen_attention_backward_dq import varlen_attention_backward_dq
 from ._varlen_attention_forward import varlen_attention_forward
+from ._varlen_dropout_attention import varlen_dropout_attention
+from ._varlen_dropout_attention_backward_delta import varlen_dropout_attention_backward_delta
+from ._varlen_dropout_attention_backward_dk_dv import varlen_dropout_attention_backward_dk_dv
+from ._varlen_dropout_attention_backward_dq import varlen_dropout_attention_backward_dq
 
 __all__ = [
     "act_and_mul",
@@ -56,20 +93,44 @@ __all__ = [
     "attention_backward_dq",
     "batched_product",
     "block_scaled_linear",
+    "combine_experts",
+    "combine_experts_backward",
     "cross_entropy",
     "cross_entropy_backward",
     "document_attention",
+    "dropout",
+    "dropout_attention",
+    "dropout_attention_backward_delta",
+    "dropout_attention_backward_dk_dv",
+    "dropout_attention_backward_dq",
+    "dropout_backward",
     "expert_linear",
+    "gated_experts",
+    "gated_experts_backward_dw",
+    "gated_experts_backward_dx",
+    "gated_experts_forward",
     "gated_linear",
     "general_paged_attention",
     "general_varlen_attention",
+    "glu",
+    "glu_backward",
     "group_quant",
+    "grouped_linear",
+    "grouped_linear_backward_dbias",
+    "grouped_linear_backward_dw",
+    "grouped_linear_backward_dx",
     "int4_linear",
     "kv_write",
     "latent_decode",
     "layer_norm",
     "layer_norm_backward",
     "linear",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
+    "linear_cross_entropy_forward",
+    "linear_distillation",
+    "linear_distillation_backward",
+    "linear_distillation_forward",
     "linear_input_gradient",
     "linear_weight_gradient",
     "masked_attention",
@@ -77,8 +138,17 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rope",
+    "rotary",
+    "rotary_backward",
     "scaled_linear",
     "sigmoid_attention",
+    "sink_attention",
+    "sink_attention_backward_delta",
+    "sink_attention_backward_dk_dv",
+    "sink_attention_backward_dq",
+    "sink_attention_backward_dsink",
+    "sink_attention_backward_dvalue",
+    "sink_attention_forward",
     "softmax",
     "softmax_backward",
     "varlen_attention",
@@ -86,4 +156,8 @@ __all__ = [
     "varlen_attention_backward_dk_dv",
     "varlen_attention_backward_dq",
     "varlen_attention_forward",
+    "varlen_dropout_attention",
+    "varlen_dropout_attention_backward_delta",
+    "varlen_dropout_attention_backward_dk_dv",
+    "varlen_dropout_attention_backward_dq",
 ]

@@ -407,10 +407,13 @@ def attention_backward_dk_dv_stream(
             # let p = exp(s - shift)
             p = tl.exp2((s - shift) * 1.4426950408889634)
 
-            # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
+            # let t2 = p * (dp - delta[b, h, i])
             delta_ptrs = delta_ptr + (b * delta_stride_0 + h_2 * delta_stride_1 + i_r // R * delta_stride_2)
             delta = tl.load(delta_ptrs, i_r_mask)
-            weight = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
+            t2 = p * (dp - delta)
+
+            # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
+            weight = t2 * (1.0 - t * t) if HAS_CAP else t2
 
             # let p = exp(s - shift)
             weight_2 = p
@@ -421,7 +424,7 @@ def attention_backward_dk_dv_stream(
             weight = kl.depend_on(weight, qk, start)
             weight_2 = kl.depend_on(weight_2, qk, start)
 
-            # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
+            # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
             q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d_2 * q_stride_3)
             q = q if KEY_IS_VALUE else tl.load(q_ptrs, i_r_key_mask & d_mask_2, other=0.0)
             acc = tl.dot(weight.to(T), q, acc)
@@ -473,7 +476,7 @@ def attention_backward_dk_dv_stream(
         e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
         e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_2
         if HAS_DK:
-            # dk[b, g, j, d] = t2 * scale
+            # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
             dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d_2 * dk_stride_3)
             tl.store(dk_ptrs, (acc * scale).to(T), j_mask & d_mask_2)
         if HAS_DV:
@@ -600,10 +603,13 @@ def attention_backward_dk_dv_stream_redo_exactly(
         # let p = exp(s - shift)
         p = tl.exp2((s - shift) * 1.4426950408889634)
 
-        # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
+        # let t2 = p * (dp - delta[b, h, i])
         delta_ptrs = delta_ptr + (b * delta_stride_0 + h_2 * delta_stride_1 + i_r // R * delta_stride_2)
         delta = tl.load(delta_ptrs, i_r_mask)
-        weight = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
+        t2 = p * (dp - delta)
+
+        # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
+        weight = t2 * (1.0 - t * t) if HAS_CAP else t2
 
         # let p = exp(s - shift)
         weight_2 = p
@@ -612,7 +618,7 @@ def attention_backward_dk_dv_stream_redo_exactly(
         weight = kl.depend_on(weight, qk, start)
         weight_2 = kl.depend_on(weight_2, qk, start)
 
-        # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
+        # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
         q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d_2 * q_stride_3)
         q = q if KEY_IS_VALUE else tl.load(q_ptrs, i_r_key_mask & d_mask_2, other=0.0)
         finite = kl.finite_values(q)
@@ -787,10 +793,13 @@ def attention_backward_dk_dv_stream_redo_runs(
                 # let p = exp(s - shift)
                 p = tl.exp2((s - shift) * 1.4426950408889634)
 
-                # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
+                # let t2 = p * (dp - delta[b, h, i])
                 delta_ptrs = delta_ptr + (b * delta_stride_0 + h_2 * delta_stride_1 + i_r // R * delta_stride_2)
                 delta = tl.load(delta_ptrs, i_r_mask)
-                weight = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
+                t2 = p * (dp - delta)
+
+                # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
+                weight = t2 * (1.0 - t * t) if HAS_CAP else t2
 
                 # let p = exp(s - shift)
                 weight_2 = p
@@ -801,7 +810,7 @@ def attention_backward_dk_dv_stream_redo_runs(
                 weight = kl.depend_on(weight, qk, start)
                 weight_2 = kl.depend_on(weight_2, qk, start)
 
-                # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
+                # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
                 q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d_2 * q_stride_3)
                 q = q if KEY_IS_VALUE else tl.load(q_ptrs, i_r_key_mask & d_mask_2, other=0.0)
                 acc = tl.dot(weight.to(T), q, acc)
@@ -837,7 +846,7 @@ def attention_backward_dk_dv_stream_redo_runs(
             e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
             e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_2
             if HAS_DK:
-                # dk[b, g, j, d] = t2 * scale
+                # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
                 dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d_2 * dk_stride_3)
                 tl.store(dk_ptrs, (acc * scale).to(T), j_mask & d_mask_2)
             if HAS_DV:
@@ -1034,11 +1043,13 @@ def attention_backward_dk_dv_stream_redo(
                     # let p = exp(s - shift)
                     p = tl.exp2((s - shift) * 1.4426950408889634)
 
-                    # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i,
-                    # d])
+                    # let t2 = p * (dp - delta[b, h, i])
                     delta_ptrs = delta_ptr + (b * delta_stride_0 + h_2 * delta_stride_1 + i_r // R * delta_stride_2)
                     delta = tl.load(delta_ptrs, i_r_mask)
-                    weight = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
+                    t2 = p * (dp - delta)
+
+                    # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
+                    weight = t2 * (1.0 - t * t) if HAS_CAP else t2
 
                     # let p = exp(s - shift)
                     weight_2 = p
@@ -1047,8 +1058,7 @@ def attention_backward_dk_dv_stream_redo(
                     weight = kl.depend_on(weight, qk, start)
                     weight_2 = kl.depend_on(weight_2, qk, start)
 
-                    # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i,
-                    # d])
+                    # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
                     q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d_2 * q_stride_3)
                     q = q if KEY_IS_VALUE else tl.load(q_ptrs, i_r_key_mask & d_mask_2, other=0.0)
                     finite = kl.finite_values(q)
@@ -1082,7 +1092,7 @@ def attention_backward_dk_dv_stream_redo(
                     tl.store(partial_sum_2_ptrs, acc_2, j_mask & e_mask_2)
                 else:
                     if HAS_DK:
-                        # dk[b, g, j, d] = t2 * scale
+                        # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
                         dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d_2 * dk_stride_3)
                         tl.store(dk_ptrs, (acc * scale).to(T), j_mask & d_mask_2)
                     if HAS_DV:
@@ -1122,12 +1132,12 @@ def attention_backward_dk_dv_stream_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, i_r_parts_mask & g_mask & j_mask & d_mask)
 
-    # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
-    t2 = tl.sum(tl.where(i_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
+    total = tl.sum(tl.where(i_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
     if HAS_DK:
-        # dk[b, g, j, d] = t2 * scale
+        # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
         dk_ptrs = dk_ptr + b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3
-        tl.store(dk_ptrs, (t2 * scale).to(T), g_mask & j_mask & d_mask)
+        tl.store(dk_ptrs, (total * scale).to(T), g_mask & j_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["G", "J", "split_i_r"])
@@ -1204,7 +1214,7 @@ def attention_backward_dk_dv_looped(
     for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, None, :]
         d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
-        t2_acc = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_R, BLOCK_J, BLOCK_I, BLOCK_D), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_R, BLOCK_J, BLOCK_I, BLOCK_D), tl.float32)
         for r_start in range(0, R, BLOCK_R):
             r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None, None]
             r_mask = r < R
@@ -1222,7 +1232,7 @@ def attention_backward_dk_dv_looped(
                 lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
                 lse = tl.load(lse_ptrs, b_mask & g_mask & r_mask & i_mask)
 
-                # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
+                # let t2 = p * (dp - delta[b, h, i])
                 delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
                 delta = tl.load(delta_ptrs, b_mask & g_mask & r_mask & i_mask)
 
@@ -1288,16 +1298,19 @@ def attention_backward_dk_dv_looped(
                 # let p = exp(s - shift)
                 p = tl.exp(s - shift)
 
-                # let t2 = sum(i, r < R if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * q[b, h, i, d])
-                p_term = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
-                t2_acc = tl.where(mask, t2_acc + p_term.to(T).to(tl.float32) * q_2, t2_acc)
-        t2 = tl.sum(tl.sum(t2_acc, 4, keep_dims=True), 2, keep_dims=True)
+                # let t2 = p * (dp - delta[b, h, i])
+                t2 = p * (dp - delta)
+
+                # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
+                total_acc = total_acc_2 + (t2 * (1.0 - t * t) if HAS_CAP else t2).to(T).to(tl.float32) * q_2
+                total_acc_2 = tl.where(mask, total_acc, total_acc_2)
+        total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
         if HAS_DK:
-            # dk[b, g, j, d] = t2 * scale
+            # dk[b, g, j, d] = sum(i, r < R if seen: T(t2 * (1.0 - t * t) ?? t2) * q[b, h, i, d]) * scale
             dk_ptrs = (
                 dk_ptr + kl.multiple_of(b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2, ALIGN) + d_2 * dk_stride_3
             )
-            tl.store(dk_ptrs, (t2 * scale).to(T), b_mask & g_mask & j_mask & d_mask_2, eviction_policy=EVICT_STORES)
+            tl.store(dk_ptrs, (total * scale).to(T), b_mask & g_mask & j_mask & d_mask_2, eviction_policy=EVICT_STORES)
     for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
@@ -1377,4 +1390,4 @@ def attention_backward_dk_dv_looped(
             tl.store(dv_ptrs, total.to(T), b_mask & g_mask & j_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention_backward_dk_dv, DESCRIPTION, digest="6e2d49323fbc")
+KERNEL = runtime.Kernel(attention_backward_dk_dv, DESCRIPTION, digest="646ce510c1ff")

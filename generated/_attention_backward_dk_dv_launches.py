@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention_backward_dk_dv",
-    digest="6e2d49323fbc",
+    digest="646ce510c1ff",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0537b5af4e9c",
+            digest="f4dc7f2d8e94",
             applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -100,14 +100,6 @@ DESCRIPTION = runtime.Description(
                             " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16) if tile.j > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
                             " else max(fit(64 if tile.j > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
@@ -737,7 +729,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "float((tile.j * ((stream.width + tile.i_r) * (estimate.part26 if estimate.part18 else 1) +"
+                        "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2) *"
+                        " (estimate.part26 if estimate.part18 else 1) +"
                         " (0 if estimate.part18 else stream.query_bytes * estimate.part26 // 4)) + tile.i_r *"
                         " (2 * estimate.part24 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
                         " (66 if estimate.part18 else 36))"
@@ -1632,7 +1625,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="aad342e77469",
+            digest="55e835c9d1e4",
             applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
             preferred="True",
             knobs=(

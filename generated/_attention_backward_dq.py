@@ -327,7 +327,7 @@ def attention_backward_dq_stream(
     lse = tl.load(lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2), row_mask)
     shift = tl.where(lse == float("-inf"), 0.0, lse)
 
-    # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
+    # let t2 = p * (dp - delta[b, h, i])
     delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
     delta = tl.load(delta_ptrs, row_mask)
     row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
@@ -392,8 +392,11 @@ def attention_backward_dq_stream(
         # let p = exp(s - shift)
         p = tl.exp2((s - shift) * 1.4426950408889634)
 
-        # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
-        weight = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
+        # let t2 = p * (dp - delta[b, h, i])
+        t2 = p * (dp - delta)
+
+        # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
+        weight = t2 * (1.0 - t * t) if HAS_CAP else t2
         if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi):
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
@@ -435,7 +438,7 @@ def attention_backward_dq_stream(
         )
         tl.store(partial_sum_ptrs, acc, row_mask & d_mask_2)
     else:
-        # dq[b, h, i, d] = t2 * scale
+        # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
         dq_ptrs = dq_ptr + (b * dq_stride_0 + h * dq_stride_1 + i * dq_stride_2 + d_2 * dq_stride_3)
         tl.store(dq_ptrs, (acc * scale).to(T), row_mask & d_mask_2)
     if REDO_BY_RUNS:
@@ -499,7 +502,7 @@ def attention_backward_dq_stream_redo_exactly(
     lse = tl.load(lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2), row_mask)
     shift = tl.where(lse == float("-inf"), 0.0, lse)
 
-    # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
+    # let t2 = p * (dp - delta[b, h, i])
     delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
     delta = tl.load(delta_ptrs, row_mask)
     d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -549,8 +552,11 @@ def attention_backward_dq_stream_redo_exactly(
         # let p = exp(s - shift)
         p = tl.exp2((s - shift) * 1.4426950408889634)
 
-        # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
-        weight = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
+        # let t2 = p * (dp - delta[b, h, i])
+        t2 = p * (dp - delta)
+
+        # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
+        weight = t2 * (1.0 - t * t) if HAS_CAP else t2
         weight = tl.where(mask, weight, 0.0)
         k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
         k = k if KEY_IS_VALUE else tl.load(k_ptrs, j_key_mask & d_mask_2, other=0.0)
@@ -650,7 +656,7 @@ def attention_backward_dq_stream_redo_runs(
         lse = tl.load(lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2), row_mask)
         shift = tl.where(lse == float("-inf"), 0.0, lse)
 
-        # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
+        # let t2 = p * (dp - delta[b, h, i])
         delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
         delta = tl.load(delta_ptrs, row_mask)
         row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
@@ -715,8 +721,11 @@ def attention_backward_dq_stream_redo_runs(
             # let p = exp(s - shift)
             p = tl.exp2((s - shift) * 1.4426950408889634)
 
-            # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
-            weight = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
+            # let t2 = p * (dp - delta[b, h, i])
+            t2 = p * (dp - delta)
+
+            # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
+            weight = t2 * (1.0 - t * t) if HAS_CAP else t2
             if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi):
                 j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
@@ -743,7 +752,7 @@ def attention_backward_dq_stream_redo_runs(
             )
             tl.store(partial_sum_ptrs, acc, row_mask & d_mask_2)
         else:
-            # dq[b, h, i, d] = t2 * scale
+            # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
             dq_ptrs = dq_ptr + (b * dq_stride_0 + h * dq_stride_1 + i * dq_stride_2 + d_2 * dq_stride_3)
             tl.store(dq_ptrs, (acc * scale).to(T), row_mask & d_mask_2)
         run_start = run_end
@@ -862,7 +871,7 @@ def attention_backward_dq_stream_redo(
                 lse = tl.load(lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2), row_mask)
                 shift = tl.where(lse == float("-inf"), 0.0, lse)
 
-                # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
+                # let t2 = p * (dp - delta[b, h, i])
                 delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
                 delta = tl.load(delta_ptrs, row_mask)
                 d_2 = tl.arange(0, BLOCK_D_2).to(INT)[None, :]
@@ -916,8 +925,11 @@ def attention_backward_dq_stream_redo(
                     # let p = exp(s - shift)
                     p = tl.exp2((s - shift) * 1.4426950408889634)
 
-                    # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
-                    weight = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
+                    # let t2 = p * (dp - delta[b, h, i])
+                    t2 = p * (dp - delta)
+
+                    # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
+                    weight = t2 * (1.0 - t * t) if HAS_CAP else t2
                     weight = tl.where(mask, weight, 0.0)
                     k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
                     k = k if KEY_IS_VALUE else tl.load(k_ptrs, j_key_mask & d_mask_2, other=0.0)
@@ -934,7 +946,7 @@ def attention_backward_dq_stream_redo(
                     )
                     tl.store(partial_sum_ptrs, acc, row_mask & d_mask_2)
                 else:
-                    # dq[b, h, i, d] = t2 * scale
+                    # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
                     dq_ptrs = dq_ptr + (b * dq_stride_0 + h * dq_stride_1 + i * dq_stride_2 + d_2 * dq_stride_3)
                     tl.store(dq_ptrs, (acc * scale).to(T), row_mask & d_mask_2)
 
@@ -970,12 +982,10 @@ def attention_backward_dq_stream_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & i_mask & d_mask)
 
-    # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
-    t2 = tl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-
-    # dq[b, h, i, d] = t2 * scale
+    # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
+    total = tl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
     dq_ptrs = dq_ptr + b * dq_stride_0 + h * dq_stride_1 + i * dq_stride_2 + d * dq_stride_3
-    tl.store(dq_ptrs, (t2 * scale).to(T), h_mask & i_mask & d_mask)
+    tl.store(dq_ptrs, (total * scale).to(T), h_mask & i_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["window", "ahead", "G", "J"])
@@ -1027,7 +1037,7 @@ def attention_backward_dq_looped(
         k_mask = h_mask & j_mask_2 & (d_sector < kl.multiple_of(D, ALIGN))
         kl.prefetch(k_ptrs_3, k_mask & (pid_i == 0))
     kl.pdl_wait(OVERLAP)
-    t2_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
 
     # let s = (cap * t ?? z) - (slope[h] * abs(pos - j) ?? 0.0)
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
@@ -1036,7 +1046,7 @@ def attention_backward_dq_looped(
     lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
     lse = tl.load(lse_ptrs, h_mask & i_mask)
 
-    # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
+    # let t2 = p * (dp - delta[b, h, i])
     delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
     delta = tl.load(delta_ptrs, h_mask & i_mask)
 
@@ -1100,14 +1110,17 @@ def attention_backward_dq_looped(
         # let p = exp(s - shift)
         p = tl.exp(s - shift)
 
-        # let t2 = sum(j if seen: T(p * (dp - delta[b, h, i]) * (1.0 - t * t ?? 1.0)) * k[b, h // R, j, d])
-        p_term = p * (dp - delta) * (1.0 - t * t) if HAS_CAP else p * (dp - delta)
-        t2_acc = tl.where(mask, t2_acc + p_term.to(T).to(tl.float32) * k_2, t2_acc)
-    t2 = tl.sum(t2_acc, 2, keep_dims=True)
+        # let t2 = p * (dp - delta[b, h, i])
+        t2 = p * (dp - delta)
 
-    # dq[b, h, i, d] = t2 * scale
+        # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
+        total_acc = total_acc_2 + (t2 * (1.0 - t * t) if HAS_CAP else t2).to(T).to(tl.float32) * k_2
+        total_acc_2 = tl.where(mask, total_acc, total_acc_2)
+    total = tl.sum(total_acc_2, 2, keep_dims=True)
+
+    # dq[b, h, i, d] = sum(j if seen: T(t2 * (1.0 - t * t) ?? t2) * k[b, h // R, j, d]) * scale
     dq_ptrs = dq_ptr + kl.multiple_of(b * dq_stride_0 + h * dq_stride_1 + i * dq_stride_2, ALIGN) + d_2 * dq_stride_3
-    tl.store(dq_ptrs, (t2 * scale).to(T), h_mask & i_mask & d_mask_2, eviction_policy=EVICT_STORES)
+    tl.store(dq_ptrs, (total * scale).to(T), h_mask & i_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention_backward_dq, DESCRIPTION, digest="b22e267860f6")
+KERNEL = runtime.Kernel(attention_backward_dq, DESCRIPTION, digest="10b42c4e73d9")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention_backward_dq",
-    digest="b22e267860f6",
+    digest="10b42c4e73d9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -40,7 +40,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c2c5804fd233",
+            digest="eac1931d144d",
             applies="max(D, E) <= 1024 and D <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -98,14 +98,6 @@ DESCRIPTION = runtime.Description(
                             " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
@@ -700,7 +692,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part26 if estimate.part17 else 1) +"
+                        "float((tile.i * ((stream.width + tile.j + tile.j // 2) *"
+                        " (estimate.part26 if estimate.part17 else 1) +"
                         " (0 if estimate.part17 else stream.query_bytes * estimate.part26 // 4)) + tile.j *"
                         " (2 * estimate.part24 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
                         " (config.warps * gpu.warp_size) + (66 if estimate.part17 else 36))"
@@ -1416,7 +1409,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="a30649600f3e",
+            digest="65c6a55ca660",
             applies="not (max(D, E) <= 1024 and D <= 512 and R > 0)",
             preferred="True",
             knobs=(

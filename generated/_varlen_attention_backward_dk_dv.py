@@ -327,8 +327,7 @@ def varlen_attention_backward_dk_dv_stream(
         e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
         v_rest = tl.load(v_ptrs, j_mask & e_rest_mask, other=0.0)
 
-    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * q[t,
-    # h, d])
+    # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
     cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
     j_first = cu_k + row_start
@@ -448,11 +447,13 @@ def varlen_attention_backward_dk_dv_stream(
             # let p = exp(s - shift)
             p = tl.exp2((s - shift) * 1.4426950408889634)
 
-            # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0))
-            # * q[t, h, d])
+            # let t3 = p * (dp - delta[t, h])
             delta_ptrs = delta_ptr + ((cu_q + t_r // R) * delta_stride_0 + h_2 * delta_stride_1)
             delta = tl.load(delta_ptrs, t_r_mask)
-            weight = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
+            t3 = p * (dp - delta)
+
+            # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
+            weight = t3 * (1.0 - t2 * t2) if HAS_CAP else t3
 
             # let p = exp(s - shift)
             weight_2 = p
@@ -463,8 +464,7 @@ def varlen_attention_backward_dk_dv_stream(
             weight = kl.depend_on(weight, qk, start)
             weight_2 = kl.depend_on(weight_2, qk, start)
 
-            # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0))
-            # * q[t, h, d])
+            # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
             q_ptrs = q_ptr + (cu_q_plus_t_r_key * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
             q = q if KEY_IS_VALUE else tl.load(q_ptrs, t_r_key_mask & d_mask_2, other=0.0)
             acc = tl.dot(weight.to(T), q, acc)
@@ -516,7 +516,7 @@ def varlen_attention_backward_dk_dv_stream(
         e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
         e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_2
         if HAS_DK:
-            # dk[j, g, d] = t3 * scale
+            # dk[j, g, d] = t4 * scale
             dk_ptrs = dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d_2 * dk_stride_2)
             tl.store(dk_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), j_mask & d_mask_2)
         if HAS_DV:
@@ -562,8 +562,7 @@ def varlen_attention_backward_dk_dv_stream_redo_exactly(
     j_mask = j < row_count
     cu_k_next_index = b + 1
 
-    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * q[t,
-    # h, d])
+    # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
     cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
@@ -574,8 +573,7 @@ def varlen_attention_backward_dk_dv_stream_redo_exactly(
     cu_k_next_ptrs = cu_k_ptr + cu_k_next_index * cu_k_stride_0
     cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), L)
 
-    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * q[t,
-    # h, d])
+    # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     cu_k_next_minus_cu_q = cu_q_next_plus_j - cu_k_next * R - cu_q * R
     row_lo_if_causal = tl.maximum(0, cu_k_next_minus_cu_q) if causal else 0
@@ -663,11 +661,13 @@ def varlen_attention_backward_dk_dv_stream_redo_exactly(
         # let p = exp(s - shift)
         p = tl.exp2((s - shift) * 1.4426950408889634)
 
-        # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) *
-        # q[t, h, d])
+        # let t3 = p * (dp - delta[t, h])
         delta_ptrs = delta_ptr + ((cu_q + t_r // R) * delta_stride_0 + h_2 * delta_stride_1)
         delta = tl.load(delta_ptrs, t_r_mask)
-        weight = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
+        t3 = p * (dp - delta)
+
+        # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
+        weight = t3 * (1.0 - t2 * t2) if HAS_CAP else t3
 
         # let p = exp(s - shift)
         weight_2 = p
@@ -676,8 +676,7 @@ def varlen_attention_backward_dk_dv_stream_redo_exactly(
         weight = kl.depend_on(weight, qk, start)
         weight_2 = kl.depend_on(weight_2, qk, start)
 
-        # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) *
-        # q[t, h, d])
+        # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
         q_ptrs = q_ptr + (cu_q_plus_t_r_key * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
         q = q if KEY_IS_VALUE else tl.load(q_ptrs, t_r_key_mask & d_mask_2, other=0.0)
         finite = kl.finite_values(q)
@@ -750,8 +749,7 @@ def varlen_attention_backward_dk_dv_stream_redo_runs(
             v_rest = tl.load(v_ptrs, j_mask & e_rest_mask, other=0.0)
         cu_k_next_index = b + 1
 
-        # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) *
-        # q[t, h, d])
+        # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
         cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
         cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
         j_first = cu_k + run_start
@@ -761,8 +759,7 @@ def varlen_attention_backward_dk_dv_stream_redo_runs(
         cu_k_next_ptrs = cu_k_ptr + cu_k_next_index * cu_k_stride_0
         cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), L)
 
-        # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) *
-        # q[t, h, d])
+        # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
         cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
         t_r_lo = unmasked_hi - cu_k_next * R - cu_q * R
         t_r_lo_if_causal = tl.maximum(0, t_r_lo) if causal else 0
@@ -877,11 +874,13 @@ def varlen_attention_backward_dk_dv_stream_redo_runs(
                 # let p = exp(s - shift)
                 p = tl.exp2((s - shift) * 1.4426950408889634)
 
-                # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ??
-                # 1.0)) * q[t, h, d])
+                # let t3 = p * (dp - delta[t, h])
                 delta_ptrs = delta_ptr + ((cu_q + t_r // R) * delta_stride_0 + h_2 * delta_stride_1)
                 delta = tl.load(delta_ptrs, t_r_mask)
-                weight = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
+                t3 = p * (dp - delta)
+
+                # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
+                weight = t3 * (1.0 - t2 * t2) if HAS_CAP else t3
 
                 # let p = exp(s - shift)
                 weight_2 = p
@@ -892,8 +891,7 @@ def varlen_attention_backward_dk_dv_stream_redo_runs(
                 weight = kl.depend_on(weight, qk, start)
                 weight_2 = kl.depend_on(weight_2, qk, start)
 
-                # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ??
-                # 1.0)) * q[t, h, d])
+                # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
                 q_ptrs = q_ptr + (cu_q_plus_t_r_key * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                 q = q if KEY_IS_VALUE else tl.load(q_ptrs, t_r_key_mask & d_mask_2, other=0.0)
                 acc = tl.dot(weight.to(T), q, acc)
@@ -929,7 +927,7 @@ def varlen_attention_backward_dk_dv_stream_redo_runs(
             e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
             e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_2
             if HAS_DK:
-                # dk[j, g, d] = t3 * scale
+                # dk[j, g, d] = t4 * scale
                 dk_ptrs = dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d_2 * dk_stride_2)
                 tl.store(dk_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), j_mask & d_mask_2)
             if HAS_DV:
@@ -1019,8 +1017,7 @@ def varlen_attention_backward_dk_dv_stream_redo(
                     e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
                     v_rest = tl.load(v_ptrs, j_mask & e_rest_mask, other=0.0)
 
-                # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ??
-                # 1.0)) * q[t, h, d])
+                # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
                 cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
                 cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
                 j_first = cu_k + row_start
@@ -1129,11 +1126,13 @@ def varlen_attention_backward_dk_dv_stream_redo(
                     # let p = exp(s - shift)
                     p = tl.exp2((s - shift) * 1.4426950408889634)
 
-                    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2
-                    # ?? 1.0)) * q[t, h, d])
+                    # let t3 = p * (dp - delta[t, h])
                     delta_ptrs = delta_ptr + ((cu_q + t_r // R) * delta_stride_0 + h_2 * delta_stride_1)
                     delta = tl.load(delta_ptrs, t_r_mask)
-                    weight = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
+                    t3 = p * (dp - delta)
+
+                    # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
+                    weight = t3 * (1.0 - t2 * t2) if HAS_CAP else t3
 
                     # let p = exp(s - shift)
                     weight_2 = p
@@ -1142,8 +1141,7 @@ def varlen_attention_backward_dk_dv_stream_redo(
                     weight = kl.depend_on(weight, qk, start)
                     weight_2 = kl.depend_on(weight_2, qk, start)
 
-                    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2
-                    # ?? 1.0)) * q[t, h, d])
+                    # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
                     q_ptrs = q_ptr + (cu_q_plus_t_r_key * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                     q = q if KEY_IS_VALUE else tl.load(q_ptrs, t_r_key_mask & d_mask_2, other=0.0)
                     finite = kl.finite_values(q)
@@ -1175,7 +1173,7 @@ def varlen_attention_backward_dk_dv_stream_redo(
                     tl.store(partial_sum_2_ptrs, acc_2, j_mask & e_mask_2)
                 else:
                     if HAS_DK:
-                        # dk[j, g, d] = t3 * scale
+                        # dk[j, g, d] = t4 * scale
                         dk_ptrs = dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d_2 * dk_stride_2)
                         tl.store(dk_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), j_mask & d_mask_2)
                     if HAS_DV:
@@ -1218,13 +1216,12 @@ def varlen_attention_backward_dk_dv_stream_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, t_r_parts_mask & j_mask & g_mask & d_mask & (j < cu_k))
 
-    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * q[t,
-    # h, d])
-    t3 = tl.sum(tl.where(t_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
+    t4 = tl.sum(tl.where(t_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
     if HAS_DK:
-        # dk[j, g, d] = t3 * scale
+        # dk[j, g, d] = t4 * scale
         dk_ptrs = dk_ptr + j * dk_stride_0 + g * dk_stride_1 + d * dk_stride_2
-        tl.store(dk_ptrs, tl.where(j < cu_k, t3 * scale, 0.0).to(T), j_mask & g_mask & d_mask)
+        tl.store(dk_ptrs, tl.where(j < cu_k, t4 * scale, 0.0).to(T), j_mask & g_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["L", "split_t_r"])
@@ -1343,7 +1340,7 @@ def varlen_attention_backward_dk_dv_looped(
                 j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None, None]
                 j_mask = j < j_hi
                 if HAS_DK:
-                    # dk[j, g, d] = t3 * scale
+                    # dk[j, g, d] = t4 * scale
                     dk_ptrs = dk_ptr + kl.multiple_of(j * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
                     tl.store(
                         dk_ptrs, tl.cast(0.0, tl.float32).to(T), j_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
@@ -1370,8 +1367,7 @@ def varlen_attention_backward_dk_dv_looped(
     j_hi = tl.where(b < B, cu_k_next, L)
     j_first = cu_k + j_part * BLOCK_J
 
-    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * q[t,
-    # h, d])
+    # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
@@ -1381,7 +1377,7 @@ def varlen_attention_backward_dk_dv_looped(
         for j_start in range(j_first, j_hi, split_j * BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None, None]
             j_mask = j < j_hi
-            t3_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+            t4_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
             for t_start in range(cu_q, cu_q_next, BLOCK_T):
                 t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None, None]
                 t_mask = t < cu_q_next
@@ -1404,8 +1400,7 @@ def varlen_attention_backward_dk_dv_looped(
                     saved_lse_ptrs = saved_lse_ptr + t * saved_lse_stride_0 + h * saved_lse_stride_1
                     saved_lse = tl.load(saved_lse_ptrs, t_mask & g_mask & r_mask)
 
-                    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2
-                    # ?? 1.0)) * q[t, h, d])
+                    # let t3 = p * (dp - delta[t, h])
                     delta = tl.load(delta_ptr + t * delta_stride_0 + h * delta_stride_1, t_mask & g_mask & r_mask)
 
                     # let z = scale * sum(d: q[t, h, d] * k[j, g, d])
@@ -1452,15 +1447,17 @@ def varlen_attention_backward_dk_dv_looped(
                     # let p = exp(s - shift)
                     p = tl.exp(s - shift)
 
-                    # let t3 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2
-                    # ?? 1.0)) * q[t, h, d])
-                    p_term = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
-                    t3_acc = tl.where(mask, t3_acc + p_term.to(T).to(tl.float32) * q_2, t3_acc)
-            t3 = tl.sum(tl.sum(t3_acc, 3, keep_dims=True), 1, keep_dims=True)
+                    # let t3 = p * (dp - delta[t, h])
+                    t3 = p * (dp - delta)
+
+                    # let t4 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * q[t, h, d])
+                    t4_acc_plus_q = t4_acc + (t3 * (1.0 - t2 * t2) if HAS_CAP else t3).to(T).to(tl.float32) * q_2
+                    t4_acc = tl.where(mask, t4_acc_plus_q, t4_acc)
+            t4 = tl.sum(tl.sum(t4_acc, 3, keep_dims=True), 1, keep_dims=True)
             if HAS_DK:
-                # dk[j, g, d] = t3 * scale
+                # dk[j, g, d] = t4 * scale
                 dk_ptrs = dk_ptr + kl.multiple_of(j * dk_stride_0 + g * dk_stride_1, ALIGN) + d_2 * dk_stride_2
-                dk_out = tl.where(b < B, t3 * scale, 0.0).to(T)
+                dk_out = tl.where(b < B, t4 * scale, 0.0).to(T)
                 tl.store(dk_ptrs, dk_out, j_mask & g_mask & d_mask_2, eviction_policy=EVICT_STORES)
     for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
@@ -1538,4 +1535,4 @@ def varlen_attention_backward_dk_dv_looped(
                 )
 
 
-KERNEL = runtime.Kernel(varlen_attention_backward_dk_dv, DESCRIPTION, digest="6719014c212c")
+KERNEL = runtime.Kernel(varlen_attention_backward_dk_dv, DESCRIPTION, digest="44497af08b14")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention_backward_dk_dv",
-    digest="6719014c212c",
+    digest="44497af08b14",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c28d0644afdc",
+            digest="4f19cd667bda",
             applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -98,19 +98,6 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.j < 64 or stream.key_bytes > 512"
-                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
                             " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16)"
                         ),
@@ -716,7 +703,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25",
                     (
-                        "float((tile.j * ((stream.width + tile.t_r) * (estimate.part24 if estimate.part16 else 1) +"
+                        "float((tile.j * ((stream.width + tile.t_r + tile.t_r // 2) *"
+                        " (estimate.part24 if estimate.part16 else 1) +"
                         " (0 if estimate.part16 else stream.query_bytes * estimate.part24 // 4)) + tile.t_r *"
                         " (2 * estimate.part22 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
                         " (66 if estimate.part16 else 36))"
@@ -1546,7 +1534,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="273e92afa984",
+            digest="454789e2b7df",
             applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
             preferred="True",
             knobs=(

@@ -318,8 +318,7 @@ def varlen_attention_backward_dq_stream(
         e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
         do_rest = tl.load(do_ptrs, row_mask & e_rest_mask, other=0.0)
 
-    # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h // R,
-    # d])
+    # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
     cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
     cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
@@ -362,8 +361,7 @@ def varlen_attention_backward_dq_stream(
     saved_lse = tl.load(saved_lse_ptr + (t * saved_lse_stride_0 + h * saved_lse_stride_1), row_mask)
     shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
 
-    # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h // R,
-    # d])
+    # let t3 = p * (dp - delta[t, h])
     delta = tl.load(delta_ptr + (t * delta_stride_0 + h * delta_stride_1), row_mask)
     t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
     row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
@@ -436,9 +434,11 @@ def varlen_attention_backward_dq_stream(
         # let p = exp(s - shift)
         p = tl.exp2((s - shift) * 1.4426950408889634)
 
-        # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h //
-        # R, d])
-        weight = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
+        # let t3 = p * (dp - delta[t, h])
+        t3 = p * (dp - delta)
+
+        # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
+        weight = t3 * (1.0 - t2 * t2) if HAS_CAP else t3
         if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi):
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
             mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
@@ -478,7 +478,7 @@ def varlen_attention_backward_dq_stream(
         )
         tl.store(partial_sum_ptrs, acc, row_mask & d_mask_2)
     else:
-        # dq[t, h, d] = t3 * scale
+        # dq[t, h, d] = t4 * scale
         dq_ptrs = dq_ptr + (t * dq_stride_0 + h * dq_stride_1 + d_2 * dq_stride_2)
         tl.store(dq_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), row_mask & d_mask_2)
     if REDO_BY_RUNS:
@@ -515,8 +515,7 @@ def varlen_attention_backward_dq_stream_redo_exactly(
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
     row_mask = row < row_count
 
-    # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h // R,
-    # d])
+    # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
     cu_q_next_index = b + 1
     cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
@@ -559,8 +558,7 @@ def varlen_attention_backward_dq_stream_redo_exactly(
     saved_lse = tl.load(saved_lse_ptr + (t * saved_lse_stride_0 + h * saved_lse_stride_1), row_mask)
     shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
 
-    # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h // R,
-    # d])
+    # let t3 = p * (dp - delta[t, h])
     delta = tl.load(delta_ptr + (t * delta_stride_0 + h * delta_stride_1), row_mask)
     d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
@@ -607,9 +605,11 @@ def varlen_attention_backward_dq_stream_redo_exactly(
         # let p = exp(s - shift)
         p = tl.exp2((s - shift) * 1.4426950408889634)
 
-        # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h //
-        # R, d])
-        weight = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
+        # let t3 = p * (dp - delta[t, h])
+        t3 = p * (dp - delta)
+
+        # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
+        weight = t3 * (1.0 - t2 * t2) if HAS_CAP else t3
         weight = tl.where(mask, weight, 0.0)
         k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
         k = k if KEY_IS_VALUE else tl.load(k_ptrs, j_key_mask & d_mask_2, other=0.0)
@@ -674,8 +674,7 @@ def varlen_attention_backward_dq_stream_redo_runs(
             e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
             do_rest = tl.load(do_ptrs, row_mask & e_rest_mask, other=0.0)
 
-        # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h //
-        # R, d])
+        # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
         cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
         cu_q_next_index = b + 1
         cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
@@ -722,8 +721,7 @@ def varlen_attention_backward_dq_stream_redo_runs(
         saved_lse = tl.load(saved_lse_ptr + (t * saved_lse_stride_0 + h * saved_lse_stride_1), row_mask)
         shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
 
-        # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h //
-        # R, d])
+        # let t3 = p * (dp - delta[t, h])
         delta = tl.load(delta_ptr + (t * delta_stride_0 + h * delta_stride_1), row_mask)
         t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
         row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
@@ -796,9 +794,11 @@ def varlen_attention_backward_dq_stream_redo_runs(
             # let p = exp(s - shift)
             p = tl.exp2((s - shift) * 1.4426950408889634)
 
-            # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j,
-            # h // R, d])
-            weight = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
+            # let t3 = p * (dp - delta[t, h])
+            t3 = p * (dp - delta)
+
+            # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
+            weight = t3 * (1.0 - t2 * t2) if HAS_CAP else t3
             if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi):
                 j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
@@ -823,7 +823,7 @@ def varlen_attention_backward_dq_stream_redo_runs(
             )
             tl.store(partial_sum_ptrs, acc, row_mask & d_mask_2)
         else:
-            # dq[t, h, d] = t3 * scale
+            # dq[t, h, d] = t4 * scale
             dq_ptrs = dq_ptr + (t * dq_stride_0 + h * dq_stride_1 + d_2 * dq_stride_2)
             tl.store(dq_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), row_mask & d_mask_2)
         run_start = run_end
@@ -909,8 +909,7 @@ def varlen_attention_backward_dq_stream_redo(
                     e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
                     do_rest = tl.load(do_ptrs, row_mask & e_rest_mask, other=0.0)
 
-                # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) *
-                # k[j, h // R, d])
+                # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
                 cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
                 cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
                 cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
@@ -958,8 +957,7 @@ def varlen_attention_backward_dq_stream_redo(
                 saved_lse = tl.load(saved_lse_ptr + (t * saved_lse_stride_0 + h * saved_lse_stride_1), row_mask)
                 shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
 
-                # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) *
-                # k[j, h // R, d])
+                # let t3 = p * (dp - delta[t, h])
                 delta = tl.load(delta_ptr + (t * delta_stride_0 + h * delta_stride_1), row_mask)
                 d_2 = tl.arange(0, BLOCK_D_2).to(INT)[None, :]
                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
@@ -1006,9 +1004,11 @@ def varlen_attention_backward_dq_stream_redo(
                     # let p = exp(s - shift)
                     p = tl.exp2((s - shift) * 1.4426950408889634)
 
-                    # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0))
-                    # * k[j, h // R, d])
-                    weight = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
+                    # let t3 = p * (dp - delta[t, h])
+                    t3 = p * (dp - delta)
+
+                    # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
+                    weight = t3 * (1.0 - t2 * t2) if HAS_CAP else t3
                     weight = tl.where(mask, weight, 0.0)
                     k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
                     k = k if KEY_IS_VALUE else tl.load(k_ptrs, j_key_mask & d_mask_2, other=0.0)
@@ -1025,7 +1025,7 @@ def varlen_attention_backward_dq_stream_redo(
                     )
                     tl.store(partial_sum_ptrs, acc, row_mask & d_mask_2)
                 else:
-                    # dq[t, h, d] = t3 * scale
+                    # dq[t, h, d] = t4 * scale
                     dq_ptrs = dq_ptr + (t * dq_stride_0 + h * dq_stride_1 + d_2 * dq_stride_2)
                     tl.store(dq_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), row_mask & d_mask_2)
 
@@ -1064,13 +1064,12 @@ def varlen_attention_backward_dq_stream_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & t_mask & h_mask & d_mask & (t < cu_q))
 
-    # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h // R,
-    # d])
-    t3 = tl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
+    t4 = tl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
 
-    # dq[t, h, d] = t3 * scale
+    # dq[t, h, d] = t4 * scale
     dq_ptrs = dq_ptr + t * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
-    tl.store(dq_ptrs, tl.where(t < cu_q, t3 * scale, 0.0).to(T), t_mask & h_mask & d_mask)
+    tl.store(dq_ptrs, tl.where(t < cu_q, t4 * scale, 0.0).to(T), t_mask & h_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["window", "ahead", "checkers", "checks_end", "points", "N", "L", "split_t"])
@@ -1146,7 +1145,7 @@ def varlen_attention_backward_dq_looped(
             t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
             t_mask = t < t_hi
 
-            # dq[t, h, d] = t3 * scale
+            # dq[t, h, d] = t4 * scale
             dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d_2 * dq_stride_2
             tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
         return
@@ -1159,8 +1158,7 @@ def varlen_attention_backward_dq_looped(
     t_hi = tl.where(b < B, cu_q_next, N)
     t_first = cu_q + t_part * BLOCK_T
 
-    # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h // R,
-    # d])
+    # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
     cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
     cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
@@ -1170,14 +1168,13 @@ def varlen_attention_backward_dq_looped(
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
         t_mask = t < t_hi
-        t3_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+        t4_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
 
         # let shift = 0.0 if saved_lse[t, h] == -inf else saved_lse[t, h]
         saved_lse_ptrs = saved_lse_ptr + t * saved_lse_stride_0 + h * saved_lse_stride_1
         saved_lse = tl.load(saved_lse_ptrs, t_mask & h_mask)
 
-        # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j, h //
-        # R, d])
+        # let t3 = p * (dp - delta[t, h])
         delta = tl.load(delta_ptr + t * delta_stride_0 + h * delta_stride_1, t_mask & h_mask)
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
@@ -1232,16 +1229,18 @@ def varlen_attention_backward_dq_looped(
             # let p = exp(s - shift)
             p = tl.exp(s - shift)
 
-            # let t3 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(p * (dp - delta[t, h]) * (1.0 - t2 * t2 ?? 1.0)) * k[j,
-            # h // R, d])
-            p_term = p * (dp - delta) * (1.0 - t2 * t2) if HAS_CAP else p * (dp - delta)
-            t3_acc = tl.where(mask, t3_acc + p_term.to(T).to(tl.float32) * k_2, t3_acc)
-        t3 = tl.sum(t3_acc, 1, keep_dims=True)
+            # let t3 = p * (dp - delta[t, h])
+            t3 = p * (dp - delta)
 
-        # dq[t, h, d] = t3 * scale
+            # let t4 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t3 * (1.0 - t2 * t2) ?? t3) * k[j, h // R, d])
+            t4_acc_plus_k = t4_acc + (t3 * (1.0 - t2 * t2) if HAS_CAP else t3).to(T).to(tl.float32) * k_2
+            t4_acc = tl.where(mask, t4_acc_plus_k, t4_acc)
+        t4 = tl.sum(t4_acc, 1, keep_dims=True)
+
+        # dq[t, h, d] = t4 * scale
         dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d_2 * dq_stride_2
-        dq_out = tl.where(b < B, t3 * scale, 0.0).to(T)
+        dq_out = tl.where(b < B, t4 * scale, 0.0).to(T)
         tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention_backward_dq, DESCRIPTION, digest="c9a7f9556824")
+KERNEL = runtime.Kernel(varlen_attention_backward_dq, DESCRIPTION, digest="e12899fc24bd")

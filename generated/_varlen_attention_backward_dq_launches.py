@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention_backward_dq",
-    digest="c9a7f9556824",
+    digest="e12899fc24bd",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="dd9ab42985f5",
+            digest="0f2f538bc8bd",
             applies="max(D, E) <= 1024 and D <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -96,19 +96,6 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
-                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns"
-                            " else max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
                             " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
                             " stream.key_bytes), 16)"
                         ),
@@ -670,7 +657,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part28",
                     (
-                        "float((tile.t * ((stream.width + tile.j) * (estimate.part27 if estimate.part18 else 1) +"
+                        "float((tile.t * ((stream.width + tile.j + tile.j // 2) *"
+                        " (estimate.part27 if estimate.part18 else 1) +"
                         " (0 if estimate.part18 else stream.query_bytes * estimate.part27 // 4)) + tile.j *"
                         " (2 * estimate.part25 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
                         " (config.warps * gpu.warp_size) + (66 if estimate.part18 else 36))"
@@ -1359,7 +1347,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="858e160fe028",
+            digest="8fb2e04e5f5c",
             applies="not (max(D, E) <= 1024 and D <= 512 and R > 0)",
             preferred="True",
             knobs=(

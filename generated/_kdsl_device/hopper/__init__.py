@@ -2,5 +2,6 @@
 
 from ..._kdsl_device.hopper.gemm import *
 from ..._kdsl_device.hopper.mma import *
+from ..._kdsl_device.hopper.random import *
 from ..._kdsl_device.hopper.ring import *
 from ..._kdsl_device.hopper.work_queue import *

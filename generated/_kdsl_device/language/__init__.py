@@ -6,4 +6,5 @@ from ..._kdsl_device.language.dots import *
 from ..._kdsl_device.language.gemm import *
 from ..._kdsl_device.language.memory import *
 from ..._kdsl_device.language.packed import *
+from ..._kdsl_device.language.random import *
 from ..._kdsl_device.language.reducers import *

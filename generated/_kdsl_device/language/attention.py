@@ -183,3 +183,23 @@ def extend_span(
     else:
         count += tl.sum(tl.sum(is_seen.to(count.dtype), 1), 0)
         return tl.min(tl.min(firsts, 1), 0), tl.max(tl.max(ends, 1), 0), count
+
+
+@triton.jit
+def some_and_every(some: tl.tensor, every: tl.tensor, holds: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Takes more rows into whether a condition has held in some row of each column, and in every one."""
+    count = tl.sum(holds.to(tl.int32), 0)[None, :]
+    return some | (count > 0), every & (count == holds.shape[0])
+
+
+@triton.jit
+def as_bits(flags: tl.tensor) -> tl.tensor:
+    """A row of up to 64, the first lowest."""
+    return tl.sum(flags.to(tl.uint64) << tl.arange(0, flags.shape[1]).to(tl.uint64)[None, :])
+
+
+@triton.jit
+def take_lowest(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where the lowest bit is, and the others. As a float, it has its place for an exponent."""
+    others = bits & (bits - 1)
+    return ((bits ^ others).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127, others
