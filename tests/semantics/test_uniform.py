@@ -60,6 +60,10 @@ kernel dropped<T: half>(q: T[B, L, D], k: T[B, L, D], v: T[B, L, D], seed: i64[]
     let s = sum(d: q[b, i, d] * k[b, j, d]) / sqrt(D)
     o[b, i, e] = attend(j <= i: s, (uniform(seed, b, i, j) >= p) * v[b, j, e]) / (1 - p)
 
+kernel chosen<T: half>(q: T[B, L, D], k: T[B, L, D], v: T[B, L, D], seed: i64[], p: f32) -> (o: T[B, L, D]):
+    let s = sum(d: q[b, i, d] * k[b, j, d]) / sqrt(D)
+    o[b, i, e] = attend(j: s, 0 if uniform(seed, b, i, j) < p else v[b, j, e] / (1 - p))
+
 kernel noisy<T: half>(q: T[B, L, D], k: T[B, L, D], v: T[B, L, D], seed: i64[]) -> (o: T[B, L, D]):
     let s = sum(d: q[b, i, d] * k[b, j, d]) / sqrt(D)
     o[b, i, e] = attend(j if i - 21 <= j <= i: s, 2 * uniform(seed, b, i, j) * v[b, j, e])
@@ -156,6 +160,14 @@ def test_an_epilogue_gives_the_reference_s_bits(built, device):
 @pytest.mark.parametrize(("name", "others"), [("dropped", {"p": 0.3}), ("noisy", {})])
 def test_attention_gives_the_reference_s_bits(built, device, name, others):
     assert "stream" in built.check(name, on(device, attention_inputs(45, **others)))
+
+
+def test_a_value_that_is_not_chosen_may_be_nan(built, device):
+    inputs = attention_inputs(21, p=0.5)
+    inputs["v"][0, 3, 5] = torch.nan
+    assert "stream" in built.check("chosen", on(device, inputs))
+    assert 0 < built.module.chosen(**on(device, inputs)).isnan().sum() < 21
+    assert "BLOCK_I" in (built.folder / "_chosen.py").read_text().partition("def chosen_looped")[0]  # a tile of queries
 
 
 def test_four_neighbours_share_a_call(built):
