@@ -1,7 +1,5 @@
 """The losses over a vocabulary, and their gradients, against autograd of PyTorch in f64."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 
@@ -30,8 +28,11 @@ def test_cross_entropy(device, options, variant):
     x, w, label = torch.randn(35, 20), torch.randn(51, 20) / 3, torch.randint(51, (35,))
     label[::4] = -100
     module = stock().module
-    with kdsl.pin(module.linear_cross_entropy_backward, {"variant": variant}) if variant else nullcontext():
+    kdsl.pin(module.linear_cross_entropy_backward, variant and {"variant": variant})
+    try:
         assert_same_gradients(module.linear_cross_entropy, linear_cross_entropy, device, x, w, label=label, **options)
+    finally:
+        kdsl.pin(module.linear_cross_entropy_backward, None)
 
 
 def test_distillation(device):
