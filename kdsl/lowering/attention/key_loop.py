@@ -154,5 +154,6 @@ class KeyLoop:
             finite = ops.named("finite", ops.apply("kl.finite_values", values)) if self.is_exact else values
             builder.assign(acc, weighted_sum(weights, each, factor, finite, before))
             if self.is_exact:
-                others = ops.call(acc.value.type, "kl.add_nonfinite", sums.rounded(p) * scale, values, acc, mask)
+                read = mask if each.read is None else mask & scope(each.read)
+                others = ops.call(acc.value.type, "kl.add_nonfinite", sums.rounded(p) * scale, values, acc, read)
                 builder.assign(acc, others)

@@ -44,6 +44,7 @@ class Sum:
     feature: Index | None = None
     scale: Expr | None = None  # of each key's value, along the columns
     kept: Expr | None = None  # which weights count, as in dropout
+    read: Expr | None = None  # a part of that, without which a NaN in the value has no effect either
 
 
 @dataclass(frozen=True)

@@ -101,10 +101,19 @@ class ValueFactors(NamedTuple):
     operand: Expr
     scale: Expr | None = None
     kept: Expr | None = None  # a truth value, as in dropout
+    read: Expr | None = None  # a part of that, without which a NaN in the operand has no effect either
 
 
 def split_value(value: Expr, features: Iterable[Index]) -> ValueFactors:
     """A scale stays in an operand that has to be worked out anyway, unless it differs from row to row."""
+    features = frozenset(features)
+    if isinstance(value, Select) and Const(0.0) in value.children[1:] and not reduces(value):
+        condition, then, otherwise = value.children
+        read, taken = (condition, then) if otherwise is Const(0.0) else (build.negate(condition), otherwise)
+        if features.isdisjoint(read.axes) and not read.axes <= taken.axes:
+            inner = split_value(taken, features)
+            kept, read = (build.all_of(filter(None, (read, each))) for each in (inner.kept, inner.read))
+            return inner._replace(kept=kept, read=read)
     parts = flatten_summand(value, features)
     if not parts.factors or reduces(value):
         return ValueFactors(value)

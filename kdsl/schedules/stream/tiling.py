@@ -16,6 +16,7 @@ from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import (
     F32,
+    FALSE,
     ONE,
     ZERO,
     Const,
@@ -91,6 +92,7 @@ class Tiler:
         varies = varies_when((visible, column.lo, column.hi), rows)
         if by_first_row_index and rows and rows[0].is_rectangular:  # so that decoding compiles less
             varies = varies & (build.length(rows[0]) > 1)
+        skips_values = any(factors_of(each).read is not None for each in roles.loops if value_of(each))
         return Stream(
             spans=tile_spans(domain, column, ahead, sampled, tile),
             equations=(equations := tuple(map(self._equation, rewriter.apply(roles.equations, by_reciprocal)))),
@@ -109,9 +111,9 @@ class Tiler:
             base=self._base,
             offset=self._offset,
             live=rewriter.substitute(by_column, {column: self._key}),
-            has_holes=domain.has_holes,
+            has_holes=domain.has_holes or skips_values,
             mask_varies=varies,
-            is_prefix=prefix_when(domain, rows),
+            is_prefix=FALSE if skips_values else prefix_when(domain, rows),
             first_rows_see_most=_is_suffix(domain, rows),
             leaves_row_tests=domain.tests_rows,
             rows_alike=per_step if by_first_row_index else ONE,
@@ -257,8 +259,8 @@ class Tiler:
         if value is not None:
             feature = next(index for index in self._roles.features if index in value.axes)
             operand, *on_weights = factors_of(loop)
-            scale, kept = (each and self._inside(each, self._column) for each in on_weights)
-            return Sum(node, self._inside(operand, self._key), feature, scale, kept)
+            scale, kept, read = (each and self._inside(each, self._column) for each in on_weights)
+            return Sum(node, self._inside(operand, self._key), feature, scale, kept, read)
         if not loop.axes.isdisjoint(self._roles.features):
             raise Missed(loop, "only a sum of weights times values can have a feature")
         is_weighted = loop.value is not None and loop.value is not reducers.UNWEIGHTED
