@@ -15,12 +15,10 @@ from kdsl.reference import make_inputs, small_cases
 from kdsl.runtime.autograd import as_results
 from kdsl.tuning.trial import copy_inputs
 from tests.building import on
-from tests.test_docs import blocks
+from tests.test_docs import COMPARED, blocks
 
-GALLERY, MIGRATING = "docs/gallery.md", "docs/migrating.md"
-SPECS = {
-    re.search(r"kernel (\w+)", text)[1]: (page, text) for page in (GALLERY, MIGRATING) for text in blocks(page, "kspec")
-}
+GALLERY, MIGRATING = COMPARED
+SPECS = {re.search(r"kernel (\w+)", text)[1]: (page, text) for page in COMPARED for text in blocks(page, "kspec")}
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")

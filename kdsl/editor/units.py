@@ -44,7 +44,8 @@ class Unit:
         if isinstance(check(self.text), Program):
             return
         kept = {*self.items, *(item for item in self.document.items_of("def") if item.parsed.is_whole)}
-        items = [item for item in self.document.items if item.start < max(each.end for each in kept)]
+        end = max(each.end for each in kept)
+        items = (item for item in self.document.items if item.start < end)
         text = "".join(item.text if item in kept else blank(item.text) for item in items)
         checked = check(self.text._replace(text=text))
         yield from (self._in_this_file(each) for each in (() if isinstance(checked, Program) else checked))

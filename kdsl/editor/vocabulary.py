@@ -10,7 +10,7 @@ from lark.parsers.lalr_interactive_parser import InteractiveParser
 from kdsl.diagnostics import Source, SpecError, count
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES
 from kdsl.semantics.names import CONSTANTS, NUMBERS
-from kdsl.semantics.ops import BUILTINS, OPS
+from kdsl.semantics.ops import BUILTINS, OPS, OpInfo, Rule
 from kdsl.semantics.reducers import REDUCERS
 from kdsl.syntax.parser import soft_keywords, stepwise, terminals
 
@@ -22,8 +22,14 @@ NAME, NUMBER, STRING, COMMENT, LABEL = (
 )
 SYMBOLS = sorted(each.value for each in _TERMINALS.values() if each.type == "str" and not each.value.isalpha())
 
+
+def _arguments(row: OpInfo) -> str:
+    return f"1 to {row.arity} integers" if row.rule is Rule.RANDOM else count(row.arity, "argument")
+
+
 # Each with what an editor says of it.
-FUNCTION_WORDS = {name: f"built-in function of {count(OPS[name].arity, 'argument')}" for name in BUILTINS}
+FUNCTION_WORDS = {name: f"built-in function of {_arguments(OPS[name])}" for name in BUILTINS}
+FUNCTION_WORDS["given"] = "whether an optional argument is present"
 REDUCER_WORDS = {name: f"reducer, written {name}(j: {', '.join(row.arguments)})" for name, row in REDUCERS.items()}
 TYPE_WORDS = {
     **{name: f"type of {count(each.size, 'byte')}, from {each.min} to {each.max}" for name, each in DTYPES.items()},
