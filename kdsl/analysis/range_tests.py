@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce
+from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce, Selection
 from kdsl.semantics.ops import DIVISIONS
 from kdsl.semantics.prover import Prover
 
@@ -29,7 +29,7 @@ def _doubtful_divisors(subscript: Expr, prover: Prover) -> dict[Expr, bool]:
     pending, seen = [(subscript, True)], set[tuple[Expr, bool]]()
     while pending:
         node, always = each = pending.pop()
-        if each in seen or isinstance(node, Load):
+        if each in seen or isinstance(node, Load | Selection):  # an argtop's bounds hold whatever its keys are
             continue
         seen.add(each)
         if isinstance(node, Op) and node.op in DIVISIONS and node.is_integer:

@@ -104,6 +104,8 @@ def _operation(scope: Scope, node: Op) -> Value:
             return tensor(first).to(INT)
         case "segment_of":
             return memory.segment_of(scope, first, last)
+        case "merged_place":
+            return selection.merged_place(scope, *node.args)
         case "tf32":
             return scope(first)
         case "uniform":

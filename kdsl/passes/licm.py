@@ -36,7 +36,7 @@ def hoist_loop_invariants(function: ir.Function) -> ir.Function:
                 home = _home(value, levels)
                 home.body.append(statement)
                 home.defined.add(value)
-                (stayed if home is level else hoisted).add(value)
+                (stayed if home is level or value in hoisted else hoisted).add(value)
         return levels.pop().body
 
     body = visit(function.body, ir.Statement())

@@ -273,6 +273,11 @@ class Selection(Reduce):
         """The reach of all but the rank."""
         return Reduce(self.kind, self.indices, self.predicate, self.body, self.value).reach
 
+    @property
+    def has_own_ranks(self) -> bool:
+        """Whether one order of the row serves several ranks."""
+        return self.value is None and self.reach != self.row_reach
+
 
 def cached_on_node(compute: Callable[[Expr], T]) -> Callable[[Expr], T]:
     """Keeps a function's result in the node, so that the two are freed together."""

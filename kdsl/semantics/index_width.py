@@ -133,6 +133,8 @@ def _of_operation(name: str, args: tuple[Expr, ...]) -> Expr:
             return _of({"-": "+", "minimum": "maximum"}.get(name, name), a, b)
         case "%", _:
             return _of("-", _of("maximum", b, ONE), ONE)
+        case "order_key", _:
+            return _of("maximum", a, Const(2**31))
         case "&", _ if masks:
             return magnitude(masks[0])
         case "&" | "|" | "^", _:

@@ -140,6 +140,9 @@ OPS = {
     "segment_of": OpInfo(2, Rule.TO_INT, None, None, instructions=30),
     "order_key": OpInfo(1, Rule.TO_INT, None, "kl.order_key", instructions=5),  # an integer in a float's order
     "from_order_key": OpInfo(1, Rule.TO_FLOAT, None, "kl.from_order_key", instructions=4),
+    "sum_before": OpInfo(2, Rule.NUMERIC, None, "kl.sum_before", instructions=8),  # along an index that is held
+    # Of a key in sorted runs, as a load, the row's length, and the bits of a run's length and of the number merged.
+    "merged_place": OpInfo(4, Rule.TO_INT, None, None, instructions=1600),
     "fixed_point": OpInfo(2, Rule.FIXED_POINT, None, "kl.fixed_point", instructions=14),  # of a weight and a mass
     "finite_or_zero": OpInfo(1, Rule.NUMERIC, None, "kl.finite_or_zero"),
 }

@@ -175,6 +175,9 @@ class Prover:
                 yield from (polynomial(arg) if upper else zero for arg in args if holds(polynomial(arg)))
             case Op("|" | "^", (a, b)) if holds(polynomial(a)) and holds(polynomial(b)):
                 yield polynomial(a) + polynomial(b) if upper else zero
+            case expr.Selection("argtop", (index,), expr.TRUE, rank=rank):
+                if holds(polynomial(rank)) and holds(polynomial(index.hi - index.lo - 1 - rank)):  # so it is not -1
+                    yield from self._bounds(index, upper, facts_left)
             case Op("abs") if not upper:
                 yield zero
             case Op("int"):

@@ -11,7 +11,7 @@ from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import Fusion, Launch, Tiling
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index, Load
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index, Load, Selection
 from kdsl.semantics.formula import Formula, cdiv, config, divides, fit, gpu, largest, maximum, minimum, where
 
 # In elements.
@@ -148,6 +148,8 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
         if peeling and any(peeling.index in each.reach and each not in peeling.accesses for each in fusion.loads):
             fewer = where(peeling.vector > 1, usual, fewer)  # those loads take a register for each element
         return where(gpu.tile < ELEMENTS, fewer, usual), fewer
+    if any(isinstance(each, Selection) for each in fusion.reducers):  # each of its many steps crosses the warps
+        return usual, fit(16, ELEMENTS // 512), fewer
     if not _is_light(launch):
         if (column := column_length(fusion, launch.tiling)) is None:
             return (usual,)

@@ -113,7 +113,7 @@ class _Space:
                     self.counts[knob] = KnobRange(knob, _TILES, default, alternatives=tuple(others))
                 self.lengths.setdefault(knob, []).append(likely_points([index], fusion))
         if fusion.is_merge:
-            if not tiling.contiguous.isdisjoint(fusion.grid):
+            if tiling.contiguous - fusion.held:
                 self.counts.setdefault(config.merge, KnobRange(config.merge, _MERGE_WIDTHS, Const(MERGE_WIDTH)))
             return Launch(fusion, tiling, tiles, fit(8, largest(footprints(tiling, tiles)) // 512))
         self.add_splits(fusion, tiles)

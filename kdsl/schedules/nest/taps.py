@@ -7,7 +7,7 @@ from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.schedules.nest.extents import largest_loads
 from kdsl.schedules.plan import Fusion, Launch, is_part
 from kdsl.semantics import build
-from kdsl.semantics.expr import Expr, Index, loads_in
+from kdsl.semantics.expr import Expr, Index, Selection, loads_in
 from kdsl.semantics.formula import Formula, equal, where
 from kdsl.semantics.polynomial import polynomial
 
@@ -16,11 +16,14 @@ _MOST_UNROLLED = 16  # steps, of a loop and those inside it
 
 def taps_of(fusion: Fusion) -> list[Index]:
     reduced = dict.fromkeys(index for reducer in fusion.reducers for index in reducer.indices)
+    selected = {
+        index for each in fusion.reducers if isinstance(each, Selection) for index in (each.index, *each.rank.axes)
+    }
     subscripts = [each for load in largest_loads(fusion) for each in load.subscripts]
     return [
         index
         for index in reduced
-        if index.is_rectangular and not is_part(index) and index not in fusion.grid
+        if index.is_rectangular and not is_part(index) and index not in fusion.grid and index not in selected
         if (own := [each for each in subscripts if index in each.axes]) and all(_slides(each, index) for each in own)
     ]
 
