@@ -16,6 +16,7 @@ from tests.building import ROOT
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 WALKTHROUGHS = {"README.md": "my.kspec", "docs/tutorial.md": "gated.kspec"}
 COMPILED = "docs/pytorch.md"  # its examples take seconds, and run with the drop-ins' tests
+COMPARED = ("docs/gallery.md", "docs/migrating.md")  # test_gallery.py runs their specs against the code beside them
 
 
 def fences(page):
@@ -69,7 +70,7 @@ def test_python_examples(page, folder):
     [
         pytest.param(text, id=f"{page}-{number}")
         for page in PAGES
-        if page not in WALKTHROUGHS
+        if page not in (*WALKTHROUGHS, *COMPARED)
         for number, text in enumerate(blocks(page, "kspec"))
     ],
 )
