@@ -31,14 +31,17 @@ from kdsl.semantics.expr import (
     Op,
     Reduce,
     Select,
+    Selection,
     Tensor,
     conjuncts,
     reduces,
     walk,
 )
+from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.printing import show
+from kdsl.semantics.states import State
 
 _Flows = Iterator[tuple[Expr, Term]]  # operands, each with a term of its adjoint
 
@@ -48,12 +51,15 @@ class ReversePass:
         self._forward, self._storage, self._names = forward, storage, forward.names
         self._terms: dict[Expr, list[Term]] = {}
         self._queue: list[tuple[int, bool, int, Expr]] = []
+        self._loads: dict[Tensor, list[tuple[Load, Term]]] = {}
         self._arrivals = itertools.count()
         self._inputs, self._idle, self._picks = inputs, idle_maxima(forward.equations), Picks(forward)
         self._is_active = functools.cache(self._depends_on_an_input)
 
     def follows(self, equation: Equation) -> bool:
-        return self._is_active(equation.value) and ValueType.F32 in equation.target.element.value_types
+        """Whether a gradient passes from its target to an input."""
+        value = equation.destination if isinstance(equation.target, State) else equation.value
+        return self._is_active(value) and ValueType.F32 in equation.target.element.value_types
 
     def seed(self, equation: Equation, upstream: Tensor) -> None:
         """`upstream` is the gradient of the equation's target."""
@@ -61,29 +67,32 @@ class ReversePass:
         term = Term(equation.indices, (*present, *conjuncts(equation.predicate)), Load(upstream, equation.subscripts))
         if not equation.accumulates:
             term = self._once_for_each_element(term, equation, upstream)
-        self._send(equation.value, term)
+        self.send(equation.value, term)
 
-    def run(self) -> dict[Load, list[Term]]:
-        """The terms of each load's adjoint. Every user of a value is taller than it, and so comes before it."""
-        loads: dict[Load, list[Term]] = {}
+    def terms_of(self, tensor: Tensor) -> list[tuple[Load, Term]]:
+        """What has reached its loads so far."""
+        return self._loads.get(tensor, [])
+
+    def run(self) -> None:
+        """Takes all that has been sent down to the loads. Each user of a value is taller, and so comes before it."""
         while self._queue:
             node = heapq.heappop(self._queue)[-1]
             terms = merged(self._terms.pop(node))
             if isinstance(node, Load):
-                loads.setdefault(node, []).extend(map(self._storage.recalled, terms))
+                self._loads.setdefault(node.tensor, []).extend((node, self._storage.recalled(each)) for each in terms)
                 continue
             for term in terms if self._defers_sums(node) else [self._adjoint(node, terms)]:
                 for operand, flow in self._flows(node, term):
-                    self._send(operand, flow)
-        return loads
+                    self.send(operand, flow)
 
     def _depends_on_an_input(self, node: Expr) -> bool:
         if isinstance(node, Load):
-            return node.tensor.name in self._inputs
+            sources = descend([node.tensor], self._forward.read_by)
+            return ValueType.F32 in node.types and any(each.name in self._inputs for each in sources)
         is_flat = ValueType.F32 not in node.types or node in self._idle or (isinstance(node, Op) and node.op in FLAT)
         return not is_flat and any(map(self._is_active, node.children))
 
-    def _send(self, node: Expr, term: Term) -> None:
+    def send(self, node: Expr, term: Term) -> None:
         if not self._is_active(node):
             return
         node, term = in_two_steps(*self._picks.among_all(node, term), self._forward, self._storage)
@@ -154,6 +163,8 @@ class ReversePass:
                         yield operand, replace(term, value=rule(term.value, node, *operands))
             case Reduce("attend"):
                 yield from self._of_attend(node, term)
+            case Selection():
+                yield self._of_selection(node, term)
             case Reduce("max" | "min"):
                 yield node.body, term.inside(node).where(_is_picked(node))
             case Reduce("sum" | "fast_sum" | "mean" | "logsumexp" | "prod"):
@@ -172,6 +183,14 @@ class ReversePass:
             case "prod":
                 return times(g, _product_of_the_others(node))
         return rounded_adjoint(g, dot_type(node))
+
+    def _of_selection(self, node: Selection, term: Term) -> tuple[Expr, Term]:
+        """Each point looks for itself among a few picks. With many, each pick goes to its point."""
+        picked = reducers.picked_by(node)
+        if picked in self._forward.picks:
+            return node.body, term.inside(node).where(build.op("==", node.index, picked))
+        picked = self._names.named(picked, "picked")
+        return self._names.substituted(node.body, {node.index: picked}), term.where(picked >= 0)
 
     def _of_attend(self, node: Reduce, term: Term) -> _Flows:
         """As `sum(j: p * value)`, where `p = exp(score - logsumexp)`."""

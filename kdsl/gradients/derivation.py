@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from kdsl.diagnostics import error
 from kdsl.gradients.adjoints import ReversePass
-from kdsl.gradients.forward import Forward
+from kdsl.gradients.forward import Forward, tensors_in
 from kdsl.gradients.inversion import Inverter
+from kdsl.gradients.recurrences import adjoint_states
 from kdsl.gradients.storage import Storage
-from kdsl.gradients.terms import Term
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Expr, Given, Load, Option, Tensor, loads_in, reducers_in, walk
@@ -24,6 +24,7 @@ from kdsl.semantics.kernel import (
     expressions_of,
     map_equation,
 )
+from kdsl.semantics.states import state_reads
 
 _Equations = dict[Tensor, list[Equation]]  # by target
 
@@ -45,6 +46,7 @@ class _Derivation:
         self._storage = Storage(forward)
         self._inverter = Inverter(forward.prover, forward.names, forward.span)
         self._upstream: dict[str, Tensor] = {}  # by output
+        self._states: _Equations = {}  # the forward's, and their adjoints
         self._results: dict[str, Tensor] = {}  # by input
 
     def backward(self) -> Backward:
@@ -53,9 +55,9 @@ class _Derivation:
             message = f"no output of '{self._kernel.name}' has a gradient in {', '.join(t.name for t in self._inputs)}"
             raise error(message, self._forward.span, "comparisons, rounding, integers and detach pass none on")
         stages = {each.target: [each] for each in self._storage.stages}
-        needed = descend(gradients, lambda target: _read_by((gradients | stages).get(target, ())))
+        needed = descend(gradients, lambda target: self._read_by((gradients | stages).get(target, ())))
         groups = self._grouped({target: own for target, own in stages.items() if target in needed}, gradients)
-        equations = [each for group in groups for own in group.values() for each in own]
+        equations = self._with_states(each for group in groups for own in group.values() for each in own)
         saved = [self._where_read(each, equations) for each in self._storage.saved if each.target in needed]
         switches = {option: None for output, option in self._storage.switches.items() if output in _names(needed)}
         kernels, steps = zip(*(self._step(group, saved, len(groups) == 1) for group in groups), strict=True)
@@ -78,26 +80,39 @@ class _Derivation:
                     optional = bool(self._upstream) or output.condition is not TRUE
                     self._upstream[output.name] = _as_input(output, optional, forward.claim(f"d{output.name}"))
                 reverse.seed(equation, self._upstream[output.name])
-        uses: dict[Tensor, list[tuple[tuple[Expr, ...], Term]]] = {each: [] for each in self._results.values()}
-        for load, terms in reverse.run().items():
-            uses[self._results[load.tensor.name]] += [(load.subscripts, each) for each in terms]
+        states = (each for each in forward.equations if each not in forward.stores)
+        for equation in (*states, *adjoint_states(forward, reverse, self._inverter)):
+            self._states.setdefault(equation.target, []).append(equation)
+        reverse.run()
+        uses = {self._results[each.name]: reverse.terms_of(each) for each in self._inputs}
         return {target: self._inverter.equations(target, own) for target, own in uses.items() if own}
+
+    def _with_states(self, equations: Iterable[Equation]) -> list[Equation]:
+        """A kernel works out for itself each state that it reads."""
+        equations = list(equations)
+        read = descend(tensors_in(equations), lambda each: tensors_in(self._states.get(each, ())))
+        return [*(each for state, own in self._states.items() if state in read for each in own), *equations]
+
+    def _read_by(self, equations: Iterable[Equation]) -> list[Tensor]:
+        return tensors_in(self._with_states(equations))
 
     def _grouped(self, stages: _Equations, gradients: _Equations) -> list[_Equations]:
         """The kernels, in order. Results share one if they read the same rows, or loop over the same scores."""
         groups: dict[tuple[int, bool, object], _Equations] = {}
         ready: dict[Tensor, int] = {}  # for each stage, the first round of loops over scores that may read it
         for target, equations in (stages | gradients).items():
-            read = frozenset(_read_by(equations)).intersection(stages)
-            level, loops = max(map(ready.__getitem__, read), default=0), self._loops_over_scores(equations)
+            read = frozenset(self._read_by(equations)).intersection(stages)
+            level, loops = max(map(ready.__getitem__, read), default=0), self._shared_loops(equations)
             ready[target] = level + bool(loops)
             is_alone = target in stages or any(map(self._forward.has_dot, expressions_of(equations)))
             groups.setdefault((level, bool(loops), loops or (target if is_alone else read)), {})[target] = equations
         return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
 
-    def _loops_over_scores(self, equations: list[Equation]) -> object:
-        """What tells them from other such loops, which is false if there are none."""
+    def _shared_loops(self, equations: list[Equation]) -> object:
+        """What tells its loops over scores or steps from others, which is false if there are none."""
         forward, reducers = self._forward, reducers_in(*expressions_of(equations))
+        if state_reads(*expressions_of(equations)):
+            return "the recurrences"
         loops = [each for each in reducers if any(map(forward.has_dot, each.children))]
         if loops and not forward.is_attention:
             return "a chain of GEMMs"  # in one kernel, the planner can keep what they share in scratch
@@ -126,8 +141,8 @@ class _Derivation:
         forward, kernel = self._forward, self._kernel
         flags = {each.name: forward.claim(f"want_{each.name}") for each in group if len(group) > 1}
         outputs = {each: _wanted_if(each, flags.get(each.name)) for each in group}
-        equations = [replace(each, target=outputs[target]) for target, own in group.items() for each in own]
-        read = _read_by(equations)
+        equations = self._with_states(replace(each, target=outputs[x]) for x, own in group.items() for each in own)
+        read = tensors_in(equations)
         always = {*self._storage.switches, *(each.target.name for each in saved if each.target.condition is TRUE)}
         conditional = _names((*kernel.outputs, *(each.target for each in saved))) - always
         sometimes = conditional - _names(each for each in kernel.outputs if each.condition is TRUE)
@@ -156,10 +171,6 @@ class _Derivation:
             return replace(node, tensor=passed.get(node.tensor, node.tensor)) if isinstance(node, Load) else node
 
         return self._forward.names.rewritten(root, rule)
-
-
-def _read_by(equations: Iterable[Equation]) -> list[Tensor]:
-    return list(dict.fromkeys(each.tensor for each in loads_in(*expressions_of(equations))))
 
 
 def _names(tensors: Iterable[Tensor]) -> set[str]:

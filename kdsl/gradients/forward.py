@@ -3,21 +3,22 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kdsl.analysis.contraction import is_matmul, summand_of, widest
-from kdsl.diagnostics import Span, error
+from kdsl.diagnostics import Span
 from kdsl.gradients.algebra import NOTHING
 from kdsl.gradients.ranges import with_plain_ranges
 from kdsl.gradients.rewriting import Names
 from kdsl.gradients.softmax import with_logsumexp, with_masks
 from kdsl.ir.names import numbered
 from kdsl.semantics import build
-from kdsl.semantics.expr import ZERO, Const, Expr, Load, Reduce, reducers_in, walk
-from kdsl.semantics.kernel import Kernel, expressions_of
+from kdsl.semantics.expr import ZERO, Const, Expr, Load, Reduce, Selection, Size, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.kernel import Equation, Kernel, expressions_of
 from kdsl.semantics.names import python_name
-from kdsl.semantics.reducers import over
+from kdsl.semantics.reducers import over, picked_by
 from kdsl.semantics.signature import prover_of
+from kdsl.semantics.states import State
 
 
 class Forward:
@@ -26,22 +27,25 @@ class Forward:
         self.kernel, self.span, self.prover = kernel, span, prover_of(kernel)
         self.names = Names({node: origin.let_name for node, origin in kernel.origins.items() if origin.let_name})
         equations = kernel.differentiable
-        for step in (each for each in equations if each.target.role == "state"):
-            raise error(
-                f"there is no gradient through state '{step.target.name}'", step.span, "write a backward kernel"
-            )
         self.written = [with_plain_ranges(with_masks(each, self.names), self.prover, self.names) for each in equations]
         self.equations = [with_logsumexp(each, self.names) for each in self.written]
         self.nodes = dict.fromkeys(walk(*expressions_of(self.equations)))
         self.reducers = [each for each in self.nodes if isinstance(each, Reduce)]
         self.totals = [logsumexp_of(each) for each in self.reducers if each.kind == "attend"]
-        declared = (*kernel.type_variables, *kernel.parameters, *kernel.outputs)
+        self.stores = [each for each in self.equations if not isinstance(each.target, State)]
+        few = (each for each in self.reducers if isinstance(each, Selection) and _has_few_ranks(each))
+        self.picks = {picked_by(each): each for each in few if each.kind != "argtop"}
+        declared = (*kernel.type_variables, *kernel.parameters, *(each.target for each in equations))
         self.taken = {*map(python_name, kernel.sizes), *(python_name(each.name) for each in declared)}
 
     def claim(self, name: str) -> str:
         """A name for a tensor or an option that no other has, in the forward or in any kernel derived from it."""
         self.taken.add(name := next(each for each in numbered(python_name(name)) if each not in self.taken))
         return name
+
+    def read_by(self, tensor: Tensor) -> list[Tensor]:
+        """What its equations read, if it has any."""
+        return tensors_in(each for each in self.equations if each.target == tensor)
 
     def span_of(self, node: Expr) -> Span:
         origins = (self.kernel.origins.get(each) for each in reversed(list(walk(node))))
@@ -58,7 +62,7 @@ class Forward:
     def scores(self) -> list[Reduce]:
         """The matmuls that a reducer runs along. They may be far larger than any argument, so none is ever stored."""
         inside = ((dot, outer) for outer in self.reducers for dot in reducers_in(*outer.children) if is_matmul(dot))
-        outputs = [each.destination for each in self.equations]
+        outputs = [each.destination for each in self.stores]
         return [dot for dot, outer in inside if not dot.axes.isdisjoint(outer.indices) and not fits(dot, outputs)]
 
     @functools.cached_property
@@ -82,6 +86,16 @@ class Forward:
     @staticmethod
     def has_dot(node: Expr) -> bool:
         return any(each.kind == "attend" or is_matmul(each) for each in reducers_in(node))
+
+
+def tensors_in(equations: Iterable[Equation]) -> list[Tensor]:
+    return list(dict.fromkeys(each.tensor for each in loads_in(*expressions_of(equations))))
+
+
+def _has_few_ranks(selection: Selection) -> bool:
+    """As top-k has, where k is an option or a number. A sort has as many as its row has points."""
+    ranks = selection.reach - selection.row_reach
+    return all(each.is_rectangular and not any(isinstance(node, Size) for node in walk(each)) for each in ranks)
 
 
 def fits(node: Expr, accesses: Sequence[Load]) -> bool:

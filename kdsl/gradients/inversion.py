@@ -15,7 +15,23 @@ from kdsl.gradients.terms import Term, guarded, is_proved, is_safe_anywhere, mer
 from kdsl.semantics import build
 from kdsl.semantics.accesses import write_of
 from kdsl.semantics.aliasing import shared_indices
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Option, Select, Size, Tensor, loads_in, walk
+from kdsl.semantics.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Option,
+    Select,
+    Size,
+    Tensor,
+    axes_in_order,
+    loads_in,
+    substitute,
+    walk,
+)
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial
@@ -32,7 +48,8 @@ class Inverter:
         self._prover, self._names, self._span = prover, names, span
         self.requirements: dict[Expr, None] = {}  # on the options that it has divided by
 
-    def equations(self, target: Tensor, uses: Sequence[_Use]) -> list[Equation]:
+    def equations(self, target: Tensor, terms: Sequence[tuple[Load, Term]]) -> list[Equation]:
+        uses = [(load.subscripts, term) for load, term in terms]
         direct = self._joined(target, [self._as_written(target, *use) for use in uses])
         if self._are_plain_stores(direct):
             return direct
@@ -41,6 +58,20 @@ class Inverter:
         equations = self._joined(target, [self._inverted(target, *case, outer) for case in cases])
         is_plain = self._are_plain_stores(equations)
         return [replace(each, accumulates=not is_plain) for each in equations]
+
+    def onto(self, indices: tuple[Index, ...], subscripts: tuple[Expr, ...], term: Term) -> Term:
+        """A term of a state's adjoint at these subscripts, as one over the state's own indices."""
+        if subscripts == indices:
+            return summed(term, indices, self._prover, self._names, must_know_if_empty=False)
+        solver = _Solver(term, self._prover, self._names, subscripts)
+        changes: dict[Expr, Expr] = dict(zip(solver.solve_for(indices), indices, strict=True))
+        return replace(self._summed(solver).substituted(changes, self._names), indices=axes_in_order(*indices))
+
+    def _summed(self, solver: "_Solver") -> Term:
+        self.requirements |= solver.requirements
+        guard = tuple(each for each in solver.term.guard if not is_proved(each, self._prover))
+        term = replace(solver.term, indices=(*solver.outer, *solver.term.indices), guard=guard)
+        return summed(term, solver.outer, self._prover, self._names, must_know_if_empty=False)
 
     def _as_written(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term) -> _Use:
         element = Load(target, subscripts)
@@ -79,13 +110,10 @@ class Inverter:
 
     def _inverted(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term, outer: dict[object, Index]) -> _Use:
         """`outer` has the indices of the gradient's equations, which all the uses share."""
-        solver = _Solver(term, self._prover, self._names, target.shape)
-        if (found := solver.solve(subscripts)) is None:
+        solver = _Solver(term, self._prover, self._names, subscripts)
+        if (found := solver.solve(target.shape)) is None:
             return self._as_written(target, subscripts, term)
-        self.requirements |= solver.requirements
-        guard = tuple(each for each in solver.term.guard if not is_proved(each, self._prover))
-        term = replace(solver.term, indices=(*solver.outer, *solver.term.indices), guard=guard)
-        term = summed(term, solver.outer, self._prover, self._names, must_know_if_empty=False)
+        term = self._summed(solver)
         changes: dict[Expr, Expr] = {}
         for index in solver.outer:
             plain = self._names.substituted(replace(index, tag=0), changes)
@@ -102,29 +130,45 @@ def _is_whole_or_ragged(subscript: Expr) -> bool:
 class _Solver:
     """Solves a load's subscripts for the term's indices, in terms of new ones that run over the tensor."""
 
-    def __init__(self, term: Term, prover: Prover, names: Names, shape: tuple[Expr, ...]) -> None:
-        self.term, self._prover, self._names, self._shape = term, prover, names, shape
+    def __init__(self, term: Term, prover: Prover, names: Names, subscripts: tuple[Expr, ...]) -> None:
+        self.term, self._prover, self._names = term, prover, names
         self.outer: list[Index] = []
         self.requirements: dict[Expr, None] = {}
         self._tags = itertools.count(_FIRST_TAG)
-        self._subscripts: list[Expr] = []  # in terms of the indices as they now are
+        self._subscripts = list(subscripts)  # in terms of the indices as they now are
         self._pending: list[tuple[Expr, Expr]] = []  # pairs that must be equal
 
-    def solve(self, subscripts: tuple[Expr, ...]) -> list[Index] | None:
+    def solve(self, shape: tuple[Expr, ...]) -> list[Index] | None:
         """The new index of each dimension, or None if the load is a gather by loaded subscripts."""
-        self._subscripts = list(subscripts)
         found: dict[int, Index] = {}
         # Whole subscripts go first, and then quotients, which settle the remainders that go with them.
-        for place in sorted(range(len(subscripts)), key=lambda at: _difficulty(subscripts[at])):
-            found[place] = self._new_outer(place)
-            self._pending.append((self._subscripts[place], found[place]))
-            while self._pending:
-                if not self._equate(*self._pending.pop(0)):
-                    return None
-        return [found[place] for place in range(len(subscripts))]
+        for place in sorted(range(len(shape)), key=lambda at: _difficulty(self._subscripts[at])):
+            found[place] = self._new_outer(self._subscripts[place], shape[place])
+            if not self._match(place, found[place]):
+                return None
+        return [found[place] for place in range(len(shape))]
 
-    def _new_outer(self, place: int) -> Index:
-        subscript, size = self._subscripts[place], self._shape[place]
+    def solve_for(self, indices: tuple[Index, ...]) -> list[Index]:
+        """A copy of each of these indices. A state cannot be scattered to, so a gather becomes a test of equality."""
+        copies: dict[Expr, Expr] = {}
+        for index in axes_in_order(*indices):
+            copy = Index(index.name, *(substitute(each, copies) for each in index.children), next(self._tags))
+            self.outer.append(copy)
+            copies[index], place = copy, indices.index(index)
+            before = self.term, self._subscripts
+            if not self._match(place, copy):
+                (self.term, self._subscripts), self._pending = before, []
+                self.term = self.term.where(build.op("==", copy, self._subscripts[place]))
+        return [self.outer[axes_in_order(*indices).index(each)] for each in indices]
+
+    def _match(self, place: int, index: Index) -> bool:
+        self._pending.append((self._subscripts[place], index))
+        while self._pending:
+            if not self._equate(*self._pending.pop(0)):
+                return False
+        return True
+
+    def _new_outer(self, subscript: Expr, size: Expr) -> Index:
         name = subscript.name if isinstance(subscript, Index) else name_for(size)
         rows = segment_around(subscript, name, self.term, self._prover)
         if rows is not None and (segments := segments_of(rows)) and segments.total is size:

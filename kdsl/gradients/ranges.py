@@ -14,18 +14,21 @@ from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Reduce, conjuncts
 from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.prover import Prover
+from kdsl.semantics.states import state_reads
 from kdsl.transforms.segments import segments_of
 
 
 def with_plain_ranges(equation: Equation, prover: Prover, names: Names) -> Equation:
     def in_reducer(_: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Reduce):
+        if not isinstance(node, Reduce) or state_reads(node):
             return node
         own = tuple(filter(None, (node.predicate, node.body, node.value)))
         indices, predicate, (body, *value) = _widened(node.indices, own, prover, names)
         return replace(node, indices=indices, predicate=predicate, body=body, value=next(iter(value), None))
 
     value = names.rewritten(equation.value, in_reducer)
+    if state_reads(equation.destination, value):  # it keeps the state's own range
+        return replace(equation, value=value)
     own = (equation.predicate, equation.destination, value)
     indices, predicate, (destination, value) = _widened(equation.indices, own, prover, names)
     return replace(equation, subscripts=destination.children, value=value, indices=indices, predicate=predicate)

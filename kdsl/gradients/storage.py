@@ -19,6 +19,7 @@ from kdsl.semantics.expr import (
     Option,
     Reduce,
     Scalar,
+    Selection,
     Tensor,
     axes_in_order,
     conjuncts,
@@ -29,8 +30,10 @@ from kdsl.semantics.expr import (
 from kdsl.semantics.guards import Conditions, either, when_used
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.legality import determined_indices
+from kdsl.semantics.states import state_reads
 from kdsl.transforms.scratch import has_layout, layout
 
+_NAMES = {"logsumexp": "lse", "attend": "attended", "sum": "z"}
 _SOMEWHERE = Scalar("some condition", ValueType.BOOL)  # stands for one on an index that the value lacks
 
 
@@ -41,12 +44,13 @@ class Storage:
         self.stages: list[Equation] = []  # adjoints, each after those that it reads
         self.switches: dict[str, str] = {}  # for an output that the backward may read, the option that turns it on
         self._loads: dict[Expr, Expr] = {}
-        self._accesses = (*(each.destination for each in forward.equations), *loads_in(*forward.nodes))
+        arguments = (each for each in loads_in(*forward.nodes) if each.tensor.role == "input")
+        self._accesses = (*(each.destination for each in forward.stores), *arguments)
         guards = _use_guards(forward)
-        for equation in forward.equations:
+        for equation in forward.stores:
             self._reuse_output(equation, guards)
-        for node in dict.fromkeys((*forward.reducers, *forward.totals)):
-            if node not in self._loads and self._is_worth_saving(node):
+        for node in dict.fromkeys((*forward.reducers, *forward.totals, *forward.picks)):
+            if isinstance(node, Reduce) and node not in self._loads and self._is_worth_saving(node):
                 self._save(node, guards[node])
 
     def recalled(self, term: Term) -> Term:
@@ -73,6 +77,8 @@ class Storage:
     def staged(self, term: Term, name: str, element: Element | None = None) -> Term | None:
         """The term with its value left by an earlier kernel, if a tensor can hold that."""
         own = self.recalled(term)
+        if state_reads(own.value, *own.guard):  # it may be a part of the very step that it reads
+            return None
         if (store := self._store(replace(own, guard=needed_for(own.value, own.guard)), name, element)) is None:
             return None
         self.stages.append(store)
@@ -80,18 +86,20 @@ class Storage:
 
     def _is_worth_saving(self, node: Reduce) -> bool:
         """Other statistics of a row cost less to work out again, from the row that the backward reads anyway."""
-        is_costly = node.kind == "logsumexp" or self._forward.has_dot(node)
-        return is_costly and node.types == F32 and not self._forward.is_as_large_as_scores(node)
+        is_costly = node.kind == "logsumexp" or isinstance(node, Selection) or self._forward.has_dot(node)
+        return (
+            (is_costly and node.types == F32) or node in self._forward.picks
+        ) and not self._forward.is_as_large_as_scores(node)
 
     def _save(self, node: Reduce, guard: Conditions) -> None:
         exact = tuple(each for each in guard if _SOMEWHERE not in walk(each))
         has_gathers = any(loads_in(*each.subscripts, skipping=each.axes) for each in loads_in(node))
         if exact != guard and has_gathers:
             return  # the forward would follow subscripts that the spec never reads
-        name = self._names.get(node) or {"logsumexp": "lse", "attend": "attended"}.get(node.kind, "z")
+        name = self._names.get(node) or _NAMES.get(node.kind, node.kind)
         # The options under which the backward reads it say more briefly when it is needed.
         needed = tuple(each for each in exact if not (each.is_static and isinstance(each, Op) and each.op == "or"))
-        element = dot_type(node) if node.kind == "attend" else None
+        element = dot_type(node) if node.kind == "attend" else Element.fixed("i32") if node.is_integer else None
         if store := self._store(Term(axes_in_order(node), needed, node), f"saved_{name}", element):
             self.saved.append(store)
             self._loads[node] = store.destination
@@ -101,7 +109,7 @@ class Storage:
         forward, indices = self._forward, term.indices
         element = Element.fixed("f32") if element is None or element == TF32 else element
         layouts = [layout(self._in_memory_order(indices), forward.prover)] if has_layout(indices) else []
-        for equation in forward.equations:
+        for equation in forward.stores:
             pairs = zip(equation.subscripts, equation.target.shape, strict=True)
             layouts.append({at: size for at, size in pairs if at.axes and at.reach.issubset(indices)})
         for places in layouts:
@@ -172,4 +180,4 @@ def _use_guards(forward: Forward) -> dict[Expr, Conditions]:
         total = logsumexp_of(node)
         own = project(guards[node], node.reach - total.reach)
         guards[total] = either([own, guards.get(total, own)])
-    return guards
+    return {picked: guards[node] for picked, node in forward.picks.items()} | guards

@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from kdsl.analysis.operands import is_zero
 from kdsl.gradients.rewriting import Names
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element, ValueType
@@ -30,6 +31,7 @@ from kdsl.semantics.expr import (
 from kdsl.semantics.kernel import Equation, Kernel, OptionParameter, Parameter, expressions_of, map_equation
 from kdsl.semantics.names import CONSTANTS
 from kdsl.semantics.printing import PRECEDENCE, Text, apply, spelled
+from kdsl.semantics.states import State, is_step
 
 _WIDTH, _LONGEST_VALUE = 120, 72  # in characters
 _SHORTEST_LET = 4  # in nodes
@@ -155,11 +157,18 @@ class _Body:
 
     def lines(self) -> Iterator[str]:
         yield from self._lets
-        for domain, equations in itertools.groupby(self._equations, self._for):
+        lines = [each for each in self._equations if is_step(each) or not isinstance(each.target, State)]
+        for domain, equations in itertools.groupby(lines, self._for):
             yield from [f"for {domain}:"] if domain else []
-            for each in equations:
-                operator = "+=" if each.accumulates else "="
-                yield f"{'    ' * bool(domain)}{self._texts[each.destination]} {operator} {self._texts[each.value]}"
+            yield from ("    " * bool(domain) + self._line(each) for each in equations)
+
+    def _line(self, equation: Equation) -> str:
+        operator = "+=" if equation.accumulates else "="
+        line = f"{self._texts[equation.destination]} {operator} {self._texts[equation.value]}"
+        if not is_step(equation):
+            return line
+        start = next(each.value for each in self._equations if each.target == equation.target and not is_step(each))
+        return f"state {line}" + ("" if is_zero(start) else f" from {self._texts[start]}")
 
     def _claim(self, name: str) -> str:
         numbered = itertools.chain([name], (f"{name}{number}" for number in itertools.count(2)))
@@ -201,7 +210,12 @@ def _size(node: Expr) -> int:
 
 def _inferred(nodes: Iterable[Expr]) -> set[Index]:
     """The indices whose ranges the checker would infer."""
-    loads = (each for each in nodes if isinstance(each, Load))
-    pairs = [pair for load in loads for pair in zip(load.subscripts, load.tensor.shape, strict=True)]
-    whole = [(index, index.lo is ZERO and index.hi is size) for index, size in pairs if isinstance(index, Index)]
-    return {index for index, _ in whole} - {index for index, agrees in whole if not agrees}
+    loads = [each for each in nodes if isinstance(each, Load)]
+    agreeing, others = set[Index](), set[Index]()
+    for load in loads:
+        for index, size in zip(load.subscripts, load.tensor.shape, strict=True):
+            if isinstance(index, Index) and (index.lo is not ZERO or index.hi is not size):
+                others.add(index)
+            elif isinstance(index, Index) and not isinstance(load.tensor, State):
+                agreeing.add(index)
+    return agreeing - others

@@ -18,6 +18,7 @@ from kdsl.semantics.workloads import size_fault
 from kdsl.tuning.results import describe_failure
 
 _ROUNDINGS = 4  # of the narrowest type, since a backward may round in other places than its forward
+_DERIVED_ROUNDINGS = 16  # the operands of its dots and a saved result are rounded, and may then cancel
 _LEAST_TOLERANCE = 1e-4
 
 
@@ -74,7 +75,8 @@ def tolerance_of(binding: Binding) -> float:
     dtypes += [binding.dtype(each.element) for each in binding.results]
     dtypes += [binding.dtype(each.element) for each in nodes if isinstance(each, Cast)]
     dtypes += [torch.float16 for each in nodes if isinstance(each, Op) and each.op == "tf32"]  # as many bits
-    return max(_LEAST_TOLERANCE, *(_ROUNDINGS * torch.finfo(each).eps for each in dtypes if each.is_floating_point))
+    roundings = _ROUNDINGS if binding.kernel.derived is None else _DERIVED_ROUNDINGS
+    return max(_LEAST_TOLERANCE, *(roundings * torch.finfo(each).eps for each in dtypes if each.is_floating_point))
 
 
 def mismatch_of(

@@ -9,6 +9,10 @@ from kdsl.reference.derivatives import differentiate
 from kdsl.semantics import load_text
 from kdsl.tuning.gradients import mismatch_of, tolerance_of
 
+NO_GRADIENT = "it has no floating input with a gradient, or a result that is not a number"
+_CANCELLED = 2e-5  # what f32 leaves of terms that add up to 0
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def derived(text):
     return with_gradients(load_text(text))
@@ -32,8 +36,8 @@ def disagreement(program, name, arguments, with_junk=None):
     outputs = {name: each for name, each in reference.evaluate(kernel, arguments).items() if each.is_floating_point()}
     upstream = {name: torch.randn(each.shape, generator=generator).to(each.dtype) for name, each in outputs.items()}
     inputs = [each for each in kernel.gradient_inputs if getattr(arguments.get(each), "dtype", None) in _FLOATS]
-    if not inputs or not all(each.float().isfinite().all() or _is_a_logsumexp(each) for each in outputs.values()):
-        return None
+    if not inputs or not all((each.float() < torch.inf).all() for each in outputs.values()):
+        return NO_GRADIENT  # a logsumexp may be -inf
     wanted = differentiate(kernel, arguments, upstream, inputs)
     found = by_the_derived_kernels(program, kernel, with_junk or arguments, upstream)
     tolerance = tolerance_of(bind(kernel, arguments))
@@ -42,11 +46,3 @@ def disagreement(program, name, arguments, with_junk=None):
         if fault := mismatch_of(each, got, wanted[each], tolerance, _CANCELLED):
             return fault
     return None
-
-
-def _is_a_logsumexp(output):
-    return bool((output.float() < torch.inf).all())
-
-
-_CANCELLED = 2e-5  # what f32 leaves of terms that add up to 0
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)

@@ -9,11 +9,10 @@ from kdsl import reference
 from kdsl.diagnostics import SpecError
 from kdsl.gradients import with_gradients
 from kdsl.semantics import load_text
-from tests.gradients.chains import disagreement
+from tests.gradients.chains import NO_GRADIENT, disagreement
 from tests.random_programs.inputs import _arguments, case_of
 from tests.random_programs.strategies import SCHEDULES, numbered
 
-NO_GRADIENT = "it has no gradient"
 _NARROW = re.compile(r"\b(b?f16|half|fp8|e4m3|e5m2)\b")
 _REFUSALS = ("an inout", "no floating input", "has a gradient in", "has no derivative")
 
