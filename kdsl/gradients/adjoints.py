@@ -77,7 +77,9 @@ class ReversePass:
         """Takes all that has been sent down to the loads. Each user of a value is taller, and so comes before it."""
         while self._queue:
             node = heapq.heappop(self._queue)[-1]
-            terms = merged(self._terms.pop(node))
+            terms = self._terms.pop(node)
+            matmuls = [each for each in terms if each.rounding and not node.reach.issuperset(each.indices)]
+            terms = merged(each for each in terms if each not in matmuls) + matmuls  # each keeps its two operands
             if isinstance(node, Load):
                 self._loads.setdefault(node.tensor, []).extend((node, self._storage.recalled(each)) for each in terms)
                 continue

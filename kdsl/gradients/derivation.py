@@ -73,8 +73,7 @@ class _Derivation:
             exists = Given(tensor.name) if tensor.optional else TRUE
             result = _as_input(tensor, False, forward.claim(f"d{tensor.name}"))
             self._results[tensor.name] = replace(result, role="output", condition=exists)
-        # The largest output's gradient always comes, if only as zeros, so that a dot can load it as any operand.
-        for output in sorted(self._kernel.outputs, key=lambda each: (each.condition is not TRUE, -len(each.shape))):
+        for output in sorted(self._kernel.outputs, key=self._precedence):
             for equation in (each for each in forward.equations if each.target == output and reverse.follows(each)):
                 if output.name not in self._upstream:
                     optional = bool(self._upstream) or output.condition is not TRUE
@@ -86,6 +85,10 @@ class _Derivation:
         reverse.run()
         uses = {self._results[each.name]: reverse.terms_of(each) for each in self._inputs}
         return {target: self._inverter.equations(target, own) for target, own in uses.items() if own}
+
+    def _precedence(self, output: Tensor) -> tuple[bool, int]:
+        """The first output's gradient always comes, if only as zeros, so that a dot can load it as any operand."""
+        return output.condition is not TRUE, -len(output.shape) * self._forward.is_attention
 
     def _with_states(self, equations: Iterable[Equation]) -> list[Equation]:
         """A kernel works out for itself each state that it reads."""

@@ -48,8 +48,9 @@ class Forward:
         return tensors_in(each for each in self.equations if each.target == tensor)
 
     def span_of(self, node: Expr) -> Span:
-        origins = (self.kernel.origins.get(each) for each in reversed(list(walk(node))))
-        return next((each.span for each in origins if each), self.span)
+        """Where it was written, or else the nearest value around it."""
+        around = (self.kernel.origins.get(each) for each in self.nodes if node in walk(each))
+        return next((each.span for each in around if each), self.span)
 
     def weights(self, total: Reduce) -> Expr:
         """The softmax that goes with a logsumexp. It is 0 in a row whose scores are all -inf."""

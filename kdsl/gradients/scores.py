@@ -12,6 +12,7 @@ from kdsl.gradients.forward import Forward
 from kdsl.gradients.rewriting import unlike
 from kdsl.gradients.storage import Storage
 from kdsl.gradients.terms import Term, summed
+from kdsl.schedules.stream.factors import in_base_two
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     TRUE,
@@ -29,6 +30,7 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.formula import cdiv, maximum, minimum
 from kdsl.semantics.polynomial import polynomial
+from kdsl.transforms.rewriter import Rewriter
 
 _BLOCK = Const(64)  # the side of a block of scores; a thread holds four such tiles
 
@@ -86,7 +88,8 @@ def _by_diagonals(
     for old, new in changes.items():
         names.named(new, old.name)  # type: ignore[attr-defined]
     inside = replace(term, guard=(row >= 0, row < row.hi, column < column.hi, *term.guard)).substituted(changes, names)
-    inside = replace(inside, indices=(*kept, diagonal, down, across, step))
+    value = in_base_two(inside.value, frozenset((down, across, step)), Rewriter(forward.kernel))
+    inside = replace(inside, indices=(*kept, diagonal, down, across, step), value=value)
     tile = summed(inside, inside.indices[:-1], forward.prover, names, must_know_if_empty=False)
     if (stored := storage.staged(tile, "partial")) is None:
         return load, term
