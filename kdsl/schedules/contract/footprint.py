@@ -23,7 +23,17 @@ def likely_length(index: Index, body: Contraction) -> Formula:
     if (segments := segments_of(index)) is not None:
         return formula.cdiv(segments.total, maximum(segments.count, 1))
     loads = loads_in(*(total for loop in body.loops for total in loop.totals))
+    if not any(index in each.subscripts for each in loads) and (mean := _mean_length(index)) is not None:
+        return mean
     return extents.likely_length(index, [*(equation.destination for equation in body.equations), *loads], guess=1024)
+
+
+def _mean_length(index: Index) -> Formula | None:
+    """Of a range that follows from other indices alone, at four places along theirs."""
+    others = index.reach - {index}
+    places = ({each: each.lo + points(each) * eighths // 8 for each in others} for eighths in (1, 3, 5, 7))
+    lengths = [maximum(build.refolded(build.length(index), each), 0) for each in places]
+    return maximum(build.total(lengths) // 4, 1) if all(each.is_static for each in lengths) else None
 
 
 def likely_points(axis: Axis, body: Contraction) -> Formula:
