@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 from kdsl.ir import ops
 from kdsl.ir.values import I64, NONE, Type, Value, lift
-from kdsl.lowering import reducers
+from kdsl.lowering import memory, reducers
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import INT, constant
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.nest import selection
-from kdsl.semantics.expr import ZERO, Index, Reduce
+from kdsl.semantics.expr import ZERO, Expr, Index, Load, Reduce
 from kdsl.semantics.formula import equal
 from kdsl.transforms.selection import Nth
 
@@ -20,7 +20,7 @@ def select_held(scope: Scope, node: Nth) -> Value:
     rank, type = scope.tensor(node.rank), Type(dtype_of(node), scope.shape(node.reach))
     if node.kind == "best":
         shape = _shape_of_best(scope, node)
-        best = ops.hinted("best", ops.call(Type(type.dtype, shape), "kl.best_of", keys, axis, shape))
+        best = ops.call(Type(type.dtype, shape), "kl.best_of", keys, axis, shape)
         found = _at_rank(scope, node, best)
     else:
         found = ops.call(type, "kl.search", keys, _weights(scope, node), rank, axis, type.shape)
@@ -28,6 +28,13 @@ def select_held(scope: Scope, node: Nth) -> Value:
         count, lanes = constant("RANKS", steps), NONE if node.has_distinct_keys else scope.lanes(node.index)
         found = ops.choose(count > 0, ops.call(type, "kl.extract", keys, lanes, rank, axis, count), found)
     return ops.named("selected", found, scope.comment(node))
+
+
+def merged_place(scope: Scope, key: Expr, *sizes: Expr) -> Value:
+    assert isinstance(key, Load)
+    pointers, mask = memory.access(scope, key, exists=True)
+    keys = scope(key), pointers, mask, scope(key.subscripts[-1])
+    return ops.named("place", ops.read(Type(INT, pointers.shape), "kl.merged_place", *keys, *map(scope, sizes)))
 
 
 @contextmanager

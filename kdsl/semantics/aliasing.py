@@ -11,7 +11,6 @@ from dataclasses import replace
 from kdsl.semantics import build
 from kdsl.semantics.accesses import Access
 from kdsl.semantics.expr import (
-    TRUE,
     Expr,
     Index,
     Load,
@@ -197,7 +196,7 @@ class _Overlap:
                 for x, y in zip(left, right, strict=True):
                     self._learn(x, y)
             case Selection("argtop") as x, Selection("argtop") as y if _is_same_row(x, y):
-                if self._picks_a_point(x) and self._picks_a_point(y):
+                if all(map(self._prover.nonnegative, (x, y))):  # all ranks past the end give -1
                     self._learn(x.rank, y.rank)
             case Op("^", left), Op("^", right):
                 for key in (0, 1):
@@ -210,11 +209,6 @@ class _Overlap:
                 if near or self._have_equal_quotients(x, y, divisor):
                     self._learn(x, y)
                 self._invert_middle_digit(x, y, divisor)
-
-    def _picks_a_point(self, node: Selection) -> bool:
-        """Whether it is surely not the -1 that all ranks past the end share."""
-        is_within = self._prover.nonnegative(node.rank) and self._prover.less(node.rank, build.length(node.index))
-        return (node.predicate is TRUE and is_within) or self._prover.nonnegative(node)
 
     def _has_separate_bits(self, operands: tuple[Expr, ...]) -> bool:
         """Whether `|` is a sum, as in g << 2 | i with i < 4."""

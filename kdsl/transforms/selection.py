@@ -17,16 +17,19 @@ from kdsl.semantics.expr import (
     F32,
     INT,
     ONE,
+    TRUE,
     ZERO,
     Bitcast,
     Cast,
     Const,
     Expr,
+    Index,
     Op,
     Option,
     Reduce,
     Selection,
     Size,
+    substitute,
     walk,
 )
 from kdsl.semantics.formula import Formula, maximum, minimum
@@ -36,6 +39,7 @@ from kdsl.semantics.ops import COMPARISONS
 from kdsl.semantics.primitives import SELECTIONS
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import over
+from kdsl.transforms.canonical.binders import captures
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 Select = Callable[["Nth"], Expr]  # gives the value of an `nth`
@@ -93,12 +97,35 @@ def as_nth(node: Selection, needs_position: bool, prover: Prover, select: Select
 
 
 def can_pack(node: Selection) -> bool:
-    """Whether the key has 33 bits at most, whatever the call, as even a negated i32 has."""
-    if not node.body.is_integer:
-        return node.body.types == F32
-    bound = magnitude(node.body)
+    return fits_33_bits(node.body) if node.body.is_integer else node.body.types == F32
+
+
+def fits_33_bits(key: Expr) -> bool:
+    """Whatever the call, as even a negated i32 does."""
+    bound = magnitude(key)
     varies = any(isinstance(each, Size | Option) and each.is_integer for each in walk(bound))
     return not varies and estimate(bound) < 2**32
+
+
+def as_own_type(key: Expr, node: Selection) -> Expr:
+    """An integer result that was worked out in 64 bits."""
+    return Cast(INT_ELEMENT, build.select(_equal(key, NO_KEY), _LOWEST_I32, key)) if node.types == INT else key
+
+
+def by_halves(node: Selection) -> Expr | None:
+    """An `argtop` of wide keys as two of narrow ones: a stable sort by the low half, and then by the high half."""
+    is_wide = node.kind == "argtop" and node.body.is_integer and not can_pack(node)
+    if not is_wide or not node.has_own_ranks or not node.index.is_rectangular:
+        return None
+    key, place = _wide(node.body), Index(f"{node.index.name}_by_low", ZERO, build.length(node.index), node.height)
+    point = replace(node, body=Cast(Element.fixed("u32"), key), rank=place)
+    if captures(node, node.index, point):
+        return None
+    high = Cast(_I32, build.op(">>", substitute(key, {node.index: point}), Const(32)))
+    by_high = Selection(
+        "argtop", (place,), place < over(node, "sum", ONE) if node.predicate is not TRUE else TRUE, high
+    )
+    return replace(point, rank=replace(by_high, rank=node.rank))
 
 
 @dataclass(frozen=True)
@@ -138,15 +165,13 @@ class Packed:
         if not node.body.is_integer:
             sign = build.select(_equal(build.op("&", found, ONE), ZERO), Const(1.0), Const(-1.0))
             return Op("from_order_key", (key,)) * sign
-        if node.types == INT:
-            return Cast(INT_ELEMENT, build.select(is_none, _LOWEST_I32, key))
-        return build.select(is_none, NO_KEY, key)
+        return as_own_type(build.select(is_none, NO_KEY, key), node)
 
 
 def order_key(value: Expr) -> Expr:
     if value.is_integer:
         return value
-    key = Op("order_key", (value,))
+    key = Op("order_key", (_on_the_gpu(value),))
     return key if value.types == F32 else _wide(key)  # a type variable may make it an i64
 
 
@@ -158,7 +183,8 @@ def _on_plain_keys(node: Selection, prover: Prover) -> Nth:
     if weight.is_integer and mass.is_integer:
         weight = build.select(mass > 0, minimum(maximum(_wide(weight), 0), mass), ONE)
     else:
-        weight, mass = (Op("fixed_point", (build.as_float(each), build.as_float(mass))) for each in (weight, mass))
+        whole = _on_the_gpu(build.as_float(mass))
+        weight, mass = (Op("fixed_point", (each, whole)) for each in (build.as_float(weight), whole))
     return replace(plain, value=weight, rank=maximum(mass, 1) - 1)
 
 
@@ -188,6 +214,12 @@ def when_found(node: Reduce, prover: Prover) -> Formula | None:
     return count <= build.length(index) if count is not None and prover.nonnegative(node.rank) else None
 
 
+def sorts_it_all(node: Selection, count: Formula) -> bool:
+    """Whether the ranks grow with the row, as those of a sort or a median do."""
+    sizes = {each for each in walk(build.length(node.index)) if isinstance(each, Size)}
+    return not sizes.isdisjoint(walk(count))
+
+
 def ranks_needed(node: Selection, prover: Prover) -> Formula | None:
     """A number that every rank is below, if the host knows one. A selection with weights has none."""
     if node.value is not None:
@@ -197,6 +229,11 @@ def ranks_needed(node: Selection, prover: Prover) -> Formula | None:
     ends = (axis.hi for axis in node.rank.axes if axis is node.rank)
     bounds = (*ends, greatest + 1, *(bound for each in parts for bound in (each, each + 1)))
     return next((each for each in bounds if each.is_static and prover.less(node.rank, each)), None)
+
+
+def _on_the_gpu(value: Expr) -> Expr:
+    """A float that the host will not work out, since formulas lack these ops."""
+    return Cast(_F32, value) if value.is_static else value
 
 
 def _equal(a: Expr, b: Expr) -> Expr:

@@ -152,3 +152,41 @@ def at_rank(best: tl.tensor, rank: tl.tensor, axis: tl.constexpr, SHAPE: tl.cons
         is_inside = (rank >= 0) & (rank < best.shape[axis])
         lanes = tl.broadcast_to(tl.where(is_inside, rank, 0).to(tl.int32), SHAPE)
         return tl.where(is_inside, tl.gather(best, lanes, axis), lowest(best.dtype))
+
+
+@triton.constexpr_function
+def _longest_axis(shape: tuple[int, ...]) -> int:
+    return max(range(len(shape)), key=lambda axis: _count(shape, axis, axis + 1))
+
+
+@triton.jit
+def sum_before(x: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """The sum of the earlier elements, along the axis that `lanes` has."""
+    x, _ = tl.broadcast(x, lanes)
+    return tl.cumsum(x, _longest_axis(lanes.shape)) - x
+
+
+@triton.jit
+def merged_place(
+    key: tl.tensor,
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    at: tl.tensor,
+    length: tl.tensor,
+    run_bits: tl.tensor,
+    WAYS_BITS: tl.constexpr,
+) -> tl.tensor:
+    """Where a key goes when its run is merged with its neighbours, by a binary search of each. It is stable."""
+    row, run = pointers - at, tl.full((), 1, at.dtype) << run_bits
+    start = tl.broadcast_to(at >> run_bits >> WAYS_BITS << WAYS_BITS << run_bits, pointers.shape)
+    place = start
+    for _ in range(2**WAYS_BITS):
+        keys, ahead = tl.minimum(run, length - start), tl.zeros_like(start)
+        for step in range(run_bits + 1):
+            probe = ahead + (run >> step)
+            is_inside = mask & (probe <= keys)
+            rival = tl.load(row + start + probe - 1, is_inside)
+            is_ahead = (rival > key) | ((rival == key) & (start + probe <= at))
+            ahead = tl.where(is_inside & is_ahead, probe, ahead)
+        start, place = start + keys, place + ahead
+    return place

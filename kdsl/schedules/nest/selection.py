@@ -19,7 +19,7 @@ _COMPARE_AND_SWAP, _EXTRACT, _COUNT = 3, 3, 3  # instructions for each 32 bits o
 def suited(node: Nth, is_held: bool) -> Nth:
     """Keeps the best keys in order where that serves several ranks, or spares a loop its many passes."""
     is_few = isinstance(node.count, Const) and int(node.count.value) <= _MOST_ALWAYS_KEPT
-    is_sorted = node.value is None and node.reach != node.row_reach if is_held else is_few
+    is_sorted = node.has_own_ranks if is_held else is_few
     return replace(node, kind="best") if is_sorted else node
 
 
@@ -29,7 +29,7 @@ def is_search(node: object) -> TypeGuard[Nth]:
 
 def shared_reach(node: Reduce) -> frozenset[Index]:
     """The indices that programs can divide up without repeating the reducer's work. All ranks share a sort."""
-    return node.row_reach if isinstance(node, Selection) and node.value is None else node.reach
+    return node.row_reach if isinstance(node, Selection) and node.has_own_ranks else node.reach
 
 
 def term_span(node: Reduce) -> frozenset[Index]:

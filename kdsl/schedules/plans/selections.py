@@ -21,7 +21,7 @@ def cuts_around_selections(
     selections = selections_in(equations)
     dots = {each for each in dots_in(equations) if not isinstance(each, Selection)} if selections else set()
     if not dots:
-        return None
+        return ([], equations) if selections else None  # the variants for long rows store what they need
     inside = {
         _with_its_cast(node, selection): selection.index
         for selection in selections

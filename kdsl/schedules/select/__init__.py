@@ -1,20 +1,119 @@
 """The variants of equations that have `top`, `argtop` or `cutoff`. All their launches are loop nests."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.schedules.nest.knobs import make_variant
-from kdsl.schedules.nest.variants import arrangements
+from kdsl.schedules.nest.selection import is_search, kept_keys, shared_reach
+from kdsl.schedules.nest.variants import Arrangement, arrangements, fallback_arrangement
 from kdsl.schedules.plan import Missed, Variant
-from kdsl.semantics.expr import Reduce, reducers_in
+from kdsl.schedules.select.methods import METHODS, Merged, Method, Radix
+from kdsl.schedules.select.steps import LONGEST_SORTED, Steps, has_other_rows
+from kdsl.semantics import build
+from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Op, Reduce, Selection, Size, reducers_in, walk
+from kdsl.semantics.formula import Formula
+from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.prover import Prover
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.selection import selections_in
+from kdsl.transforms.selection import Nth, by_halves, needing_positions, selections_in, sorts_it_all, to_nth
+from kdsl.transforms.simplify import to_whole_rows
+
+_MOST_STREAMED = 1024  # keys that a loop carries
 
 
 def variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
-    """There are none for equations with no selection."""
+    """There are none for equations with no selection. The last serves the calls that the others may leave."""
     if not selections_in(equations):
         return []
-    return [make_variant(each) for each in arrangements(equations, rewriter) if each.name != "split"]
+    holding = arrangements(_with_narrow_keys(equations, rewriter), rewriter)
+    held = [_held(each) for each in holding if each.name in ("row", "tokens_row", "columns")]
+    long = filter(None, (_for_long_rows(method, equations, rewriter) for method in METHODS))
+    return [replace(each, schedule="select") for each in (*held, *long, *_looping(equations, held, rewriter))]
+
+
+def _held(arrangement: Arrangement) -> Variant:
+    """A sort of too many keys spills, and takes minutes to compile."""
+    reducers = (each for fusion in arrangement.fusions for each in fusion.reducers)
+    sorts = [kept_keys(each) <= LONGEST_SORTED for each in reducers if isinstance(each, Nth) and not is_search(each)]
+    return make_variant(replace(arrangement, applies=arrangement.applies & build.all_of(sorts)))
+
+
+def _looping(equations: Equations, held: list[Variant], rewriter: Rewriter) -> Iterator[Variant]:
+    """The general schedule's loops. They keep the best keys in registers if those are few, and else search."""
+    is_short = ~build.any_of(_when_unheld(each.index) for each in selections_in(equations))
+    is_needed = ~(is_short & build.any_of(each.applies & each.preferred for each in held))
+    wanted = ["split"] * has_other_rows(equations) + ["tokens"]
+    equations = to_nth(equations, rewriter)
+    searches = filter(is_search, selections_in(equations))
+    few = {each: each.count for each in searches if each.count is not None and not sorts_it_all(each, each.count)}
+    streaming = rewriter.apply_to(few, equations, lambda node: replace(node, kind="best"))
+    are_few = build.all_of(each <= _MOST_STREAMED for each in few.values())
+    for each in arrangements(streaming, rewriter):
+        if each.name in wanted:
+            yield make_variant(replace(each, applies=are_few))
+    if few:
+        summary = "each program reads its rows once, keeping their best keys in registers"
+        streamed = replace(fallback_arrangement(streaming, rewriter), name="streamed", summary=summary, applies=are_few)
+        yield replace(make_variant(streamed), preferred=is_needed)
+    if (applies := ~are_few if few else TRUE) is not FALSE:
+        general = replace(fallback_arrangement(equations, rewriter), applies=applies)
+        yield replace(make_variant(general), preferred=is_needed)
+
+
+def _when_unheld(index: Index) -> Formula:
+    return build.length(index) > LONGEST_SORTED if index.is_rectangular else TRUE
+
+
+def _for_long_rows(method: type[Method], equations: Equations, rewriter: Rewriter) -> Variant | None:
+    """None if the method suits no selection. One that it does not suit takes the first general method that does."""
+    equations = rewriter.apply_to(selections_in(equations), equations, lambda node: to_whole_rows(node, rewriter))
+    if method is Merged:
+        equations = _with_narrow_keys(equations, rewriter)
+    long = [each for each in selections_in(equations) if _may_be_long(each, rewriter.prover)]
+    if not any(method.suits(each, rewriter.prover) for each in long):
+        return None
+    steps, placed = Steps(equations, rewriter), needing_positions(equations)
+    methods = [each(steps) for each in dict.fromkeys((method, Radix, Merged))]
+
+    guards = guards_in(equations)
+
+    def needed(node: Expr) -> Formula:
+        return static_part(guards.get(node, ()))
+
+    def rule(old: Expr, new: Expr) -> Expr:
+        if isinstance(new, Reduce):
+            steps.needed[new] = needed(old)
+        if old not in long or not isinstance(old, Selection) or not isinstance(new, Selection):
+            return new
+        # Those from one row share their launches.
+        steps.when = build.any_of(needed(each) for each in long if each.body is old.body)
+        found = next((each for each in methods if each.suits(new, rewriter.prover)), None)
+        return new if found is None else found.select(steps.prepared(new), old in placed)
+
+    is_long = build.any_of(steps.length(each) > method.shortest for each in long)
+    return steps.variant(method.name, method.summary, rewriter.rewrite(equations, rule), is_long)
+
+
+def _may_be_long(node: Selection, prover: Prover) -> bool:
+    """Not so for a row that only options decide, or one of a number of groups. Scratch needs plain ranges."""
+    if not all(index.is_rectangular for index in (node.index, *shared_reach(node))):
+        return False
+    length = build.length(node.index)
+    is_group = isinstance(length, Op) and length.op == "exact_div"
+    has_sizes = any(isinstance(each, Size) for each in walk(length))
+    return has_sizes and not is_group and not prover.less(length, Const(LONGEST_SORTED + 1))
+
+
+def _with_narrow_keys(equations: Equations, rewriter: Rewriter) -> Equations:
+    return rewriter.apply_to(selections_in(equations), equations, lambda node: by_halves(node) or node)
+
+
+def searches_in_loops(variant: Variant) -> bool:
+    """Whether a launch of its own makes pass after pass over a row."""
+    fusions = (each.fusion for each in variant.launches if each.owner is None)
+    return any(is_search(each) and fusion.looped(each) for fusion in fusions for each in fusion.reducers)
 
 
 def dots_in(equations: Equations) -> list[Reduce]:

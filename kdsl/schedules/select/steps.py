@@ -1,0 +1,190 @@
+"""The launches that work out selections from long rows ahead of the equations, with scratch between them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from kdsl.diagnostics import Span
+from kdsl.schedules.contract.epilogue_reduction import topmost
+from kdsl.schedules.nest.estimate import with_estimate
+from kdsl.schedules.nest.fusion import holding, unsplit_reducers
+from kdsl.schedules.nest.knobs import make_variant
+from kdsl.schedules.nest.variants import Arrangement, arrangements
+from kdsl.schedules.plan import Fusion, Launch, Scratch, Variant
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import (
+    TRUE,
+    ZERO,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Selection,
+    Size,
+    Tensor,
+    axes_in_order,
+    loads_in,
+    rewrite,
+    walk,
+)
+from kdsl.semantics.formula import Formula, cdiv, maximum
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.reducers import points_in
+from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.scratch import Materialiser, layout, scratch_element
+from kdsl.transforms.selection import selections_in
+
+S = TypeVar("S", bound=Selection)
+I64 = Element.fixed("i64")
+LONGEST_SORTED = 4096  # keys of 64 bits that one program sorts without spilling
+_MOST_GROWTH, _NEGLIGIBLE = 16, 2**18  # many short rows would have histograms far larger than themselves
+
+Expansion = Callable[[Launch], Iterable[Launch]]  # what runs in place of a step's launch
+
+
+@dataclass(frozen=True)
+class Table:
+    """Scratch that has some elements for each row."""
+
+    tensor: Tensor
+    rows: tuple[Index, ...]
+
+    def __call__(self, *subscripts: Expr) -> Load:
+        return Load(self.tensor, (*(each - each.lo for each in self.rows), *subscripts))
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A row's index as the number of a tile, and a lane in that."""
+
+    tile: Index
+    lane: Index
+
+    @property
+    def offset(self) -> Expr:
+        return self.tile * self.lane.hi + self.lane
+
+
+class Steps:
+    """Collects one variant."""
+
+    def __init__(self, equations: Equations, rewriter: Rewriter) -> None:
+        self.rewriter, self.prover, self.applies = rewriter, rewriter.prover, list[Formula]()
+        self.when: Formula = TRUE  # the options under which the selection in hand is used
+        self.needed: dict[Expr, Formula] = {}  # the same for the reducers in it
+        self._span: Span = equations[0].span
+        self._steps: list[tuple[Fusion, Expansion]] = []
+        self._scratch: list[Scratch] = []
+        self._tables: list[Tensor] = []
+        accesses = loads_in(*expressions_of(equations), *(each.destination for each in equations))
+        sizes = (
+            build.product(each.shape) for each in dict.fromkeys(load.tensor for load in accesses) if not each.optional
+        )
+        self._most_scratch = _MOST_GROWTH * maximum(build.total(sizes), _NEGLIGIBLE)
+        self._stored: dict[Expr, Expr] = {}
+        self._long = set[Expr]()  # the lengths of the rows
+        self._names = {node.name for node in walk(*expressions_of(equations)) if isinstance(node, Index)}
+
+    def index(self, name: str, length: Expr | int) -> Index:
+        """One whose name the spec does not use, so that it has a tile of its own."""
+        while name in self._names:
+            name += "_"
+        return Index(name, ZERO, build.as_node(length))
+
+    def length(self, node: Selection) -> Formula:
+        return points_in(node.index, self.prover)
+
+    def tiles(self, node: Selection, kind: str, size: int) -> Tiles:
+        name, count = node.index.name, cdiv(self.length(node), size)
+        return Tiles(self.index(f"{name}_{kind}", count), self.index(f"{name}_in_{kind}", size))
+
+    def at(self, node: Selection, offset: Expr, *parts: Expr) -> list[Expr]:
+        """Whether the point so far along the row is in the domain, and then these parts of the selection there."""
+        changes = {node.index: node.index.lo + offset}
+        predicate, *moved = (self.rewriter.substitute(each, changes) for each in (node.predicate, *parts))
+        return [(offset < self.length(node)) & predicate, *moved]
+
+    def table(self, name: str, element: Element, rows: tuple[Index, ...], *sizes: Expr, zeroed: bool = False) -> Table:
+        shape = (*layout(rows, self.prover).values(), *sizes)
+        tensor = Tensor(self.rewriter.reserve(name), element, shape, "scratch", condition=self.when)
+        self._scratch.append(Scratch(tensor, zeroed))
+        self._tables.append(tensor)
+        return Table(tensor, rows)
+
+    def store(
+        self, place: Load, value: Expr, indices: Iterable[Index], when: Expr = TRUE, adds: bool = False
+    ) -> Equation:
+        return Equation(place.tensor, place.subscripts, value, tuple(indices), when, adds, self._span)
+
+    def launch(
+        self, *equations: Equation, held: Iterable[Index] = (), purpose: str = "", then: Expansion = lambda one: [one]
+    ) -> None:
+        """Programs divide up the indices that are not held. A `merge` has no knobs of its own."""
+        whole = frozenset(held)
+        grid = tuple(index for index in equations[0].indices if index not in whole)
+        self._steps.append((holding(Fusion(purpose, equations, grid), whole.__contains__, self.rewriter), then))
+
+    def prepared(self, node: S) -> S:
+        """With the reducers in it loaded from scratch, so that every launch sees the very same keys."""
+        self._long.add(build.length(node.index))
+        values = Materialiser(self.rewriter)
+        for each in topmost(*node.children):
+            indices = axes_in_order(each)
+            if each not in self._stored and scratch_element(each) and all(index.is_rectangular for index in indices):
+                ordered = tuple(sorted(indices, key=lambda index: index is node.index))
+                name, when = self.rewriter.let_name(each) or f"row_{each.kind}", self.needed.get(each, self.when)
+                store = values.store(each, name, ordered, self._span, when)
+                self.rewriter.reserve(store.target.name)
+                self._stored[each] = store.destination
+        if values.stores:
+            self._scratch += map(Scratch, values.tensors)
+            self._tables += values.tensors
+            self._add(tuple(values.stores.values()))
+        return self.rewriter.moved(node, node.map_children(lambda part: rewrite(part, self._stored.get)))
+
+    def variant(self, name: str, summary: str, equations: Equations, preferred: Formula) -> Variant:
+        self.applies.append(build.total(build.product(each.shape) for each in self._tables) <= self._most_scratch)
+        self._add(self.rewriter.replace(equations, self._stored))
+        fusions, expansions = zip(*self._steps, strict=True)
+        variant = make_variant(Arrangement(name, summary, fusions, tuple(self._scratch)))
+        launches = tuple(new for old, then in zip(variant.launches, expansions, strict=True) for new in then(old))
+        return replace(variant, launches=launches, applies=build.all_of(self.applies), preferred=preferred)
+
+    def _add(self, equations: Equations) -> None:
+        """Equations of the general schedule. Programs share a row if it is one of the long ones."""
+        indices = (node for node in walk(*expressions_of(equations)) if isinstance(node, Index))
+        is_long = any(build.length(each) in self._long for each in indices) or has_other_rows(equations)
+        wanted = ["split"] * is_long + ["tiled", "looped"]
+        offered = {each.name: each for each in arrangements(equations, self.rewriter)}
+        chosen = next((offered[name] for name in wanted if name in offered), list(offered.values())[-1])
+        for scratch in chosen.scratch:
+            self.rewriter.reserve(scratch.tensor.name)
+        self._scratch += chosen.scratch
+        when = build.any_of(each.target.condition for each in equations)
+        self._steps += [(fusion, lambda one: [replace(one, when=when)]) for fusion in chosen.fusions]
+
+
+def has_other_rows(equations: Equations) -> bool:
+    """Whether a reducer runs along something else than a selection's row or ranks, so that a split could pay."""
+    selections = selections_in(equations)
+    own = {each.index for each in selections}.union(*(each.reach - each.row_reach for each in selections))
+    return any(not own.issuperset(each.indices) for each in unsplit_reducers(equations) if _has_sizes(each))
+
+
+def _has_sizes(reducer: Reduce) -> bool:
+    return any(isinstance(node, Size) for node in walk(*reducer.indices))
+
+
+def rows_of(node: Selection, with_ranks: bool = False) -> tuple[Index, ...]:
+    return tuple(index for index in axes_in_order(node) if with_ranks or index in node.row_reach)
+
+
+def costing_as(stand_in: Equation) -> Expansion:
+    """For a launch that does most of its work only on rare data, the estimate of one that has none of that work."""
+
+    def estimated(launch: Launch) -> list[Launch]:
+        usual = replace(launch, fusion=replace(launch.fusion, equations=(stand_in,)))
+        return [replace(launch, estimate=with_estimate(usual).estimate)]
+
+    return estimated

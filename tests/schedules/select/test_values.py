@@ -1,0 +1,105 @@
+"""Every method against PyTorch's stable sort, on the values that methods get wrong."""
+
+import pytest
+import torch
+
+from kdsl import reference
+from tests.schedules.exercising import exercise, wide
+from tests.schedules.select.support import INF, NAN, SPECS, assert_same, awkward_rows, results, stable_sort
+
+EVERY = None
+
+
+@pytest.mark.parametrize(
+    ("length", "count", "variants"),
+    [
+        (37, 5, ("row", "streamed", "groups", "radix", "merged")),
+        (37, 1025, ["looped"]),
+        (37, 40, ("row", "streamed", "groups", "radix", "merged")),
+        (1, 2, EVERY),
+        (0, 2, EVERY),
+        (4201, 70, ("streamed", "groups", "radix")),
+    ],
+)
+def test_the_best_few(build, device, length, count, variants):
+    x = awkward_rows(length)
+    values, places = stable_sort(x, count)
+    for variant, got in results(build(SPECS["best"]), "best", device, {"x": x, "K": count}, variants).items():
+        assert_same(got["places"], places, variant)
+        assert_same(got["values"], values, variant)
+
+
+@pytest.mark.parametrize(("length", "variants"), [(4097, ["merged"]), (33001, ["merged"]), (50, ["row", "merged"])])
+def test_a_sort(build, device, length, variants):
+    x = awkward_rows(length)[: 6 if length < 100 else 1]
+    values, places = stable_sort(x)
+    for variant, got in results(build(SPECS["sort"]), "sort", device, {"x": x}, variants).items():
+        assert_same(got["places"], places, variant)
+        assert_same(got["values"], values, variant)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "is_wide"), [([9, 7, 0, 20, 3, 36], False), ([-1, 37, 2**31 - 1, -(2**31), 36, 5], True)]
+)
+def test_a_loaded_rank(build, device, ranks, is_wide):
+    x, k = awkward_rows(37), torch.tensor(ranks, dtype=torch.int32)
+    at = torch.where((k >= 0) & (k < 37), k, 37).long()[:, None]
+    value, place = (each.gather(1, at)[:, 0] for each in stable_sort(x, 38))
+    with wide(is_wide):
+        found = results(build(SPECS["kth"]), "kth", device, {"x": x, "k": k}, ("row", "radix", "looped"))
+    for variant, got in found.items():
+        assert_same(got["place"], place, variant)
+        assert_same(got["value"], value, variant)
+
+
+CUTOFFS = [  # a mass, and the least of 5, 4, 4, 2 and 1 that it takes with weights of 0, 1/4, 1/4, 3/8 and 1/8
+    *[(mass, 5) for mass in (0.0, -1.0, -INF)],
+    *[(mass, 4) for mass in (1e-45, 0.25, 0.5)],
+    *[(mass, 2) for mass in (0.50000006, 0.875)],
+    (1.0, 1),
+    *[(mass, -INF) for mass in (1.0000001, 3e38, INF, NAN)],
+]
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0**-120])
+def test_a_cutoff_is_exact_where_the_weights_are(build, device, scale):
+    mass, least = torch.tensor([each for each in CUTOFFS if scale == 1 or each[0] != 1e-45]).T
+    x, w = (torch.tensor(each).repeat(len(mass), 1) for each in ([4.0, 1, 5, 2, 4], [0.25, 0.125, 0, 0.375, 0.25]))
+    inputs, built = {"x": x, "w": w * scale, "mass": mass * scale}, build(SPECS["nucleus"])
+    for variant, got in results(built, "nucleus", device, inputs, ("row", "radix", "looped")).items():
+        assert_same(got["least"], least, variant)
+    assert reference.expect(built.program.kernel("nucleus"), inputs).mismatch({"least": least}) is None
+
+
+def test_every_method_gives_one_cutoff_of_a_long_row(build, device):
+    x = awkward_rows(9001)[2:].clone()
+    x[2] = x[0] * 4
+    w, mass = x.softmax(1), torch.tensor([0.9, 0.3, 0.95, 0.999])
+    totals = w.double().gather(1, stable_sort(x)[1]).cumsum(1)
+    least = stable_sort(x)[0].gather(1, (totals < mass[:, None]).sum(1, keepdim=True))[:, 0]
+    for variant, got in results(build(SPECS["nucleus"]), "nucleus", device, {"x": x, "w": w, "mass": mass}).items():
+        assert_same(got["least"], least, variant)
+
+
+@pytest.mark.parametrize("strays", [[], [-1, 6, 6, -(2**31), 2**31 - 1, 77, -1]])
+def test_a_counting_sort_is_right_for_any_key(build, device, strays):
+    ids = torch.randint(6, (1100,), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    ids[1020 : 1020 + len(strays)] = torch.tensor(strays)
+    for variant, got in results(build(SPECS["bucketed"]), "bucketed", device, {"ids": ids}, ["counting"]).items():
+        assert_same(got["rows"], ids.argsort(stable=True), variant)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integers_at_their_limits(build, device, dtype):
+    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    key = torch.tensor([[3, most, least, -1, most, 0, least, most // 2, most // 2 + 1, least + 1, 3]], dtype=dtype)
+    for variant, got in results(build(SPECS["integers"]), "integers", device, {"key": key, "K": 13}).items():
+        assert_same(got["places"], stable_sort(key)[1], variant)
+        assert_same(got["values"], stable_sort(key, 13)[0], variant)
+        assert got["narrow"].tolist() == [-(2**15)], variant
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.sampled(5)
+def test_every_variant_matches_the_reference(build, device, name):
+    exercise(build(SPECS[name]), name, device)
