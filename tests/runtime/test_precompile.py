@@ -1,5 +1,10 @@
 """`kdsl.precompile` with example arguments. What it does with tuned shapes is in test_dispatch.py."""
 
+import ast
+import os
+import threading
+import time
+
 import pytest
 import torch
 import triton
@@ -81,3 +86,23 @@ def test_a_call_afterwards_compiles_nothing(monkeypatch):
     monkeypatch.setattr(triton, "compile", None)
     for rows in (1, 16, 17, 130, 299):
         torch.testing.assert_close(kernels.linear(x[:rows], w), x[:rows] @ w.T, rtol=0.01, atol=0.05)
+
+
+def test_threads_take_turns_to_parse(monkeypatch, tmp_path):
+    """On Python 3.11.7, one fails if a finaliser lets another thread into `ast.parse`."""
+    kernel, requests, inside, overlaps, parse = kernel_of(kernels.rms_norm), [], [], [], ast.parse
+    with as_on_an_h100(requests.extend):
+        kdsl.precompile(kernel.function, args=(empty(4, 64), empty(64)), sizes={"N": [64, 256]})
+
+    def slow_parse(*args, **named):
+        overlaps.extend(inside)
+        inside.append(threading.current_thread())
+        time.sleep(0.02)
+        inside.pop()
+        return parse(*args, **named)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    assert len({each.hash for each in compile_requests(requests, H100.target)}) == 2
+    assert overlaps == []

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import subprocess
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from kdsl.runtime.internals.descriptors import Box, for_compiling
 
 # It takes the count of programs, the stream, and the kernel's arguments with addresses for tensors.
 Launcher = Callable[[int, int, tuple[Any, ...]], None]
+_PARSER_LOCK = threading.Lock()
 _MOST_THREADS = 16  # Triton's front end holds the GIL, so more would only wait
 
 
@@ -140,6 +142,8 @@ def compile_requests(
             _hash_callees_first(request.function)
         if len(requests) < 2:
             return list(map(outcome, requests))
+        for function in _reached(*(request.function for request in requests)):
+            function.parse = functools.partial(_parse_alone, function)
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as threads:
             return list(threads.map(outcome, requests))
 
@@ -190,10 +194,20 @@ def listing(compiled: Any) -> Listing:
 
 def multiplies_matrices(function: Any) -> bool:
     """Whether it has a dot, or reaches a function that does."""
-    reached = [function]
+    return any("dot" in each.fn.__code__.co_names for each in _reached(function))
+
+
+def _reached(*functions: Any) -> list[Any]:
+    reached = list({id(each): each for each in functions}.values())
     for caller in reached:
         reached += [callee for callee in _callees(caller) if not any(callee is each for each in reached)]
-    return any("dot" in each.fn.__code__.co_names for each in reached)
+    return reached
+
+
+def _parse_alone(function: Any) -> Any:
+    """Some releases of Python 3.11 raise SystemError if two threads are in `ast.parse` at once."""
+    with _PARSER_LOCK:
+        return type(function).parse(function)
 
 
 def _callees(function: Any) -> list[Any]:
