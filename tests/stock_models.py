@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kdsl.reference.random import uniform
+
 Results = dict[str, Tensor]
 MODELS: dict[str, Callable[..., Results]] = {}
 
@@ -401,6 +403,65 @@ def general_paged_attention(q, kc, vc, cu_q, lens, table, alibi="abs", with_lse=
         o[rows] = torch.einsum("hij,jhe->ihe", weights, v.masked_fill(~seen.any(0)[:, None, None], 0))
     o = (o * options.get("v_scale", 1)).to(q.dtype)
     return {"o": o, "lse": lse} if with_lse else {"o": o}
+
+
+def best_of(scores, count):
+    """Of equal scores, the first."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+@model
+def softmax_routing(logits, K=8, normalise=True):
+    ids = best_of(logits.float(), K)
+    gates = logits.float().softmax(-1).gather(1, ids)
+    return {"ids": ids.int(), "gates": gates / gates.sum(-1, keepdim=True) if normalise else gates}
+
+
+def sigmoid_gates(logits, ids, scale, normalise):
+    gates = logits.float().sigmoid().gather(1, ids)
+    return {"ids": ids.int(), "gates": scale * (F.normalize(gates, p=1, eps=1e-20) if normalise else gates)}
+
+
+@model
+def sigmoid_routing(logits, bias=None, scale=1.0, K=8, normalise=True):
+    scores = logits.float() if bias is None else logits.float().sigmoid() + bias
+    return sigmoid_gates(logits, best_of(scores, K), scale, normalise)
+
+
+@model
+def grouped_routing(logits, bias=None, scale=1.0, K=8, groups=8, kept=4, normalise=True):
+    scores = (logits.float().sigmoid() + (0 if bias is None else bias)).unflatten(1, (groups, -1))
+    strengths = scores.sort(descending=True).values[..., :2].sum(-1)
+    is_open = torch.zeros_like(strengths, dtype=torch.bool).scatter(1, best_of(strengths, kept), True)
+    ids = best_of(scores.masked_fill(~is_open[..., None], -math.inf).flatten(1), K)
+    return sigmoid_gates(logits, ids, scale, normalise)
+
+
+@model
+def sort_by_expert(ids, E=128):
+    experts, rows = torch.where((ids >= 0) & (ids < E), ids, E).sort(stable=True)
+    starts = torch.searchsorted(experts, torch.arange(E + 1).to(experts))
+    return {"rows": rows.int(), "places": rows.argsort().int(), "starts": starts.int()}
+
+
+@model
+def sample(logits, seed, temperature=None, top_k=None, top_p=None, min_p=None):
+    """The random numbers are the reference's, since nothing else defines them."""
+    tokens = []
+    for b, row in enumerate(logits.double()):
+        heat = 1 if temperature is None else temperature[b]
+        weights, ordered = ((row - row.max()) / heat).exp(), row.sort(descending=True)
+        keep = torch.ones_like(row, dtype=torch.bool)
+        if top_k is not None and 0 < top_k[b] < len(row):
+            keep &= row >= ordered.values[top_k[b] - 1]
+        if top_p is not None and top_p[b] < 1:
+            totals = (weights * keep)[ordered.indices].cumsum(0)
+            keep &= row >= ordered.values[(totals < top_p[b] * totals[-1]).sum()]
+        if min_p is not None:
+            keep &= weights >= min_p[b].clamp(max=1)
+        race = weights * keep / -uniform(seed, seed.new_tensor(b), torch.arange(len(row)).to(seed)).log()
+        tokens.append((race if heat > 0 else row).argmax())
+    return {"token": torch.stack(tokens)}
 
 
 @model

@@ -15,10 +15,12 @@ from kdsl.runtime import configs, description, formula
 from kdsl.runtime.configs import Config
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules.estimate import when_it_runs, with_shared_terms
-from kdsl.schedules.plan import Launch, Plan
+from kdsl.schedules.plan import Launch, Plan, Variant
+from kdsl.schedules.select import searches_in_loops
 from kdsl.semantics import Case
 from kdsl.semantics.expr import walk
 from kdsl.semantics.formula import Formula, text
+from kdsl.transforms.selection import selections_in
 
 _TARGET = TARGETS["sm90"]  # a build does not look for a GPU, so that it gives the same warnings everywhere
 MOST_WORKLOADS = 32  # of a kernel, that a build checks or `kdsl explain` shows
@@ -41,6 +43,10 @@ class WorkloadEstimate:
         return configs.estimate(self.described, self.config, self.known)
 
     @cached_property
+    def variant(self) -> Variant:
+        return next(each for each in self.plan.variants if each.name == self.described.name)
+
+    @cached_property
     def roofline(self) -> Roofline:
         return roofline_of(self.plan.kernel, self.case, self.known)
 
@@ -51,13 +57,15 @@ class WorkloadEstimate:
 
     @property
     def is_far(self) -> bool:
+        """No method of selection comes near the roofline's one pass, so there only the general one counts."""
+        if selections_in(self.plan.kernel.equations) and not searches_in_loops(self.variant):
+            return False
         return self.microseconds > _NEGLIGIBLE and self.microseconds > _FAR * self.roofline.microseconds + _NEGLIGIBLE
 
     @cached_property
     def bottleneck(self) -> tuple[str, Span]:
         """The cause of the greatest limit of any launch, and the line that it comes from."""
-        variant = next(each for each in self.plan.variants if each.name == self.described.name)
-        limits = [(each, limit) for each in variant.launches if each.estimate for limit in each.estimate.limits]
+        limits = [(each, limit) for each in self.variant.launches if each.estimate for limit in each.estimate.limits]
         launch, limit = max(limits, key=lambda pair: self._evaluate(when_it_runs(pair[0], pair[1].microseconds)))
         return limit.cause, self._span(launch, limit)
 
