@@ -14,12 +14,18 @@ from ._attention_backward_delta import attention_backward_delta
 from ._attention_backward_dk_dv import attention_backward_dk_dv
 from ._attention_backward_dq import attention_backward_dq
 from ._batched_product import batched_product
+from ._batched_product_backward_da import batched_product_backward_da
+from ._batched_product_backward_db import batched_product_backward_db
 from ._block_scaled_linear import block_scaled_linear
 from ._combine_experts import combine_experts
 from ._combine_experts_backward import combine_experts_backward
 from ._cross_entropy import cross_entropy
 from ._cross_entropy_backward import cross_entropy_backward
 from ._document_attention import document_attention
+from ._document_attention_backward_delta import document_attention_backward_delta
+from ._document_attention_backward_dk_dv import document_attention_backward_dk_dv
+from ._document_attention_backward_dq import document_attention_backward_dq
+from ._document_attention_forward import document_attention_forward
 from ._dropout import dropout
 from ._dropout_attention import dropout_attention
 from ._dropout_attention_backward_delta import dropout_attention_backward_delta
@@ -27,23 +33,41 @@ from ._dropout_attention_backward_dk_dv import dropout_attention_backward_dk_dv
 from ._dropout_attention_backward_dq import dropout_attention_backward_dq
 from ._dropout_backward import dropout_backward
 from ._expert_linear import expert_linear
+from ._expert_linear_backward_dw import expert_linear_backward_dw
+from ._expert_linear_backward_dx import expert_linear_backward_dx
 from ._gated_experts import gated_experts
 from ._gated_experts_backward_dw import gated_experts_backward_dw
 from ._gated_experts_backward_dx import gated_experts_backward_dx
 from ._gated_experts_forward import gated_experts_forward
 from ._gated_linear import gated_linear
+from ._gated_linear_backward_dw import gated_linear_backward_dw
+from ._gated_linear_backward_dx import gated_linear_backward_dx
+from ._gated_linear_forward import gated_linear_forward
 from ._general_paged_attention import general_paged_attention
+from ._general_paged_attention_backward_delta import general_paged_attention_backward_delta
+from ._general_paged_attention_backward_dgain import general_paged_attention_backward_dgain
+from ._general_paged_attention_backward_dq import general_paged_attention_backward_dq
+from ._general_paged_attention_forward import general_paged_attention_forward
 from ._general_varlen_attention import general_varlen_attention
+from ._general_varlen_attention_backward_delta import general_varlen_attention_backward_delta
+from ._general_varlen_attention_backward_dk_dv import general_varlen_attention_backward_dk_dv
+from ._general_varlen_attention_backward_dq import general_varlen_attention_backward_dq
 from ._glu import glu
 from ._glu_backward import glu_backward
 from ._group_quant import group_quant
+from ._group_quant_backward import group_quant_backward
 from ._grouped_linear import grouped_linear
 from ._grouped_linear_backward_dbias import grouped_linear_backward_dbias
 from ._grouped_linear_backward_dw import grouped_linear_backward_dw
 from ._grouped_linear_backward_dx import grouped_linear_backward_dx
+from ._grouped_routing import grouped_routing
 from ._int4_linear import int4_linear
+from ._int4_linear_backward import int4_linear_backward
 from ._kv_write import kv_write
 from ._latent_decode import latent_decode
+from ._latent_decode_backward_delta import latent_decode_backward_delta
+from ._latent_decode_backward_dq import latent_decode_backward_dq
+from ._latent_decode_forward import latent_decode_forward
 from ._layer_norm import layer_norm
 from ._layer_norm_backward import layer_norm_backward
 from ._linear import linear
@@ -56,14 +80,29 @@ from ._linear_distillation_forward import linear_distillation_forward
 from ._linear_input_gradient import linear_input_gradient
 from ._linear_weight_gradient import linear_weight_gradient
 from ._masked_attention import masked_attention
+from ._masked_attention_backward_dbias import masked_attention_backward_dbias
+from ._masked_attention_backward_delta import masked_attention_backward_delta
+from ._masked_attention_backward_dk import masked_attention_backward_dk
+from ._masked_attention_backward_dq import masked_attention_backward_dq
+from ._masked_attention_backward_dv import masked_attention_backward_dv
+from ._masked_attention_forward import masked_attention_forward
 from ._paged_attention import paged_attention
+from ._paged_attention_backward_delta import paged_attention_backward_delta
+from ._paged_attention_backward_dkept import paged_attention_backward_dkept
+from ._paged_attention_backward_dq import paged_attention_backward_dq
+from ._paged_attention_forward import paged_attention_forward
 from ._rms_norm import rms_norm
 from ._rms_norm_backward import rms_norm_backward
 from ._rope import rope
 from ._rotary import rotary
 from ._rotary_backward import rotary_backward
+from ._sample import sample
 from ._scaled_linear import scaled_linear
+from ._scaled_linear_backward import scaled_linear_backward
 from ._sigmoid_attention import sigmoid_attention
+from ._sigmoid_attention_backward_dk_dv import sigmoid_attention_backward_dk_dv
+from ._sigmoid_attention_backward_dq import sigmoid_attention_backward_dq
+from ._sigmoid_routing import sigmoid_routing
 from ._sink_attention import sink_attention
 from ._sink_attention_backward_delta import sink_attention_backward_delta
 from ._sink_attention_backward_dk_dv import sink_attention_backward_dk_dv
@@ -73,6 +112,8 @@ from ._sink_attention_backward_dvalue import sink_attention_backward_dvalue
 from ._sink_attention_forward import sink_attention_forward
 from ._softmax import softmax
 from ._softmax_backward import softmax_backward
+from ._softmax_routing import softmax_routing
+from ._sort_by_expert import sort_by_expert
 from ._varlen_attention import varlen_attention
 from ._varlen_attention_backward_delta import varlen_attention_backward_delta
 from ._varlen_attention_backward_dk_dv import varlen_attention_backward_dk_dv
@@ -92,12 +133,18 @@ __all__ = [
     "attention_backward_dk_dv",
     "attention_backward_dq",
     "batched_product",
+    "batched_product_backward_da",
+    "batched_product_backward_db",
     "block_scaled_linear",
     "combine_experts",
     "combine_experts_backward",
     "cross_entropy",
     "cross_entropy_backward",
     "document_attention",
+    "document_attention_backward_delta",
+    "document_attention_backward_dk_dv",
+    "document_attention_backward_dq",
+    "document_attention_forward",
     "dropout",
     "dropout_attention",
     "dropout_attention_backward_delta",
@@ -105,23 +152,41 @@ __all__ = [
     "dropout_attention_backward_dq",
     "dropout_backward",
     "expert_linear",
+    "expert_linear_backward_dw",
+    "expert_linear_backward_dx",
     "gated_experts",
     "gated_experts_backward_dw",
     "gated_experts_backward_dx",
     "gated_experts_forward",
     "gated_linear",
+    "gated_linear_backward_dw",
+    "gated_linear_backward_dx",
+    "gated_linear_forward",
     "general_paged_attention",
+    "general_paged_attention_backward_delta",
+    "general_paged_attention_backward_dgain",
+    "general_paged_attention_backward_dq",
+    "general_paged_attention_forward",
     "general_varlen_attention",
+    "general_varlen_attention_backward_delta",
+    "general_varlen_attention_backward_dk_dv",
+    "general_varlen_attention_backward_dq",
     "glu",
     "glu_backward",
     "group_quant",
+    "group_quant_backward",
     "grouped_linear",
     "grouped_linear_backward_dbias",
     "grouped_linear_backward_dw",
     "grouped_linear_backward_dx",
+    "grouped_routing",
     "int4_linear",
+    "int4_linear_backward",
     "kv_write",
     "latent_decode",
+    "latent_decode_backward_delta",
+    "latent_decode_backward_dq",
+    "latent_decode_forward",
     "layer_norm",
     "layer_norm_backward",
     "linear",
@@ -134,14 +199,29 @@ __all__ = [
     "linear_input_gradient",
     "linear_weight_gradient",
     "masked_attention",
+    "masked_attention_backward_dbias",
+    "masked_attention_backward_delta",
+    "masked_attention_backward_dk",
+    "masked_attention_backward_dq",
+    "masked_attention_backward_dv",
+    "masked_attention_forward",
     "paged_attention",
+    "paged_attention_backward_delta",
+    "paged_attention_backward_dkept",
+    "paged_attention_backward_dq",
+    "paged_attention_forward",
     "rms_norm",
     "rms_norm_backward",
     "rope",
     "rotary",
     "rotary_backward",
+    "sample",
     "scaled_linear",
+    "scaled_linear_backward",
     "sigmoid_attention",
+    "sigmoid_attention_backward_dk_dv",
+    "sigmoid_attention_backward_dq",
+    "sigmoid_routing",
     "sink_attention",
     "sink_attention_backward_delta",
     "sink_attention_backward_dk_dv",
@@ -151,6 +231,8 @@ __all__ = [
     "sink_attention_forward",
     "softmax",
     "softmax_backward",
+    "softmax_routing",
+    "sort_by_expert",
     "varlen_attention",
     "varlen_attention_backward_delta",
     "varlen_attention_backward_dk_dv",

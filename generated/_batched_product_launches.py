@@ -18,6 +18,19 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
+    sources=(
+        ("y", ("a", "b")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="batched_product",
+        switches=(),
+        upstream=(("y", "dy"),),
+        results=(("a", "da"), ("b", "db")),
+        steps=(
+            runtime.BackwardStep("batched_product_backward_da", ("a",), ()),
+            runtime.BackwardStep("batched_product_backward_db", ("b",), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="product",

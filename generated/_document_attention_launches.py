@@ -28,6 +28,20 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
         ),
     ),
+    sources=(
+        ("o", ("k", "q", "v")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="document_attention_forward",
+        switches=(),
+        upstream=(("o", "do"),),
+        results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
+        steps=(
+            runtime.BackwardStep("document_attention_backward_delta", ("q", "k", "v", "document"), ()),
+            runtime.BackwardStep("document_attention_backward_dq", (), ()),
+            runtime.BackwardStep("document_attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",

@@ -22,6 +22,19 @@ DESCRIPTION = runtime.Description(
             "abs(E + 1)",
         ),
     ),
+    sources=(
+        ("y", ("w", "x")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="expert_linear",
+        switches=(),
+        upstream=(("y", "dy"),),
+        results=(("x", "dx"), ("w", "dw")),
+        steps=(
+            runtime.BackwardStep("expert_linear_backward_dx", ("x",), (), scatters=True),
+            runtime.BackwardStep("expert_linear_backward_dw", ("w",), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="product",

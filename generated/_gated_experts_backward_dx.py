@@ -164,7 +164,8 @@ def gated_experts_backward_dx_product(
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
                 k_mask = (k < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
 
-                # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n, k])
+                # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e,
+                # n, k])
                 if SWAP:
                     height_term = tl.zeros((BLOCK_K, HEIGHT), tl.float32)
                 else:
@@ -177,18 +178,29 @@ def gated_experts_backward_dx_product(
                         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
                         n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
-                        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n,
-                        # k])
+                        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10)
+                        # * w[e, n, k])
                         dy_ptrs = dy_ptr + kl.multiple_of(p * dy_stride_0, ALIGN) + n * dy_stride_1
                         dy = tl.load(dy_ptrs, p_mask & n_mask).to(tl.float32)
+
+                        # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
+                        # sigmoid(saved_z[p, n])))
+                        saved_z_2_ptrs = (
+                            saved_z_2_ptr + kl.multiple_of(p * saved_z_2_stride_0, ALIGN) + n * saved_z_2_stride_1
+                        )
+                        saved_z_2 = tl.load(saved_z_2_ptrs, p_mask & n_mask)
 
                         # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if
                         # act == gelu else 0.5 * saved_z[p, n] * t3
                         saved_z_ptrs = saved_z_ptr + kl.multiple_of(p * saved_z_stride_0, ALIGN) + n * saved_z_stride_1
                         saved_z = tl.load(saved_z_ptrs, p_mask & n_mask)
 
+                        # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
+                        # sigmoid(saved_z[p, n])))
+                        t4 = kl.fast_sigmoid(saved_z)
+                        t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
+
                         # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
-                        t5 = kl.fast_sigmoid(saved_z)
                         t8 = saved_z * 0.7071067811865476
                         t = 1.0 + tl.erf(t8)
 
@@ -198,37 +210,6 @@ def gated_experts_backward_dx_product(
 
                         # let t3 = 1.0 + t2
                         t3 = 1.0 + t2
-
-                        # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if
-                        # act == gelu else 0.5 * saved_z[p, n] * t3
-                        if act == "silu":
-                            t4 = saved_z * t5
-                        elif act == "gelu":
-                            t4 = 0.5 * saved_z * t
-                        else:
-                            t4 = 0.5 * saved_z * t3
-                        dy_2 = tl.where(n_mask, dy * t4, 0).to(T)
-                        w_ptrs = (
-                            w_ptr + kl.multiple_of(e * w_stride_0 + (kl.multiple_of(N, ALIGN) + n) * w_stride_1, ALIGN)
-                            + k * w_stride_2
-                        )
-                        if w_desc is not None:
-                            w = kl.tma_load(w_desc, (e, k_start, n_start), W_TRANSPOSED)
-                        else:
-                            w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
-                        if SWAP:
-                            acc = tl.dot(w, dy_2.T, acc, input_precision=PRECISION)
-                        else:
-                            acc = tl.dot(dy_2, w.T, acc, input_precision=PRECISION)
-                        acc = kl.wait_for_dot(acc, WAIT)
-
-                        # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
-                        # sigmoid(saved_z[p, n])))
-                        saved_z_2_ptrs = (
-                            saved_z_2_ptr + kl.multiple_of(p * saved_z_2_stride_0, ALIGN) + n * saved_z_2_stride_1
-                        )
-                        saved_z_2 = tl.load(saved_z_2_ptrs, p_mask & n_mask)
-                        t5 = dy * saved_z_2 * t5 * (1.0 + saved_z * (1.0 - t5))
 
                         # let t6 = dy[p, n] * saved_z_2[p, n] * t if act == gelu else dy[p, n] * saved_z_2[p, n] * t3
                         t6 = dy * saved_z_2 * t if act == "gelu" else dy * saved_z_2 * t3
@@ -250,8 +231,31 @@ def gated_experts_backward_dx_product(
                             t10 = t5
                         else:
                             t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
-                        dy = tl.where(n_mask, t10, 0).to(T)
+                        dy_2 = tl.where(n_mask, t10, 0).to(T)
                         w_ptrs = w_ptr + kl.multiple_of(e * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+                        if w_desc is not None:
+                            w = kl.tma_load(w_desc, (e, k_start, n_start), W_TRANSPOSED)
+                        else:
+                            w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
+                        if SWAP:
+                            acc = tl.dot(w, dy_2.T, acc, input_precision=PRECISION)
+                        else:
+                            acc = tl.dot(dy_2, w.T, acc, input_precision=PRECISION)
+                        acc = kl.wait_for_dot(acc, WAIT)
+
+                        # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if
+                        # act == gelu else 0.5 * saved_z[p, n] * t3
+                        if act == "silu":
+                            t4 = saved_z * t4
+                        elif act == "gelu":
+                            t4 = 0.5 * saved_z * t
+                        else:
+                            t4 = 0.5 * saved_z * t3
+                        dy = tl.where(n_mask, dy * t4, 0).to(T)
+                        w_ptrs = (
+                            w_ptr + kl.multiple_of(e * w_stride_0 + (kl.multiple_of(N, ALIGN) + n) * w_stride_1, ALIGN)
+                            + k * w_stride_2
+                        )
                         if w_desc_2 is not None:
                             w = kl.tma_load(w_desc_2, (e, k_start, n_start), W_TRANSPOSED)
                         else:
@@ -287,8 +291,8 @@ def gated_experts_backward_dx_product(
                         k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
                         k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
 
-                        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n,
-                        # k])
+                        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10)
+                        # * w[e, n, k])
                         pair = tl.load(pair_ptr + p_out * pair_stride_0, p_out_mask, other=0).to(INT)
                         dx_total_index = kl.floor_div(pair, choices)
                         total = kl.subtile(acc, piece, PIECES)
@@ -337,7 +341,7 @@ def gated_experts_backward_dx_product_merge(
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
         k_mask = k < K
 
-        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n, k])
+        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
         pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
         dx_total_index = kl.floor_div(pair, choices)
         partial_offset = p * partial_stride_2
@@ -372,9 +376,469 @@ def gated_experts_backward_dx_product_2(
     dx_total_ptrs = dx_total_ptr + kl.multiple_of(i0 * dx_total_stride_0, ALIGN) + k * dx_total_stride_1
     dx_total = tl.load(dx_total_ptrs, i0_mask & k_mask)
 
-    # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n, k])
+    # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
     dx_ptrs = dx_ptr + kl.multiple_of(i0 * dx_stride_0, ALIGN) + k * dx_stride_1
     tl.store(dx_ptrs, dx_total.to(T), i0_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["P"])
+def gated_experts_backward_dx_dy_staged_flat(
+    dy_ptr, saved_z_ptr, saved_z_2_ptr, dy_staged_ptr, dy_staged_2_ptr,
+    dy_stride_0, dy_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
+    dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
+    N, P,
+    INT: tl.constexpr, BLOCK_P_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    P_N_SECTORS: tl.constexpr, ALIGN: tl.constexpr, EVEN_P_N: tl.constexpr, PEEL: tl.constexpr, EVICT: tl.constexpr,
+    act: tl.constexpr, T: tl.constexpr,
+):
+    """Each program computes one tile, with adjacent dimensions taken as one. Writes dy_staged, dy_staged_2."""
+    pid_p_n = tl.program_id(0).to(INT)
+    p_n = pid_p_n * BLOCK_P_N + tl.arange(0, BLOCK_P_N).to(INT)
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            p_n_sector = pid_p_n * BLOCK_P_N + tl.arange(0, P_N_SECTORS).to(INT) * 16
+            dy_mask = p_n_sector < kl.multiple_of(P * N, ALIGN)
+            kl.prefetch(dy_ptr + p_n_sector * dy_stride_1, dy_mask)
+            saved_z_2_ptrs = saved_z_2_ptr + p_n_sector * saved_z_2_stride_1
+            kl.prefetch(saved_z_2_ptrs, p_n_sector < kl.multiple_of(P * N, ALIGN))
+            saved_z_ptrs = saved_z_ptr + p_n_sector * saved_z_stride_1
+            kl.prefetch(saved_z_ptrs, p_n_sector < kl.multiple_of(P * N, ALIGN))
+    kl.pdl_wait(OVERLAP)
+    p_n_test = (p_n < kl.multiple_of(P * N, ALIGN)) | EVEN_P_N
+    p_n_lanes = tl.arange(0, BLOCK_P_N).to(INT)
+    _, p_n_tile = kl.peel(p_n_test, pid_p_n * BLOCK_P_N, p_n_lanes, 0, kl.multiple_of(P * N, ALIGN), PEEL)
+
+    # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
+    dy = kl.load_row(dy_ptr + p_n * dy_stride_1, True, p_n_tile, EVICT).to(tl.float32)
+
+    # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 - sigmoid(saved_z[p,
+    # n])))
+    saved_z_2 = kl.load_row(saved_z_2_ptr + p_n * saved_z_2_stride_1, True, p_n_tile, EVICT)
+
+    # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if act == gelu else
+    # 0.5 * saved_z[p, n] * t3
+    saved_z = kl.load_row(saved_z_ptr + p_n * saved_z_stride_1, True, p_n_tile, EVICT)
+
+    # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 - sigmoid(saved_z[p,
+    # n])))
+    t4 = tl.sigmoid(saved_z)
+    t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
+
+    # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
+    t8 = saved_z * 0.7071067811865476
+    t = 1.0 + tl.erf(t8)
+
+    # let t2 = tanh(0.7978845608028654 * (saved_z[p, n] + 0.044715 * saved_z[p, n] ** 3))
+    t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+    t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+    # let t3 = 1.0 + t2
+    t3 = 1.0 + t2
+
+    # let t6 = dy[p, n] * saved_z_2[p, n] * t if act == gelu else dy[p, n] * saved_z_2[p, n] * t3
+    t6 = dy * saved_z_2 * t if act == "gelu" else dy * saved_z_2 * t3
+
+    # let t7 = 1.1283791670955126 * (dy[p, n] * saved_z_2[p, n] * (0.5 * saved_z[p, n]))
+    t7 = 1.1283791670955126 * (dy * saved_z_2 * (0.5 * saved_z))
+
+    # let t8 = saved_z[p, n] * 0.7071067811865476 * (saved_z[p, n] * 0.7071067811865476)
+    t8 *= t8
+
+    # let t9 = dy[p, n] * saved_z_2[p, n] * saved_z[p, n] * (1.0 - t2 * t2) * (0.3989422804014327 + 0.053516112204450184
+    # * saved_z[p, n] ** 2)
+    t9 = 0.3989422804014327 + 0.053516112204450184 * (saved_z * saved_z)
+    t9 = dy * saved_z_2 * saved_z * (1.0 - t2 * t2) * t9
+
+    # let t10 = t5 if act == silu else t6 * 0.5 + (t7 * exp(-t8) * 0.7071067811865476 if act == gelu else t9)
+    t10 = t5 if act == "silu" else t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
+
+    # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if act == gelu else
+    # 0.5 * saved_z[p, n] * t3
+    t4 = saved_z * t4 if act == "silu" else 0.5 * saved_z * t if act == "gelu" else 0.5 * saved_z * t3
+    kl.store_row(dy_staged_ptr + p_n * dy_staged_stride_1, t10.to(T), True, p_n_tile, "")
+    dy_staged_2_ptrs = dy_staged_2_ptr + p_n * dy_staged_2_stride_1
+    kl.store_row(dy_staged_2_ptrs, (dy * t4).to(T), True, p_n_tile, "")
+
+
+@triton.jit(do_not_specialize=["P"])
+def gated_experts_backward_dx_dy_staged_tiled(
+    dy_ptr, saved_z_ptr, saved_z_2_ptr, dy_staged_ptr, dy_staged_2_ptr,
+    dy_stride_0, dy_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
+    dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
+    n_tiles, N, P,
+    INT: tl.constexpr, BLOCK_P: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_N: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVEN_N: tl.constexpr, PEEL: tl.constexpr,
+    EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+):
+    """Each program computes one tile. Writes dy_staged, dy_staged_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_p = pid // n_tiles
+    p = pid_p * BLOCK_P + tl.arange(0, BLOCK_P).to(INT)[:, None]
+    p_mask = p < P
+    pid_n = pid % n_tiles
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+            dy_ptrs = dy_ptr + kl.multiple_of(p * dy_stride_0, ALIGN) + n_sector * dy_stride_1
+            kl.prefetch(dy_ptrs, p_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+            saved_z_2_offset = p * saved_z_2_stride_0
+            saved_z_2_ptrs = saved_z_2_ptr + kl.multiple_of(saved_z_2_offset, ALIGN) + n_sector * saved_z_2_stride_1
+            kl.prefetch(saved_z_2_ptrs, p_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+            saved_z_offset = p * saved_z_stride_0
+            saved_z_ptrs = saved_z_ptr + kl.multiple_of(saved_z_offset, ALIGN) + n_sector * saved_z_stride_1
+            kl.prefetch(saved_z_ptrs, p_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    dy_ptrs = (
+        dy_ptr + (kl.multiple_of(p * dy_stride_0, ROW_ALIGN) + pid_n * BLOCK_N * dy_stride_1) + n_lanes * dy_stride_1
+    )
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_shift = p * dy_stride_0 % PEEL
+    _, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+
+    # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
+    dy = kl.load_row(dy_ptrs, p_mask, n_tile, EVICT).to(tl.float32)
+
+    # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 - sigmoid(saved_z[p,
+    # n])))
+    saved_z_2_offset = p * saved_z_2_stride_0
+    saved_z_2_ptrs = (
+        saved_z_2_ptr + (kl.multiple_of(saved_z_2_offset, ROW_ALIGN) + pid_n * BLOCK_N * saved_z_2_stride_1)
+        + n_lanes * saved_z_2_stride_1
+    )
+    saved_z_2 = kl.load_row(saved_z_2_ptrs, p_mask, n_tile, EVICT)
+
+    # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if act == gelu else
+    # 0.5 * saved_z[p, n] * t3
+    saved_z_offset = p * saved_z_stride_0
+    saved_z_ptrs = (
+        saved_z_ptr + (kl.multiple_of(saved_z_offset, ROW_ALIGN) + pid_n * BLOCK_N * saved_z_stride_1)
+        + n_lanes * saved_z_stride_1
+    )
+    saved_z = kl.load_row(saved_z_ptrs, p_mask, n_tile, EVICT)
+
+    # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 - sigmoid(saved_z[p,
+    # n])))
+    t4 = tl.sigmoid(saved_z)
+    t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
+
+    # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
+    t8 = saved_z * 0.7071067811865476
+    t = 1.0 + tl.erf(t8)
+
+    # let t2 = tanh(0.7978845608028654 * (saved_z[p, n] + 0.044715 * saved_z[p, n] ** 3))
+    t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+    t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+    # let t3 = 1.0 + t2
+    t3 = 1.0 + t2
+
+    # let t6 = dy[p, n] * saved_z_2[p, n] * t if act == gelu else dy[p, n] * saved_z_2[p, n] * t3
+    t6 = dy * saved_z_2 * t if act == "gelu" else dy * saved_z_2 * t3
+
+    # let t7 = 1.1283791670955126 * (dy[p, n] * saved_z_2[p, n] * (0.5 * saved_z[p, n]))
+    t7 = 1.1283791670955126 * (dy * saved_z_2 * (0.5 * saved_z))
+
+    # let t8 = saved_z[p, n] * 0.7071067811865476 * (saved_z[p, n] * 0.7071067811865476)
+    t8 *= t8
+
+    # let t9 = dy[p, n] * saved_z_2[p, n] * saved_z[p, n] * (1.0 - t2 * t2) * (0.3989422804014327 + 0.053516112204450184
+    # * saved_z[p, n] ** 2)
+    t9 = 0.3989422804014327 + 0.053516112204450184 * (saved_z * saved_z)
+    t9 = dy * saved_z_2 * saved_z * (1.0 - t2 * t2) * t9
+
+    # let t10 = t5 if act == silu else t6 * 0.5 + (t7 * exp(-t8) * 0.7071067811865476 if act == gelu else t9)
+    t10 = t5 if act == "silu" else t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
+
+    # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if act == gelu else
+    # 0.5 * saved_z[p, n] * t3
+    t4 = saved_z * t4 if act == "silu" else 0.5 * saved_z * t if act == "gelu" else 0.5 * saved_z * t3
+    dy_staged_ptrs = (
+        dy_staged_ptr + (kl.multiple_of(p * dy_staged_stride_0, ROW_ALIGN) + pid_n * BLOCK_N * dy_staged_stride_1)
+        + n_lanes * dy_staged_stride_1
+    )
+    kl.store_row(dy_staged_ptrs, t10.to(T), p_mask, n_tile, "")
+    dy_staged_2_ptrs = (
+        dy_staged_2_ptr + (kl.multiple_of(p * dy_staged_2_stride_0, ROW_ALIGN) + pid_n * BLOCK_N * dy_staged_2_stride_1)
+        + n_lanes * dy_staged_2_stride_1
+    )
+    kl.store_row(dy_staged_2_ptrs, (dy * t4).to(T), p_mask, n_tile, "")
+
+
+@triton.jit(do_not_specialize=["E"])
+def gated_experts_backward_dx_w_copy_tiled(
+    w_ptr, w_copy_ptr, w_copy_2_ptr,
+    w_stride_0, w_stride_1, w_stride_2,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
+    w_copy_2_stride_0, w_copy_2_stride_1, w_copy_2_stride_2,
+    e_tiles, n_tiles, k_tiles, K, N, E,
+    OUTER_FIRST: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    K_SECTORS: tl.constexpr,
+):
+    """Each program computes one tile. Writes w_copy, w_copy_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_e = pid % e_tiles if OUTER_FIRST else pid // n_tiles // k_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None, None]
+    e_mask = e < E
+    pid_k = pid // e_tiles % k_tiles if OUTER_FIRST else pid // n_tiles % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :, None]
+    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    pid_n = pid // e_tiles // k_tiles if OUTER_FIRST else pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            k_sector = pid_k * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, :, None] * 16
+            w_offset = k_sector * w_stride_2
+            w_ptrs = w_ptr + kl.multiple_of(e * w_stride_0 + n * w_stride_1, ALIGN) + w_offset
+            w_mask = e_mask & (k_sector < kl.multiple_of(K, ALIGN)) & n_mask
+            kl.prefetch(w_ptrs, w_mask)
+            w_ptrs = (
+                w_ptr + kl.multiple_of(e * w_stride_0 + (kl.multiple_of(N, ALIGN) + n) * w_stride_1, ALIGN) + w_offset
+            )
+            kl.prefetch(w_ptrs, w_mask)
+    kl.pdl_wait(OVERLAP)
+    w_copy_ptrs = w_copy_ptr + kl.multiple_of(e * w_copy_stride_0 + k * w_copy_stride_1, ALIGN) + n * w_copy_stride_2
+    w_ptrs = w_ptr + kl.multiple_of(e * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+    w_mask = e_mask & k_mask & n_mask
+    tl.store(w_copy_ptrs, tl.load(w_ptrs, w_mask, other=0.0), e_mask & k_mask & n_mask)
+    w_copy_2_ptrs = (
+        w_copy_2_ptr + kl.multiple_of(e * w_copy_2_stride_0 + k * w_copy_2_stride_1, ALIGN) + n * w_copy_2_stride_2
+    )
+    w_ptrs = (
+        w_ptr + kl.multiple_of(e * w_stride_0 + (kl.multiple_of(N, ALIGN) + n) * w_stride_1, ALIGN) + k * w_stride_2
+    )
+    tl.store(w_copy_2_ptrs, tl.load(w_ptrs, w_mask, other=0.0), e_mask & k_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["checkers", "checks_end", "points", "P", "points_2", "E", "M", "splits", "k_tiles"])
+def gated_experts_backward_dx_staged_operands_product(
+    starts_ptr, pair_ptr, dy_staged_ptr, w_copy_ptr, dy_staged_2_ptr, w_copy_2_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, pair_stride_0, dy_staged_stride_0, dy_staged_stride_1,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
+    dy_staged_2_stride_0, dy_staged_2_stride_1,
+    w_copy_2_stride_0, w_copy_2_stride_1, w_copy_2_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    K, N, checkers, checks_end, points, P, points_2, E, M, splits, k_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, choices: tl.constexpr,
+    E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
+    HALVED_TAIL: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_N: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr,
+    dy_staged_desc, w_copy_desc, dy_staged_2_desc, w_copy_2_desc,
+):
+    """With dy_staged, dy_staged_2, w_copy and w_copy_2 in scratch from earlier launches, each program multiplies tiles
+    on the tensor cores. Writes dx_total."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            starts = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
+            starts_previous_index = point - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = point_mask & (starts_previous_index >= 0)
+            starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+            in_range = ~(point_mask & ((starts < starts_previous) | (starts > tl.where(point == 0, 0, P))))
+            kl.require(
+                in_range, "gated_experts_backward_dx: 'starts' must start at 0, never decrease and end at or below P",
+                TRAPS
+            )
+        if (checker >= checks_end) & (checker < checkers):
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points_2
+            starts = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
+            pair = tl.load(pair_ptr + point * pair_stride_0, point_mask, other=0).to(INT)
+            pair_floor_div = kl.floor_div(tl.cast(pair, tl.int64), choices)
+            in_range = ~(point_mask & (point < starts) & ((pair_floor_div >= M) | (pair_floor_div < 0)))
+            kl.require(
+                in_range,
+                "gated_experts_backward_dx: a subscript of dx[pair[p] // choices, k] is out of range; check the values"
+                " of 'pair'",
+                TRAPS
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    kl.pdl_wait(OVERLAP)
+    every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    parts = splits if SPLIT else 1
+    for tile in range(pid, parts * p_tiles * k_tiles, tl.num_programs(0) - checkers):
+        batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
+        split = batch % parts
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        p_left = starts_next - p_start
+        for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
+            # A group's last tile is half as high, if that holds it.
+            if not HALVED_TAIL or (p_left <= BLOCK_P // 2) == IS_SHORT:
+                HEIGHT: tl.constexpr = BLOCK_P >> IS_SHORT
+                p = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                p_mask = p < starts_next
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+                k_mask = (k < K) | EVEN_K
+
+                # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e,
+                # n, k])
+                if SWAP:
+                    height_term = tl.zeros((BLOCK_K, HEIGHT), tl.float32)
+                else:
+                    height_term = tl.zeros((HEIGHT, BLOCK_K), tl.float32)
+                acc = height_term
+                acc_2 = height_term
+                n_first, n_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
+                if n_first < n_end:
+                    for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
+                        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+                        dy_staged_ptrs = (
+                            dy_staged_ptr + kl.multiple_of(p * dy_staged_stride_0, ALIGN) + n * dy_staged_stride_1
+                        )
+                        if dy_staged_desc is not None and not IS_SHORT:
+                            dy_staged = kl.tma_load(dy_staged_desc, (p_start, n_start), DY_STAGED_TRANSPOSED)
+                        else:
+                            dy_staged = tl.load(dy_staged_ptrs, p_mask & n_mask, other=0.0)
+                        w_copy_ptrs = (
+                            w_copy_ptr + kl.multiple_of(e * w_copy_stride_0 + k * w_copy_stride_1, ALIGN)
+                            + n * w_copy_stride_2
+                        )
+                        if w_copy_desc is not None:
+                            w_copy = kl.tma_load(w_copy_desc, (e, k_start, n_start), W_COPY_TRANSPOSED)
+                        else:
+                            w_copy = tl.load(w_copy_ptrs, k_mask & n_mask, other=0.0)
+                        if SWAP:
+                            acc = tl.dot(w_copy, dy_staged.T, acc, input_precision=PRECISION)
+                        else:
+                            acc = tl.dot(dy_staged, w_copy.T, acc, input_precision=PRECISION)
+                        dy_staged_2_ptrs = (
+                            dy_staged_2_ptr + kl.multiple_of(p * dy_staged_2_stride_0, ALIGN) + n * dy_staged_2_stride_1
+                        )
+                        if dy_staged_2_desc is not None and not IS_SHORT:
+                            dy_staged_2 = kl.tma_load(dy_staged_2_desc, (p_start, n_start), DY_STAGED_2_TRANSPOSED)
+                        else:
+                            dy_staged_2 = tl.load(dy_staged_2_ptrs, p_mask & n_mask, other=0.0)
+                        w_copy_2_ptrs = (
+                            w_copy_2_ptr + kl.multiple_of(e * w_copy_2_stride_0 + k * w_copy_2_stride_1, ALIGN)
+                            + n * w_copy_2_stride_2
+                        )
+                        if w_copy_2_desc is not None:
+                            w_copy_2 = kl.tma_load(w_copy_2_desc, (e, k_start, n_start), W_COPY_2_TRANSPOSED)
+                        else:
+                            w_copy_2 = tl.load(w_copy_2_ptrs, k_mask & n_mask, other=0.0)
+                        if SWAP:
+                            acc_2 = tl.dot(w_copy_2, dy_staged_2.T, acc_2, input_precision=PRECISION)
+                        else:
+                            acc_2 = tl.dot(dy_staged_2, w_copy_2.T, acc_2, input_precision=PRECISION)
+                if SWAP:
+                    acc = acc.T
+                if SWAP:
+                    acc_2 = acc_2.T
+                if SPLIT:
+                    p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    p_out_mask = p_out < starts_next
+                    k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                    k_out_mask = (k_out < K) | EVEN_K
+                    partial_offset = p_out * partial_stride_2
+                    partial_offset_2 = k_out * partial_stride_3
+                    partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                    partial_mask = p_out_mask & k_out_mask
+                    tl.store(partial_ptrs, acc, partial_mask)
+                    partial_ptrs = (
+                        partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset + partial_offset_2
+                    )
+                    tl.store(partial_ptrs, acc_2, partial_mask)
+                else:
+                    for piece in tl.static_range(PIECES):
+                        piece_start = k_start + piece * (BLOCK_K // PIECES)
+                        p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                        p_out_mask = p_out < starts_next
+                        k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                        k_out_mask = (k_out < K) | EVEN_K
+
+                        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10)
+                        # * w[e, n, k])
+                        pair = tl.load(pair_ptr + p_out * pair_stride_0, p_out_mask, other=0).to(INT)
+                        dx_total_index = kl.floor_div(pair, choices)
+                        total = kl.subtile(acc, piece, PIECES)
+                        total_2 = kl.subtile(acc_2, piece, PIECES)
+                        dx_total = total + total_2
+                        dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_out * dx_total_stride_1
+                        dx_total_mask = p_out_mask & k_out_mask & (dx_total_index >= 0) & (dx_total_index < M)
+                        tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["E", "P", "k_tiles", "splits", "M"])
+def gated_experts_backward_dx_staged_operands_product_merge(
+    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, pair_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_total_stride_0, dx_total_stride_1,
+    K, E, P, k_tiles, splits, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr,
+    choices: tl.constexpr,
+):
+    """Merges the partial results. Writes dx_total."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
+    every_e_mask = every_e < E
+
+    # for e < E, p in starts[e]..starts[e + 1]:
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (every_e + 1) * starts_stride_0
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs, every_e_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, starts_next_2, every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, p_tiles * k_tiles, tl.num_programs(0)):
+        _, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, 1)
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+
+        # for e < E, p in starts[e]..starts[e + 1]:
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
+        k_start = k_tile * BLOCK_K
+        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+        starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
+        p_mask = p < starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+
+        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
+        pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
+        dx_total_index = kl.floor_div(pair, choices)
+        partial_offset = p * partial_stride_2
+        partial_offset_2 = k * partial_stride_3
+        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
+        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
+        dx_total = total + total_2
+        dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k * dx_total_stride_1
+        dx_total_mask = p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M)
+        tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "P", "split_p", "M"])
@@ -423,23 +887,30 @@ def gated_experts_backward_dx_looped(
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
         p_mask = p < starts_next
 
-        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n, k])
+        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
         pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
         total_acc = tl.zeros((BLOCK_P, BLOCK_K, BLOCK_N), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_P, BLOCK_K, BLOCK_N), tl.float32)
         for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
             n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
             n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
-            # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n, k])
+            # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
+            # k])
+            w_ptrs = w_ptr + kl.multiple_of(e * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+            w = tl.load(w_ptrs, k_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
             w_ptrs = (
                 w_ptr + kl.multiple_of(e * w_stride_0 + (kl.multiple_of(N, ALIGN) + n) * w_stride_1, ALIGN)
                 + k * w_stride_2
             )
-            w = tl.load(w_ptrs, k_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-            w_ptrs = w_ptr + kl.multiple_of(e * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
             w_2 = tl.load(w_ptrs, k_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
             dy_ptrs = dy_ptr + kl.multiple_of(p * dy_stride_0, ALIGN) + n * dy_stride_1
             dy = tl.load(dy_ptrs, p_mask & n_mask).to(tl.float32)
+
+            # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
+            # sigmoid(saved_z[p, n])))
+            saved_z_2_ptrs = saved_z_2_ptr + kl.multiple_of(p * saved_z_2_stride_0, ALIGN) + n * saved_z_2_stride_1
+            saved_z_2 = tl.load(saved_z_2_ptrs, p_mask & n_mask)
 
             # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if act == gelu
             # else 0.5 * saved_z[p, n] * t3
@@ -448,11 +919,10 @@ def gated_experts_backward_dx_looped(
 
             # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
             # sigmoid(saved_z[p, n])))
-            saved_z_2_ptrs = saved_z_2_ptr + kl.multiple_of(p * saved_z_2_stride_0, ALIGN) + n * saved_z_2_stride_1
-            saved_z_2 = tl.load(saved_z_2_ptrs, p_mask & n_mask)
+            t4 = tl.sigmoid(saved_z)
+            t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
 
             # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
-            t5 = tl.sigmoid(saved_z)
             t8 = saved_z * 0.7071067811865476
             t = 1.0 + tl.erf(t8)
 
@@ -462,14 +932,6 @@ def gated_experts_backward_dx_looped(
 
             # let t3 = 1.0 + t2
             t3 = 1.0 + t2
-
-            # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if act == gelu
-            # else 0.5 * saved_z[p, n] * t3
-            t4 = saved_z * t5 if act == "silu" else 0.5 * saved_z * t if act == "gelu" else 0.5 * saved_z * t3
-
-            # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
-            # sigmoid(saved_z[p, n])))
-            t5 = dy * saved_z_2 * t5 * (1.0 + saved_z * (1.0 - t5))
 
             # let t6 = dy[p, n] * saved_z_2[p, n] * t if act == gelu else dy[p, n] * saved_z_2[p, n] * t3
             t6 = dy * saved_z_2 * t if act == "gelu" else dy * saved_z_2 * t3
@@ -488,15 +950,23 @@ def gated_experts_backward_dx_looped(
             # let t10 = t5 if act == silu else t6 * 0.5 + (t7 * exp(-t8) * 0.7071067811865476 if act == gelu else t9)
             t10 = t5 if act == "silu" else t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
 
-            # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n, k])
-            total_acc_plus_w = total_acc + ((dy * t4).to(T).to(tl.float32) * w + t10.to(T).to(tl.float32) * w_2)
-            total_acc = tl.where(n_mask, total_acc_plus_w, total_acc)
+            # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
+            # k])
+            total_acc = tl.where(n_mask, total_acc + t10.to(T).to(tl.float32) * w, total_acc)
+
+            # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if act == gelu
+            # else 0.5 * saved_z[p, n] * t3
+            t4 = saved_z * t4 if act == "silu" else 0.5 * saved_z * t if act == "gelu" else 0.5 * saved_z * t3
+
+            # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
+            # k])
+            total_acc_2 = tl.where(n_mask, total_acc_2 + (dy * t4).to(T).to(tl.float32) * w_2, total_acc_2)
         total = tl.sum(total_acc, 2, keep_dims=True)
+        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
         dx_total_index = kl.floor_div(pair, choices)
         dx_total_ptrs = dx_total_ptr + kl.multiple_of(dx_total_index * dx_total_stride_0, ALIGN) + k * dx_total_stride_1
-        tl.atomic_add(
-            dx_total_ptrs, total, p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M), sem="relaxed"
-        )
+        dx_total_mask = p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M)
+        tl.atomic_add(dx_total_ptrs, total + total_2, dx_total_mask, sem="relaxed")
         if HAS_CHECK:
             pair_floor_div = kl.floor_div(tl.cast(pair, tl.int64), choices)
             in_range = ~(p_mask & ((pair_floor_div >= M) | (pair_floor_div < 0)))
@@ -534,11 +1004,11 @@ def gated_experts_backward_dx_looped_2(
     _, k_tile = kl.peel(k_test, pid_k * BLOCK_K, k_lanes, k_shift, kl.multiple_of(K, ALIGN), PEEL)
     dx_total = kl.load_row(dx_total_ptrs, i0_mask, k_tile, "")
 
-    # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k] + T(t10) * w[e, n, k])
+    # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
     dx_ptrs = (
         dx_ptr + (kl.multiple_of(i0 * dx_stride_0, ROW_ALIGN) + pid_k * BLOCK_K * dx_stride_1) + k_lanes * dx_stride_1
     )
     kl.store_row(dx_ptrs, dx_total.to(T), i0_mask, k_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="0fa7e9c643b7")
+KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="590669fa18f2")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts_backward_dx",
-    digest="0fa7e9c643b7",
+    digest="590669fa18f2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="c63ffee98813",
+            digest="5b8c376b6495",
             applies="choices >= 0 and E <= 16384",
             preferred="True",
             knobs=(
@@ -194,13 +194,14 @@ DESCRIPTION = runtime.Description(
                         "'tma' if gpu.tma and (tile.p > 32"
                         " or not (aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0"
-                        " and aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0 and stride2.saved_z % 4 == 0"
-                        " and operands.aligned.w and (operands.stride2.w == 1 and N % 16 == 0"
-                        " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0) and aligned.saved_z_2"
-                        " and stride1.saved_z_2 == 1 and stride2.saved_z_2 % 4 == 0)) else 'pointers'"
+                        " and aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
+                        " and stride2.saved_z_2 % 4 == 0 and aligned.saved_z and stride1.saved_z == 1"
+                        " and stride2.saved_z % 4 == 0 and operands.aligned.w"
+                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
+                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
+                        " and operands.stride2.w % (16 // bytes_of(T)) == 0))) else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -248,8 +249,9 @@ DESCRIPTION = runtime.Description(
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(P * N * bytes_of(T)) + estimate.part3 + (1.0 - exp(float(-P) / float(max(E, 1))))"
-                " * float(min(K * E * N + K * E * N, estimate.part2) * bytes_of(T)) + estimate.part3 + 1.0 *"
+                " (0.0 + 1.0 * float(P * N * bytes_of(T)) + estimate.part3 + estimate.part3 +"
+                " (1.0 - exp(float(-P) / float(max(E, 1)))) *"
+                " float(min(K * E * N + K * E * N, estimate.part2) * bytes_of(T)) + 1.0 *"
                 " float(min(K * P, M * K) * 4)) / rate.memory)) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
@@ -332,12 +334,13 @@ DESCRIPTION = runtime.Description(
                     (
                         "not (aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0)"
-                        " and N == launch.length or not (aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
+                        " and N == launch.length or not (aligned.saved_z_2 and stride1.saved_z_2 == 1"
+                        " and N % 4 == 0 and stride2.saved_z_2 % 4 == 0) and N == launch.length"
+                        " or not (aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
                         " and stride2.saved_z % 4 == 0) and N == launch.length"
                         " or not (gpu.tma and operands.aligned.w"
                         " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
                         " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
@@ -346,11 +349,10 @@ DESCRIPTION = runtime.Description(
                         " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
                         " and operands.stride3.w % (16 // bytes_of(T)) == 0"
                         " and operands.stride2.w % (16 // bytes_of(T)) == 0)) and N == launch.length"
-                        " or not (aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0) and N == launch.length"
                         " or not (gpu.tma and operands.aligned.w"
                         " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
                         " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and N * operands.stride2.w * bytes.w % 16 == 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
@@ -370,8 +372,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.stage_bytes",
                     (
-                        "max((tile.p * tile.n * (32 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T) + tile.p *"
-                        " tile.n * (64 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T)) // 8, 1)"
+                        "max((tile.p * tile.n * (64 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T) + tile.p *"
+                        " tile.n * (32 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T)) // 8, 1)"
                     ),
                 ),
                 ("launch.result_bytes", "4 * tile.p * tile.k // config.pieces"),
@@ -402,12 +404,13 @@ DESCRIPTION = runtime.Description(
                         "float(launch.registers + 56) + float(3 *"
                         " (tile.p * tile.n * (0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 else 1) + tile.p"
-                        " * tile.n * (0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
+                        " * tile.n * (0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
+                        " and stride2.saved_z_2 % 4 == 0 else 1) + tile.p * tile.n *"
+                        " (0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
                         " and stride2.saved_z % 4 == 0 else 1) + tile.k * tile.n *"
                         " (0 if launch.tma and operands.aligned.w"
                         " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
                         " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
@@ -418,13 +421,12 @@ DESCRIPTION = runtime.Description(
                         " and operands.stride2.w % (16 // bytes_of(T)) == 0) else 1) + tile.p * tile.n *"
                         " (0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 else 1) + tile.p"
-                        " * tile.n * (0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0 else 1) + tile.p * tile.n *"
-                        " (0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
+                        " * tile.n * (0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
                         " and stride2.saved_z % 4 == 0 else 1) + tile.k * tile.n *"
                         " (0 if launch.tma and operands.aligned.w"
                         " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
                         " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and N * operands.stride2.w * bytes.w % 16 == 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
@@ -475,28 +477,6 @@ DESCRIPTION = runtime.Description(
                         " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) +"
-                        " float(tile.p * tile.n) * (0.0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)) +"
-                        " float(tile.p * tile.n) * (0.0 if aligned.dy and stride1.dy == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and stride2.dy % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) +"
                         " float(tile.p * tile.n) * (0.0 if aligned.saved_z_2 and stride1.saved_z_2 == 1"
                         " and N % 4 == 0 and stride2.saved_z_2 % 4 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
@@ -516,6 +496,28 @@ DESCRIPTION = runtime.Description(
                         " and operands.stride3.w % (16 // bytes_of(T)) == 0"
                         " and operands.stride2.w % (16 // bytes_of(T)) == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)) +"
+                        " float(tile.p * tile.n) * (0.0 if aligned.dy and stride1.dy == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                        " and stride2.dy % (16 // bytes_of(T)) == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) +"
+                        " float(tile.p * tile.n) * (0.0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
+                        " and stride2.saved_z % 4 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) +"
+                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and N * operands.stride2.w * bytes.w % 16 == 0"
+                        " and describable(E, operands.stride3.w, bytes.w)"
+                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
+                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
+                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
                     ),
                 ),
@@ -523,8 +525,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.loading",
                     (
                         "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.p * tile.n * (32 + 8 * bytes_of(T)) + tile.k * tile.n * 8 *"
-                        " bytes_of(T) + tile.p * tile.n * (64 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T))"
+                        " (fitted.gemm_load * (float((tile.p * tile.n * (64 + 8 * bytes_of(T)) + tile.k * tile.n * 8 *"
+                        " bytes_of(T) + tile.p * tile.n * (32 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T))"
                         " // 8) + fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
                         " estimate.gemm.narrow"
                     ),
@@ -534,31 +536,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
                         " (0.0 + float(tile.p * tile.n) * fitted.gemm_address + float(tile.p * tile.n) *"
-                        " fitted.gemm_address + float(tile.k * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.w"
+                        " fitted.gemm_address + float(tile.p * tile.n) * fitted.gemm_address + float(tile.k * tile.n)"
+                        " * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and describable(E, operands.stride3.w, bytes.w)"
+                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
+                        " float(tile.p * tile.n) * fitted.gemm_address + float(tile.p * tile.n) * fitted.gemm_address"
+                        " + float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
                         " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
                         " and (K if operands.stride1.w == 1 else N) > 0"
                         " and N * operands.stride2.w * bytes.w % 16 == 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " float(tile.p * tile.n) * fitted.gemm_address + float(tile.p * tile.n) * fitted.gemm_address"
-                        " + float(tile.p * tile.n) * fitted.gemm_address + float(tile.k * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.p * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging) + float(5 + (17 if act == 'silu' else 0) +"
-                        " (2 if act != 'silu' else 0) + (28 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0))) + float(tile.k * tile.n) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.p * tile.n) *"
                         " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
                         " else fitted.gemm_staging) + float(6 + (21 if act == 'silu' else 0) +"
@@ -567,7 +560,15 @@ DESCRIPTION = runtime.Description(
                         " float(tile.k * tile.n) * ((fitted.gemm_split_f32"
                         " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
                         " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.p * tile.k) *"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.p * tile.n) *"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging) + float(5 + (17 if act == 'silu' else 0) +"
+                        " (2 if act != 'silu' else 0) + (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0))) + float(tile.k * tile.n) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.p * tile.k) *"
                         " (float((launch.accumulators - 2) * tile.n) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -886,8 +887,8 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "config.tail == 'halved'",
                         (
-                            "gcd(16, N, K, stride2.dy, stride2.saved_z, stride2.saved_z_2, operands.stride3.w,"
-                            " operands.stride2.w) if gcd(16, N, K, stride2.dy, stride2.saved_z, stride2.saved_z_2,"
+                            "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride3.w,"
+                            " operands.stride2.w) if gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
                             " operands.stride3.w, operands.stride2.w) < 16 else 1"
                         ),
                         "divides(tile.k, K)",
@@ -903,6 +904,28 @@ DESCRIPTION = runtime.Description(
                         "config.pieces",
                     ),
                     descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when=(
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                                " and (K if operands.stride1.w == 1 else N) > 0"
+                                " and describable(E, operands.stride3.w, bytes.w)"
+                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
+                            ),
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1", "tile.n if operands.stride1.w == 1 else tile.k",
+                                "tile.k if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
                         runtime.Descriptor(
                             "w_aligned",
                             when=(
@@ -925,28 +948,6 @@ DESCRIPTION = runtime.Description(
                                 "tile.k if operands.stride1.w == 1 else tile.n",
                             ),
                             offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(E, operands.stride3.w, bytes.w)"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1", "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
                         ),
                     ),
                     options=(
@@ -994,8 +995,1970 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="staged_operands_product",
+            digest="89914bf1d96b",
+            applies="choices >= 0 and E <= 16384",
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "variant_1",
+                    ("flat", "tiled"),
+                    (
+                        "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " if not ((stride2.dy == stride1.dy * N or P == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " if (stride2.dy == stride1.dy * N or P == 1)"
+                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
+                    ),
+                    alternatives=(
+                        (
+                            "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
+                        ),
+                        (
+                            "'tiled' if not ((stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " if (stride2.dy == stride1.dy * N or P == 1)"
+                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.p_n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(P * N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'stream' if 0.0 + float(P * N * bytes_of(T)) + float(P * N * bytes_of(T)) <= rate.l2_bytes"
+                        " else 'default'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'flat'"
+                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
+                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
+                            " or 4 * N < 3 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
+                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.p_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'flat' else"
+                        " fit(P, min(gpu.tile, max(512, P * N // (2 * gpu.sms))) // tile.n_1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+                        " if config.variant_1 == 'flat' else"
+                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "(('late' if cdiv(P * N, tile.p_n_1) * tile.p_n_1 > 16384 * gpu.sms"
+                        " and cdiv(P * N, tile.p_n_1) * tile.p_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_1 == 'flat'"
+                        " else ('late' if cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 > 16384 *"
+                        " gpu.sms and cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.n_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "cache_2",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'stream' if 0.0 + float(E * K * N * bytes_of(T)) + float(E * K * N * bytes_of(T)) <="
+                        " rate.l2_bytes else 'default'"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob("order_2", ("inner", "outer"), "'inner'", group="_2"),
+                runtime.Knob(
+                    "tile.k_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2)",
+                    alternatives=(
+                        (
+                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2, 64)"
+                            " if stride1.w > 1 or 4 * K < 3 *"
+                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.e_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_2 * tile.n_2))",
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(E, tile.e_2) * cdiv(K, tile.k_2) * cdiv(N, tile.n_2) * tile.e_2 * tile.k_2 *"
+                        " tile.n_2 > 16384 * gpu.sms and cdiv(E, tile.e_2) * cdiv(K, tile.k_2) * cdiv(N, tile.n_2) *"
+                        " tile.e_2 * tile.k_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.p",
+                    (16, 32, 64, 128, 256),
+                    "max(fit(launch.height, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height, 64), 16)",
+                        (
+                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
+                            " else 128, 256)), 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.p, 256 if tile.p > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.p) *"
+                        " launch.width // (2 * gpu.sms)),"
+                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
+                        " and not launch.is_narrow else 64), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64))),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64)) // 2),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64)) // 4),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (16, 32, 64, 128, 256, 512),
+                    (
+                        "max(fit(launch.length, min(min((128"
+                        " if tile.p * tile.k * max(launch.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and stride2.dy_staged == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch.bytes, 32 if tile.p * tile.k >= 8192 else 64) if launch.is_narrow"
+                        " else (128 if tile.p * tile.k * max(launch.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and stride2.dy_staged == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (tile.p + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.n",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (2, 4, 8),
+                    (
+                        "8 if 2 * tile.p * tile.k * max(launch.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch.accumulators * tile.p * tile.k > 16384 or launch.is_narrow and tile.p > 64 else 4"
+                    ),
+                ),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.p > 32 and launch.height >= 64"
+                        " or not (aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
+                        " and aligned.w_copy and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
+                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
+                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0) and aligned.dy_staged_2"
+                        " and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
+                        " and aligned.w_copy_2 and (stride1.w_copy_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy_2 % (16 // bytes_of(T)) == 0"
+                        " and stride2.w_copy_2 % (16 // bytes_of(T)) == 0 or stride2.w_copy_2 == 1 and K % 16 == 0"
+                        " and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0))) else 'pointers'"
+                    ),
+                ),
+                runtime.Knob(
+                    "swap",
+                    ("no", "yes"),
+                    (
+                        "'yes' if gpu.capability == 90 and tile.k >= 64"
+                        " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and stride2.w_copy == 1"
+                        " and not (launch.tma and stride2.dy_staged == 1)) else 'no'"
+                    ),
+                ),
+                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
+                        " if not (aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0) and split.n == 1 else 2 if launch.resident"
+                        " and tile.k > 128 else 1"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4, 5, 6, 7, 8),
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
+                        " launch.stage_bytes, 8 if tile.p > 32 and split.n * launch.tiles <= gpu.sms else 3"
+                        " if tile.p <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
+                    ),
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob(
+                    "tail",
+                    ("whole", "halved"),
+                    "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
+                ),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
+                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
+                " estimate.part20_flat_1, estimate.part26_flat_1,"
+                " (estimate.part27_flat_1 * (estimate.part28_flat_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part25_flat_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part19_flat_1) +"
+                " max(estimate.part27_flat_1 * estimate.part28_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part29_flat_1) + fitted.nest_not_overlapped *"
+                " (estimate.part20_flat_1 + estimate.part26_flat_1 + estimate.part29_flat_1))"
+                " if config.variant_1 == 'flat' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
+                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
+                " estimate.part21_tiled_1, estimate.part28_tiled_1,"
+                " (estimate.part29_tiled_1 * (estimate.part30_tiled_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part27_tiled_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part20_tiled_1) +"
+                " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
+                " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1))) +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N + E * K * N, E * 2 * N * K) * bytes_of(T))"
+                " + (0.0 + estimate.part1_2 + estimate.part1_2)) / rate.memory, estimate.part21_2, estimate.part27_2,"
+                " (estimate.part28_2 * (estimate.part29_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part26_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part20_2) +"
+                " max(estimate.part28_2 * estimate.part29_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part30_2) + fitted.nest_not_overlapped *"
+                " (estimate.part21_2 + estimate.part27_2 + estimate.part30_2)) +"
+                " (0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + estimate.part0 + estimate.part1 + estimate.part0 + estimate.part1 + 1.0 *"
+                " float(min(K * P, M * K) * 4)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
+                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) +"
+                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part16, estimate.part19,"
+                " (estimate.part20 * (estimate.part21 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part18 * max(float(estimate.part3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part15) + max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part22) + fitted.nest_not_overlapped *"
+                " (estimate.part16 + estimate.part19 + estimate.part22))))"
+            ),
+            terms=(
+                ("aligned.dy_staged", "True"),
+                ("bytes.dy_staged", "bytes_of(T)"),
+                ("stride2.dy_staged", "cdiv(N, 16) * 16 if P > 1 else 0"),
+                ("stride1.dy_staged", "1 if N > 1 else 0"),
+                ("span.dy_staged", "P * cdiv(N, 16) * 16"),
+                ("aligned.dy_staged_2", "True"),
+                ("bytes.dy_staged_2", "bytes_of(T)"),
+                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if P > 1 else 0"),
+                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
+                ("span.dy_staged_2", "P * cdiv(N, 16) * 16"),
+                ("aligned.w_copy", "True"),
+                ("bytes.w_copy", "bytes_of(T)"),
+                ("stride3.w_copy", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
+                ("stride2.w_copy", "cdiv(N, 16) * 16 if K > 1 else 0"),
+                ("stride1.w_copy", "1 if N > 1 else 0"),
+                ("span.w_copy", "E * K * cdiv(N, 16) * 16"),
+                ("aligned.w_copy_2", "True"),
+                ("bytes.w_copy_2", "bytes_of(T)"),
+                ("stride3.w_copy_2", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
+                ("stride2.w_copy_2", "cdiv(N, 16) * 16 if K > 1 else 0"),
+                ("stride1.w_copy_2", "1 if N > 1 else 0"),
+                ("span.w_copy_2", "E * K * cdiv(N, 16) * 16"),
+                ("launch.elements_flat_1", "tile.p_n_1"),
+                ("estimate.part0_flat_1", "float(P * N * bytes_of(T))"),
+                ("estimate.part1_flat_1", "float(P * N * 4)"),
+                (
+                    "estimate.part2_flat_1",
+                    (
+                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_flat_1, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_flat_1", "16 // min(bytes_of(T), 4)"),
+                (
+                    "estimate.part4_flat_1",
+                    (
+                        "estimate.part3_flat_1 if gcd(16, P * N) < estimate.part3_flat_1 and tile.p_n_1 >= 512"
+                        " and P * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
+                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
+                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
+                        " and aligned.dy_staged_2 > 0 else 1"
+                    ),
+                ),
+                ("estimate.part5_flat_1", "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)"),
+                ("estimate.part6_flat_1", "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))"),
+                ("estimate.part7_flat_1", "1.0 * estimate.part6_flat_1 * float(bytes_of(T))"),
+                ("estimate.part8_flat_1", "gcd(16, P * N) < 16"),
+                (
+                    "estimate.part9_flat_1",
+                    (
+                        "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1"
+                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                        " and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1 else gcd(16, P * N)"
+                        " if estimate.part8_flat_1 else 1, 1) if estimate.part8_flat_1 else gcd(16, P * N), 16)"
+                    ),
+                ),
+                ("estimate.part10_flat_1", "min(estimate.part9_flat_1, 16 // bytes_of(T))"),
+                ("estimate.part11_flat_1", "min(estimate.part4_flat_1, 16 // bytes_of(T))"),
+                (
+                    "estimate.part12_flat_1",
+                    "max(min(estimate.part10_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part11_flat_1)",
+                ),
+                (
+                    "estimate.part13_flat_1",
+                    "max(min(estimate.part12_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part14_flat_1",
+                    "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part13_flat_1)))",
+                ),
+                (
+                    "estimate.part15_flat_1",
+                    (
+                        "max(min(min(estimate.part9_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
+                        " min(estimate.part4_flat_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part16_flat_1",
+                    (
+                        "max(min(min(estimate.part9_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
+                        " min(estimate.part4_flat_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part17_flat_1",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12_flat_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14_flat_1) +"
+                        " (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_flat_1) +"
+                        " (1.0 if estimate.part16_flat_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part14_flat_1))"
+                        " + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part18_flat_1",
+                    "min(min(estimate.part17_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part19_flat_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z_2 == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_flat_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
+                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part7_flat_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
+                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17_flat_1 - estimate.part18_flat_1) * float(config.warps_1 * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part20_flat_1",
+                    "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part19_flat_1 / rate.clock",
+                ),
+                (
+                    "estimate.part21_flat_1",
+                    "fitted.nest_peeled * float(estimate.part14_flat_1) if estimate.part4_flat_1 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part22_flat_1",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_flat_1)",
+                ),
+                (
+                    "estimate.part23_flat_1",
+                    (
+                        "max(min(estimate.part10_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1),"
+                        " estimate.part11_flat_1)"
+                    ),
+                ),
+                (
+                    "estimate.part24_flat_1",
+                    (
+                        "max(min(estimate.part10_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1),"
+                        " estimate.part11_flat_1)"
+                    ),
+                ),
+                (
+                    "estimate.part25_flat_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14_flat_1 *"
+                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part12_flat_1)) +"
+                        " estimate.part21_flat_1) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part15_flat_1)) +"
+                        " estimate.part21_flat_1 + (0.0 if"
+                        " min(estimate.part15_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part13_flat_1 else estimate.part22_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part16_flat_1)) +"
+                        " estimate.part21_flat_1 + (0.0 if"
+                        " min(estimate.part16_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part13_flat_1 else estimate.part22_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part23_flat_1)) +"
+                        " estimate.part21_flat_1 + (0.0 if"
+                        " min(estimate.part23_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part13_flat_1 else estimate.part22_flat_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_flat_1, estimate.part24_flat_1)) +"
+                        " estimate.part21_flat_1 + (0.0 if"
+                        " min(estimate.part24_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
+                        " estimate.part13_flat_1 else estimate.part22_flat_1)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26_flat_1",
+                    (
+                        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part25_flat_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27_flat_1",
+                    (
+                        "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part18_flat_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 *"
+                        " estimate.part6_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part28_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part29_flat_1", "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_tiled_1", "tile.p_1 * tile.n_1"),
+                ("estimate.part0_tiled_1", "float(P * N * bytes_of(T))"),
+                ("estimate.part1_tiled_1", "float(P * N * 4)"),
+                (
+                    "estimate.part2_tiled_1",
+                    (
+                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_tiled_1", "16 // min(bytes_of(T), 4)"),
+                (
+                    "estimate.part4_tiled_1",
+                    (
+                        "estimate.part3_tiled_1 if gcd(16, N, stride2.dy) < estimate.part3_tiled_1"
+                        " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
+                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                        " and stride2.saved_z_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                        " and stride2.saved_z % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+                        " and stride2.dy_staged % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                        " and stride2.dy_staged_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+                        " else 1"
+                    ),
+                ),
+                ("estimate.part5_tiled_1", "tiles(P, tile.p_1) * tiles(N + (estimate.part4_tiled_1 - 1), tile.n_1)"),
+                ("estimate.part6_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
+                ("estimate.part7_tiled_1", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p_1))"),
+                (
+                    "estimate.part8_tiled_1",
+                    "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * float(bytes_of(T))",
+                ),
+                ("estimate.part9_tiled_1", "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * 4.0"),
+                (
+                    "estimate.part10_tiled_1",
+                    (
+                        "gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                        " stride2.dy_staged_2)"
+                    ),
+                ),
+                (
+                    "estimate.part11_tiled_1",
+                    (
+                        "max(1 if estimate.part4_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
+                        " and N > 0 and N % 2 == 1 else estimate.part10_tiled_1 if estimate.part10_tiled_1 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12_tiled_1", "min(estimate.part4_tiled_1, 16 // bytes_of(T))"),
+                (
+                    "estimate.part13_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy, P) < 16"
+                        " else gcd(16, stride1.dy, P), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p_1),"
+                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy, N) < 16"
+                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n_1),"
+                        " estimate.part12_tiled_1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tiled_1",
+                    "max(min(estimate.part13_tiled_1, tile.p_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part15_tiled_1",
+                    (
+                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part14_tiled_1)))"
+                        " * cdiv(tile.p_1, min(tile.p_1, cdiv(config.warps_1 * gpu.warp_size *"
+                        " estimate.part14_tiled_1, tile.n_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z_2, P) < 16"
+                        " else gcd(16, stride1.saved_z_2, P), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p_1),"
+                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
+                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
+                        " min(estimate.part4_tiled_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part17_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z, P) < 16"
+                        " else gcd(16, stride1.saved_z, P), 16, 4) if stride2.saved_z == 1 else 1, tile.p_1),"
+                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
+                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
+                        " min(estimate.part4_tiled_1, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part18_tiled_1",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_tiled_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part15_tiled_1) +"
+                        " (1.0 if estimate.part16_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_tiled_1) +"
+                        " (1.0 if estimate.part17_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_tiled_1) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part15_tiled_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part19_tiled_1",
+                    "min(min(estimate.part18_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20_tiled_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part8_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy == 1"
+                        " else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
+                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
+                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
+                        " if stride2.saved_z == 1 else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z) else 1.0)"
+                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
+                        " if stride2.dy_staged == 1 else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged) else 1.0)"
+                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part8_tiled_1 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
+                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part6_tiled_1 *"
+                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
+                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18_tiled_1 - estimate.part19_tiled_1) * float(config.warps_1 * gpu.warp_size)"
+                        " * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part21_tiled_1",
+                    "float(cdiv(estimate.part5_tiled_1, gpu.sms)) * estimate.part20_tiled_1 / rate.clock",
+                ),
+                (
+                    "estimate.part22_tiled_1",
+                    "fitted.nest_peeled * float(estimate.part15_tiled_1) if estimate.part4_tiled_1 > 1 else 0.0",
+                ),
+                ("estimate.part23_tiled_1", "cdiv(tile.n_1 * tile.p_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part24_tiled_1",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1)",
+                ),
+                (
+                    "estimate.part25_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged, P) < 16"
+                        " else gcd(16, stride1.dy_staged, P), 16, 16 // bytes_of(T)) if stride2.dy_staged == 1"
+                        " else 1, tile.p_1), min(min(estimate.part11_tiled_1"
+                        " if gcd(16, stride2.dy_staged, N) < 16"
+                        " else gcd(16, stride2.dy_staged, N), 16, 16 // bytes_of(T)) if stride1.dy_staged == 1"
+                        " else 1, tile.n_1), estimate.part12_tiled_1)"
+                    ),
+                ),
+                (
+                    "estimate.part26_tiled_1",
+                    (
+                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged_2, P) < 16"
+                        " else gcd(16, stride1.dy_staged_2, P), 16, 16 // bytes_of(T))"
+                        " if stride2.dy_staged_2 == 1 else 1, tile.p_1),"
+                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
+                        " else gcd(16, stride2.dy_staged_2, N), 16, 16 // bytes_of(T))"
+                        " if stride1.dy_staged_2 == 1 else 1, tile.n_1), estimate.part12_tiled_1)"
+                    ),
+                ),
+                (
+                    "estimate.part27_tiled_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15_tiled_1 *"
+                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part13_tiled_1)) +"
+                        " estimate.part22_tiled_1) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part16_tiled_1)) +"
+                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part16_tiled_1, estimate.part23_tiled_1) =="
+                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part17_tiled_1)) +"
+                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part17_tiled_1, estimate.part23_tiled_1) =="
+                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part25_tiled_1)) +"
+                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part25_tiled_1, estimate.part23_tiled_1) =="
+                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part26_tiled_1)) +"
+                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part26_tiled_1, estimate.part23_tiled_1) =="
+                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part28_tiled_1",
+                    (
+                        "float(cdiv(estimate.part5_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part27_tiled_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part29_tiled_1",
+                    (
+                        "max(float(cdiv(estimate.part5_tiled_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part19_tiled_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part8_tiled_1 + estimate.part9_tiled_1 + estimate.part9_tiled_1),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part31_tiled_1", "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_2", "tile.e_2 * tile.k_2 * tile.n_2"),
+                ("estimate.part0_2", "float(E * K * N * bytes_of(T))"),
+                (
+                    "estimate.part1_2",
+                    (
+                        "estimate.part0_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part2_2", "tiles(E, tile.e_2) * tiles(K, tile.k_2) * tiles(N, tile.n_2)"),
+                ("estimate.part3_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_2))"),
+                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
+                ("estimate.part5_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
+                (
+                    "estimate.part6_2",
+                    "1.0 * estimate.part3_2 * estimate.part4_2 * estimate.part5_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part7_2",
+                    (
+                        "estimate.part6_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part5_2 if stride3.w == 1 else 1.0), estimate.part3_2 *"
+                        " (estimate.part5_2 if estimate.part3_2 >= float(stride3.w) else 1.0) if stride2.w == 1"
+                        " else 1.0), estimate.part4_2 * (estimate.part3_2 if estimate.part4_2 >= float(stride2.w)"
+                        " else 1.0) if stride1.w == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part8_2",
+                    (
+                        "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
+                        " stride2.w_copy_2)"
+                    ),
+                ),
+                ("estimate.part9_2", "max(estimate.part8_2 if estimate.part8_2 < 16 else 1, 1)"),
+                (
+                    "estimate.part10_2",
+                    (
+                        "min(min(estimate.part9_2 if gcd(16, stride2.w, stride1.w, E) < 16"
+                        " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1"
+                        " else 1, tile.e_2)"
+                    ),
+                ),
+                (
+                    "estimate.part11_2",
+                    "estimate.part9_2 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
+                ),
+                (
+                    "estimate.part12_2",
+                    (
+                        "min(min(estimate.part9_2 if gcd(16, stride3.w, stride2.w, K) < 16"
+                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
+                        " else 1, tile.k_2)"
+                    ),
+                ),
+                (
+                    "estimate.part13_2",
+                    (
+                        "max(estimate.part10_2, min(min(estimate.part11_2, 16, 16 // bytes_of(T))"
+                        " if stride2.w == 1 else 1, tile.n_2), estimate.part12_2)"
+                    ),
+                ),
+                (
+                    "estimate.part14_2",
+                    (
+                        "max(min(estimate.part13_2, tile.e_2 * tile.k_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_2",
+                    "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part14_2)))",
+                ),
+                (
+                    "estimate.part16_2",
+                    (
+                        "estimate.part15_2 * cdiv(tile.k_2,"
+                        " min(tile.k_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_2, tile.n_2))) *"
+                        " cdiv(tile.e_2, min(tile.e_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_2,"
+                        " tile.k_2 * tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_2",
+                    (
+                        "max(estimate.part10_2, min(min(estimate.part11_2, gcd(16, N), 16 // bytes_of(T))"
+                        " if stride2.w == 1 else 1, tile.n_2), estimate.part12_2)"
+                    ),
+                ),
+                (
+                    "estimate.part18_2",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part16_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part17_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_2) + 0.0 + fitted.nest_registers * float(estimate.part16_2)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part19_2",
+                    "min(min(estimate.part18_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part20_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part7_2 + estimate.part7_2 + estimate.part6_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_2"
+                        " if stride3.w_copy == 1 else 1.0), estimate.part4_2 *"
+                        " (estimate.part5_2 if estimate.part4_2 >= float(stride3.w_copy) else 1.0)"
+                        " if stride2.w_copy == 1 else 1.0), estimate.part3_2 *"
+                        " (estimate.part4_2 if estimate.part3_2 >= float(stride2.w_copy) else 1.0)"
+                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T)))) + estimate.part6_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_2"
+                        " if stride3.w_copy_2 == 1 else 1.0), estimate.part4_2 *"
+                        " (estimate.part5_2 if estimate.part4_2 >= float(stride3.w_copy_2) else 1.0)"
+                        " if stride2.w_copy_2 == 1 else 1.0), estimate.part3_2 *"
+                        " (estimate.part4_2 if estimate.part3_2 >= float(stride2.w_copy_2) else 1.0)"
+                        " if stride1.w_copy_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part18_2 - estimate.part19_2) * float(config.warps_2 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part21_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part20_2 / rate.clock"),
+                ("estimate.part22_2", "cdiv(tile.n_2 * tile.k_2 * tile.e_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part23_2", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_2)"),
+                (
+                    "estimate.part24_2",
+                    (
+                        "max(min(min(estimate.part9_2 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
+                        " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T))"
+                        " if stride3.w_copy == 1 else 1, tile.e_2),"
+                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
+                        " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T))"
+                        " if stride2.w_copy == 1 else 1, tile.k_2),"
+                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
+                        " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T))"
+                        " if stride1.w_copy == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part25_2",
+                    (
+                        "max(min(min(estimate.part9_2 if gcd(16, stride2.w_copy_2, stride1.w_copy_2, E) < 16"
+                        " else gcd(16, stride2.w_copy_2, stride1.w_copy_2, E), 16, 16 // bytes_of(T))"
+                        " if stride3.w_copy_2 == 1 else 1, tile.e_2),"
+                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy_2, stride1.w_copy_2, K) < 16"
+                        " else gcd(16, stride3.w_copy_2, stride1.w_copy_2, K), 16, 16 // bytes_of(T))"
+                        " if stride2.w_copy_2 == 1 else 1, tile.k_2),"
+                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy_2, stride2.w_copy_2, N) < 16"
+                        " else gcd(16, stride3.w_copy_2, stride2.w_copy_2, N), 16, 16 // bytes_of(T))"
+                        " if stride1.w_copy_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part26_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15_2 + estimate.part16_2 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part13_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part17_2)) +"
+                        " (0.0 if min(estimate.part17_2, estimate.part22_2) == 0 else estimate.part23_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part24_2)) +"
+                        " (0.0 if min(estimate.part24_2, estimate.part22_2) == estimate.part14_2"
+                        " else estimate.part23_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part25_2)) +"
+                        " (0.0 if min(estimate.part25_2, estimate.part22_2) == estimate.part14_2"
+                        " else estimate.part23_2)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part27_2",
+                    (
+                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part26_2 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part28_2",
+                    (
+                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part19_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6_2 + estimate.part6_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part29_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part30_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("stride2.dx_total", "K if M > 1 else 0"),
+                ("stride1.dx_total", "1 if K > 1 else 0"),
+                ("aligned.dx_total", "True"),
+                ("bytes.dx_total", "4"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("launch.height", "cdiv(P, max(E, 1))"),
+                ("launch.width", "K"),
+                ("launch.length", "N"),
+                ("launch.batches", "E"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.needs_work", "False"),
+                (
+                    "launch.is_narrow",
+                    (
+                        "not (gpu.tma and stride2.dy_staged != 1 and aligned.dy_staged"
+                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
+                        " and (P if stride2.dy_staged == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
+                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
+                        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0)"
+                        " and N == launch.length or not (gpu.tma and aligned.w_copy"
+                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                        " and (K if stride2.w_copy == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy, bytes.w_copy)"
+                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
+                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
+                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
+                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0)) and N == launch.length"
+                        " or not (gpu.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
+                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
+                        " and (P if stride2.dy_staged_2 == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
+                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                        " or aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0)"
+                        " and N == launch.length or not (gpu.tma and aligned.w_copy_2"
+                        " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
+                        " and (K if stride2.w_copy_2 == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
+                        " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
+                        " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2) or aligned.w_copy_2"
+                        " and (stride1.w_copy_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy_2 % (16 // bytes_of(T)) == 0"
+                        " and stride2.w_copy_2 % (16 // bytes_of(T)) == 0 or stride2.w_copy_2 == 1 and K % 16 == 0"
+                        " and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0)) and N == launch.length"
+                    ),
+                ),
+                ("launch.accumulators", "2 if bytes_of(T) == 2 else 3"),
+                ("launch.registers", "launch.accumulators * tile.p * tile.k // (config.warps * gpu.warp_size)"),
+                ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.n)"),
+                ("launch.first_tile", "0"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                (
+                    "launch.stage_bytes",
+                    (
+                        "max((tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T) + tile.p * tile.n"
+                        " * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch.result_bytes", "4 * tile.p * tile.k // config.pieces"),
+                (
+                    "launch.other_bytes",
+                    (
+                        "(tile.p * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.n *"
+                        " (64 if bytes_of(T) > 2 else 0) + tile.p * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k *"
+                        " tile.n * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+                        " (launch.result_bytes if launch.resident else 0)"
+                    ),
+                ),
+                (
+                    "launch.shared_bytes",
+                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+                ),
+                (
+                    "estimate.gemm.tiles",
+                    (
+                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) / 2.0) * float(cdiv(K, tile.k))"
+                    ),
+                ),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers",
+                    (
+                        "float(launch.registers + 56) + float(3 *"
+                        " (tile.p * tile.n * (0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged"
+                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
+                        " and (P if stride2.dy_staged == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
+                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
+                        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0 else 1) +"
+                        " tile.k * tile.n * (0 if launch.tma and aligned.w_copy"
+                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                        " and (K if stride2.w_copy == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy, bytes.w_copy)"
+                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
+                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
+                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
+                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0) else 1) + tile.p * tile.n *"
+                        " (0 if launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
+                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
+                        " and (P if stride2.dy_staged_2 == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
+                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                        " or aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0 else 1)"
+                        " + tile.k * tile.n * (0 if launch.tma and aligned.w_copy_2"
+                        " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
+                        " and (K if stride2.w_copy_2 == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
+                        " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
+                        " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2) or aligned.w_copy_2"
+                        " and (stride1.w_copy_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy_2 % (16 // bytes_of(T)) == 0"
+                        " and stride2.w_copy_2 % (16 // bytes_of(T)) == 0 or stride2.w_copy_2 == 1 and K % 16 == 0"
+                        " and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy",
+                    (
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+                    ),
+                ),
+                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+                        " (0.0 + float(tile.k if launch.swap else tile.p) *"
+                        " ((float(max(tile.p if launch.swap"
+                        " else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2))"
+                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
+                        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
+                        " else float(tile.p if launch.swap else tile.k)) *"
+                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma) +"
+                        " float(tile.k if launch.swap else tile.p) *"
+                        " ((float(max(tile.p if launch.swap"
+                        " else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2))"
+                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
+                        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
+                        " else float(tile.p if launch.swap else tile.k)) *"
+                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow",
+                    (
+                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+                        " (0.0 + float(tile.p * tile.n) *"
+                        " (0.0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged"
+                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
+                        " and (P if stride2.dy_staged == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
+                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
+                        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy_staged == 1 else 16 if stride2.dy_staged == 1 else 1)) +"
+                        " float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_copy"
+                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                        " and (K if stride2.w_copy == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy, bytes.w_copy)"
+                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
+                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
+                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
+                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.w_copy == 1 else 16 if stride2.w_copy == 1 else 1)) +"
+                        " float(tile.p * tile.n) * (0.0 if launch.tma and stride2.dy_staged_2 != 1"
+                        " and aligned.dy_staged_2 and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1"
+                        " else stride1.dy_staged_2) == 1 and (P if stride2.dy_staged_2 == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
+                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                        " or aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy_staged_2 == 1 else 16 if stride2.dy_staged_2 == 1 else 1)) +"
+                        " float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_copy_2"
+                        " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
+                        " and (K if stride2.w_copy_2 == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
+                        " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
+                        " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2) or aligned.w_copy_2"
+                        " and (stride1.w_copy_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy_2 % (16 // bytes_of(T)) == 0"
+                        " and stride2.w_copy_2 % (16 // bytes_of(T)) == 0 or stride2.w_copy_2 == 1 and K % 16 == 0"
+                        " and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.w_copy_2 == 1 else 16 if stride2.w_copy_2 == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+                        " (fitted.gemm_load * (float((tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 *"
+                        " bytes_of(T) + tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T)) // 8) +"
+                        " fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " estimate.gemm.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+                        " (0.0 + float(tile.p * tile.n) *"
+                        " (0.0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged"
+                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
+                        " and (P if stride2.dy_staged == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
+                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) else fitted.gemm_address)"
+                        " + float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_copy"
+                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                        " and (K if stride2.w_copy == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy, bytes.w_copy)"
+                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+                        " else stride2.w_copy, bytes.w_copy) else fitted.gemm_address) + float(tile.p * tile.n) *"
+                        " (0.0 if launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
+                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
+                        " and (P if stride2.dy_staged_2 == 1 else N) > 0"
+                        " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
+                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                        " else fitted.gemm_address) + float(tile.k * tile.n) *"
+                        " (0.0 if launch.tma and aligned.w_copy_2"
+                        " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
+                        " and (K if stride2.w_copy_2 == 1 else N) > 0"
+                        " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
+                        " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
+                        " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.p * tile.n) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.n) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.p * tile.n) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.n) *"
+                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
+                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.p * tile.k) *"
+                        " (float((launch.accumulators - 2) * tile.n) / 128.0)) + 0.0) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 2 else 0)"
+                        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 *"
+                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))"
+                    ),
+                ),
+                ("estimate.part0", "1.0 * float(P * N * bytes_of(T))"),
+                (
+                    "estimate.part1",
+                    "(1.0 - exp(float(-P) / float(max(E, 1)))) * float(min(K * E * N, E * K * N) * bytes_of(T))",
+                ),
+                ("estimate.part2", "fit(M, 4096 // fit(K, 4096))"),
+                ("estimate.part3", "fit(8, estimate.part2 * fit(K, 4096) // 512)"),
+                ("estimate.part4", "float(M * K * 4)"),
+                ("estimate.part5", "tiles(M, estimate.part2) * tiles(K, fit(K, 4096))"),
+                ("estimate.part6", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
+                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part2))"),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.dx_total, stride2.dx)"
+                        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride1.dx_total, M) < 16"
+                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, estimate.part2),"
+                        " min(min(estimate.part9 if gcd(16, stride2.dx_total, K) < 16"
+                        " else gcd(16, stride2.dx_total, K), 16, 4) if stride1.dx_total == 1 else 1, fit(K, 4096)))"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    "max(min(estimate.part10, estimate.part2 * fit(K, 4096) // (estimate.part3 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "cdiv(fit(K, 4096), min(estimate.part3 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part11)))"
+                        " * cdiv(estimate.part2, min(estimate.part2,"
+                        " cdiv(estimate.part3 * gpu.warp_size * estimate.part11, fit(K, 4096))))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + 0.0 + fitted.nest_registers * float(estimate.part12)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "min(min(estimate.part13, 255.0), rate.registers / float(estimate.part3 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.dx_total == 1"
+                        " else 1.0), estimate.part6 * (estimate.part7"
+                        " if estimate.part6 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dx == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part13 - estimate.part14) * float(estimate.part3 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part16", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part15 / rate.clock"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1"
+                        " else 1, estimate.part2), min(min(estimate.part9 if gcd(16, stride2.dx, K) < 16"
+                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, fit(K, 4096)))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part10)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, cdiv(fit(K, 4096) * estimate.part2, estimate.part3 *"
+                        " gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "float(cdiv(estimate.part5, gpu.sms) * estimate.part3 * gpu.warp_size) * estimate.part18 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+                        " float(estimate.part3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part22", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_split_f32", "6.14"),
+                ("fitted.gemm_split_f32_by_warps", "43.9"),
+                ("fitted.gemm_staging", "0.141"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("invariance.batch", "P + M + E"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "K"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "launch.shared_bytes <= gpu.shared_bytes",
+                "launch.registers <= 512",
+                "tile.n >= max(16, 32 // bytes_of(T))",
+                "gpu.tma or not launch.tma",
+                "tile.k >= 16 * config.pieces",
+                "config.tail != 'halved' or tile.p >= 32",
+                "gpu.pdl or config.overlap == 'none'",
+                "max(launch.elements_2, 1) <= 65536",
+                "config.warps_2 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1)"
+                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+                    " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
+                    " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+                ),
+                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
+                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
+                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
+                "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
+                "tile.k <= max(next_power_of_2(launch.width), 16)",
+                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+                "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
+                "tile.n * launch.bytes >= min(64, launch.length)",
+                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
+                "config.warps == 4 or launch.registers >= 4",
+                "2 * launch.registers <= 128 * launch.accumulators",
+                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
+                "config.pieces == 1 or split.n == 1 and tile.p * tile.k >= 8192 * config.pieces",
+                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+                "config.stages >= min(launch.steps, 2)",
+                "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
+                "config.group == 8 or min(P // tile.p + E, P) > max(config.group // 2, 4)",
+                "tile.n_2 <= next_power_of_2(N)",
+                "tile.k_2 <= next_power_of_2(K)",
+                "tile.e_2 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_2",
+                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
+                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)",
+                "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1",
+                (
+                    "config.variant_1 != 'flat' or config.warps_1 == 1"
+                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+                ),
+                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'flat' or tile.n_1 == 1",
+                "config.variant_1 != 'flat' or tile.p_1 == 1",
+                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
+                "config.variant_1 != 'tiled' or tile.p_1 <= next_power_of_2(P)",
+                (
+                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(P)) <="
+                    " launch.elements_tiled_1"
+                ),
+                (
+                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
+                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+                ),
+                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'tiled' or tile.p_n_1 == 1",
+            ),
+            scratch=(
+                runtime.Tensor("dy_staged", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
+                runtime.Tensor("dy_staged_2", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
+                runtime.Tensor(
+                    "w_copy",
+                    "T",
+                    ("E", "K", "N"),
+                    role="scratch",
+                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "w_copy_2",
+                    "T",
+                    ("E", "K", "N"),
+                    role="scratch",
+                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
+                runtime.Tensor("partial", "f32", ("2", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_experts_backward_dx_dy_staged_flat",
+                    programs=(
+                        "tiles(P * N + ((16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
+                        " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
+                        " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) - 1), tile.p_n_1)"
+                        " if config.variant_1 == 'flat' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.p_n_1",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        "cdiv(tile.p_n_1, 16)",
+                        (
+                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
+                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) > 1 else 0"
+                            " if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
+                            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
+                            " and P * N % 2 == 1 else gcd(16, P * N) if gcd(16, P * N) < 16 else 1"
+                        ),
+                        "divides(tile.p_n_1, P * N)",
+                        (
+                            "16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
+                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
+                        ),
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "act",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dx_dy_staged_tiled",
+                    programs=(
+                        "tiles(P, tile.p_1) * tiles(N + ((16 // min(bytes_of(T), 4)"
+                        " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
+                        " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
+                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                        " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                        " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
+                        " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                        " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                        " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy"
+                        " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
+                        " and stride2.dy_staged_2 >= 0 and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) =="
+                        " stride2.dy % (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
+                        " if config.variant_1 == 'tiled' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(N + ((16 // min(bytes_of(T), 4)"
+                            " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
+                            " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
+                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+                            " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
+                            " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy"
+                            " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
+                        ),
+                        "N",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.p_1",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        (
+                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
+                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
+                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
+                        ),
+                        "tile.n_1",
+                        "cdiv(tile.n_1, 16)",
+                        (
+                            "(16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1)"
+                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 1"
+                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
+                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
+                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
+                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
+                        ),
+                        "divides(tile.n_1, N)",
+                        (
+                            "16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
+                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
+                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
+                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
+                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
+                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
+                            " (16 // min(bytes_of(T), 4)) else 1"
+                        ),
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "act",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dx_w_copy_tiled",
+                    programs="tiles(E, tile.e_2) * tiles(K, tile.k_2) * tiles(N, tile.n_2)",
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("w", "w_copy", "w_copy_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(N, tile.n_2)",
+                        "tiles(K, tile.k_2)",
+                        "K",
+                        "N",
+                        "E",
+                        "config.order_2 == 'outer'",
+                        "dtype(call.int)",
+                        "tile.e_2",
+                        "tile.k_2",
+                        (
+                            "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
+                            " stride2.w_copy_2) if gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy,"
+                            " stride3.w_copy_2, stride2.w_copy_2) < 16 else 1"
+                        ),
+                        "divides(tile.k_2, K)",
+                        "tile.n_2",
+                        "divides(tile.n_2, N)",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        "cdiv(tile.k_2, 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dx_staged_operands_product",
+                    programs=(
+                        "min(split.n * min(P // tile.p + E, P) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.n * min(P // tile.p + E, P) * launch.column_tiles"
+                    ),
+                    checkers=(
+                        "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
+                        " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < K else 0)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("starts", "pair", "dy_staged", "w_copy", "dy_staged_2", "w_copy_2", "partial", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "N",
+                        (
+                            "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
+                            " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < K else 0)"
+                        ),
+                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
+                        "E + 1",
+                        "P",
+                        "P",
+                        "E",
+                        "M",
+                        "split.n",
+                        "tiles(K, tile.k)",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "gpu.capability == 90",
+                        "choices",
+                        "next_power_of_2(E)",
+                        "tile.p",
+                        "split.n > 1",
+                        "config.group",
+                        "tile.k",
+                        "config.tail == 'halved'",
+                        "divides(tile.k, K)",
+                        "launch.swap",
+                        (
+                            "gcd(16, N, stride2.dy_staged, stride3.w_copy, stride2.w_copy, stride2.dy_staged_2,"
+                            " stride3.w_copy_2, stride2.w_copy_2)"
+                            " if gcd(16, N, stride2.dy_staged, stride3.w_copy, stride2.w_copy, stride2.dy_staged_2,"
+                            " stride3.w_copy_2, stride2.w_copy_2) < 16 else 1"
+                        ),
+                        "tile.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "launch.tma and stride2.dy_staged == 1",
+                        "launch.tma and stride2.w_copy == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "launch.tma and stride2.dy_staged_2 == 1",
+                        "launch.tma and stride2.w_copy_2 == 1",
+                        "config.pieces",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dy_staged",
+                            when=(
+                                "launch.tma and stride2.dy_staged != 1 and aligned.dy_staged"
+                                " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
+                                " and (P if stride2.dy_staged == 1 else N) > 0"
+                                " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
+                                " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged)"
+                            ),
+                            shape=("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
+                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
+                            ),
+                            block=(
+                                "tile.n if stride2.dy_staged == 1 else tile.p",
+                                "tile.p if stride2.dy_staged == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy",
+                            when=(
+                                "launch.tma and aligned.w_copy"
+                                " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
+                                " and (K if stride2.w_copy == 1 else N) > 0"
+                                " and describable(E, stride3.w_copy, bytes.w_copy)"
+                                " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy"
+                                " if stride2.w_copy == 1 else stride2.w_copy, bytes.w_copy)"
+                            ),
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1", "tile.n if stride2.w_copy == 1 else tile.k",
+                                "tile.k if stride2.w_copy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged_2",
+                            when=(
+                                "launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
+                                " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
+                                " and (P if stride2.dy_staged_2 == 1 else N) > 0"
+                                " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
+                                " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
+                            ),
+                            shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
+                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
+                            ),
+                            block=(
+                                "tile.n if stride2.dy_staged_2 == 1 else tile.p",
+                                "tile.p if stride2.dy_staged_2 == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy_2",
+                            when=(
+                                "launch.tma and aligned.w_copy_2"
+                                " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
+                                " and (K if stride2.w_copy_2 == 1 else N) > 0"
+                                " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
+                                " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
+                                " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2)"
+                            ),
+                            shape=("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N"),
+                            strides=(
+                                "stride3.w_copy_2",
+                                "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
+                                "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
+                            ),
+                            block=(
+                                "1", "tile.n if stride2.w_copy_2 == 1 else tile.k",
+                                "tile.k if stride2.w_copy_2 == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dx_staged_operands_product_merge",
+                    programs="min(P // 4 + E, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("starts", "pair", "partial", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "M", "dtype(call.int)",
+                        "config.overlap", "next_power_of_2(E)", "4", "fit(launch.width, 128)", "choices",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_experts_backward_dx_product_2",
+                    programs="tiles(M, fit(M, 4096 // fit(K, 4096))) * tiles(K, fit(K, 4096))",
+                    warps="fit(8, fit(M, 4096 // fit(K, 4096)) * fit(K, 4096) // 512)",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "dx_total"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 4096))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 4096 // fit(K, 4096))",
+                        "fit(K, 4096)",
+                        (
+                            "0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
+                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
+                        ),
+                        "divides(fit(K, 4096), K)",
+                        "config.overlap",
+                        "dtype(T)",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="looped",
-            digest="ffae770b38cc",
+            digest="ea59c6008da2",
             applies="not (choices >= 0 and E <= 16384)",
             preferred="True",
             knobs=(
@@ -1010,8 +2973,8 @@ DESCRIPTION = runtime.Description(
                     "fit(K, 2 * gpu.tile // tile.n)",
                     alternatives=(
                         (
-                            "fit(K, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1 or stride1.saved_z > 1"
-                            " or stride1.w > 1 or stride1.saved_z_2 > 1"
+                            "fit(K, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1 or stride1.saved_z_2 > 1"
+                            " or stride1.saved_z > 1 or stride1.w > 1"
                             " or 4 * K < 3 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
                             " else 2 * gpu.tile // tile.n)"
                         ),
@@ -1068,24 +3031,24 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part2 +"
-                " float(min(K * E * N + K * E * N, estimate.part3) * bytes_of(T)) + estimate.part2 + float(P * 4) +"
+                " (0.0 + estimate.part1 + estimate.part2 + estimate.part2 +"
+                " float(min(K * E * N + K * E * N, estimate.part3) * bytes_of(T)) + float(P * 4) +"
                 " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory,"
-                " estimate.part38, estimate.part45,"
-                " (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part7) * (0.0 + log2(float(estimate.part22)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part44 * estimate.part49 + estimate.part37) +"
-                " max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part50) + fitted.nest_not_overlapped *"
-                " (estimate.part38 + estimate.part45 + estimate.part50)) +"
+                " estimate.part38, estimate.part46,"
+                " (estimate.part47 * (estimate.part49 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part7) * (0.0 + log2(float(estimate.part22)) * 1.0 +"
+                " log2(float(estimate.part22)) * 1.0) + 0.0) * fitted.nest_shuffle_latency + estimate.part45 *"
+                " estimate.part50 + estimate.part37) + max(estimate.part47 * estimate.part49 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part51) + fitted.nest_not_overlapped *"
+                " (estimate.part38 + estimate.part46 + estimate.part51)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part51 * max(1.0 - estimate.part5 / max(estimate.part51, 1.0), 0.0) +"
-                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part63, estimate.part67,"
-                " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part66 * estimate.part49 + estimate.part62) +"
-                " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part67 + estimate.part70))"
+                " (0.0 + estimate.part52 * max(1.0 - estimate.part5 / max(estimate.part52, 1.0), 0.0) +"
+                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part68,"
+                " (estimate.part69 * (estimate.part70 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part67 * estimate.part50 + estimate.part63) +"
+                " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part71) + fitted.nest_not_overlapped *"
+                " (estimate.part64 + estimate.part68 + estimate.part71))"
             ),
             terms=(
                 ("aligned.dx_total", "True"),
@@ -1130,7 +3093,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part18",
                     (
-                        "gcd(16, N, K, stride2.dy, stride2.saved_z, stride3.w, stride2.w, stride2.saved_z_2,"
+                        "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride3.w, stride2.w,"
                         " stride2.dx_total)"
                     ),
                 ),
@@ -1157,39 +3120,6 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25",
                     (
-                        "max(min(min(estimate.part19 if gcd(16, stride1.saved_z) < 16"
-                        " else gcd(16, stride1.saved_z), 16, 4) if stride2.saved_z == 1 else 1, tile.p),"
-                        " min(min(estimate.part19 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "estimate.part19 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(estimate.part19 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part26, gcd(16, N), 16 // bytes_of(T)) if stride2.w == 1"
-                        " else 1, tile.n), estimate.part27)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "cdiv(tile.k, min(tile.k, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.n)))",
-                ),
-                ("estimate.part30", "float(cdiv(tile.n, estimate.part22) * estimate.part29)"),
-                (
-                    "estimate.part31",
-                    (
                         "max(min(min(estimate.part19 if gcd(16, stride1.saved_z_2) < 16"
                         " else gcd(16, stride1.saved_z_2), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p),"
                         " min(min(estimate.part19 if gcd(16, stride2.saved_z_2, N) < 16"
@@ -1197,13 +3127,46 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part26",
                     (
-                        "max(min(min(estimate.part26, 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
-                        " estimate.part27)"
+                        "max(min(min(estimate.part19 if gcd(16, stride1.saved_z) < 16"
+                        " else gcd(16, stride1.saved_z), 16, 4) if stride2.saved_z == 1 else 1, tile.p),"
+                        " min(min(estimate.part19 if gcd(16, stride2.saved_z, N) < 16"
+                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part33", "cdiv(tile.n, estimate.part22) * estimate.part29 * estimate.part23"),
+                (
+                    "estimate.part27",
+                    "estimate.part19 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "min(min(estimate.part19 if gcd(16, stride3.w, stride2.w, K) < 16"
+                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
+                        " else 1, tile.k)"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(estimate.part27, 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
+                        " estimate.part28)"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    "cdiv(tile.k, min(tile.k, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.n)))",
+                ),
+                ("estimate.part31", "float(cdiv(tile.n, estimate.part22) * estimate.part30)"),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(estimate.part27, gcd(16, N), 16 // bytes_of(T)) if stride2.w == 1"
+                        " else 1, tile.n), estimate.part28)"
+                    ),
+                ),
+                ("estimate.part33", "cdiv(tile.n, estimate.part22) * estimate.part30 * estimate.part23"),
                 ("estimate.part34", "min(4 if stride1.pair == 1 else 1, tile.p)"),
                 (
                     "estimate.part35",
@@ -1212,14 +3175,15 @@ DESCRIPTION = runtime.Description(
                         " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1"
                         " else fitted.nest_scalar_registers) * estimate.part24 +"
                         " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part30 + (1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part24 + (float(bytes_of(T)) / 4.0 if estimate.part32 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part30 + float(estimate.part33) +"
-                        " fitted.nest_registers * float(max(cdiv(tile.n, estimate.part22) * estimate.part23,"
-                        " cdiv(tile.n, estimate.part22) * estimate.part29)), 0.0 +"
-                        " (1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part23, estimate.part29 * estimate.part23)))"
+                        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part31 + (float(bytes_of(T)) / 4.0 if estimate.part32 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part31 +"
+                        " float(estimate.part33 + estimate.part33) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.n, estimate.part22) * estimate.part23, cdiv(tile.n, estimate.part22) *"
+                        " estimate.part30)), 0.0 + (1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part23, estimate.part30 * estimate.part23)))"
                     ),
                 ),
                 ("estimate.part36", "rate.registers / float(config.warps * gpu.warp_size)"),
@@ -1232,14 +3196,14 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) *"
                         " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.saved_z == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.saved_z) else 1.0)"
-                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * estimate.part14 / 1.0 + estimate.part17 +"
-                        " estimate.part13 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part11 if stride2.saved_z_2 == 1 else 1.0), estimate.part9 *"
                         " (estimate.part11 if estimate.part9 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * estimate.part14 / 1.0 + estimate.part17) +"
-                        " float(estimate.part7) * (0.0 + 1.0 * estimate.part11 * 4.0 *"
+                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * estimate.part14 / 1.0 + estimate.part13 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.saved_z == 1"
+                        " else 1.0), estimate.part9 * (estimate.part11"
+                        " if estimate.part9 >= float(stride2.saved_z) else 1.0) if stride1.saved_z == 1 else 1.0) *"
+                        " 4.0)) * estimate.part14 / 1.0 + estimate.part17 + estimate.part17) + float(estimate.part7) *"
+                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.pair == 1 else 1.0) *"
                         " 4.0)) * (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                         " + 1.0 * estimate.part15 * estimate.part11 * 4.0 *"
@@ -1265,176 +3229,183 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part44",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part8 *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) + estimate.part33 * 5 +"
-                        " cdiv(tile.n, estimate.part22) * estimate.part23 *"
-                        " (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0)) + cdiv(tile.n, estimate.part22) *"
-                        " estimate.part29 * 2) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23, estimate.part20)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23,"
-                        " estimate.part25)) + (0.0 if min(estimate.part25, estimate.part39) == estimate.part21"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part29,"
-                        " estimate.part28)) + (0.0 if min(estimate.part28, estimate.part40) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part30)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23,"
-                        " estimate.part31)) + (0.0 if min(estimate.part31, estimate.part39) == estimate.part21"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part29,"
-                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part40) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part30)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part41 > 1 else 0.0))) +"
-                        " float(estimate.part7) * (fitted.nest_issue * float(estimate.part23 * 21) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part29 * estimate.part23, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part29 * estimate.part23))) / 1.0) +"
-                        " (0.0 + float(estimate.part29 * estimate.part23) *"
+                        "float(estimate.part30 * estimate.part23) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part21)))) +"
                         " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part21)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 * (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
+                        " min(gpu.warp_size, cdiv(tile.n, estimate.part21)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + estimate.part8 *"
+                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) + estimate.part33 * 6 +"
+                        " cdiv(tile.n, estimate.part22) * estimate.part23 *"
+                        " (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0)) + cdiv(tile.n, estimate.part22) *"
+                        " estimate.part30 * 2) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23, estimate.part20)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23,"
+                        " estimate.part25)) + (0.0 if min(estimate.part25, estimate.part39) == estimate.part21"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23,"
+                        " estimate.part26)) + (0.0 if min(estimate.part26, estimate.part39) == estimate.part21"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part30,"
+                        " estimate.part29)) + (0.0 if min(estimate.part29, estimate.part40) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part30,"
+                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part40) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part41 > 1 else 0.0))) +"
+                        " float(estimate.part7) * (fitted.nest_issue *"
+                        " float(estimate.part23 * 21 + estimate.part30 * estimate.part23) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part23, estimate.part43)) +"
+                        " (0.0 if min(estimate.part43, cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part30 * estimate.part23))) / 1.0) +"
+                        " (0.0 + estimate.part44 + estimate.part44) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part45 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
                         "max(float(cdiv(estimate.part6, gpu.sms)) /"
                         " max(min(min(min(rate.registers / min(min(estimate.part35, 255.0), estimate.part36),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(max(max(float(estimate.part41 - 1) *"
-                        " (0.0 + estimate.part12 + estimate.part13 + estimate.part16 + estimate.part13 +"
+                        " (0.0 + estimate.part12 + estimate.part13 + estimate.part13 + estimate.part16 +"
                         " estimate.part16), 0.0 * (0.0 + 1.0 * estimate.part11 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
                         " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
                     ),
                 ),
-                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part48", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part48",
+                    "estimate.part49",
                     (
                         "0.0 + estimate.part8 * (2.0 / (1.0 *"
                         " (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + float(estimate.part7) *"
-                        " (2.0 / estimate.part47) + 1.0 * (0.0 / estimate.part47)"
+                        " (2.0 / estimate.part48) + 1.0 * (0.0 / estimate.part48)"
                     ),
                 ),
-                ("estimate.part49", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part50", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part51", "float(M * K * 4)"),
-                ("estimate.part52", "16 // min(4, bytes_of(T))"),
+                ("estimate.part50", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part51", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part52", "float(M * K * 4)"),
+                ("estimate.part53", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part53",
+                    "estimate.part54",
                     (
-                        "estimate.part52 if gcd(16, K, stride2.dx_total) < estimate.part52 and tile.k >= 512"
+                        "estimate.part53 if gcd(16, K, stride2.dx_total) < estimate.part53 and tile.k >= 512"
                         " and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                         " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                        " and stride2.dx % estimate.part52 == stride2.dx_total % estimate.part52 else 1"
+                        " and stride2.dx % estimate.part53 == stride2.dx_total % estimate.part53 else 1"
                     ),
                 ),
-                ("estimate.part54", "tiles(M, tile.i0) * tiles(K + (estimate.part53 - 1), tile.k)"),
-                ("estimate.part55", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.i0))"),
-                ("estimate.part56", "1.0 * estimate.part15 * estimate.part55 * 4.0"),
+                ("estimate.part55", "tiles(M, tile.i0) * tiles(K + (estimate.part54 - 1), tile.k)"),
+                ("estimate.part56", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.i0))"),
+                ("estimate.part57", "1.0 * estimate.part15 * estimate.part56 * 4.0"),
                 (
-                    "estimate.part57",
+                    "estimate.part58",
                     (
-                        "max(1 if estimate.part53 > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1"
+                        "max(1 if estimate.part54 > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1"
                         " and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dx_total, stride2.dx)"
                         " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part59",
                     (
-                        "max(min(min(estimate.part57 if gcd(16, stride1.dx_total, M) < 16"
+                        "max(min(min(estimate.part58 if gcd(16, stride1.dx_total, M) < 16"
                         " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, tile.i0),"
-                        " min(min(estimate.part57 if estimate.part42 else gcd(16, stride2.dx_total, K), 16, 4)"
-                        " if stride1.dx_total == 1 else 1, tile.k), min(estimate.part53, 4))"
+                        " min(min(estimate.part58 if estimate.part42 else gcd(16, stride2.dx_total, K), 16, 4)"
+                        " if stride1.dx_total == 1 else 1, tile.k), min(estimate.part54, 4))"
                     ),
                 ),
-                ("estimate.part59", "max(min(estimate.part58, tile.i0 * tile.k // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part60",
-                    (
-                        "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part59))) *"
-                        " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part59, tile.k)))"
-                    ),
-                ),
+                ("estimate.part60", "max(min(estimate.part59, tile.i0 * tile.k // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part61",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60) + 0.0 + fitted.nest_registers * float(estimate.part60)) + 1.0"
+                        "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part60))) *"
+                        " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part60, tile.k)))"
                     ),
                 ),
                 (
                     "estimate.part62",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part56 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part55 if stride2.dx_total == 1"
-                        " else 1.0), estimate.part15 * (estimate.part55"
+                        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + 0.0 + fitted.nest_registers * float(estimate.part61)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56 if stride2.dx_total == 1"
+                        " else 1.0), estimate.part15 * (estimate.part56"
                         " if estimate.part15 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part15 * estimate.part55 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part55 if stride2.dx == 1 else 1.0),"
-                        " estimate.part15 * (estimate.part55 if estimate.part15 >= float(stride2.dx) else 1.0)"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part15 * estimate.part56 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part56 if stride2.dx == 1 else 1.0),"
+                        " estimate.part15 * (estimate.part56 if estimate.part15 >= float(stride2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part36)) *"
+                        " ((estimate.part62 - min(min(estimate.part62, 255.0), estimate.part36)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part63", "float(cdiv(estimate.part54, gpu.sms)) * estimate.part62 / rate.clock"),
-                ("estimate.part64", "fitted.nest_peeled * float(estimate.part60) if estimate.part53 > 1 else 0.0"),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(min(estimate.part57 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.i0),"
-                        " min(min(estimate.part57 if gcd(16, stride2.dx, K) < 16"
-                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k),"
-                        " min(estimate.part53, 16 // bytes_of(T)))"
-                    ),
-                ),
+                ("estimate.part64", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part65", "fitted.nest_peeled * float(estimate.part61) if estimate.part54 > 1 else 0.0"),
                 (
                     "estimate.part66",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part60) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part58)) +"
-                        " estimate.part64) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part65))"
-                        " + estimate.part64 + (0.0 if min(estimate.part65,"
-                        " cdiv(tile.k * tile.i0, config.warps * gpu.warp_size)) == estimate.part59"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60))) / 1.0) + 0.0"
-                        " + 0.0))"
+                        "max(min(min(estimate.part58 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.i0),"
+                        " min(min(estimate.part58 if gcd(16, stride2.dx, K) < 16"
+                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k),"
+                        " min(estimate.part54, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
                     "estimate.part67",
                     (
-                        "float(cdiv(estimate.part54, gpu.sms) * config.warps * gpu.warp_size) * estimate.part66 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part61) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part59)) +"
+                        " estimate.part65) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part66))"
+                        " + estimate.part65 + (0.0 if min(estimate.part66,"
+                        " cdiv(tile.k * tile.i0, config.warps * gpu.warp_size)) == estimate.part60"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part68",
                     (
-                        "max(float(cdiv(estimate.part54, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part36),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part56), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part55, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part69", "0.0 + 1.0 * (1.0 / estimate.part47)"),
-                ("estimate.part70", "float(estimate.part54) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part69",
+                    (
+                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part62, 255.0), estimate.part36),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part48)"),
+                ("estimate.part71", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -1451,6 +3422,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -1458,8 +3431,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -1514,9 +3485,9 @@ DESCRIPTION = runtime.Description(
                         "2 * config.warps * gpu.warp_size",
                         "tile.k",
                         (
-                            "gcd(16, N, K, stride2.dy, stride2.saved_z, stride3.w, stride2.w, stride2.saved_z_2,"
-                            " stride2.dx_total) if gcd(16, N, K, stride2.dy, stride2.saved_z, stride3.w, stride2.w,"
-                            " stride2.saved_z_2, stride2.dx_total) < 16 else 1"
+                            "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride3.w, stride2.w,"
+                            " stride2.dx_total) if gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
+                            " stride3.w, stride2.w, stride2.dx_total) < 16 else 1"
                         ),
                         "divides(tile.k, K)",
                         "tile.p",

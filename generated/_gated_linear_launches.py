@@ -20,6 +20,19 @@ DESCRIPTION = runtime.Description(
             runtime.Option("act", "silu", choices=("silu", "gelu", "gelu_tanh")),
         ),
     ),
+    sources=(
+        ("y", ("w", "x")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="gated_linear_forward",
+        switches=(),
+        upstream=(("y", "dy"),),
+        results=(("x", "dx"), ("w", "dw")),
+        steps=(
+            runtime.BackwardStep("gated_linear_backward_dx", ("x",), ()),
+            runtime.BackwardStep("gated_linear_backward_dw", ("w",), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="product",

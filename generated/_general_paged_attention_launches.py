@@ -65,6 +65,35 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T", "C"),
+    sources=(
+        ("o", ("bias", "k_scale", "k_scales", "kc", "q", "sink", "slope", "v_scale", "v_scales", "vc")),
+        ("lse", ("bias", "k_scale", "k_scales", "kc", "q", "slope")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="general_paged_attention_forward",
+        switches=("with_lse",),
+        upstream=(("o", "do"), ("lse", "dlse")),
+        results=(("q", "dq"),),
+        steps=(
+            runtime.BackwardStep(
+                "general_paged_attention_backward_dgain",
+                (
+                    "q", "kc", "vc", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal",
+                    "first", "prefix", "span", "slope", "sink", "bias",
+                ),
+                (),
+            ),
+            runtime.BackwardStep(
+                "general_paged_attention_backward_delta",
+                (
+                    "q", "kc", "vc", "lens", "table", "k_scale", "k_scales", "v_scales", "is_causal", "first", "prefix",
+                    "span", "slope", "bias",
+                ),
+                (),
+            ),
+            runtime.BackwardStep("general_paged_attention_backward_dq", (), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",

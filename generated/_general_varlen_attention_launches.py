@@ -39,6 +39,21 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
+    sources=(
+        ("o", ("k", "q", "slope", "v")),
+        ("lse", ("k", "q", "slope")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="general_varlen_attention",
+        switches=("with_lse",),
+        upstream=(("o", "do"), ("lse", "dlse")),
+        results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
+        steps=(
+            runtime.BackwardStep("general_varlen_attention_backward_delta", ("q", "k", "v", "slope"), ()),
+            runtime.BackwardStep("general_varlen_attention_backward_dq", (), ()),
+            runtime.BackwardStep("general_varlen_attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",

@@ -29,6 +29,19 @@ DESCRIPTION = runtime.Description(
             "abs(group)",
         ),
     ),
+    sources=(
+        ("y", ("x",)),
+        ("scale", ("x",)),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="group_quant",
+        switches=(),
+        upstream=(("y", "dy"), ("scale", "dscale")),
+        results=(("x", "dx"),),
+        steps=(
+            runtime.BackwardStep("group_quant_backward", (), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="split",

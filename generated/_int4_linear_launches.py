@@ -22,6 +22,18 @@ DESCRIPTION = runtime.Description(
             ("not (0 < M and 0 < N and 0 < K and Z == 0)", "a subscript of scale[k // Z, n] is out of range"),
         ),
     ),
+    sources=(
+        ("y", ("scale", "x")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="int4_linear",
+        switches=(),
+        upstream=(("y", "dy"),),
+        results=(("x", "dx"),),
+        steps=(
+            runtime.BackwardStep("int4_linear_backward", ("x",), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="product",

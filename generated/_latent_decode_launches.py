@@ -33,6 +33,19 @@ DESCRIPTION = runtime.Description(
             "abs(S * W)",
         ),
     ),
+    sources=(
+        ("o", ("cache", "q")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="latent_decode_forward",
+        switches=(),
+        upstream=(("o", "do"),),
+        results=(("q", "dq"),),
+        steps=(
+            runtime.BackwardStep("latent_decode_backward_delta", ("q", "cache", "lens", "table"), ()),
+            runtime.BackwardStep("latent_decode_backward_dq", (), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",

@@ -179,6 +179,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -748,7 +749,7 @@ DESCRIPTION = runtime.Description(
                     "split.v == 1 or split.v * max(tiles(stream.rows, tile.m), 1) <= 16 * gpu.sms"
                     " and split.v * tile.v <= stream.columns"
                 ),
-                "split.v > 1 or config.overlap != 'within'",
+                "split.v > 1 or config.overlap != 'within' and config.merge == 128",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
@@ -982,6 +983,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(

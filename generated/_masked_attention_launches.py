@@ -29,6 +29,22 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
+    sources=(
+        ("o", ("bias", "k", "q", "v")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="masked_attention_forward",
+        switches=(),
+        upstream=(("o", "do"),),
+        results=(("q", "dq"), ("k", "dk"), ("v", "dv"), ("bias", "dbias")),
+        steps=(
+            runtime.BackwardStep("masked_attention_backward_delta", ("q", "k", "v", "mask", "bias"), ()),
+            runtime.BackwardStep("masked_attention_backward_dbias", (), ()),
+            runtime.BackwardStep("masked_attention_backward_dq", (), ()),
+            runtime.BackwardStep("masked_attention_backward_dk", (), ()),
+            runtime.BackwardStep("masked_attention_backward_dv", ("v",), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",

@@ -41,6 +41,28 @@ DESCRIPTION = runtime.Description(
             "abs(max(S, 1)) * W",
         ),
     ),
+    sources=(
+        ("o", ("k_scale", "kc", "q", "sink", "slope", "v_scale", "vc")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="paged_attention_forward",
+        switches=(),
+        upstream=(("o", "do"),),
+        results=(("q", "dq"),),
+        steps=(
+            runtime.BackwardStep(
+                "paged_attention_backward_dkept",
+                ("q", "kc", "vc", "lens", "table", "k_scale", "slope", "sink"),
+                (),
+            ),
+            runtime.BackwardStep(
+                "paged_attention_backward_delta",
+                ("q", "kc", "vc", "lens", "table", "k_scale", "slope"),
+                (),
+            ),
+            runtime.BackwardStep("paged_attention_backward_dq", (), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",

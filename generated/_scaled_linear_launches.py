@@ -26,6 +26,22 @@ DESCRIPTION = runtime.Description(
             "(128 if Q == 'i8' else 0) * (128 if Q == 'i8' else 0) * K",
         ),
     ),
+    sources=(
+        ("y", ("w", "w_scale", "x", "x_scale")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="scaled_linear",
+        switches=(),
+        upstream=(("y", "dy"),),
+        results=(("x_scale", "dx_scale"), ("w_scale", "dw_scale")),
+        steps=(
+            runtime.BackwardStep(
+                "scaled_linear_backward",
+                (),
+                (("dx_scale", "want_dx_scale"), ("dw_scale", "want_dw_scale")),
+            ),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="product",

@@ -29,6 +29,19 @@ DESCRIPTION = runtime.Description(
             "I + J + I",
         ),
     ),
+    sources=(
+        ("o", ("k", "q", "v")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="sigmoid_attention",
+        switches=(),
+        upstream=(("o", "do"),),
+        results=(("q", "dq"), ("k", "dk"), ("v", "dv")),
+        steps=(
+            runtime.BackwardStep("sigmoid_attention_backward_dq", (), ()),
+            runtime.BackwardStep("sigmoid_attention_backward_dk_dv", (), (("dk", "want_dk"), ("dv", "want_dv"))),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",

@@ -8,3 +8,4 @@ from ..._kdsl_device.language.memory import *
 from ..._kdsl_device.language.packed import *
 from ..._kdsl_device.language.random import *
 from ..._kdsl_device.language.reducers import *
+from ..._kdsl_device.language.select import *

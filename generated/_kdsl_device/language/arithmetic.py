@@ -122,3 +122,8 @@ def ceil_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..._kdsl_device.language.arithmetic import LOG2_E, maximum
+from ..._kdsl_device.language.arithmetic import LOG2_E, highest, maximum, minimum
 
 
 @triton.jit
@@ -32,6 +32,11 @@ def sum_both(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor,
 def max(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
     """Propagates NaN, which `tl.max` ignores."""
     return tl.reduce(x, axis, maximum, keep_dims=keep_dims)
+
+
+@triton.jit
+def min(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    return tl.reduce(x, axis, minimum, keep_dims=keep_dims)
 
 
 @triton.jit
@@ -86,6 +91,21 @@ def add_deviations(
     shift = added * (1 / tl.maximum(more, 1)) - total * (1 / tl.maximum(count, 1))
     weight = count * more / tl.maximum(count + more, 1)
     return count + more, total + added, squares + own + weight * shift * shift
+
+
+@triton.jit
+def keep_best(
+    best: tl.tensor, first: tl.tensor, x: tl.tensor, at: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each lane's greatest value so far and where it first came. NaN counts as greatest."""
+    better = mask & ((first == highest(first.dtype)) | (x > best) | ((x != x) & (best == best)))
+    return tl.where(better, x, best), tl.where(better, at.to(first.dtype), first)
+
+
+@triton.jit
+def first_best(best: tl.tensor, first: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    greatest = (best == max(best, axis, True)) | (best != best)
+    return min(tl.where(greatest, first, highest(first.dtype)), axis, True)
 
 
 @triton.jit
