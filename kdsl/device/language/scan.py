@@ -90,7 +90,8 @@ def log2_decays(logs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _running_logs(logs: tl.tensor, LAG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Running sums in two parts. The first is exact, so a steep decay costs the mild ones after it no digits."""
+    """A column's running sums, in two parts. The first is exact, so a steep decay costs later mild ones no digits."""
+    logs = tl.reshape(logs, (logs.shape[0],))
     coarse = tl.floor(logs * 256) * (1 / 256)
     fine = logs - coarse
     if LAG:
@@ -116,7 +117,7 @@ def decay_from_start(logs: tl.tensor, LAG: tl.constexpr) -> tl.tensor:
     """From a chunk's start to each step, or with a `LAG` of 1 to the step before."""
     if logs.shape[1] == 1:
         coarse, fine = _running_logs(logs, LAG)
-        return tl.exp2(coarse + fine)
+        return tl.exp2(coarse + fine)[:, None]
     else:
         i, j = _steps(logs)
         return tl.exp2(_sum_rows(j <= i - LAG, logs))
@@ -126,7 +127,7 @@ def decay_from_start(logs: tl.tensor, LAG: tl.constexpr) -> tl.tensor:
 def decay_to_end(logs: tl.tensor) -> tl.tensor:
     if logs.shape[1] == 1:
         coarse, fine = _running_logs(logs, 0)
-        return tl.exp2((last_step(coarse, 0, False) - coarse) + (last_step(fine, 0, False) - fine))
+        return tl.exp2((last_step(coarse, 0, False) - coarse) + (last_step(fine, 0, False) - fine))[:, None]
     else:
         i, j = _steps(logs)
         return tl.exp2(_sum_rows(j > i, logs))
@@ -138,58 +139,69 @@ def decayed_scores(
 ) -> tl.tensor:
     """Each query times each key that it sees, decayed from the key's step to its own, or to `LAG` before that."""
     i, j = _steps(logs)
-    if logs.shape[1] == 1:
-        (coarse, fine), (key_coarse, key_fine) = _running_logs(logs, LAG), _running_logs(logs, 0)
-        decays = tl.exp2((coarse - key_coarse.T) + (fine - key_fine.T))
-        scores = tl.dot(q.to(dtype), k.to(dtype).T, input_precision=PRECISION) * decays
-    else:
-        scores = _scores_by_blocks(q, k, logs, LAG, tl.bfloat16 if dtype == tl.bfloat16 else tl.float32, PRECISION)
+    (coarse, fine), (key_coarse, key_fine) = _running_logs(logs, LAG), _running_logs(logs, 0)
+    scores = tl.dot(q.to(dtype), k.to(dtype).T, input_precision=PRECISION)
+    scores *= tl.exp2((coarse[:, None] - key_coarse[None, :]) + (fine[:, None] - key_fine[None, :]))
     return tl.where(j <= i - LAG, scores, 0.0)
 
 
 @triton.jit
-def _scores_by_blocks(
-    q: tl.tensor, k: tl.tensor, logs: tl.tensor, LAG: tl.constexpr, dtype: tl.constexpr, PRECISION: tl.constexpr
-) -> tl.tensor:
-    """With a decay for each feature, the decay between two steps has to be split between the query and the key.
-
-    Inside a block that decays little, both are scaled from its first step. Between the halves of a larger block, both
-    are decayed to its middle, which cannot overflow. Mild decays make the whole chunk one block.
-    """
-    STEPS: tl.constexpr = logs.shape[0]
-    i, j = _steps(logs)
-    size = tl.full((), STEPS, tl.int32)
+def mild_block(logs: tl.tensor) -> tl.tensor:
+    """A power of two such that no feature decays too far over so many steps."""
+    size = tl.full((), logs.shape[0], tl.int32)
     if tl.max(tl.sum(tl.abs(logs), 0)) > WIDEST_RANGE:
         steepest = tl.max(tl.abs(logs))
         while (size - 1) * steepest > WIDEST_RANGE:
             size //= 2
+    return size
+
+
+@triton.jit
+def scores_by_blocks(
+    q: tl.tensor,
+    k: tl.tensor,
+    logs: tl.tensor,
+    size: tl.tensor,
+    LAG: tl.constexpr,
+    dtype: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """As `decayed_scores`, with a decay for each feature, which has to be split between the query and the key.
+
+    Inside a mild block of `size` steps, both are scaled from its first step. Between the halves of a larger block, both
+    are decayed to its middle, which cannot overflow.
+    """
+    OPERAND: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float32  # f16 has too little range
+    i, j = _steps(logs)
     after_first = j > (i & -size)
-    queries = q * tl.exp2(_sum_rows(after_first & (j <= i - LAG), logs))
-    keys = k * tl.exp2(-_sum_rows(after_first & (j <= i), logs))
-    scores = tl.dot(queries.to(dtype), keys.to(dtype).T, input_precision=PRECISION)
-    while size < STEPS:
+    keys = (k * tl.exp2(-_sum_rows(after_first & (j <= i), logs))).to(OPERAND)
+    queries = (q * tl.exp2(_sum_rows(after_first & (j <= i - LAG), logs))).to(OPERAND)
+    scores = tl.dot(queries, keys.T, input_precision=PRECISION)
+    while tl.condition(size < logs.shape[0], disable_licm=True):  # or it would hold the queries and keys in f32
         is_late, is_same_half = (i & size) != 0, (i ^ j) < size
         decays = tl.exp2(_sum_rows(is_same_half & tl.where(is_late, j <= i - LAG, j > i), logs))
-        across = tl.dot((q * decays).to(dtype), (k * decays).to(dtype).T, input_precision=PRECISION)
+        across = tl.dot((q * decays).to(OPERAND), (k * decays).to(OPERAND).T, input_precision=PRECISION)
         scores = tl.where(is_same_half, scores, across)
         size *= 2
-    return scores
+    return tl.where(j <= i - LAG, scores, 0.0)
 
 
 @triton.jit
 def invert_unit_lower(a: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """The inverse of `I - a`, for a strictly lower `a`: forward substitution on blocks that double in size.
+    """The inverse of `I - a`, for a lower `a` whose diagonal counts as 0.
 
-    Unlike a series in the powers of `a`, it forms nothing larger than the inverse.
+    It is forward substitution on blocks that double in size. Unlike a series in the powers of `a`, that forms
+    nothing larger than the inverse.
     """
     OPERAND: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     i, j = _steps(a)
-    inverse, a = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, a, 0.0)).to(OPERAND), a.to(OPERAND)
-    for level in tl.static_range(1, 7):
+    inverse, a = tl.where(i == j, 1.0, tl.where(i == (j ^ 1), a, 0.0)), a.to(OPERAND)
+    for level in tl.static_range(1, 7):  # a loop inside the chunk's would keep that from being pipelined
         if (1 << level) < a.shape[0]:
-            is_joined = ((i ^ j) >> level) == 1
-            coupled = tl.dot(inverse, tl.where(is_joined, a, 0.0), input_precision=PRECISION).to(OPERAND)
-            inverse = tl.where(is_joined, tl.dot(coupled, inverse, input_precision=PRECISION).to(OPERAND), inverse)
+            blocks = inverse.to(OPERAND)
+            is_joined = (i >> level) == ((j >> level) ^ 1)
+            coupled = tl.where(is_joined, tl.dot(blocks, a, input_precision=PRECISION), 0.0)
+            inverse = tl.dot(coupled.to(OPERAND), blocks, blocks.to(tl.float32), input_precision=PRECISION)
     return inverse
 
 

@@ -68,6 +68,12 @@ def time_range(scope: Scope, sweep: Sweep) -> tuple[Value, Value]:
     return lo, hi
 
 
+def tile_count(scope: Scope, sweep: Sweep) -> Value:
+    """Along the time. It is not positive if there are no steps."""
+    lo, hi = time_range(scope, sweep)
+    return scope.builder.let("tiles", ops.apply("tl.cdiv", ops.cast(hi - lo, INT), scope.block(sweep.time)))
+
+
 def stages(sweep: Sweep) -> Value:
     """For AMD, Triton 3.6 fails to pipeline a loop that has an assertion."""
     has_assertion = any(isinstance(each, BoundsCheck) for each in sweep.during)

@@ -7,7 +7,7 @@ from kdsl.ir import ops
 from kdsl.ir.statements import Store
 from kdsl.ir.values import I32, ONE, TRUE, ZERO, Type, Value, Variable, lift
 from kdsl.lowering import memory, tiles
-from kdsl.lowering.parameters import INT, element_type, presence
+from kdsl.lowering.parameters import element_type, presence
 from kdsl.lowering.scan import program
 from kdsl.lowering.scope import Scope, spec_line
 from kdsl.schedules.scan.bodies import Scan, Totals
@@ -72,7 +72,7 @@ def _add_tiles(scope: Scope, body: Scan, states: program.States, count: int, pro
     """Scans the first so many states. `products` gain those of the last one's decays, and of its flags."""
     sweep, time, builder = body.sweep, body.sweep.time, scope.builder
     (lo, hi), block = program.time_range(scope, sweep), scope.block(time)
-    total = builder.let("tiles", ops.apply("tl.cdiv", ops.cast(hi - lo, INT), block))
+    total = program.tile_count(scope, sweep)
     first, end = ZERO, total
     if body.part is not None:
         share = builder.let("share", ops.apply("tl.cdiv", ops.maximum(total, 0), scope(body.part.hi)))

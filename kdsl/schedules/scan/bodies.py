@@ -1,13 +1,15 @@
 """What each way of running a sweep hands to its lowering."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kdsl.schedules.plan import Launch, Tiling
+from kdsl.schedules.scan.factors import Factor
 from kdsl.schedules.scan.linear import Combine
 from kdsl.schedules.scan.matrix import Matrix
 from kdsl.schedules.scan.sweep import Sweep
 from kdsl.semantics.expr import Index, Load
+from kdsl.semantics.formula import Formula
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +69,21 @@ class Chunked:
     sweep: Sweep
     matrix: Matrix
     chunk: Tiling
+    prepared: Mapping[Factor, Load]  # what an earlier launch leaves in scratch, each at a sequence's first chunk
 
     def describe(self) -> Iterable[str]:
         decay = f"a decay for each {self.matrix.rows.name}" if self.matrix.has_row_decays else "one decay"
         correction = " and a rank-one correction" if self.matrix.correction else ""
         return self.sweep.describe(f"in chunks on the tensor cores, with {decay}{correction}")
+
+
+@dataclass(frozen=True, eq=False)
+class Preparation:
+    chunked: Chunked
+    slot: Index  # counts the chunks, through all the segments if there are any
+    offsets: Load | None  # where a segment starts
+    block: Formula  # the rows that it takes at a time, if each has a decay
+
+    def describe(self) -> Iterable[str]:
+        kinds = dict.fromkeys(each.kind for each in self.chunked.prepared)
+        return [f"launch over all the chunks at once, for their {', '.join(kinds)}"]

@@ -1,6 +1,8 @@
 """The time of a sweep's launch. Its counts of cycles come from the hardware's nominal latencies, and are not fitted."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 from kdsl.cost.instructions import instructions
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
@@ -9,9 +11,9 @@ from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.scan import geometry
 from kdsl.schedules.scan.bodies import Chunked, Scan
-from kdsl.schedules.scan.sweep import Sweep
+from kdsl.schedules.scan.sweep import Carried, Sweep
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Reduce, walk
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Load, Op, Reduce, walk
 from kdsl.semantics.formula import Formula, cdiv, config, gpu, maximum, minimum, type_bytes, where
 from kdsl.semantics.kernel import expressions_of
 
@@ -23,8 +25,14 @@ _BASE_REGISTERS, _MOST_REGISTERS = 32, 255  # of a thread
 _F32_PASSES = 6  # three products of tf32, each at half the rate
 
 
-@dataclass(frozen=True)
-class _Iteration:
+class _Bytes(NamedTuple):
+    """That all the programs move."""
+
+    dram: Formula
+    l2: Formula  # in whole sectors
+
+
+class _Iteration(NamedTuple):
     """Of one program's loop."""
 
     count: Formula
@@ -52,29 +60,71 @@ def with_scan_estimate(launch: Launch, body: Scan) -> Launch:
     sweep, parts = body.sweep, ONE if body.part is None else body.part.hi
     elements = geometry.elements_in(launch.tiling, launch.tiles)
     scanned = sum(6 if each.decay is None else 14 for each in body.combines)
+    scanned *= 1 if sweep.time in launch.tiling.contiguous else 4  # each step is then in a thread of its own
     latency = _MEMORY_LATENCY / config.stages + _SCAN_LATENCY * len(body.combines)
     latency += _REDUCTION_LATENCY * len(_reducers(sweep))
     count = cdiv(cdiv(geometry.step_count(sweep), launch.tiles[sweep.time]), parts)
     work = _work(launch, sweep) + scanned * elements
-    return _estimated(launch, sweep, _Iteration(count, work, latency, 4 * elements), body.totalled is None)
+    stores = [] if body.totalled is None else [each.destination for each in sweep.stores]
+    moved = _moved(launch, sweep, (each for each in geometry.accesses_of(sweep) if each not in stores))
+    return _estimated(launch, sweep, _Iteration(count, work, latency, 4 * elements), moved)
 
 
 def with_chunked_estimate(launch: Launch, body: Chunked) -> Launch:
     sweep, matrix = body.sweep, body.matrix
     steps, rows, columns = (launch.tiles[each] for each in (sweep.time, matrix.rows, matrix.columns))
-    readers, writes = len(matrix.readers), len(matrix.writes)
-    scores = readers * writes
-    inverse = 2 * (build.apply("log2", steps) - 1) if matrix.correction else ZERO
-    spans = 4 * (readers + writes + scores) * matrix.has_row_decays  # the dots that add up the decays
-    terms = (readers + writes) * rows * columns + scores * steps * (rows + columns)
-    terms += inverse * steps * steps + spans * steps * rows
-    passes = where(type_bytes(matrix.element) > 2, _F32_PASSES, 1)
-    work = steps * steps * (10 * scores + 4 * inverse) + 8 * steps * columns * (readers + writes) + 3 * rows * columns
-    work += steps * rows * (2 + 4 * spans)
-    latency = _MEMORY_LATENCY / config.stages + _DOT_LATENCY * (readers + writes + 2 * scores + inverse + spans)
-    live = rows * columns + 2 * steps * (steps + columns) + steps * rows * (3 if matrix.has_row_decays else 0)
-    count = cdiv(geometry.step_count(sweep), steps)
-    return _estimated(launch, sweep, _Iteration(count, work, latency, live, 2 * steps * terms * passes))
+    with_state, with_values = len(matrix.readers) + len(matrix.writes), len(matrix.pairs)
+    own = _Iteration(
+        cdiv(geometry.step_count(sweep), steps),
+        steps * columns * (12 + 6 * with_state) + 3 * rows * columns + 2 * steps * rows * with_state,
+        _MEMORY_LATENCY / config.stages + _DOT_LATENCY * (with_state + with_values),
+        rows * columns + 2 * steps * columns,
+        _passes(body) * steps * columns * (with_state * rows + with_values * steps),
+    )
+    if body.prepared:
+        return _estimated(launch, sweep, own, _moved_with_factors(launch, body, is_preparing=False))
+    factors = _factors(launch, body)
+    both = _Iteration(own.count, *(a + b for a, b in zip(own[1:], factors[1:], strict=True)))
+    return _estimated(launch, sweep, both)
+
+
+def with_preparation_estimate(launch: Launch, body: Chunked) -> Launch:
+    each = _factors(launch, body)
+    each = each._replace(count=ONE, latency=each.latency + _MEMORY_LATENCY)
+    return _estimated(launch, body.sweep, each, _moved_with_factors(launch, body, is_preparing=True))
+
+
+def _factors(launch: Launch, body: Chunked) -> _Iteration:
+    """With decays that are mild, as the estimate cannot know."""
+    matrix, steps, rows = body.matrix, launch.tiles[body.sweep.time], launch.tiles[body.matrix.rows]
+    scores = len(matrix.pairs)
+    inverse = 2 * (build.apply("log2", steps) - 1) if matrix.correction else ZERO  # dots
+    scaled = (len(matrix.vectors) + 2 * scores) * matrix.has_row_decays  # vectors, each with two dots for its decays
+    return _Iteration(
+        cdiv(geometry.step_count(body.sweep), steps),
+        steps * steps * (16 * scores + 4 * inverse) + steps * rows * (3 * len(matrix.sums) + 12 * scaled),
+        _SCAN_LATENCY + _DOT_LATENCY * (scores + inverse + scaled),
+        3 * steps * steps + 3 * steps * rows * (matrix.has_row_decays and not body.prepared),
+        _passes(body) * steps * steps * (scores * rows + inverse * steps) + 4 * scaled * steps * steps * rows,
+    )
+
+
+def _passes(body: Chunked) -> Formula:
+    """Operations of 16 bits for each term of a dot."""
+    return 2 * where(type_bytes(body.matrix.element) > 2, _F32_PASSES, 1)
+
+
+def _moved_with_factors(launch: Launch, body: Chunked, is_preparing: bool) -> list[_Bytes]:
+    """The first launch reads what has no columns. The second reads the rest, and the vectors that are not prepared."""
+    sweep, matrix, has_vectors = body.sweep, body.matrix, any(each.kind == "key" for each in body.prepared)
+    accesses = geometry.accesses_of(sweep)
+    if is_preparing:
+        accesses = [each for each in accesses if matrix.columns not in each.axes]
+    elif has_vectors:
+        accesses = [each for each in accesses if matrix.columns in each.axes or matrix.rows not in each.axes]
+    scratch = build.total(type_bytes(e.tensor.element) * build.product(e.tensor.shape) for e in body.prepared.values())
+    sharers = ONE if is_preparing else launch.tile_count(matrix.columns)
+    return [*_moved(launch, sweep, accesses), _Bytes(scratch, scratch * sharers)]
 
 
 def _each_step(sweep: Sweep) -> list[Expr]:
@@ -91,32 +141,34 @@ def _work(launch: Launch, sweep: Sweep) -> Formula:
     for node in _each_step(sweep):
         span = node.axes.union(node.indices) if isinstance(node, Reduce) else node.axes
         lanes = build.product(launch.tiles[each] for each in launch.tiles if each in span)
-        counts[lanes] = counts.get(lanes, 0) + (2 if isinstance(node, Load | Reduce) else instructions(node))
+        counts[lanes] = counts.get(lanes, 0) + _instructions(node)
     return build.total(count * maximum(lanes, launch.warps * gpu.warp_size) for lanes, count in counts.items())
 
 
-def _bytes(launch: Launch, sweep: Sweep, access: Load) -> tuple[Formula, Formula]:
-    """That an access moves in all: through DRAM, and in whole sectors through L2."""
-
-    def length(index: Index) -> Formula:
-        return (
-            geometry.step_count(sweep) if index is sweep.time else build.length(index) if index.is_rectangular else ONE
-        )
-
-    size, order = type_bytes(access.tensor.element), (*sweep.grid, sweep.time, *sweep.inner)
-    distinct = size * minimum(
-        build.product(length(each) for each in order if each in access.reach), build.product(access.tensor.shape)
-    )
-    last = access.subscripts[-1].axes if access.subscripts else frozenset()
-    run = size * build.product(launch.tiles[each] for each in launch.tiles if each in last)
-    sharers = build.product(launch.tile_count(each) for each in sweep.grid if each not in access.reach)
-    through_l2 = distinct * sharers * maximum(_SECTOR_BYTES / run, 1)
-    return if_present(access.tensor, distinct), if_present(access.tensor, through_l2)
+def _instructions(node: Expr) -> int:
+    """A state is in registers already, and an addition fuses with a multiplication."""
+    products = (each for each in node.children if isinstance(each, Op) and each.op == "*" and each.axes >= node.axes)
+    is_sum = isinstance(node, Reduce) or (isinstance(node, Op) and node.op in ("+", "-"))
+    return 0 if isinstance(node, Carried) or (is_sum and any(products)) else instructions(node)
 
 
-def _estimated(launch: Launch, sweep: Sweep, each: _Iteration, writes: bool = True) -> Launch:
-    accesses = [one for one in geometry.accesses_of(sweep) if writes or one.tensor.role not in ("output", "scratch")]
-    moved = [_bytes(launch, sweep, one) for one in accesses]
+def _moved(launch: Launch, sweep: Sweep, accesses: Iterable[Load]) -> list[_Bytes]:
+    lengths = {each: build.length(each) for each in (*sweep.grid, *sweep.inner) if each.is_rectangular}
+    lengths[sweep.time] = geometry.step_count(sweep)
+    found = []
+    for access in accesses:
+        size, last = type_bytes(access.tensor.element), access.subscripts[-1].axes if access.subscripts else frozenset()
+        points = build.product(length for each, length in lengths.items() if each in access.reach)
+        distinct = if_present(access.tensor, size * minimum(points, build.product(access.tensor.shape)))
+        run = size * build.product(tile for each, tile in launch.tiles.items() if each in last)
+        others = (each for each in launch.fusion.grid if each in sweep.grid and each not in access.reach)
+        sharers = build.product(map(launch.tile_count, others))
+        found.append(_Bytes(distinct, distinct * sharers * maximum(_SECTOR_BYTES / run, 1)))
+    return found
+
+
+def _estimated(launch: Launch, sweep: Sweep, each: _Iteration, moved: list[_Bytes] | None = None) -> Launch:
+    moved = _moved(launch, sweep, geometry.accesses_of(sweep)) if moved is None else moved
     threads, programs = launch.warps * gpu.warp_size, build.product(map(launch.tile_count, launch.fusion.grid))
     registers = _BASE_REGISTERS + each.live / threads
     spilled = 4 * maximum(registers - _MOST_REGISTERS, 0) * threads
@@ -125,12 +177,14 @@ def _estimated(launch: Launch, sweep: Sweep, each: _Iteration, writes: bool = Tr
     per_sm, issue = cdiv(programs, gpu.sms), (each.instructions + spilled) / rate.lanes
     matmuls = each.matmuls / rate.mma
     alone = each.latency + matmuls + issue * maximum(_SCHEDULERS / launch.warps, 1)
-    waves = maximum(per_sm / resident, longest_to_typical(sweep.time))
+    waves = maximum(per_sm / resident, ONE if each.count is ONE else longest_to_typical(sweep.time))
     step = sweep.steps[0].value
     limits = (
-        Limit("it moves more bytes than its arguments have", build.total(one for one, _ in moved) / rate.memory, step),
         Limit(
-            "its tiles read memory in short runs, or many times", build.total(one for _, one in moved) / rate.l2, step
+            "it moves more bytes than its arguments have", build.total(one.dram for one in moved) / rate.memory, step
+        ),
+        Limit(
+            "its tiles read memory in short runs, or many times", build.total(one.l2 for one in moved) / rate.l2, step
         ),
         Limit("its steps need many instructions", in_microseconds(per_sm * each.count * (issue + matmuls)), step),
         Limit("its steps wait for one another", in_microseconds(waves * (each.count * alone + _MEMORY_LATENCY)), step),

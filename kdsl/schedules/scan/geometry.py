@@ -13,6 +13,7 @@ from kdsl.semantics.formula import Formula, cdiv, largest, maximum, next_power_o
 from kdsl.transforms.segments import segments_of
 
 TILES = tuple(2**power for power in range(14))
+LARGEST_TILE = 65536  # elements, beyond which a compile takes minutes
 _MOST_TILED = 2
 _ABSENT = 99
 

@@ -79,7 +79,7 @@ class Histories:
         """With one row more than the steps of each sequence, whose first step is in row `first`."""
         time, prover = self._time, self._rewriter.prover
         row, batch = time - time.lo + first, None
-        if (offsets := _offsets_of(time)) is not None and offsets.tensor.splits is not None:
+        if (offsets := offsets_of(time)) is not None and offsets.tensor.splits is not None:
             (batch,), rows = offsets.subscripts, offsets.tensor.splits + offsets.tensor.shape[0]
             row = expression_from(polynomial(offsets + batch + row), widens=False)
         elif (most := points_in(time, prover) if time.has_static_range else self._most_steps()) is not None:
@@ -105,7 +105,7 @@ class Histories:
         return None
 
 
-def _offsets_of(time: Index) -> Load | None:
+def offsets_of(time: Index) -> Load | None:
     """`cu[b]`, if there are `cu[b + 1] - cu[b]` steps."""
     for load in loads_in(time):
         if load.tensor.splits is None or not isinstance(batch := load.subscripts[0], Index):

@@ -41,12 +41,13 @@ class Readout(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
+    time: Index
     rows: Index  # of the state, along which keys run
     columns: Index
     log_decay: Expr  # of its magnitude
     signed: Expr | None  # what has the decay's sign, if that may be negative
     writes: tuple[Write, ...]
-    correction: tuple[Expr, Readout] | None  # with its scale
+    correction: tuple[Expr, Readout] | None  # with its scale. It never sees its own step's write, even with no lag.
     readouts: dict[Expr, Readout]  # by the node that stands for each in `stores`
     stores: Equations  # those of each step
     element: Element = _F32  # of the dots' operands
@@ -60,8 +61,26 @@ class Matrix:
         return [*([self.correction[1]] if self.correction else []), *self.readouts.values()]
 
     @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """Each reader's number with each write's."""
+        return list(itertools.product(range(len(self.readers)), range(len(self.writes))))
+
+    @property
+    def vectors(self) -> list[Expr]:
+        """The keys and the queries."""
+        return [*(each.key for each in self.writes), *(each.vector for each in self.readers)]
+
+    @property
     def operands(self) -> list[Expr]:
-        return [*(part for each in self.writes for part in each), *(each.vector for each in self.readers)]
+        return [*self.vectors, *(each.value for each in self.writes)]
+
+    @property
+    def sums(self) -> list[Reduce]:
+        """The reducers with one float for each step, such as a key's norm, that the values and stores need."""
+        scales = (each.value for each in self.writes), (self.correction or (ZERO,))[:1], expressions_of(self.stores)
+        nodes = walk(*itertools.chain(*scales), skipping=self.readouts)
+        found = (each for each in nodes if isinstance(each, Reduce) and each.types == F32 and self.time in each.axes)
+        return [each for each in found if each.axes.isdisjoint((self.rows, self.columns))]
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -101,10 +120,21 @@ class _Recogniser:
         if form:
             key, correction = self._correction(form)
             writes = {key: ZERO} | writes
+            if len(writes) == 1:
+                correction = self._after_decay(*correction, decay)
         _need(self._columns not in decay.axes and 0 < len(writes) <= _MOST_WRITES)
         _need(any(each for each in writes) and any(self._columns in each.axes for each in writes.values()))
-        pairs = tuple(Write(product_of(each for each, n in key for _ in range(n)), writes[key]) for key in writes)
-        found = Matrix(self._rows, self._columns, *_logarithm(decay), pairs, correction, self._readouts, self._stores())
+        pairs = tuple(Write(key.product, writes[key]) for key in writes)
+        found = Matrix(
+            self._sweep.time,
+            self._rows,
+            self._columns,
+            *_logarithm(decay),
+            pairs,
+            correction,
+            self._readouts,
+            self._stores(),
+        )
         self._check_tiles(found)
         return replace(found, element=self._element(found))
 
@@ -132,6 +162,14 @@ class _Recogniser:
             vector = _added([times(each, own.vector) for _, each, own in terms])
             return key, (Const(1.0), readout._replace(vector=vector))
         return key, (scale, readout)
+
+    def _after_decay(self, scale: Expr, readout: Readout, decay: Expr) -> tuple[Expr, Readout]:
+        """A correction that has the step's decay as a factor can share the decays of a readout of that step."""
+        factors, own = Counter([*factors_of(scale), *factors_of(readout.vector)]), Counter(factors_of(decay))
+        if not own <= factors:
+            return scale, readout
+        key, rest = self._split((factors - own).elements())
+        return rest, Readout(key.product, 0)
 
     def _readout(self, total: Expr | None) -> Readout:
         match total:
@@ -188,6 +226,10 @@ class _Key(tuple[tuple[Expr, int], ...]):
     """Factors with their powers. Two keys are equal whatever their order."""
 
     __slots__ = ()
+
+    @property
+    def product(self) -> Expr:
+        return product_of(each for each, power in self for _ in range(power))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Key) and set(self) == set(other)

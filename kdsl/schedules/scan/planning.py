@@ -11,13 +11,14 @@ from kdsl.schedules.plan import BoundsCheck, Launch, Scratch, Variant
 from kdsl.schedules.plans.chain import after, free_numbers, numbered
 from kdsl.schedules.plans.variants import when_linear
 from kdsl.schedules.scan import geometry
+from kdsl.schedules.scan.chunks import chunked_variants
 from kdsl.schedules.scan.linear import combines_of
 from kdsl.schedules.scan.matrix import matrix_of
 from kdsl.schedules.scan.prefixes import with_prefix_states
 from kdsl.schedules.scan.stages import Stages, stages_of
 from kdsl.schedules.scan.stepwise import stepwise_variant
 from kdsl.schedules.scan.sweep import Sweep
-from kdsl.schedules.scan.variants import chunked_variant, loop_variant, scan_variant
+from kdsl.schedules.scan.variants import loop_variant, scan_variant
 from kdsl.schedules.selection import Offer, general_variants, offer_for
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics.expr import FALSE, TRUE
@@ -95,7 +96,7 @@ def _sweep_variants(sweep: Sweep, rewriter: Rewriter) -> Iterator[Variant]:
     is_held: Formula = FALSE
     if geometry.fits_registers(sweep):
         if (matrix := matrix_of(sweep, rewriter)) is not None:
-            yield _finished(chunked_variant(sweep, matrix))
+            yield from map(_finished, chunked_variants(sweep, matrix, rewriter))
         elif (combines := combines_of(sweep)) is not None:
             yield _finished(scan_variant(sweep, combines, rewriter))
         yield _finished(loop := loop_variant(sweep))

@@ -1,4 +1,4 @@
-"""The variants that keep a sweep's states in registers: a loop, a scan, and chunks on the tensor cores."""
+"""The variants that keep a sweep's states in registers: a loop, and a scan."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -7,34 +7,42 @@ from kdsl.schedules.nest.extents import ELEMENTS
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, overlap_knob
 from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Scratch, Tiling, Variant, knob_for, part_of
 from kdsl.schedules.scan import estimates, geometry
-from kdsl.schedules.scan.bodies import Chunked, Loop, Scan, Totals
+from kdsl.schedules.scan.bodies import Loop, Scan, Totals
 from kdsl.schedules.scan.linear import Combine
-from kdsl.schedules.scan.matrix import Matrix
 from kdsl.schedules.scan.sweep import Sweep
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import ONE, TRUE, Const, Index, Knob, Load, Operand, Tensor, substitute
-from kdsl.semantics.formula import Formula, cdiv, config, equal, fit, gpu, maximum, next_power_of_2, type_bytes, where
-from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.formula import (
+    Formula,
+    cdiv,
+    config,
+    equal,
+    fit,
+    gpu,
+    maximum,
+    next_power_of_2,
+    where,
+)
+from kdsl.semantics.kernel import Equation
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.scratch import layout
 
+_SPLITS = geometry.TILES[:11]
 # In elements.
-MOST_HELD, _LARGEST_TILE, _MOST_ROWS, _SHORTEST_DOT = 32768, 65536, 256, 16
+_MOST_HELD = 32768
 _MOST_SCANNED = 1024  # at each step, beyond which a scan's tile would have too few steps to pay
-_SPLITS = tuple(2**power for power in range(11))
-_CHUNKS, _COLUMNS = (16, 32, 64, 128), (16, 32, 64, 128, 256)
 
 
 def loop_variant(sweep: Sweep) -> Variant:
     launch, held = _launch(sweep, Loop(sweep), ())
     launch = estimates.with_loop_estimate(launch, sweep)
-    knobs = _grid_knobs(sweep, [maximum(each // held, 1) for each in (4096, 1024, 128)])
-    stages = where(geometry.step_count(sweep) > 8, 3, 1)
+    knobs = _grid_knobs(sweep, [maximum(each // held, 1) for each in (4096, 1024, 256, 64)])
+    stages = where(geometry.step_count(sweep) > 8, 4, 1)
     variant = _variant(
         "loop", "each program steps through its sequences, with the state in registers", launch, knobs, stages
     )
-    return replace(variant, applies=held <= MOST_HELD)
+    return replace(variant, applies=held <= _MOST_HELD)
 
 
 def scan_variant(sweep: Sweep, combines: tuple[Combine, ...], rewriter: Rewriter) -> Variant:
@@ -62,7 +70,7 @@ def scan_variant(sweep: Sweep, combines: tuple[Combine, ...], rewriter: Rewriter
         "scan", "each program scans a tile of steps at a time", first, knobs, where(steps > 2 * length, 2, 1)
     )
     scratch = tuple(Scratch(place.tensor) for each in body.totals for place in each.places)
-    fits = () if body.part is None else (ELEMENTS // length * body.part.hi <= _LARGEST_TILE,)
+    fits = () if body.part is None else (ELEMENTS // length * body.part.hi <= geometry.LARGEST_TILE,)
     return replace(
         variant,
         launches=(first, *others),
@@ -70,52 +78,6 @@ def scan_variant(sweep: Sweep, combines: tuple[Combine, ...], rewriter: Rewriter
         legal=(*variant.legal, *fits),
         sensible=(*variant.sensible, *sensible),
         applies=held <= _MOST_SCANNED,
-    )
-
-
-def chunked_variant(sweep: Sweep, matrix: Matrix) -> Variant:
-    time, rows, columns = sweep.time, matrix.rows, matrix.columns
-    held = tuple(dict.fromkeys((*sweep.inner, rows)))
-    length, width = knob_for("tile", time.name), knob_for("tile", columns.name)
-    depth = maximum(next_power_of_2(build.length(rows)), _SHORTEST_DOT)
-    tiles = {**geometry.held_tiles(held), rows: depth, columns: width, time: length}
-    state = geometry.tiling_of(sweep, {**dict.fromkeys(held, 0), columns: 1}, sweep.nodes)
-    body = Chunked(sweep, matrix, replace(state, dimensions={time: 0, **dict.fromkeys((*held, columns), 1)}))
-    grid = geometry.grid_of(sweep, (each for each in sweep.grid if each not in (rows, columns)))
-    derived = (*matrix.expressions, *expressions_of(matrix.stores))
-    fusion = Fusion("", sweep.equations, (*grid, columns), frozenset(held), derived)
-    launch = Launch(fusion, state, tiles, config.warps, body=body)
-    launch = estimates.with_chunked_estimate(replace(launch, programs=geometry.program_count(sweep, launch)), body)
-    # A chunk's keys, queries and decays wait in shared memory, beside the operands of its dots.
-    size = type_bytes(matrix.element)
-    row_bytes = (depth * (len(matrix.readers) + len(matrix.writes)) + width) * size + 4 * depth * matrix.has_row_decays
-    room = gpu.shared_bytes - depth * width * size
-    widest = maximum(gpu.shared_bytes // (6 * depth * size), _SHORTEST_DOT)
-    usual, *widths = (
-        maximum(fit(build.length(columns), build.apply("minimum", each, widest)), 16) for each in (64, 32, 128)
-    )
-    knobs = (
-        KnobRange(width, _COLUMNS, usual, alternatives=tuple(widths)),
-        KnobRange(length, _CHUNKS, maximum(fit(fit(geometry.step_count(sweep), 64), room // (3 * row_bytes)), 16)),
-        KnobRange(config.warps, (2, 4, 8, 16), where(depth * (width + length * matrix.has_row_decays) > 8192, 8, 4)),
-        KnobRange(config.stages, (1, 2, 3), where(4 * length * row_bytes <= room, 2, 1)),
-        overlap_knob(),
-    )
-    return Variant(
-        "chunked",
-        "each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores",
-        (launch,),
-        (),
-        knobs,
-        {},
-        (depth * maximum(width, length) <= _LARGEST_TILE, THREADS <= 1024, OVERLAP_IS_LEGAL),
-        (
-            width <= maximum(next_power_of_2(build.length(columns)), _SHORTEST_DOT),
-            length <= maximum(2 * next_power_of_2(geometry.step_count(sweep)), _SHORTEST_DOT),
-            depth * width + length * (length + width) <= 160 * THREADS,
-            (config.stages - 1) * length * row_bytes <= room,
-        ),
-        applies=build.all_of(tiles[each] <= _MOST_ROWS for each in held),
     )
 
 
@@ -149,6 +111,7 @@ def _grid_knobs(sweep: Sweep, limits: list[Formula]) -> list[KnobRange]:
 def _variant(name: str, summary: str, launch: Launch, knobs: list[KnobRange], stages: Formula) -> Variant:
     tiles = {each.knob: index for each in knobs for index, tile in launch.tiles.items() if tile is each.knob}
     lengths = {knob: build.length(index) for knob, index in tiles.items() if index.is_rectangular}
+    for_a_warp = 1024 if launch.fusion.reducers else 512  # a sum across warps needs barriers
     return Variant(
         name,
         summary,
@@ -156,12 +119,12 @@ def _variant(name: str, summary: str, launch: Launch, knobs: list[KnobRange], st
         (),
         (
             *knobs,
-            KnobRange(config.warps, (1, 2, 4, 8, 16), fit(where(ELEMENTS > 16384, 16, 8), maximum(ELEMENTS // 512, 1))),
+            KnobRange(config.warps, (1, 2, 4, 8, 16), fit(16, maximum(ELEMENTS // for_a_warp, 1))),
             KnobRange(config.stages, (1, 2, 3, 4), stages),
             overlap_knob(),
         ),
         {ELEMENTS: geometry.elements_in(launch.tiling, launch.tiles)},
-        (ELEMENTS <= _LARGEST_TILE, THREADS <= 1024, OVERLAP_IS_LEGAL),
+        (ELEMENTS <= geometry.LARGEST_TILE, THREADS <= 1024, OVERLAP_IS_LEGAL),
         (
             *(knob <= next_power_of_2(length) for knob, length in lengths.items()),
             equal(config.warps, 1) | (THREADS <= ELEMENTS),
