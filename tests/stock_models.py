@@ -471,3 +471,70 @@ def latent_decode(q, cache, lens, table, scale, E=512):
         latent = unpage(cache, table[sequence], length)
         o[sequence] = (q[sequence].float() @ latent.T * scale).softmax(-1) @ latent[:, :E]
     return {"o": o}
+
+
+def _recur(cu, first, shape, rows, step):
+    """`step` takes a state and a row's number, and gives the next state and the row."""
+    last = torch.zeros(len(cu) - 1, *shape, device=rows.device) if first is None else first.clone()
+    out = torch.zeros_like(rows)
+    for b, (lo, hi) in enumerate(itertools.pairwise(cu.tolist())):
+        for t in range(lo, hi):
+            last[b], out[t] = step(last[b], t)
+    return out, last
+
+
+@model
+def cumsum(x):
+    return {"y": x.float().cumsum(-1).to(x.dtype)}
+
+
+@model
+def selective_scan(x, dt, log_rate, k, q, cu, skip=None, gate=None, first=None):
+    def step(s, t):
+        delta = F.softplus(dt[t].float())[:, None]
+        s = s * torch.exp(-delta * log_rate.exp()) + delta * torch.outer(x[t].float(), k[t].float())
+        y = s @ q[t].float() + (0 if skip is None else skip * x[t])
+        return s, y if gate is None else y * F.silu(gate[t].float())
+
+    return dict(zip(("y", "last"), _recur(cu, first, log_rate.shape, x, step), strict=True))
+
+
+@model
+def state_space_dual(x, dt, log_rate, k, q, cu, skip=None, first=None):
+    k, q = (each.float().repeat_interleave(x.shape[1] // k.shape[1], 1) for each in (k, q))
+
+    def step(s, t):
+        s = s * torch.exp(-dt[t] * log_rate.exp())[:, None, None] + torch.einsum(
+            "h,he,hd->hed", dt[t], x[t].float(), k[t]
+        )
+        return s, torch.einsum("hed,hd->he", s, q[t]) + (0 if skip is None else skip[:, None] * x[t])
+
+    return dict(zip(("y", "last"), _recur(cu, first, (*x.shape[1:], k.shape[2]), x, step), strict=True))
+
+
+@model
+def kimi_delta_attention(q, k, v, g, beta, cu, first=None, scale=None, normalise=True):
+    """With no `beta`, a value is written as it is."""
+    q, k = (each.float().repeat_interleave(v.shape[1] // k.shape[1], 1) for each in (q, k))
+    if normalise:
+        q, k = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
+    q = q * (k.shape[2] ** -0.5 if scale is None else scale)
+
+    def step(s, t):
+        s, value = s * g[t].exp()[..., None], v[t].float()
+        if beta is not None:
+            value = beta[t, :, None].float() * (value - torch.einsum("hd,hde->he", k[t], s))
+        s = s + torch.einsum("hd,he->hde", k[t], value)
+        return s, torch.einsum("hd,hde->he", q[t], s)
+
+    return dict(zip(("o", "last"), _recur(cu, first, (*k.shape[1:], v.shape[2]), v, step), strict=True))
+
+
+@model
+def gated_delta_rule(q, k, v, g, beta, cu, first=None, scale=None, normalise=True):
+    return kimi_delta_attention(q, k, v, g[..., None], beta, cu, first, scale, normalise)
+
+
+@model
+def gated_linear_attention(q, k, v, g, cu, first=None, scale=None):
+    return kimi_delta_attention(q, k, v, g, None, cu, first, scale, normalise=False)

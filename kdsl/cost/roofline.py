@@ -76,7 +76,10 @@ class _Counter:
         for equation in self._domains.equations:
             for node, conditions in _guarded(equation.value, conjuncts(equation.predicate), frozenset(), set()):
                 counts[node] = max(counts.get(node, (0, 0)), self._work(node, conditions))
-        return sum(each for each, _ in counts.values()), sum(each for _, each in counts.values())
+        # Exponentials have a unit of their own, which works beside the others.
+        exponentials = sum(each for node, (_, each) in counts.items() if isinstance(node, Op) and node.op == "exp")
+        issued = max(sum(each for _, each in counts.values()), _SOFTMAX * exponentials)
+        return sum(each for each, _ in counts.values()), issued
 
     def _work(self, node: Expr, conditions: tuple[Expr, ...]) -> tuple[float, float]:
         if not isinstance(node, Reduce):
@@ -84,6 +87,8 @@ class _Counter:
         own = frozenset[Index]().union(*(each.reach for each in node.indices))
         if isinstance(node, Selection):  # all ranks share a row
             return 0, self._domains.points(node.row_reach | own, conditions)
+        if _is_running(node):
+            return 0, self._domains.points(node.reach, conditions)
         terms = self._domains.points(node.reach | own, conditions)
         terms *= min(self._distinct_results(node) / max(self._domains.points(node.reach), 1), 1)
         if node.kind == "attend":
@@ -105,6 +110,13 @@ class _Counter:
         along = [each.tensor for each in loads_in(*matmul.children) if not each.axes.isdisjoint(matmul.indices)]
         types = map(self._type, sorted(along, key=self._domains.elements)[-2:])
         return _PASSES[max((each.size if each.value_type is ValueType.F32 else 1 for each in types), default=2)]
+
+
+def _is_running(reducer: Reduce) -> bool:
+    """Whether an index only moves the end of its range, so that a scan takes one term for each result."""
+    used = frozenset[Index]().union(*(each.axes for each in (reducer.predicate, reducer.body, reducer.value or TRUE)))
+    ends = (end for index in reducer.indices for end in index.children if not loads_in(end, skipping=end.axes))
+    return len(reducer.indices) == 1 and sum(not end.axes <= used for end in ends) == 1
 
 
 def _is_dot(reducer: Reduce) -> bool:

@@ -12,7 +12,7 @@ from kdsl.lowering.gemm.hopper import lower_hopper_gemm, lower_scales
 from kdsl.lowering.gemm.packed import lower_packed
 from kdsl.lowering.gemm.portable import lower_gemm, lower_split_k_merge
 from kdsl.lowering.nest import lower_nest
-from kdsl.lowering.scan.chunks import lower_chunked
+from kdsl.lowering.scan.chunks import lower_chunked, lower_preparation
 from kdsl.lowering.scan.loop import lower_loop, lower_stepwise
 from kdsl.lowering.scan.scan import lower_scan
 from kdsl.lowering.scope import Rule, Scope
@@ -20,7 +20,7 @@ from kdsl.lowering.values import lower_value
 from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.model import Contraction, SplitKMerge
 from kdsl.schedules.plan import Launch, Plan, Variant
-from kdsl.schedules.scan.bodies import Chunked, Loop, Scan, Stepwise
+from kdsl.schedules.scan.bodies import Chunked, Loop, Preparation, Scan, Stepwise
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 
 # By the type of a launch's body: how its expressions are lowered, and what builds its statements.
@@ -35,6 +35,7 @@ _LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
     Stepwise: (lower_value, lower_stepwise),
     Scan: (lower_value, lower_scan),
     Chunked: (lower_value, lower_chunked),
+    Preparation: (lower_value, lower_preparation),
 }
 _PURPOSES = {
     "merge": "Merges the partial results.",
@@ -62,5 +63,7 @@ def _summary(variant: Variant, launch: Launch) -> str:
     if not targets:
         return "Asserts that the subscripts are in range."
     is_main = launch.body is not None or all(each.body is None for each in variant.launches if not each.owner)
+    if isinstance(launch.body, Preparation):
+        return "Works out each chunk's factors, which need neither the state nor the values."
     purpose = _PURPOSES.get(launch.fusion.purpose, f"{variant.summary[0].upper()}{variant.summary[1:]}." * is_main)
     return f"{purpose} Writes {', '.join(targets)}.".strip()

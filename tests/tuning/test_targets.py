@@ -54,7 +54,7 @@ def test_the_default_compiles_and_fits(name, target, pool):
         return
     (compiled,) = compile_configs(built, binding, [(space.default, PATIENCE)], pool)
     assert compiled.fault is None
-    assert compiled.footprint.matrix_units == is_product(name)
+    assert compiled.footprint.matrix_units == (is_product(name) or space.default["variant"].startswith("chunked"))
 
 
 def test_amds_knobs_join_the_space_of_products_alone_and_reach_the_compiler(pool):
