@@ -5,6 +5,8 @@ from typing import Any, SupportsInt
 
 import torch
 
+from kdsl.integrations._substitution import needs_gradient
+
 _WIDEST_WINDOW = 2**30  # wider than any sequence, and still safe to add to a position
 
 
@@ -26,7 +28,7 @@ def ahead_of(right: SupportsInt) -> int | None:
 
 def attend_by_token(kernel: Callable[..., Any], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **named: Any) -> Any:
     """Takes [batch, head, token, feature], and gives the output as a contiguous [batch, token, head, feature]."""
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+    if needs_gradient((q, k, v, *(each for each in named.values() if isinstance(each, torch.Tensor)))):
         buffer = None  # autograd could not follow a result into it
     else:
         device = q.device.type

@@ -1,6 +1,6 @@
 """When a kernel may stand in for a module's own code, and how gradients then flow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,51 +11,57 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _Function = Callable[..., torch.Tensor]
 
 
-def operands(is_training: bool, *tensors: Any, autocast: bool = False) -> list[Any] | None:
-    """The tensors as a kernel takes them, or None if it should not. Any but the first may be None.
+def are_plain(*tensors: Any) -> bool:
+    """Whether kernels can take these floating tensors, each in its own type. Any but the first may be None."""
+    if not is_plain_tensor(tensors[0]) or are_functions_intercepted():
+        return False
+    device = tensors[0].device
+    for each in tensors:
+        if each is not None and (not is_plain_tensor(each) or each.device != device or each.dtype not in _DTYPES):
+            return False
+    return device.type in ("cpu", "cuda")
+
+
+def operands(*tensors: Any, autocast: bool = False) -> list[Any] | None:
+    """The tensors in one type, or None if a kernel should not take them.
 
     With `autocast`, they are converted as for one of PyTorch's matmuls.
     """
-    if not is_plain_tensor(tensors[0]) or are_functions_intercepted():
+    if not are_plain(*tensors):
         return None
-    device, dtype, is_mixed = tensors[0].device, tensors[0].dtype, False
-    for each in tensors[1:]:
-        if each is not None:
-            if not is_plain_tensor(each) or each.device != device or each.dtype not in _DTYPES:
-                return None
-            is_mixed |= each.dtype != dtype
-    if dtype not in _DTYPES or (kind := device.type) not in ("cpu", "cuda"):
-        return None
-    # `substitute` would work each layer out twice, and Dynamo cannot trace its backward.
-    if (is_training or torch.compiler.is_compiling()) and _needs_gradient(tensors):
-        return None
-    if autocast and torch.is_autocast_enabled(kind):
+    if autocast and torch.is_autocast_enabled(kind := tensors[0].device.type):
         return [None if each is None else each.to(torch.get_autocast_dtype(kind)) for each in tensors]
-    return None if is_mixed else list(tensors)
+    return list(tensors) if all(each is None or each.dtype == tensors[0].dtype for each in tensors) else None
 
 
-def substitute(kernel: _Function, own: _Function, *tensors: torch.Tensor | None) -> torch.Tensor:
-    """`kernel(*tensors)`, with the gradients of `own(*tensors)`."""
-    if not _needs_gradient(tensors):
-        return kernel(*tensors)
-    result: torch.Tensor = _Recomputed.apply(kernel, own, *tensors)
-    return result
-
-
-def _needs_gradient(tensors: Any) -> bool:
+def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
+def substitute(kernel: _Function, own: _Function, is_training: bool, *tensors: torch.Tensor | None) -> torch.Tensor:
+    """`kernel(*tensors)`. Outside training, and for a second derivative, the gradients are those of `own(*tensors)`."""
+    if not needs_gradient(tensors) or torch.compiler.is_compiling():  # Dynamo cannot trace the backward below
+        return kernel(*tensors)
+    with torch.set_grad_enabled(is_training):
+        result = kernel(*tensors)
+    recorded: torch.Tensor = _Recomputed.apply(own, result, *tensors)
+    return recorded
+
+
 class _Recomputed(torch.autograd.Function):
+    """Passes a gradient on to the kernel's result where that will do, and otherwise runs `own`."""
+
     @staticmethod
-    def forward(ctx: Any, kernel: _Function, own: _Function, *tensors: torch.Tensor | None) -> torch.Tensor:
+    def forward(ctx: Any, own: _Function, result: torch.Tensor, *tensors: torch.Tensor | None) -> torch.Tensor:
         ctx.own = own
         ctx.save_for_backward(*tensors)
-        return kernel(*tensors).detach()  # a view could not be changed in place
+        return result.detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> Any:
         is_needed, create_graph = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+        if ctx.needs_input_grad[1] and not create_graph:
+            return None, upstream, *[None] * len(is_needed)
         with torch.enable_grad():
             # Each alias ends the graph, in case one input was computed from another.
             inputs = [None if each is None else each.view_as(each) for each in ctx.saved_tensors]

@@ -1,4 +1,4 @@
-"""FlashAttention-2's functions, forward only."""
+"""FlashAttention-2's functions."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import torch
 
 from kdsl import kernels
 from kdsl.integrations._attention import ahead_of, attend_by_token, refuse, window_of
+from kdsl.integrations._substitution import needs_gradient
 
 __all__ = [
     "flash_attn_func",
@@ -59,10 +60,11 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over [batch, token, head, feature]. `return_attn_probs` gives (output, logsumexp, an empty tensor)."""
-    refuse("flash_attn_func", dropout_p=dropout_p != 0)
     _check_batched("flash_attn_func", q=q, k=k, v=v)
     scoring, with_lse = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes), bool(return_attn_probs)
-    if scoring.has_slopes_by_sequence:
+    if (dropout := _dropout("flash_attn_func", dropout_p, q)) or needs_gradient((q, k, v)):
+        result = kernels.dropout_attention(q, k, v, **dropout, **scoring.by_sequence(len(q)), with_lse=with_lse)
+    elif scoring.has_slopes_by_sequence:
         if k.shape[:2] != v.shape[:2]:
             raise ValueError(f"flash_attn_func: 'k' has shape {list(k.shape)}, but 'v' has {list(v.shape)}")
         packed = (each.flatten(0, 1) for each in (q, k, v))
@@ -93,10 +95,13 @@ def flash_attn_varlen_func(
     block_table: torch.Tensor | None = None,
 ) -> Any:
     """Attention over packed [token, head, feature]. With a block table, k and v are [page, slot, head, feature]."""
-    refuse("flash_attn_varlen_func", dropout_p=dropout_p != 0)
+    refuse("flash_attn_varlen_func with a block table", dropout_p=dropout_p != 0 and block_table is not None)
     scoring, with_lse = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes), bool(return_attn_probs)
     if block_table is not None:
         result = _over_pages(q, k, v, cu_seqlens_q, cu_seqlens_k.diff(), block_table, scoring, with_lse)
+    elif dropout := _dropout("flash_attn_varlen_func", dropout_p, q):
+        named = dropout | scoring.by_sequence(len(cu_seqlens_q) - 1)
+        result = kernels.varlen_dropout_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **named, with_lse=with_lse)
     elif with_lse or scoring.has_slopes_by_sequence:
         named = scoring.by_sequence(len(cu_seqlens_q) - 1)
         result = kernels.general_varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **named, with_lse=with_lse)
@@ -199,6 +204,13 @@ def _scoring(scale: float | None, causal: bool, window: _Window, cap: float, slo
     ahead = None if causal else ahead_of(window[1])
     scale, cap = None if scale is None else float(scale), float(cap)  # FlashAttention takes tensors of one element too
     return _Scoring(scale, bool(causal), window_of(window[0]), ahead, cap if cap > 0 else None, slopes)
+
+
+def _dropout(function: str, p: float, q: torch.Tensor) -> dict[str, Any]:
+    """The seed comes from the device's generator, which checkpointing restores and a CUDA graph advances."""
+    if not 0 <= p < 1:
+        raise ValueError(f"{function}: 'dropout_p' is {p}, expected at least 0 and less than 1")
+    return {"p": float(p), "seed": torch.randint(2**63 - 1, (), device=q.device)} if p else {}
 
 
 def _over_pages(

@@ -173,8 +173,9 @@ def test_flash_attn_func_compiles_and_runs_while_autograd_records():
     assert_close(torch.compile(flash_attn_func, backend="aot_eager", fullgraph=True)(q, q, q, causal=True)[0], wanted)
     o = flash_attn_func(q.requires_grad_(), q, q, causal=True)
     assert_close(o[0], wanted)
-    with pytest.raises(RuntimeError, match="attention has no backward"):
-        o.sum().backward()
+    assert_close(
+        *(torch.autograd.grad(each.sum(), q)[0].double() for each in (o, plain_batch(q, q, q, causal=True)[0]))
+    )
 
 
 class Paged:
@@ -307,10 +308,10 @@ def test_what_is_lacking_or_malformed_is_refused():
         Paged("cpu").unified(kv_quant_mode=4)
     with pytest.raises(ValueError, match="needs 'k_scale_cache'"):
         Paged("cpu").unified(kv_quant_mode=2)
+    with pytest.raises(ValueError, match="'dropout_p' is 1, expected at least 0 and less than 1"):
+        flash_attn_func(q, q, q, 1)
     with pytest.raises(NotImplementedError, match="'dropout_p'"):
-        flash_attn_func(q, q, q, 0.1)
-    with pytest.raises(NotImplementedError, match="'dropout_p'"):
-        flash_attn_varlen_func(q[0], q[0], q[0], cu, cu, 3, 3, 0.1)
+        flash_attn_varlen_func(q[0], q, q, cu, cu, 3, 3, 0.1, block_table=i32([[0]]))
     with pytest.raises(ValueError, match=r"'k' has shape \[3, 4, 16\], expected \[batch, token"):
         flash_attn_func(q, q[0], q)
     with pytest.raises(ValueError, match="need 'cache_seqlens'"):

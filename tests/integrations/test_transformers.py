@@ -15,6 +15,9 @@ transformers = pytest.importorskip("transformers")
 from kdsl.integrations.transformers import patch  # noqa: E402
 
 SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+DELTA_NET |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 12}
 FAMILIES = {
     "llama": {"mlp_bias": True},
     "qwen2": {"use_sliding_window": True, **SLIDING},
@@ -22,6 +25,14 @@ FAMILIES = {
     "gemma": {},
     "gemma2": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8, **SLIDING},
     "gemma3_text": SLIDING,
+    "mistral": {"sliding_window": 4},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": EXPERTS,
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0, **SLIDING},
+    "qwen3_next": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 24},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 24},
+    "mamba2": {"num_hidden_layers": 1, "num_heads": 4, "head_dim": 20, "n_groups": 2, "state_size": 8, "chunk_size": 4},
 }
 
 
@@ -48,11 +59,27 @@ def batch(device, padded=True):
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [*list(FAMILIES)[:6], *(pytest.param(each, marks=pytest.mark.sampled(3)) for each in list(FAMILIES)[6:])]
+)
 def test_a_padded_batch_generates_the_same(family, device):
     model = tiny(family).to(device)
     wanted = generate(model, batch(device), 2)
     torch.testing.assert_close(generate(patch(model, precompile=0), batch(device), 2), wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [("qwen3_5_text", "gated_delta_rule"), ("mamba2", "state_space_dual"), ("qwen3_moe", "gated_experts")],
+)
+def test_prefill_and_decode_both_run_on_kernels_and_only_in_the_patched_model(family, kernel):
+    layers = {"num_hidden_layers": 1} if family == "qwen3_moe" else {}
+    patched, own = patch(tiny(family, **layers)), tiny(family, **layers)
+    with Watch() as watch:
+        wanted = generate(own, batch("cpu", padded=False), 2)
+        assert not watch.seen
+        torch.testing.assert_close(generate(patched, batch("cpu", padded=False), 2), wanted, rtol=1e-4, atol=1e-4)
+    assert watch.seen[kernel] == 2
 
 
 @pytest.mark.parametrize(
@@ -109,6 +136,38 @@ def test_a_patched_model_compiles_whole_and_runs_under_autocast(attention):
     torch.testing.assert_close(got[:, 3:], wanted, rtol=1e-4, atol=1e-4)
     with torch.autocast("cpu", torch.float16):
         torch.testing.assert_close(model(**tokens).logits[:, 3:].float(), wanted, rtol=0.02, atol=0.02)
+
+
+@torch.no_grad()
+def test_multimodal_gemma_3():
+    text = tiny("gemma3_text", num_hidden_layers=1, layer_types=["sliding_attention"]).config.to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=49
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    ids = torch.tensor([[3, 49, 49, 49, 49, 5, 6]])  # an image's tokens all see one another
+    inputs = {"input_ids": ids, "token_type_ids": (ids == 49).long(), "pixel_values": torch.randn(1, 3, 8, 8)}
+    wanted = model(**inputs).logits
+    with Watch() as watch:
+        torch.testing.assert_close(patch(model)(**inputs).logits, wanted, rtol=1e-4, atol=1e-4)
+    assert {"rms_norm", "act_and_mul", "masked_attention"} <= watch.seen.keys()
+
+
+@torch.no_grad()
+def test_any_model_s_experts_can_be_asked_for_by_name():
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 20, "num_hidden_layers": 1, "eos_token_id": 2}
+    config = transformers.OlmoeConfig(**sizes, num_attention_heads=2, num_experts=4, num_experts_per_tok=2)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for parameter in model.model.layers[0].mlp.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    wanted = model(**batch("cpu")).logits
+    model.set_experts_implementation("kdsl")
+    with Watch() as watch:
+        torch.testing.assert_close(model(**batch("cpu")).logits, wanted, rtol=1e-4, atol=1e-4)
+    assert watch.seen == dict.fromkeys(["sort_by_expert", "gated_experts", "grouped_linear", "combine_experts"], 1)
 
 
 def test_another_family_is_refused():

@@ -139,7 +139,8 @@ def test_the_numbers_are_uniform_and_unrelated_to_their_neighbours():
         assert ((u - 0.5) * (u.roll(1, dimension) - 0.5)).mean().abs() * 12 < 4 / u.numel() ** 0.5
 
 
-@pytest.mark.parametrize("shape", [(5, 24), (3, 37), (9, 2)])
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("shape", [(5, 24), (9, 2), (3, 37)])
 def test_every_loop_nest_gives_the_reference_s_bits(built, device, shape):
     wanted = torch.tensor([[as_documented(int(SEED), m, n) for n in range(shape[1])] for m in range(shape[0])])
     for results in built.results("rows", on(device, {"x": torch.zeros(shape), "seed": SEED})):

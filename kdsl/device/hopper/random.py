@@ -1,5 +1,8 @@
 """`uniform` for a wgmma's accumulator, in which a thread holds only two neighbouring columns."""
 
+# Triton builds a tuple by adding to it.
+# mypy: disable-error-code="assignment"
+
 from typing import Any
 
 import triton

@@ -1,5 +1,8 @@
 """`uniform`, as docs/language.md defines it. Its bits must never change."""
 
+# Triton builds a tuple by adding to it.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 

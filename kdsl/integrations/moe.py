@@ -1,0 +1,40 @@
+"""The experts of an MoE layer, on stock kernels. Nothing is read on the host, so a CUDA graph can hold them."""
+
+from collections.abc import Callable
+
+import torch
+
+from kdsl import kernels
+from kdsl.integrations._substitution import needs_gradient
+
+__all__ = ["mix_experts"]
+
+
+def mix_experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    gate: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    act: str | Callable[[torch.Tensor], torch.Tensor] = "silu",
+    gate_up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Sends each row of x [token, width] to its experts `ids` [token, choice], and adds their results times `gate`.
+
+    The weights are [expert, 2 * hidden, width] and [expert, width, hidden]. `act` names the activation of the first
+    half, which gates the second, or is a function from both halves to the hidden values.
+    """
+    if x.dim() != 2 or ids.dim() != 2 or len(ids) != len(x):
+        shapes = f"'x' has shape {list(x.shape)} and 'ids' has {list(ids.shape)}"
+        raise ValueError(f"mix_experts: {shapes}, expected [token, width] and [token, choice]")
+    choices = ids.shape[1]
+    pairs, place, starts = kernels.sort_by_expert(ids.flatten(), len(gate_up))
+    if isinstance(act, str) and gate_up_bias is None and not needs_gradient((x, gate_up)):
+        hidden = kernels.gated_experts(x, gate_up, starts, pairs, choices, act)
+    else:  # autograd saves both halves, which spares the backward a matmul
+        both = kernels.grouped_linear(x[pairs // choices], gate_up, starts, gate_up_bias)
+        hidden = kernels.act_and_mul(both, act) if isinstance(act, str) else act(both).to(both.dtype)
+    results = kernels.grouped_linear(hidden, down, starts, down_bias)
+    mixed: torch.Tensor = kernels.combine_experts(results, place.view(ids.shape), gate)
+    return mixed
