@@ -45,8 +45,22 @@ def layer_forward(
     with sdpa_kernel(backend):  # inside the compiled graph, so that every cache tells the backends apart
         mixed = _attention(_rotated(q, rotations).transpose(1, 2), keys, values, packed)
     residual = residual + F.linear(mixed.transpose(1, 2).flatten(2), layer.out)
-    gate, up = F.linear(_norm(residual, layer.mlp_norm, config.eps), layer.gate_up).chunk(2, -1)
-    return F.linear(F.silu(gate) * up, layer.down), residual
+    return feed_forward(config, layer, _norm(residual, layer.mlp_norm, config.eps)), residual
+
+
+def feed_forward(config: Config, layer: Layer, x: Tensor) -> Tensor:
+    if not config.experts:
+        gate, up = F.linear(x, layer.gate_up).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, layer.down)
+    rows = x.flatten(0, -2)
+    best, ids = F.linear(rows, layer.router).float().topk(config.choices)
+    experts, pairs = ids.flatten().sort()
+    ends = torch.searchsorted(experts, torch.arange(config.experts, device=x.device), right=True, out_int32=True)
+    gate, up = F.grouped_mm(rows[pairs // config.choices], layer.gate_up.mT, offs=ends).chunk(2, -1)
+    results = F.grouped_mm(F.silu(gate) * up, layer.down.mT, offs=ends)
+    unsorted = torch.empty_like(results).index_copy(0, pairs, results).unflatten(0, ids.shape)
+    mixed: Tensor = (unsorted * best.softmax(-1)[..., None]).sum(1)
+    return mixed.to(x.dtype).view(x.shape)
 
 
 def head_forward(config: Config, x: Tensor, residual: Tensor, norm: Tensor, head: Tensor) -> Tensor:

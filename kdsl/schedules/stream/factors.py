@@ -112,8 +112,7 @@ def split_value(value: Expr, features: Iterable[Index]) -> ValueFactors:
         read, taken = (condition, then) if otherwise is Const(0.0) else (build.negate(condition), otherwise)
         if features.isdisjoint(read.axes) and not read.axes <= taken.axes:
             inner = split_value(taken, features)
-            kept, read = (build.all_of(filter(None, (read, each))) for each in (inner.kept, inner.read))
-            return inner._replace(kept=kept, read=read)
+            return inner._replace(kept=read & (inner.kept or expr.TRUE), read=read & (inner.read or expr.TRUE))
     parts = flatten_summand(value, features)
     if not parts.factors or reduces(value):
         return ValueFactors(value)
