@@ -61,6 +61,11 @@ class State(Tensor):
         pairs = zip(self.indices, read.subscripts, strict=True)
         return substitute(node, {index: at for index, at in pairs if index is not at})
 
+    def with_elements_of(self, read: Load, node: Expr) -> Expr:
+        """As `as_read`, but the time stays as it is."""
+        pairs = zip(self.indices, read.subscripts, strict=True)
+        return substitute(node, {index: at for index, at in pairs if index not in (at, self.time)})
+
     def is_read_at(self, time: Expr, read: Load) -> bool:
         """Whether a read is of the step `time`, which may use the state's other indices."""
         return polynomial(read.subscripts[self.axis]) == polynomial(self.as_read(time, read))
@@ -121,6 +126,9 @@ class Recurrence:
     @property
     def direction(self) -> int:
         return self.states[0].direction
+
+    def __add__(self, later: Recurrence) -> Recurrence:
+        return Recurrence(self.starts + later.starts, self.steps + later.steps)
 
     def reads_in(self, *roots: Expr) -> list[Load]:
         return [each for each in state_reads(*roots) if each.tensor in self.states]

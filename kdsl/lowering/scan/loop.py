@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 
-from kdsl.ir.values import Value
+from kdsl.ir import ops
+from kdsl.ir.values import Value, operator
 from kdsl.lowering.nest import add_block
+from kdsl.lowering.parameters import INT
 from kdsl.lowering.scan import program
 from kdsl.lowering.scope import Scope, spec_line
 from kdsl.schedules.nest.loops import build_nest
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.scan.bodies import Loop, Stepwise
-from kdsl.schedules.scan.sweep import Sweep
+from kdsl.schedules.scan.sweep import Replay, Sweep
 
 
 def lower_loop(scope: Scope, body: Loop) -> None:
@@ -17,12 +19,36 @@ def lower_loop(scope: Scope, body: Loop) -> None:
     program.begin(scope, sweep, lambda tail: program.zero_rows(tail, sweep))
     states = program.start_states(scope, sweep)
     program.add_outer_stores(scope, sweep, states, sweep.before)
-    add_steps(scope, sweep, states, program.stages(sweep))
+    if sweep.replay is None:
+        add_steps(scope, sweep, states, program.stages(sweep))
+    else:
+        _add_replayed_chunks(scope, sweep, sweep.replay, states)
     program.add_outer_stores(scope, sweep, states, sweep.after)
 
 
-def add_steps(scope: Scope, sweep: Sweep, states: program.States, depth: Value | None) -> None:
-    with program.each_step(scope, sweep, states, depth) as inner:
+def _add_replayed_chunks(scope: Scope, sweep: Sweep, replay: Replay, states: program.States) -> None:
+    """The replayed states' chunks, from their last to their first."""
+    (lo, hi), builder, again = program.time_range(scope, sweep), scope.builder, replay.sweep
+    length = builder.let("chunk_length", operator("<<", ops.cast(1, INT), scope(replay.bits)))
+    count = builder.let("chunks", ops.apply("tl.cdiv", ops.cast(hi - lo, INT), length))
+    with builder.loop("chunk", 0, count, carries=states.values()) as chunk:
+        taken = builder.let("taken", (count - 1 - chunk) * length)
+        if again.is_reversed:
+            first, end = ops.maximum(hi - taken - length, lo), hi - taken
+        else:
+            first, end = lo + taken, ops.minimum(lo + taken + length, hi)
+        bounds, resuming = (builder.let("first", first), builder.let("end", end)), scope.inner()
+        resuming.bind(sweep.time, bounds[1] - 1 if again.is_reversed else bounds[0])
+        add_steps(scope, again, program.start_states(resuming, again), None, bounds)
+        builder.call("tl.debug_barrier", comment="The chunk's states are in scratch.")
+        add_steps(scope, sweep, states, None, bounds)
+        builder.call("tl.debug_barrier", comment="The next chunk may overwrite them.")
+
+
+def add_steps(
+    scope: Scope, sweep: Sweep, states: program.States, depth: Value | None, bounds: program.Bounds | None = None
+) -> None:
+    with program.each_step(scope, sweep, states, depth, bounds) as inner:
         for step in sweep.steps:
             program.carry(inner, sweep, step, 1, states[step.target].value)
         results = []

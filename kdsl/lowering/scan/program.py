@@ -17,13 +17,14 @@ from kdsl.lowering.values import lower_value
 from kdsl.schedules.plan import BoundsCheck
 from kdsl.schedules.scan.sweep import Carried, Sweep, is_permutation, moved_subscripts
 from kdsl.semantics import expr
-from kdsl.semantics.expr import Expr, Index, Load, Tensor
+from kdsl.semantics.expr import Expr, Index, Load, Reduce, Tensor
 from kdsl.semantics.formula import config, gpu, where
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.states import state_of
 from kdsl.transforms.rewriter import Equations
 
 States = dict[Tensor, Variable]
+Bounds = tuple[Value, Value]
 
 
 def begin(scope: Scope, sweep: Sweep, zero_tail: Callable[[Scope], None] | None) -> None:
@@ -61,7 +62,7 @@ def zero_rows(scope: Scope, sweep: Sweep) -> None:
         scope.builder.add(*(stores.store(inner, replace(each, value=expr.Const(0.0))) for each in sweep.tailed))
 
 
-def time_range(scope: Scope, sweep: Sweep) -> tuple[Value, Value]:
+def time_range(scope: Scope, sweep: Sweep) -> Bounds:
     time = sweep.time
     lo, hi = scope.local(time.lo, f"{time.name}_lo"), scope.local(time.hi, f"{time.name}_hi")
     scope.builder.pin(lo, hi)
@@ -81,9 +82,11 @@ def stages(sweep: Sweep) -> Value:
 
 
 @contextmanager
-def each_step(scope: Scope, sweep: Sweep, states: States, depth: Value | None) -> Iterator[Scope]:
+def each_step(
+    scope: Scope, sweep: Sweep, states: States, depth: Value | None, bounds: Bounds | None = None
+) -> Iterator[Scope]:
     """A loop with the time bound to one step. `depth` is that of its software pipeline."""
-    time, (lo, hi) = sweep.time, time_range(scope, sweep)
+    time, (lo, hi) = sweep.time, bounds or time_range(scope, sweep)
     name = "step" if sweep.is_reversed else time.name
     with scope.builder.loop(name, lo, hi, carries=states.values(), num_stages=depth) as step:
         inner = scope.inner()
@@ -129,7 +132,21 @@ def add_outer_stores(scope: Scope, sweep: Sweep, states: States, equations: Equa
 
 def add_stores(scope: Scope, equations: Equations) -> None:
     if equations:
-        stores.add_stores(scope, equations)
+        stores.add_stores(
+            scope, tuple(_with_tile_summed(scope, each) if each.accumulates else each for each in equations)
+        )
+
+
+def _with_tile_summed(scope: Scope, equation: Equation) -> Equation:
+    """So that a tile makes one atomic add for each element, and not one for each of its lanes."""
+    dimensions, kept = scope.launch.tiling.dimensions, equation.destination.reach
+    summed = tuple(each for each in equation.indices if each not in kept and each in dimensions)
+    indices = tuple(each for each in equation.indices if each not in summed)
+    return (
+        replace(equation, value=Reduce("sum", summed, expr.TRUE, equation.value), indices=indices)
+        if summed
+        else equation
+    )
 
 
 def _own_read(step: Equation, lag: int, is_stepping: bool) -> Carried:

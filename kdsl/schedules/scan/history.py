@@ -38,6 +38,13 @@ class Histories:
             self.stores[value] = self._equation(name, element, places, value)
         return self.stores[value].destination
 
+    def added_up(self, total: Expr, term: Expr, shared: tuple[Index, ...], name: str) -> Load:
+        """As `stored`, for a sum of terms over indices that programs share out."""
+        place = self.stored(total, name)
+        indices = (*axes_in_order(total), *shared)
+        self.stores[total] = replace(self.stores[total], value=term, indices=indices, accumulates=True)
+        return place
+
     def read_back(self, read: Load) -> Expr:
         """Any read of a state: from its last step if that will do, and otherwise from all its steps."""
         state = state_of(read)

@@ -92,7 +92,7 @@ def matrix_of(sweep: Sweep, rewriter: Rewriter) -> Matrix | None:
     if len(sweep.steps) > 1 or sweep.steps[0].value.types != F32:
         return None
     # A chunk with NaN in it is done again from the start, which must then still be there.
-    if any(each.target.role == "inout" for each in (*sweep.before, *sweep.during)):
+    if any(each.target.role == "inout" or each.accumulates for each in (*sweep.before, *sweep.during)):
         return None
     if any(moved_subscripts(sweep.steps[0].subscripts, each) for each in carried_in(*sweep.nodes)):
         return None

@@ -1,13 +1,13 @@
 """The variants of a kernel with states, or with reducers over a prefix: its sweeps, chained with its other stages."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from kdsl.schedules.bounds.placement import own_launch
 from kdsl.schedules.estimate import with_estimate
-from kdsl.schedules.plan import BoundsCheck, Launch, Scratch, Variant
+from kdsl.schedules.plan import BoundsCheck, Launch, Variant
 from kdsl.schedules.plans.chain import after, free_numbers, numbered
 from kdsl.schedules.plans.variants import when_linear
 from kdsl.schedules.scan import geometry
@@ -19,8 +19,9 @@ from kdsl.schedules.scan.stages import Stages, stages_of
 from kdsl.schedules.scan.stepwise import stepwise_variant
 from kdsl.schedules.scan.sweep import Sweep
 from kdsl.schedules.scan.variants import loop_variant, scan_variant
-from kdsl.schedules.selection import Offer, general_variants, offer_for
+from kdsl.schedules.selection import Offer, general_variants, offer_for, when_served
 from kdsl.schedules.tma import scratch_facts
+from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.graph import descend
@@ -47,20 +48,39 @@ def without_unread_states(equations: Equations) -> Equations:
 
 def plan_states(kernel: Kernel, equations: Equations, rewriter: Rewriter) -> Recurrences:
     """The equations are as the spec has them, with the bounds checks that read a state."""
-    stages = stages_of(_with_sums(equations, rewriter), normalise_checks, rewriter)
+    equations = _with_sums(equations, rewriter)
+    stages = stages_of(equations, normalise_checks, rewriter, in_checkpoints=True)
+    replaying = [each for each in stages.sweeps if each.replay is not None]
+    if not replaying:
+        return _planned(kernel, stages, _sweep_variants, rewriter)
+    # Only a loop in registers runs a chunk again. A state that is too large for that has every step kept.
+    whole = stages_of(equations, normalise_checks, rewriter)
+    if not all(map(geometry.fits_registers, replaying)):
+        return _planned(kernel, whole, _sweep_variants, rewriter)
+    plain = _planned(kernel, whole, lambda sweep, _: [_finished(stepwise_variant(sweep, rewriter))], rewriter)
+    sparing = _planned(kernel, stages, _sweep_variants, rewriter)
+    variants = [replace(each, name=f"checkpointed_{each.name}") for each in sparing.variants]
+    variants += [replace(each, applies=each.applies & ~when_served(variants)) for each in plain.variants]
+    both = {
+        name: [each for each in (when, plain.cleared[name]) if each is not None]
+        for name, when in sparing.cleared.items()
+    }
+    return Recurrences(variants, {name: build.any_of(each) if each else None for name, each in both.items()})
+
+
+def _planned(
+    kernel: Kernel, stages: Stages, variants_of: Callable[[Sweep, Rewriter], Iterable[Variant]], rewriter: Rewriter
+) -> Recurrences:
+    def offer(equations: Equations) -> Offer:
+        return offer_for(for_the_kernel(equations, rewriter), rewriter)
+
     checks = normalise_checks(tuple(each for each in stages.rest if isinstance(each, BoundsCheck)), rewriter)
-    rest = tuple(each for each in stages.rest if not isinstance(each, BoundsCheck))
-    last = offer_for(for_the_kernel(rest, rewriter), rewriter) if rest else None
-    offered = [
-        list(_sweep_variants(each, rewriter))
-        if isinstance(each, Sweep)
-        else offer_for(for_the_kernel(each, rewriter), rewriter)
-        for each in stages.earlier
-    ]
     asserting = tuple(own_launch(each, rewriter) for each in checks if isinstance(each, BoundsCheck))
-    sweeps = [each for each in stages.earlier if isinstance(each, Sweep)]
-    written = (*(store for each in sweeps for store in each.stores), *(last.equations if last else ()))
-    tailed = {store.target for each in sweeps for store in each.tailed}
+    rest = tuple(each for each in stages.rest if not isinstance(each, BoundsCheck))
+    last = offer(rest) if rest else None
+    offered = [list(variants_of(each, rewriter)) if isinstance(each, Sweep) else offer(each) for each in stages.earlier]
+    written = (*(store for each in stages.sweeps for store in each.stores), *(last.equations if last else ()))
+    tailed = {store.target for each in stages.sweeps for store in each.tailed}
     cleared = {each.name: None if each in tailed else when_to_clear(each, written, rewriter) for each in kernel.outputs}
     return Recurrences(_chained(stages, offered, asserting, last, rewriter), cleared)
 
@@ -78,7 +98,7 @@ def prefix_variants(kernel: Kernel, equations: Equations, rewriter: Rewriter) ->
         else:
             return []
     last = offer_for(stages.rest, rewriter) if stages.rest else None
-    is_small = when_linear(stages.scratch, kernel)
+    is_small = when_linear((each.tensor for each in stages.scratch), kernel)
     return [replace(each, applies=each.applies & is_small) for each in _chained(stages, offered, (), last, rewriter)]
 
 
@@ -94,6 +114,9 @@ def _with_sums(equations: Equations, rewriter: Rewriter) -> Equations:
 
 def _sweep_variants(sweep: Sweep, rewriter: Rewriter) -> Iterator[Variant]:
     is_held: Formula = FALSE
+    if sweep.replay is not None:
+        yield _finished(loop_variant(sweep))
+        return
     if geometry.fits_registers(sweep):
         if (matrix := matrix_of(sweep, rewriter)) is not None:
             yield from map(_finished, chunked_variants(sweep, matrix, rewriter))
@@ -135,8 +158,8 @@ def _chained(
                 name=variant.name,
                 summary=variant.summary,
                 schedule="scan",
-                scratch=(*map(Scratch, stages.scratch), *chain.scratch),
-                terms={**scratch_facts(stages.scratch, with_spans=True), **chain.terms},
+                scratch=(*stages.scratch, *chain.scratch),
+                terms={**scratch_facts([each.tensor for each in stages.scratch], with_spans=True), **chain.terms},
             )
         )
     return found

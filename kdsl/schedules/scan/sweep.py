@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from kdsl.semantics.expr import Expr, Index, Load, walk
 from kdsl.semantics.kernel import Equation, expressions_of
@@ -18,6 +19,13 @@ class Carried(Load):
     lag: int
 
 
+class Replay(NamedTuple):
+    """States that run the other way. Each chunk of their steps is run again, into scratch, just before it is read."""
+
+    sweep: "Sweep"  # its starts have the time, which is to be a chunk's first
+    bits: Expr  # of a chunk's length
+
+
 @dataclass(frozen=True, eq=False)
 class Sweep:
     starts: Equations
@@ -28,6 +36,7 @@ class Sweep:
     grid: tuple[Index, ...]  # along which no value needs another, so that programs may share them out
     segments: Segments | None
     tailed: Equations  # those of `during` whose rows past the last segment are to be zeroed
+    replay: Replay | None = None
 
     @cached_property
     def states(self) -> tuple[State, ...]:
@@ -49,7 +58,7 @@ class Sweep:
 
     @property
     def equations(self) -> Equations:
-        return (*self.starts, *self.steps, *self.stores)
+        return (*self.starts, *self.steps, *self.stores, *(self.replay.sweep.equations if self.replay else ()))
 
     @cached_property
     def nodes(self) -> tuple[Expr, ...]:
@@ -65,12 +74,15 @@ class Sweep:
         return tuple(each for each in step.subscripts if isinstance(each, Index) and each is not self.time)
 
     def step_of(self, read: Load) -> Equation:
-        return self.steps[self.states.index(state_of(read))]
+        return next(each for each in self.equations if each.target == read.tensor and self.time in each.indices)
 
     def describe(self, manner: str) -> Iterator[str]:
         names = ", ".join(each.name for each in self.states)
         yield f"launch over {', '.join(each.name for each in self.grid) or 'one program'}"
         yield f"  {'backwards' if self.is_reversed else 'forwards'} along {show_domain((self.time,))}: {names} {manner}"
+        if self.replay is not None:
+            again = ", ".join(each.name for each in self.replay.sweep.states)
+            yield f"  before each chunk, run {again} again from a checkpoint"
         for when, stores in (("at the start", self.before), ("at each step", self.during), ("at the end", self.after)):
             yield from (f"  {when}, write {name}" for name in dict.fromkeys(each.target.name for each in stores))
 

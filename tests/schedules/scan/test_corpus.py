@@ -23,7 +23,8 @@ PLANS = {
     "loop with scratch": "viterbi",
     "stepwise": "diffusion ragged_stencil",
     "chunked": "decode rwkv6 rwkv7 delta_with_resets",
-    "chunked with scratch": "retention mlstm",
+    "chunked with scratch": "retention mlstm grouped_queries",
+    "checkpointed_loop with scratch": "against_time",
 }
 
 

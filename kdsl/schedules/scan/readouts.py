@@ -1,0 +1,119 @@
+"""Rewrites that keep a state which is larger than its inputs from being stored at every step.
+
+Each brings a sum over the state to a form that its sweep can work out, and whose result is small.
+"""
+
+from dataclasses import replace
+
+from kdsl.analysis.subscripts import as_division, flattened, linear_in
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Load, Reduce, loads_in, reducers_in
+from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.polynomial import Polynomial, polynomial
+from kdsl.semantics.states import Recurrence, State, state_of
+from kdsl.transforms.rewriter import Equations, Rewriter
+
+
+def is_large(recurrence: Recurrence) -> bool:
+    """Whether its steps have more elements than any tensor that they read."""
+    indices = {index for state in recurrence.states for index in state.indices}
+    inputs = (each for each in loads_in(*expressions_of(recurrence.steps)) if not isinstance(each.tensor, State))
+    return not any(each.reach >= indices for each in inputs)
+
+
+def nested(node: Expr, recurrence: Recurrence) -> Expr:
+    """A sum as two, with the time or else the state's own elements inside."""
+    if not isinstance(node, Reduce) or node.kind != "sum" or not recurrence.reads_in(node):
+        return node
+    own = {index for state in recurrence.states for index in state.indices}
+    inner = tuple(
+        each for each in node.indices if each in ({recurrence.time} if recurrence.time in node.indices else own)
+    )
+    outer = tuple(each for each in node.indices if each not in inner)
+    if not inner or not outer or any(not each.reach.isdisjoint(inner) for each in outer):
+        return node
+    return Reduce("sum", outer, TRUE, replace(node, indices=inner))
+
+
+def as_running_sum(total: Reduce, recurrence: Recurrence, rewriter: Rewriter) -> Recurrence:
+    """A sum over the time, as a state that steps beside these."""
+    like, name = recurrence.states[0], rewriter.reserve(rewriter.let_name(total) or "total")
+    state = replace(like, name=name, element=Element.fixed("f32"))
+    step = build.select(total.predicate, state.previous + total.body, state.previous)
+    start, step_equation = state.equations(Const(0.0), step, recurrence.steps[0].span)
+    return Recurrence((start,), (step_equation,))
+
+
+def is_sum_over_time(node: Expr, recurrence: Recurrence) -> bool:
+    """Whether its term has a value for each element of the state."""
+    is_sum = (
+        isinstance(node, Reduce) and node.kind == "sum" and node.types == F32 and node.indices == (recurrence.time,)
+    )
+    return is_sum and {*node.reach, recurrence.time} == set(recurrence.states[0].indices)
+
+
+def ungrouped(node: Expr, recurrence: Recurrence, rewriter: Rewriter) -> tuple[Expr, dict[Index, Expr]]:
+    """With a state's own index `h` where it is read at `g * R + r`, and what then takes that index's place again."""
+    back: dict[Index, Expr] = {}
+    for read in recurrence.reads_in(node):
+        for own, at in zip(state_of(read).indices, read.subscripts, strict=True):
+            if own not in recurrence.independent or own in node.reach or not at.axes <= node.axes:
+                continue
+            if (pair := _group_and_member(at, own)) is not None and not any(
+                own in e.indices for e in reducers_in(node)
+            ):
+                group, member = pair
+                changes = {group: own // member.hi, member: own % member.hi}
+                node, back[own] = rewriter.moved(node, rewriter.substitute(flattened(node, *pair, own), changes)), at
+    return node, back
+
+
+def _group_and_member(subscript: Expr, own: Index) -> tuple[Index, Index] | None:
+    """`g` and `r`, if the subscript is `g * R + r` and so runs over just the index's range."""
+    for member in subscript.axes if len(subscript.axes) == 2 else ():
+        (group,) = subscript.axes - {member}
+        is_whole = {own.lo, group.lo, member.lo} == {ZERO} and polynomial(own.hi) == polynomial(group.hi * member.hi)
+        if is_whole and linear_in(subscript, member) == (Polynomial.constant(1), polynomial(group * member.hi)):
+            return group, member
+    return None
+
+
+def with_state_for_each_reader(equations: Equations, recurrence: Recurrence, rewriter: Rewriter) -> Equations:
+    """Where several heads read one state, at `h // R`, each gets a copy, so that it is read in its own program."""
+    readers = tuple(each for each in equations if each.target not in recurrence.states)
+    for read in recurrence.reads_in(*reducers_in(*expressions_of(readers))):
+        for own, at in zip(state_of(read).indices, read.subscripts, strict=True):
+            match as_division(at):
+                case ("//", Index() as head, size) if (
+                    own in recurrence.independent and own not in recurrence.time.reach
+                ):
+                    is_whole = own.lo is head.lo is ZERO and polynomial(head.hi) == polynomial(own.hi * size)
+                    is_new = head not in {each for step in recurrence.steps for each in _all_indices(step.value)}
+                    if is_whole and is_new and len(recurrence.states) == 1 and head not in state_of(read).indices:
+                        return _for_each_head(equations, state_of(read), own, at, size, rewriter)
+    return equations
+
+
+def _all_indices(root: Expr) -> set[Index]:
+    return set(root.reach).union(*(each.indices for each in reducers_in(root)))
+
+
+def _for_each_head(
+    equations: Equations, state: State, own: Index, quotient: Expr, size: Expr, rewriter: Rewriter
+) -> Equations:
+    (head,), place = quotient.axes, state.indices.index(own)
+    indices = tuple(head if each is own else each for each in state.indices)
+    copies = State.over(state.name, state.element, indices, state.axis, state.direction)
+
+    def moved(node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.tensor != state:
+            return node
+        subscripts = list(node.subscripts)
+        subscripts[place] = head if subscripts[place] is quotient else subscripts[place] * size
+        return Load(copies, tuple(subscripts))
+
+    start, step = (rewriter.substitute(each.value, {own: quotient}) for each in equations if each.target == state)
+    span = next(each.span for each in equations if each.target == state)
+    others = (each for each in equations if each.target != state)
+    return rewriter.apply((*copies.equations(start, step, span), *others), moved)
