@@ -21,6 +21,8 @@ from ._combine_experts import combine_experts
 from ._combine_experts_backward import combine_experts_backward
 from ._cross_entropy import cross_entropy
 from ._cross_entropy_backward import cross_entropy_backward
+from ._cumsum import cumsum
+from ._cumsum_backward import cumsum_backward
 from ._document_attention import document_attention
 from ._document_attention_backward_delta import document_attention_backward_delta
 from ._document_attention_backward_dk_dv import document_attention_backward_dk_dv
@@ -35,11 +37,15 @@ from ._dropout_backward import dropout_backward
 from ._expert_linear import expert_linear
 from ._expert_linear_backward_dw import expert_linear_backward_dw
 from ._expert_linear_backward_dx import expert_linear_backward_dx
+from ._gated_delta_rule import gated_delta_rule
+from ._gated_delta_rule_backward import gated_delta_rule_backward
 from ._gated_experts import gated_experts
 from ._gated_experts_backward_dw import gated_experts_backward_dw
 from ._gated_experts_backward_dx import gated_experts_backward_dx
 from ._gated_experts_forward import gated_experts_forward
 from ._gated_linear import gated_linear
+from ._gated_linear_attention import gated_linear_attention
+from ._gated_linear_attention_backward import gated_linear_attention_backward
 from ._gated_linear_backward_dw import gated_linear_backward_dw
 from ._gated_linear_backward_dx import gated_linear_backward_dx
 from ._gated_linear_forward import gated_linear_forward
@@ -63,6 +69,8 @@ from ._grouped_linear_backward_dx import grouped_linear_backward_dx
 from ._grouped_routing import grouped_routing
 from ._int4_linear import int4_linear
 from ._int4_linear_backward import int4_linear_backward
+from ._kimi_delta_attention import kimi_delta_attention
+from ._kimi_delta_attention_backward import kimi_delta_attention_backward
 from ._kv_write import kv_write
 from ._latent_decode import latent_decode
 from ._latent_decode_backward_delta import latent_decode_backward_delta
@@ -99,6 +107,9 @@ from ._rotary_backward import rotary_backward
 from ._sample import sample
 from ._scaled_linear import scaled_linear
 from ._scaled_linear_backward import scaled_linear_backward
+from ._selective_scan import selective_scan
+from ._selective_scan_backward_dskip import selective_scan_backward_dskip
+from ._selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst import selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst
 from ._sigmoid_attention import sigmoid_attention
 from ._sigmoid_attention_backward_dk_dv import sigmoid_attention_backward_dk_dv
 from ._sigmoid_attention_backward_dq import sigmoid_attention_backward_dq
@@ -114,6 +125,9 @@ from ._softmax import softmax
 from ._softmax_backward import softmax_backward
 from ._softmax_routing import softmax_routing
 from ._sort_by_expert import sort_by_expert
+from ._state_space_dual import state_space_dual
+from ._state_space_dual_backward_dskip import state_space_dual_backward_dskip
+from ._state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst import state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst
 from ._varlen_attention import varlen_attention
 from ._varlen_attention_backward_delta import varlen_attention_backward_delta
 from ._varlen_attention_backward_dk_dv import varlen_attention_backward_dk_dv
@@ -140,6 +154,8 @@ __all__ = [
     "combine_experts_backward",
     "cross_entropy",
     "cross_entropy_backward",
+    "cumsum",
+    "cumsum_backward",
     "document_attention",
     "document_attention_backward_delta",
     "document_attention_backward_dk_dv",
@@ -154,11 +170,15 @@ __all__ = [
     "expert_linear",
     "expert_linear_backward_dw",
     "expert_linear_backward_dx",
+    "gated_delta_rule",
+    "gated_delta_rule_backward",
     "gated_experts",
     "gated_experts_backward_dw",
     "gated_experts_backward_dx",
     "gated_experts_forward",
     "gated_linear",
+    "gated_linear_attention",
+    "gated_linear_attention_backward",
     "gated_linear_backward_dw",
     "gated_linear_backward_dx",
     "gated_linear_forward",
@@ -182,6 +202,8 @@ __all__ = [
     "grouped_routing",
     "int4_linear",
     "int4_linear_backward",
+    "kimi_delta_attention",
+    "kimi_delta_attention_backward",
     "kv_write",
     "latent_decode",
     "latent_decode_backward_delta",
@@ -218,6 +240,9 @@ __all__ = [
     "sample",
     "scaled_linear",
     "scaled_linear_backward",
+    "selective_scan",
+    "selective_scan_backward_dskip",
+    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst",
     "sigmoid_attention",
     "sigmoid_attention_backward_dk_dv",
     "sigmoid_attention_backward_dq",
@@ -233,6 +258,9 @@ __all__ = [
     "softmax_backward",
     "softmax_routing",
     "sort_by_expert",
+    "state_space_dual",
+    "state_space_dual_backward_dskip",
+    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst",
     "varlen_attention",
     "varlen_attention_backward_delta",
     "varlen_attention_backward_dk_dv",

@@ -8,4 +8,5 @@ from ..._kdsl_device.language.memory import *
 from ..._kdsl_device.language.packed import *
 from ..._kdsl_device.language.random import *
 from ..._kdsl_device.language.reducers import *
+from ..._kdsl_device.language.scan import *
 from ..._kdsl_device.language.select import *

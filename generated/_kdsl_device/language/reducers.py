@@ -29,6 +29,16 @@ def sum_both(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor,
 
 
 @triton.jit
+def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def prod(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
+    return tl.reduce(x, axis, _multiply, keep_dims=keep_dims)
+
+
+@triton.jit
 def max(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
     """Propagates NaN, which `tl.max` ignores."""
     return tl.reduce(x, axis, maximum, keep_dims=keep_dims)
@@ -106,6 +116,13 @@ def keep_best(
 def first_best(best: tl.tensor, first: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     greatest = (best == max(best, axis, True)) | (best != best)
     return min(tl.where(greatest, first, highest(first.dtype)), axis, True)
+
+
+@triton.jit
+def loop_start(lo: tl.tensor, live: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    """The least lower bound of the live lanes."""
+    candidates = tl.where(live, tl.cast(lo, INT), highest(INT) // 2)
+    return tl.min(candidates) if len(candidates.shape) else candidates
 
 
 @triton.jit
