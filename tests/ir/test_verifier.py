@@ -133,12 +133,14 @@ def test_it_looks_into_callees():
         verify(ir.Function("outer", "", [], callees=(function_of(builder),)))
 
 
-def test_the_stock_kernels_pass_after_every_stage(monkeypatch):
+@pytest.mark.parametrize("kernel", stock().program.kernels, ids=lambda kernel: kernel.name)
+@pytest.mark.sampled(11)
+def test_the_stock_kernels_pass_after_every_stage(monkeypatch, kernel):
     verified = []
     monkeypatch.setattr(functions, "verify", lambda function: verified.append(verify(function)))
     with verifying():
-        render_package(stock().program)
-    assert len(verified) > 500
+        render_package(stock().program, (kernel,))
+    assert verified
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

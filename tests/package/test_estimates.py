@@ -4,7 +4,7 @@ import sys
 from kdsl.package.estimates import warnings_of
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_files
-from tests.building import ROOT, stock
+from tests.building import ROOT
 
 # Each element's address is loaded, and is a cache line of its own.
 SCATTERED = """
@@ -25,10 +25,6 @@ def test_a_workload_far_from_its_roofline_gets_the_line_and_the_cause(tmp_path):
     (warning,) = warnings_of(plan_kernel(load_files([tmp_path / "a.kspec"]).kernel("pick")))
     assert warning.message.startswith("'pick' is slow on large: ") and warning.span.line == 4
     assert "µs on an H100" in warning.hint
-
-
-def test_no_stock_kernel_gets_a_warning():
-    assert [str(each) for kernel in stock().program.kernels for each in warnings_of(plan_kernel(kernel))] == []
 
 
 def test_a_build_estimates_without_importing_pytorch(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from kdsl.cli import build
 from kdsl.diagnostics import SpecError
 from kdsl.package import render_package, write_package
+from kdsl.package.standalone import with_own_runtime
 from tests.building import ROOT, stock
 
 WITHOUT_KDSL = """
@@ -29,7 +30,8 @@ def test_a_standalone_package_runs_without_kdsl(tmp_path, device):
 
 def test_it_imports_only_torch_and_triton():
     needs = {}
-    for name, text in render_package(stock().program, standalone=True).files.items():
+    files = {str(path.relative_to(stock().folder)): path.read_text("utf-8") for path in stock().folder.rglob("*.py")}
+    for name, text in with_own_runtime(files).items():
         for node in ast.walk(ast.parse(text)) if name.endswith(".py") else ():
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 module = node.names[0].name if isinstance(node, ast.Import) else node.module

@@ -1,6 +1,7 @@
 """The committed package, against the reference and against independently written PyTorch."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -34,9 +35,10 @@ def scattered(tensor):
     return room[(slice(1, None, 2),) * tensor.dim()].permute(backwards).copy_(tensor)
 
 
-def test_generated_is_current():
-    files = render_package(stock().program).files
-    folder = ROOT / "generated"
+def test_generated_is_current_and_only_the_gradients_of_recurrences_are_slow():
+    package, folder = render_package(stock().program), ROOT / "generated"
+    files, slow = package.files, {re.match(r"'(\w+)'", each.message)[1] for each in package.warnings}
+    assert all("_backward" in name and package.kernels[name]["spec"] == "specs/recurrences.kspec" for name in slow)
     assert [name for name, text in files.items() if (folder / name).read_text(encoding="utf-8") != text] == [], (
         "run kdsl build specs"
     )

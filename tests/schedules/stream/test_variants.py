@@ -75,7 +75,7 @@ def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
     [
         ("o: f32[I, E]", "o[i, e] = attend(j if s > 0: s, v[j, e])", "depends on a reducer"),
         ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e]) if i else 0", "same domain"),
-        ("o: f32[I, E]", "o[i, e] = attend(j: s, maximum(q[i, 0], k[j, 0]) * v[j, e])", "depends on the row"),
+        ("o: f32[I, E]", "o[i, e] = attend(j: s, maximum(q[i, 0], v[j, e]))", "depends on the row"),
         ("o: i32[I, E]", "o[i, e] = sum(j: (s > 0) * i32(v[j, e]))", "weights are integers"),
     ],
 )
