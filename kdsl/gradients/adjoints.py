@@ -14,7 +14,6 @@ from kdsl.gradients.rounding import dot_type, rounded_adjoint
 from kdsl.gradients.rules import FLAT, RULES, picks_first
 from kdsl.gradients.scores import in_two_steps
 from kdsl.gradients.sharing import Picks, by_groups
-from kdsl.gradients.softmax import idle_maxima
 from kdsl.gradients.storage import Storage
 from kdsl.gradients.terms import Term, added, guarded, has_points, merged, summed
 from kdsl.semantics import build, reducers
@@ -53,7 +52,7 @@ class ReversePass:
         self._queue: list[tuple[int, bool, int, Expr]] = []
         self._loads: dict[Tensor, list[tuple[Load, Term]]] = {}
         self._arrivals = itertools.count()
-        self._inputs, self._idle, self._picks = inputs, idle_maxima(forward.equations), Picks(forward)
+        self._inputs, self._picks = inputs, Picks(forward)
         self._is_active = functools.cache(self._depends_on_an_input)
 
     def follows(self, equation: Equation) -> bool:
@@ -91,15 +90,15 @@ class ReversePass:
         if isinstance(node, Load):
             sources = descend([node.tensor], self._forward.read_by)
             return ValueType.F32 in node.types and any(each.name in self._inputs for each in sources)
-        is_flat = ValueType.F32 not in node.types or node in self._idle or (isinstance(node, Op) and node.op in FLAT)
+        is_flat = ValueType.F32 not in node.types or (isinstance(node, Op) and node.op in FLAT)
         return not is_flat and any(map(self._is_active, node.children))
 
     def send(self, node: Expr, term: Term) -> None:
         if not self._is_active(node):
             return
         node, term = in_two_steps(*self._picks.among_all(node, term), self._forward, self._storage)
-        if not isinstance(node, Load) and self._forward.has_dot(term.value):
-            node, term = by_groups(node, self._storage.recalled(term), self._forward)
+        if not isinstance(node, Load) and (reduces(node) or self._forward.has_dot(term.value)):
+            node, term = by_groups(node, term, self._forward, self._storage)
         if node not in self._terms:
             is_attend = isinstance(node, Reduce) and node.kind == "attend"  # it goes before its logsumexp
             heapq.heappush(self._queue, (-node.height, not is_attend, next(self._arrivals), node))
@@ -223,7 +222,10 @@ def _is_picked(extreme: Reduce) -> Expr:
     tests = []
     for place, index in enumerate(extreme.indices, 1):
         rest = replace(extreme, indices=extreme.indices[place:])
-        mask, best = (has_points(rest), rest) if rest.indices else (extreme.predicate, extreme.body)
+        mask, best = extreme.predicate, extreme.body
+        if rest.indices:
+            is_whole = mask is TRUE and all(each.is_rectangular for each in rest.indices)
+            mask, best = TRUE if is_whole else has_points(rest), rest
         tests.append(build.op("==", index, reducers.reduction(f"arg{extreme.kind}", (index,), mask, best)))
     return build.all_of(tests)
 

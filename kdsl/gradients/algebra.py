@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from kdsl.semantics import build
 from kdsl.semantics.expr import Const, Expr, Op, loads_in, reduces
 
-NOTHING, UNIT = Const(0.0), Const(1.0)
+NOTHING: Expr = Const(0.0)
+UNIT: Expr = Const(1.0)
 _MOST_FACTORS = 12  # shared values could double their number with each multiplication
 
 

@@ -10,7 +10,7 @@ from kdsl.diagnostics import Span
 from kdsl.gradients.algebra import NOTHING
 from kdsl.gradients.ranges import with_plain_ranges
 from kdsl.gradients.rewriting import Names
-from kdsl.gradients.softmax import with_logsumexp, with_masks
+from kdsl.gradients.softmax import with_idle_maxima_detached, with_logsumexp, with_masks
 from kdsl.ir.names import numbered
 from kdsl.semantics import build
 from kdsl.semantics.expr import ZERO, Const, Expr, Load, Reduce, Selection, Size, Tensor, loads_in, reducers_in, walk
@@ -28,7 +28,9 @@ class Forward:
         self.names = Names({node: origin.let_name for node, origin in kernel.origins.items() if origin.let_name})
         equations = kernel.differentiable
         self.written = [with_plain_ranges(with_masks(each, self.names), self.prover, self.names) for each in equations]
-        self.equations = [with_logsumexp(each, self.names) for each in self.written]
+        self.equations = with_idle_maxima_detached(
+            [with_logsumexp(each, self.names) for each in self.written], self.names
+        )
         self.nodes = dict.fromkeys(walk(*expressions_of(self.equations)))
         self.reducers = [each for each in self.nodes if isinstance(each, Reduce)]
         self.totals = [logsumexp_of(each) for each in self.reducers if each.kind == "attend"]

@@ -152,8 +152,7 @@ class _Solver:
         """A copy of each of these indices. A state cannot be scattered to, so a gather becomes a test of equality."""
         copies: dict[Expr, Expr] = {}
         for index in axes_in_order(*indices):
-            copy = Index(index.name, *(substitute(each, copies) for each in index.children), next(self._tags))
-            self.outer.append(copy)
+            copy = self._copy(index, copies)
             copies[index], place = copy, indices.index(index)
             before = self.term, self._subscripts
             if not self._match(place, copy):
@@ -171,16 +170,19 @@ class _Solver:
     def _new_outer(self, subscript: Expr, size: Expr) -> Index:
         name = subscript.name if isinstance(subscript, Index) else name_for(size)
         rows = segment_around(subscript, name, self.term, self._prover)
-        if rows is not None and (segments := segments_of(rows)) and segments.total is size:
-            batch = segments.batch
-            if batch in self.term.indices:  # the row then gives its segment
-                self.outer.append(batch := replace(batch, tag=next(self._tags)))
-                self._replace({segments.batch: batch})
-            index = Index(name, *(build.refolded(x, {segments.batch: batch}) for x in rows.children), next(self._tags))
-        else:
-            index = Index(name, ZERO, size, next(self._tags))
-        self.outer.append(index)
-        return index
+        if rows is None or (segments := segments_of(rows)) is None or segments.total is not size:
+            return self._copy(Index(name, ZERO, size), {})
+        if segments.batch not in self.term.indices:
+            return self._copy(rows, {})
+        batch: dict[Expr, Expr] = {segments.batch: self._copy(segments.batch, {})}  # the row gives its segment
+        self._replace(batch)
+        return self._copy(rows, batch)
+
+    def _copy(self, index: Index, earlier: dict[Expr, Expr]) -> Index:
+        """A new outer index with the same range, given the copies of those that bound it."""
+        lo, hi = (substitute(each, earlier) for each in index.children)
+        self.outer.append(Index(index.name, lo, hi, next(self._tags)))
+        return self.outer[-1]
 
     def _equate(self, left: Expr, right: Expr) -> bool:
         """Only the left side has indices that are still to be solved for."""

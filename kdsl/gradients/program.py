@@ -1,7 +1,7 @@
 """Adds the derived kernels to a program. Each is written as a spec, and then checked as any other is."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,23 +13,29 @@ from kdsl.ir.names import numbered
 from kdsl.semantics import Case, Kernel, Program, load_text, static
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import Tensor
+from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import DerivedGradient, GradientRequest
 from kdsl.semantics.names import python_name
 from kdsl.semantics.ops import BUILTINS
 from kdsl.syntax import parse, tree
 
 
-def with_gradients(program: Program) -> Program:
-    """The program with a backward for each `grad NAME` line. Each derived kernel follows the one that it is for."""
-    if not any(each.request for each in program.kernels):
-        return program
+def with_gradients(program: Program, names: Collection[str] | None = None) -> Program:
+    """The program with a backward for each `grad NAME` line. Each derived kernel follows the one that it is for.
+
+    Given the names of some kernels, derived ones or not, it derives no more than those need.
+    """
+    named = (each for each in program.kernels if names is None or any(name.startswith(each.name) for name in names))
+    wanted = {each for each in descend(named, lambda x: map(program.kernel, x.gradient_kernels)) if each.request}
     taken, errors = {python_name(each.name) for each in program.kernels}, ErrorList()
     kernels: list[Kernel] = []
     for kernel in program.kernels:
         with errors.attempt(kernel.request.span if kernel.request else None):
-            kernels += _with_backward(kernel, kernel.request, taken) if kernel.request else [kernel]
+            kernels += (
+                _with_backward(kernel, kernel.request, taken) if kernel.request and kernel in wanted else [kernel]
+            )
     errors.raise_if_any()
-    return replace(program, kernels=tuple(kernels))
+    return replace(program, kernels=tuple(kernels)) if wanted else program
 
 
 def derived_text(program: Program, kernels: Sequence[Kernel]) -> str:
@@ -43,7 +49,8 @@ def derived_text(program: Program, kernels: Sequence[Kernel]) -> str:
 
 def _with_backward(kernel: Kernel, request: GradientRequest, taken: set[str]) -> list[Kernel]:
     def claim(name: str) -> str:
-        taken.add(name := next(each for each in numbered(python_name(name)) if each not in taken))
+        name = next(each for each in numbered(name) if python_name(each) not in taken)
+        taken.add(python_name(name))
         return name
 
     forward = Forward(kernel, request.span)

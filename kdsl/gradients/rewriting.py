@@ -49,17 +49,17 @@ class Names(dict[Expr, str]):
         if brought.isdisjoint(node.indices) and all(key.axes.isdisjoint(bounded) for key in changes):
             return None
         for index in node.indices:
-            moved = index.map_children(lambda bound: self.substituted(bound, free))
+            moved = replace(index, lo=self.substituted(index.lo, free), hi=self.substituted(index.hi, free))
             free[index] = unlike(moved, *brought, node) if moved in brought | node.reach else moved
         return node.map_children(lambda child: self.substituted(child, free))
 
 
-def unlike(index: Any, *others: Expr) -> Index:
+def unlike(index: Index, *others: Expr) -> Index:
     """The index, with a tag that sets it apart from all those under the others."""
     taken = set(walk(*others))
     while index in taken:
         index = replace(index, tag=index.tag + 1)
-    return index  # type: ignore[no-any-return]
+    return index
 
 
 def _tidied(node: Expr) -> Expr:

@@ -47,7 +47,8 @@ def in_two_steps(node: Expr, term: Term, forward: Forward, storage: Storage) -> 
     if lacking is None:
         is_plain = all(each.is_rectangular and each.lo is ZERO for each in term.indices)
         if isinstance(node, Load) and is_plain and len(rows) == len(columns) == 1:
-            return _by_diagonals(node, term, *rows, *columns, forward, storage)
+            (row,), (column,) = rows, columns
+            return _by_diagonals(node, term, row, column, forward, storage)
         return node, term
     kept = [index for index in term.indices if index.reach.isdisjoint(lacking)]
     if node.reach.issuperset(kept):
@@ -82,11 +83,10 @@ def _by_diagonals(
     first, stop = maximum(blocks - 1 - diagonal, 0), minimum(cdiv(row.hi, _BLOCK) + blocks - 1 - diagonal, blocks)
     step = index("n", first * count, build.select(is_seen, stop * count, ZERO))
     start = names.named(step // count * _BLOCK, "start")
-    changes: dict[Expr, Expr] = {row: start + lead + down, column: start + across}
+    moved = {row: start + lead + down, column: start + across}
     for place, each in enumerate(batch):
-        changes[each] = step // build.product(later.hi for later in batch[place + 1 :]) % each.hi
-    for old, new in changes.items():
-        names.named(new, old.name)  # type: ignore[attr-defined]
+        moved[each] = step // build.product(later.hi for later in batch[place + 1 :]) % each.hi
+    changes: dict[Expr, Expr] = {old: names.named(new, old.name) for old, new in moved.items()}
     inside = replace(term, guard=(row >= 0, row < row.hi, column < column.hi, *term.guard)).substituted(changes, names)
     value = in_base_two(inside.value, frozenset((down, across, step)), Rewriter(forward.kernel))
     inside = replace(inside, indices=(*kept, diagonal, down, across, step), value=value)

@@ -4,27 +4,30 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kdsl.analysis.subscripts import as_division, exact_quotient
+from kdsl.analysis.subscripts import as_division, count_blocks
 from kdsl.gradients.forward import Forward
 from kdsl.gradients.inversion import member_of, name_for
 from kdsl.gradients.rewriting import unlike
+from kdsl.gradients.storage import Storage
 from kdsl.gradients.terms import Term, is_safe_anywhere
 from kdsl.semantics import build
 from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, loads_in, substitute, walk
 
 
-def by_groups(node: Expr, term: Term, forward: Forward) -> tuple[Expr, Term]:
+def by_groups(node: Expr, term: Term, forward: Forward, storage: Storage) -> tuple[Expr, Term]:
     """A value that has `h` only as `h // R`, such as a normalised key, as one of the group, with a term for that."""
     for index in (each for each in term.indices if each in node.axes and each.is_rectangular and each.lo is ZERO):
         quotient, *others = (each for each in walk(node) if index in each.children)
         operator, _, size = as_division(quotient) or (None, None, index)
-        count = exact_quotient(index.hi, size) if operator == "//" and not others else None
-        if count is None or any(index in each.reach for each in term.indices if each is not index):
+        is_needed = any(index in each.reach for each in term.indices if each is not index)
+        if operator != "//" or others or is_needed or not forward.prover.nonnegative(size):
             continue
+        count, is_whole = count_blocks(index.hi, size, loads_in(node), forward.prover)
         group = unlike(Index(name_for(count), ZERO, count), *term.indices)
         member = unlike(member_of(size), *term.indices)
         whole = forward.names.named(group * size + member, index.name)
-        moved = term.substituted({quotient: group, index % size: member, index: whole}, forward.names)
+        inside = storage.recalled(term if is_whole else replace(term, guard=(index < index.hi, *term.guard)))
+        moved = inside.substituted({quotient: group, index % size: member, index: whole}, forward.names)
         place = term.indices.index(index)
         indices = (*moved.indices[:place], group, *moved.indices[place:], member)
         return forward.names.substituted(node, {quotient: group}), replace(moved, indices=indices)

@@ -38,10 +38,15 @@ def with_logsumexp(equation: Equation, names: Names) -> Equation:
     return replace(equation, value=names.rewritten(equation.value, rule))
 
 
-def idle_maxima(equations: Sequence[Equation]) -> set[Expr]:
-    """The maxima that no output depends on, in exact arithmetic."""
+def with_idle_maxima_detached(equations: Sequence[Equation], names: Names) -> list[Equation]:
+    """Those that no output depends on, in exact arithmetic."""
     maxima = (each for each in reducers_in(*expressions_of(equations)) if each.kind == "max")
-    return {each for each in maxima if _is_idle(each, equations)}
+    idle = {each for each in maxima if _is_idle(each, equations)}
+
+    def rule(old: Expr, new: Expr) -> Expr:
+        return Op("detach", (new,)) if old in idle else new
+
+    return [replace(each, value=names.rewritten(each.value, rule)) for each in equations]
 
 
 def _is_idle(maximum: Reduce, equations: Sequence[Equation]) -> bool:

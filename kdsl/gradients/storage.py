@@ -84,12 +84,12 @@ class Storage:
         self.stages.append(store)
         return replace(term, value=store.destination)
 
-    def _is_worth_saving(self, node: Reduce) -> bool:
+    def _is_worth_saving(self, node: Expr) -> bool:
         """Other statistics of a row cost less to work out again, from the row that the backward reads anyway."""
+        if not isinstance(node, Reduce) or self._forward.is_as_large_as_scores(node):
+            return False
         is_costly = node.kind == "logsumexp" or isinstance(node, Selection) or self._forward.has_dot(node)
-        return (
-            (is_costly and node.types == F32) or node in self._forward.picks
-        ) and not self._forward.is_as_large_as_scores(node)
+        return (is_costly and node.types == F32) or node in self._forward.picks
 
     def _save(self, node: Reduce, guard: Conditions) -> None:
         exact = tuple(each for each in guard if _SOMEWHERE not in walk(each))
@@ -129,34 +129,34 @@ class Storage:
 
     def _reuse_output(self, equation: Equation, guards: dict[Expr, Conditions]) -> None:
         """A rounded output serves only for a softmax or its weighted values, as in PyTorch and FlashAttention."""
-        target, node, value = equation.target, equation.value, equation.destination
+        target, node = equation.target, equation.value
         node = node.value if isinstance(node, Cast) and node.element == target.element else node
-        held: Expr = value
-        if isinstance(node, Op) and node.op == "/" and is_scale(node.args[1]):
-            node, held = node.args[0], value * node.args[1]
+        held: Expr = equation.destination
+        if isinstance(node, Op) and node.op == "/" and is_scale(divisor := node.args[1]):
+            node, held = node.args[0], held * divisor
         if equation.accumulates or not reduces(node) or node.types != F32 or node in self._loads:
             return
         is_softmax = (isinstance(node, Op) and node.op == "exp") or (isinstance(node, Reduce) and node.kind == "attend")
         is_tested = node in walk(*(each for each in self._forward.nodes if each.types == BOOL))
-        is_exact = target.element.choices == ("f32",) and node is equation.value and isinstance(node, Reduce)
+        is_exact = target.element.choices == ("f32",) and node is equation.value and self._is_worth_saving(node)
         is_close = is_softmax and not is_tested and set(target.element.choices) <= set(TYPE_CLASSES["float"])
         covers = node.reach == set(equation.indices) and set(conjuncts(equation.predicate)) <= set(guards.get(node, ()))
-        if not covers or not (is_close or (is_exact and self._is_worth_saving(node))):  # type: ignore[arg-type]
+        if not covers or not (is_close or is_exact):
             return
-        if self._is_a_switch(target.condition):
-            self.switches[target.name] = target.condition.name  # type: ignore[attr-defined]
+        if isinstance(target.condition, Option) and self._is_a_switch(target.condition):
+            self.switches[target.name] = target.condition.name
         if target.condition is TRUE or target.name in self.switches:
             self._loads[node] = held
 
-    def _is_a_switch(self, condition: Expr) -> bool:
+    def _is_a_switch(self, condition: Option) -> bool:
         """Whether it is an option that only adds outputs, and so can be set without the caller's knowing."""
         kernel = self._forward.kernel
         uses = [*expressions_of(kernel.equations), *(each.condition for each in kernel.requirements)]
         uses += [size for tensor in kernel.tensors for size in tensor.shape]
         uses += [each.default for each in kernel.scalars if each.default is not None]
         uses += [each.condition for each in kernel.outputs if each.condition is not condition]
-        flags = (Option(each.name, ValueType.BOOL) for each in kernel.options if each.choices is None)
-        return condition in flags and condition not in walk(*uses)
+        is_free = any(each.name == condition.name and each.choices is None for each in kernel.options)
+        return is_free and condition not in walk(*uses)
 
 
 def _negative_of(value: Expr) -> Expr:

@@ -24,9 +24,11 @@ from kdsl.semantics.expr import (
     Op,
     Reduce,
     Select,
+    Size,
     cached_on_node,
     conjuncts,
     loads_in,
+    walk,
 )
 from kdsl.semantics.guards import Conditions, static_part
 from kdsl.semantics.prover import Prover, facts_of
@@ -161,7 +163,7 @@ def summed(term: Term, kept: Iterable[Index], prover: Prover, names: Names, must
     body = product(each for each in factors if each not in scales) if scales or constant != 1 else own.value
     total = replace(domain, body=rounded_operands(body, own.indices, term.rounding))
     result = Term(outer, tuple(each for each in term.guard if each not in inside), product((total, *scales), constant))
-    return result.where(has_points(domain)) if must_know_if_empty and _may_be_empty(domain, prover) else result
+    return result.where(_is_not_empty(domain, prover)) if must_know_if_empty else result
 
 
 def with_safe_bounds(term: Term, names: Names) -> Term:
@@ -170,21 +172,21 @@ def with_safe_bounds(term: Term, names: Names) -> Term:
         index, later = term.indices[place], term.indices[place:]
         earlier = build.all_of(each for each in term.guard if each.reach.isdisjoint(later))
         if earlier is not TRUE and not all(map(is_safe_anywhere, index.children)):
-            safe = Index(index.name, *(build.select(earlier, bound, ZERO) for bound in index.children), index.tag)
+            safe = replace(index, lo=build.select(earlier, index.lo, ZERO), hi=build.select(earlier, index.hi, ZERO))
             moved = term.substituted({index: safe}, names)
             term = replace(moved, indices=(*moved.indices[:place], safe, *moved.indices[place:]))
     return term
 
 
-def _may_be_empty(domain: Reduce, prover: Prover) -> bool:
-    """While its dimensions are not. It tries the first point and the last."""
-    if not all(index.is_rectangular for index in domain.indices):
-        return True
-    known = prover.assuming((), domain.indices)
-    for corner in ({index: index.lo for index in domain.indices}, {index: index.hi - 1 for index in domain.indices}):
-        if all(is_proved(each, known) for each in conjuncts(build.refolded(domain.predicate, corner))):
-            return False
-    return True
+def _is_not_empty(domain: Reduce, prover: Prover) -> Expr:
+    """In a call with no size of 0. It tries the first point and the last, which spares counting them."""
+    if all(index.is_rectangular for index in domain.indices):
+        known, indices = prover.assuming((), domain.indices), domain.indices
+        for corner in ({index: index.lo for index in indices}, {index: index.hi - 1 for index in indices}):
+            if all(is_proved(each, known) for each in conjuncts(build.refolded(domain.predicate, corner))):
+                sized = prover.assuming(node >= 1 for node in walk(*indices) if isinstance(node, Size))
+                return build.all_of(each.lo < each.hi for each in indices if not sized.less(each.lo, each.hi))
+    return has_points(domain)
 
 
 def is_proved(condition: Expr, prover: Prover) -> bool:

@@ -73,7 +73,8 @@ class _DifferentiableFrame(Frame):
             return super()._operation(node, live)
         if node.op in ("maximum", "minimum"):  # a tie goes to a constant, or else to the first
             first, second = operands if node.op == "maximum" else operands[::-1]
-            return Approx(torch.where(first >= second if operands[1].requires_grad else first > second, *operands))
+            is_first = first >= second if operands[1].requires_grad else first > second
+            return Approx(torch.where(is_first, operands[0], operands[1]))
         return Approx(_without_idle_nan(node.op, [each.clone() for each in torch.broadcast_tensors(*operands)]))
 
     def _change_of_first_extreme(self, node: Reduce, extreme: Tensor, live: Tensor | None) -> Tensor:

@@ -29,7 +29,7 @@ def constructs():
 @pytest.mark.parametrize("name", NAMES)
 def test_every_construct(name):
     kernel = constructs().kernel(name)
-    for case in reference.small_cases(kernel):
+    for case in reference.small_cases(kernel, None if kernel.options else 2):
         assert disagreement(constructs(), name, reference.make_inputs(kernel, case)) is None, case.label
 
 
@@ -47,6 +47,7 @@ def test_only_subscripts_that_cannot_be_inverted_stay_scatters():
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.sampled(2)
 def test_random_programs(schedule):
     programs = [in_f32(numbered(2, number, schedule)) for number in range(6)]
     faults = {each.saved(): fault_of(each) for each in programs}

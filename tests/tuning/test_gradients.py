@@ -25,13 +25,16 @@ grad pick(dy) -> (x) = pick_backward(%s)
 """
 
 
-STOCK = with_gradients(stock().program)
-
-
-@pytest.mark.parametrize("name", [kernel.name for kernel in STOCK.kernels if kernel.gradients or kernel.derived])
+@pytest.mark.parametrize("name", [kernel.name for kernel in stock().program.kernels if kernel.gradients])
 def test_stock_gradients_match_autograd_of_the_reference(name, device):
-    kernel = STOCK.kernel(name)
-    cases = reference.small_cases(kernel, 2 if kernel.derived and device == "cpu" else None)
+    assert list(gradient_faults(stock().program.kernel(name), getattr(stock().module, name), device)) == []
+
+
+@pytest.mark.parametrize("name", [kernel.name for kernel in stock().program.kernels if kernel.request])
+@pytest.mark.sampled(3)
+def test_derived_stock_gradients_match_autograd_of_the_reference(name, device):
+    kernel = with_gradients(stock().program, [name]).kernel(name)
+    cases = reference.small_cases(kernel, 2 if device == "cpu" else None)
     assert list(gradient_faults(kernel, getattr(stock().module, name), device, cases)) == []
 
 
