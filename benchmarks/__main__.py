@@ -1,8 +1,8 @@
 """Runs the benchmarks, stores their results, and writes the manual's figures from them.
 
-With no PART it runs examples, attention, gemm, rows, defaults, decoder, whole_models, build, editing and calls.
-The rest run only when named: tuner, helion, study, study-race and study-code.
-`tables` only writes the manual from stored results, and needs no GPU.
+With no PART it runs examples, attention, gemm, rows, gradients, defaults, decoder, whole_models, build, editing and
+calls. The rest run only when named: tuner, helion, study, study-race and study-code. `tables` only writes the manual
+from stored results, and needs no GPU.
 """
 
 import argparse
@@ -24,6 +24,7 @@ _RACES: dict[str, dict[str, str]] = {
     "attention": {"vLLM": "vllm"},
     "gemm": {},
     "rows": {"Liger-Kernel": "liger-kernel"},
+    "gradients": {"FlashAttention-3": "flash_attn_3"},
     "defaults": {},
     "decoder": {},
     "whole_models": {"vLLM": "vllm", "Liger-Kernel": "liger-kernel"},

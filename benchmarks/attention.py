@@ -40,7 +40,7 @@ def _cudnn_unpaged(a: Inputs) -> Call:
 
 
 def _flex(a: Inputs) -> Call:
-    window, cap, slope, document = (a.get(name) for name in ("window", "cap", "slope", "document"))
+    window, cap, slope, document, rel = (a.get(name) for name in ("window", "cap", "slope", "document", "rel"))
 
     def is_seen(b: Tensor, _h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         seen = j <= i if window is None else (j <= i) & (j > i - window)
@@ -48,12 +48,13 @@ def _flex(a: Inputs) -> Call:
 
     def score(s: Tensor, _b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         s = s if cap is None else cap * torch.tanh(s / cap)
+        s = s if rel is None else s + rel[h, (i - j).abs()]
         return s if slope is None else s + slope[h] * (j - i)
 
     batch, _, length, _ = a["q"].shape
     mask = create_block_mask(is_seen, None if document is None else batch, None, length, length, a["q"].device)
     compiled = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
-    modifier = None if cap is None and slope is None else score
+    modifier = None if cap is None and slope is None and rel is None else score
     return lambda: compiled(a["q"], a["k"], a["v"], score_mod=modifier, block_mask=mask, enable_gqa=True)
 
 

@@ -43,4 +43,4 @@ def _spec_of(built: Kernel) -> semantics.Kernel:
     if manifest is None:
         raise RuntimeError(f"{built.folder} lacks the specs that it was built from; build it again")
     name = next(name for name in manifest.kernels if python_name(name) == built.name)
-    return with_gradients(semantics.load_files([built.folder / manifest.kernels[name]["spec"]])).kernel(name)
+    return with_gradients(semantics.load_files([built.folder / manifest.kernels[name]["spec"]]), [name]).kernel(name)

@@ -42,7 +42,8 @@ def test_walkthrough(page, spec, folder, monkeypatch, capsys):
     namespace, printed = {}, ""
     for language, text in fences(page):
         if language == "kspec":
-            (folder / spec).write_text(text)
+            with (folder / spec).open("a") as file:
+                file.write(text)
         elif language == "python":
             exec(text, namespace)
         elif language == "text":

@@ -11,7 +11,7 @@ from kdsl.semantics import Kernel, Program, load_files
 
 
 def load(paths: list[Path], names: list[str] | None) -> tuple[Program, tuple[Kernel, ...]]:
-    program = with_gradients(load_files([file for path in paths for file in specs_in(path)]))
+    program = with_gradients(load_files([file for path in paths for file in specs_in(path)]), names or None)
     if not program.kernels:
         raise error(f"there is no kernel in {', '.join(map(str, paths))}", None, "a spec file ends in .kspec")
     return program, tuple(map(program.kernel, dict.fromkeys(names))) if names else program.kernels

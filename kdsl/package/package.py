@@ -59,7 +59,7 @@ def render_package(
     planner: Callable[[Kernel], Plan] = plan_kernel,
 ) -> Package:
     """Of these kernels and the backward kernels that they need, or else of all."""
-    program = with_gradients(program)
+    program = with_gradients(program, [each.name for each in kernels] if kernels else None)
     wanted = _with_backwards(program, kernels or program.kernels)
     specs = _spec_paths(program)
     sources = sorted(program.sources, key=lambda each: specs[each.path])

@@ -14,6 +14,7 @@ TINY = {
     "attention": {"B": 1, "G": 1, "R": 2, "I": 24, "J": 24, "D": 16, "E": 16},
     "gemm": {"M": 3, "N": 32, "K": 128, "B": 2},
     "rows": {"M": 3, "N": 128, "V": 40, "H": 2, "P": 129},
+    "gradients": {"B": 1, "G": 1, "R": 2, "I": 24, "J": 24, "D": 16, "E": 16, "M": 3, "N": 128},
     "examples": {"M": 3, "N": 8, "P": 9},
 }
 # A case's label, and the contenders that must get a time without a GPU.
@@ -60,6 +61,16 @@ def test_peers_agree_with_kdsl_and_are_raced(part, label, peers):
     contest.check()
     assert "Variant" in contest.figures()
     assert {OURS, *peers} <= set(contest.race()), contest.not_run
+
+
+@pytest.mark.parametrize(("label", "peer"), [("Causal", "FlashAttention-2"), ("`rms_norm`", "hand-written")])
+@pytest.mark.sampled(1)
+def test_peers_agree_with_derived_gradients_and_are_raced(label, peer):
+    contest = tiny_contest("gradients", label)
+    contest.warm_up()
+    contest.check()
+    assert peer in contest.figures()["Peak MB"]
+    assert {OURS, peer} <= set(contest.race()), contest.not_run
 
 
 def test_a_wrong_kernel_is_not_timed(monkeypatch):
