@@ -3,7 +3,7 @@
 import math
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, I64, Value, broadcast
+from kdsl.ir.values import F32, I64, NONE, Value, broadcast
 from kdsl.lowering.parameters import flag
 from kdsl.lowering.scope import Scope
 from kdsl.semantics import build
@@ -19,13 +19,13 @@ def uniform(scope: Scope, node: Op) -> Value:
     *leading, last = map(scope.tensor, node.args)
     seed, *others = leading or [ops.full((), _UNUSED_KEY, I64)]
     arguments, type = (seed, last, tuple(reversed(others))), broadcast((seed, last, *others), F32)
-    value = ops.call(type, "kl.uniform", *arguments)
-    for index in sorted(node.args[-1].axes & scope.launch.tiling.dimensions.keys(), key=sort_key):
-        if (condition := _shares_calls(scope, node, index)) is not FALSE:
-            function = "kl.uniform4x" if type.layout is None else "hopper.uniform4x"
-            shared = ops.call(type, function, *arguments, scope.launch.tiling.dimensions[index])
-            value = ops.choose(flag(f"{index.name.upper()}_IN_FOURS", condition), shared, value)
-    return value
+    axis, dimensions = NONE, scope.launch.tiling.dimensions
+    for index in sorted(node.args[-1].axes & dimensions.keys(), key=sort_key):
+        shares_calls = flag(f"{index.name.upper()}_IN_FOURS", _shares_calls(scope, node, index))
+        axis = ops.choose(shares_calls, dimensions[index], axis)
+    if axis is NONE:
+        return ops.call(type, "kl.uniform", *arguments)
+    return ops.call(type, "kl.uniform4x" if type.layout is None else "hopper.uniform4x", *arguments, axis)
 
 
 def _shares_calls(scope: Scope, node: Op, index: Index) -> Formula:

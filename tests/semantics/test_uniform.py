@@ -42,6 +42,9 @@ kernel listed(a: i64[N, 5]) -> (u: f32[N, 5]):
 kernel rows(x: f32[M, N], seed: i64[]) -> (u: f32[M, N]):
     u[m, n] = x[m, n] + uniform(seed, m, n)
 
+kernel thinned(x: bf16[M, N], seed: i64[]) -> (y: bf16[M, N]):
+    y[m, n] = 2 * x[m, n] if uniform(seed, m, n) >= 0.5 else 0
+
 kernel others(x: f32[M, N], seed: i64, skip: i32) -> (u: f32[M, N], v: f32[M, N], w: f32[M, N], c: f32[M]):
     u[m, n] = x[m, n] + uniform(seed, m * N + n)
     v[m, n] = uniform(seed, n, m)
@@ -172,8 +175,8 @@ def test_a_value_that_is_not_chosen_may_be_nan(built, device):
 
 
 def test_four_neighbours_share_a_call(built):
-    (compiled, *_) = built.compile("rows", {"x": torch.zeros(4096, 4096), "seed": SEED})
-    stored = 4 * compiled.asm["ptx"].count("st.global.v4")
+    (compiled, *_) = built.compile("thinned", {"x": torch.zeros(4096, 4096, dtype=torch.bfloat16), "seed": SEED})
+    stored = 8 * compiled.asm["ptx"].count("st.global.v4")
     assert 0 < wide_multiplies(compiled) <= 20 * stored // 4
     assert "st.shared" not in compiled.asm["ptx"]
 
