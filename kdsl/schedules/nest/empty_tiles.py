@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.schedules.plan import BoundsCheck, Fusion
 from kdsl.semantics import build
-from kdsl.semantics.expr import Const, Expr, Select, conjuncts, loads_in, reduces
+from kdsl.semantics.expr import Const, Expr, Op, Select, conjuncts, loads_in, reduces, walk
 from kdsl.semantics.kernel import Equation
 
 
@@ -47,6 +47,8 @@ def _is_worth_testing(condition: Expr, fusion: Fusion) -> bool:
     """The test holds up the tile's loads. Few rows lie past the last segment, or are padding in a plain scatter."""
     loads = loads_in(condition)
     if not condition.axes or not condition.reach <= set(fusion.grid) or reduces(condition):
+        return False
+    if any(isinstance(each, Op) and each.op == "uniform" for each in walk(condition)):  # dropout empties no tile
         return False
     if any(each.tensor.splits is not None or each.tensor.role != "input" for each in loads):
         return False
