@@ -20,7 +20,7 @@ def select_held(scope: Scope, node: Nth) -> Value:
     rank, type = scope.tensor(node.rank), Type(dtype_of(node), scope.shape(node.reach))
     if node.kind == "best":
         shape = _shape_of_best(scope, node)
-        best = ops.call(Type(type.dtype, shape), "kl.best_of", keys, axis, shape)
+        best = ops.call(Type(type.dtype, shape), "kl.best_of", keys, axis, shape, _rank_axis(scope, node))
         found = _at_rank(scope, node, best)
     else:
         found = ops.call(type, "kl.search", keys, _weights(scope, node), rank, axis, type.shape)
@@ -94,7 +94,8 @@ class _Best(reducers.Accumulator):
 
     def update(self, scope: Scope) -> None:
         (best,), node = self.carries, self._node
-        merged = ops.call(best.value.type, "kl.merge_best", best, _keys(scope, node), _axis(scope, node))
+        tiles = best, _rank_axis(scope, node), _keys(scope, node), _axis(scope, node)
+        merged = ops.call(best.value.type, "kl.merge_best", *tiles)
         scope.builder.assign(best, merged, scope.comment(node))
 
     def finish(self, scope: Scope) -> None:
@@ -104,9 +105,9 @@ class _Best(reducers.Accumulator):
 
 def _at_rank(scope: Scope, node: Nth, best: Value) -> Value:
     """Where the rank is an index whose lanes are those of the keys, there is nothing to look up."""
-    launch, index, axis, shape = scope.launch, node.rank, _axis(scope, node), scope.shape(node.reach)
+    launch, index, axis, shape = scope.launch, node.rank, _rank_axis(scope, node), scope.shape(node.reach)
     rank, is_held = scope.tensor(node.rank), index in launch.fusion.held - node.row_reach
-    if isinstance(index, Index) and is_held and index.lo is ZERO and launch.tiling.dimensions[index] == axis:
+    if isinstance(index, Index) and is_held and index.lo is ZERO:
         rank = ops.choose(constant("ALL_RANKS", equal(launch.tiles[index], selection.kept_keys(node))), None, rank)
     for_each_rank = ops.broadcast_to(best, (*shape[:axis], best.shape[axis], *shape[axis + 1 :]))
     return ops.call(Type(dtype_of(node), shape), "kl.at_rank", for_each_rank, rank, axis, shape)
@@ -114,7 +115,7 @@ def _at_rank(scope: Scope, node: Nth, best: Value) -> Value:
 
 def _shape_of_best(scope: Scope, node: Nth) -> tuple[Value, ...]:
     shape = list(reducers.block_shape(scope, node.row_reach))
-    shape[_axis(scope, node)] = constant("BEST", selection.kept_keys(node))
+    shape[_rank_axis(scope, node)] = constant("BEST", selection.kept_keys(node))
     return tuple(shape)
 
 
@@ -136,3 +137,9 @@ def _limits(node: Nth) -> tuple[Value, Value]:
 
 def _axis(scope: Scope, node: Nth) -> int:
     return scope.launch.tiling.dimensions[node.index]
+
+
+def _rank_axis(scope: Scope, node: Nth) -> int:
+    """The dimension that the best keys lie along: that of the ranks, if they have one."""
+    dimensions, own = scope.launch.tiling.dimensions, node.reach - node.row_reach
+    return max((dimensions[index] for index in own if index in dimensions), default=_axis(scope, node))

@@ -109,8 +109,8 @@ def _argmin(node: Reduce) -> Expr:
 
 
 def picked_by(node: Selection) -> Expr:
-    """The index of the point that a `top` gives, or of the first that equals a `cutoff`. It is -1 if there is none."""
-    if node.kind == "top":
+    """The index of the point at a rank, or of the first that equals a `cutoff`. It is -1 if there is none."""
+    if node.kind != "cutoff":
         return replace(node, kind="argtop")
     return over(replace(node, predicate=node.predicate & build.op("==", node.body, node)), "argmax", ZERO)
 

@@ -7,14 +7,15 @@ greatest keys in order, and so for all ranks at once.
 Where a position is wanted, it is packed into the low bits of the key. No two such keys are equal, so ties need no care.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import cast
 
 from kdsl.semantics import build
-from kdsl.semantics.dtypes import INT_ELEMENT, Element
+from kdsl.semantics.dtypes import DTYPES, INT_ELEMENT, Element, ValueType
 from kdsl.semantics.expr import (
     F32,
+    I64,
     INT,
     ONE,
     TRUE,
@@ -29,12 +30,13 @@ from kdsl.semantics.expr import (
     Reduce,
     Selection,
     Size,
+    element_of,
     substitute,
     walk,
 )
-from kdsl.semantics.formula import Formula, maximum, minimum
+from kdsl.semantics.formula import Formula, equal, maximum, minimum, type_name
 from kdsl.semantics.index_width import estimate, magnitude
-from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.kernel import Kernel, Requirement, expressions_of
 from kdsl.semantics.ops import COMPARISONS
 from kdsl.semantics.primitives import SELECTIONS
 from kdsl.semantics.prover import Prover
@@ -69,6 +71,15 @@ def to_nth(equations: Equations, rewriter: Rewriter) -> Equations:
         return as_nth(cast(Selection, new), old in packed, rewriter.prover) if old in written else new
 
     return rewriter.rewrite(equations, rule) if written else equations
+
+
+def requirements_of(kernel: Kernel) -> Iterator[Requirement]:
+    """A key has 31 bits for its position."""
+    for node in selections_in(kernel.equations):
+        if node.index.has_static_range:
+            message = f"'{node.kind}' takes at most 2 ** 31 values of '{node.index.name}'"
+            span = kernel.origins[node].span if node in kernel.origins else kernel.span
+            yield Requirement(build.length(node.index) <= 2**31, message, span)
 
 
 def needing_positions(equations: Equations) -> Collection[Selection]:
@@ -109,7 +120,20 @@ def fits_33_bits(key: Expr) -> bool:
 
 def as_own_type(key: Expr, node: Selection) -> Expr:
     """An integer result that was worked out in 64 bits."""
-    return Cast(INT_ELEMENT, build.select(_equal(key, NO_KEY), _LOWEST_I32, key)) if node.types == INT else key
+    if node.types == I64:
+        return key
+    result = build.select(_equal(key, NO_KEY) & ~_when_64_bit(node.body), _LOWEST_I32, key)
+    return Cast(INT_ELEMENT, result) if node.types == INT else result
+
+
+def _when_64_bit(value: Expr) -> Formula:
+    """Under which choices of its type variables an integer is an i64."""
+    if len(value.types) == 1:
+        return Const(value.types == I64)
+    if (element := element_of(value)) is None:
+        return build.any_of(map(_when_64_bit, value.children))
+    wide = (name for name in element.choices if DTYPES[name].value_type is ValueType.I64)
+    return build.any_of(equal(type_name(element), name) for name in wide)
 
 
 def by_halves(node: Selection) -> Expr | None:
@@ -190,7 +214,7 @@ def _on_plain_keys(node: Selection, prover: Prover) -> Nth:
 
 def _value_of(node: Selection, key: Expr) -> Expr:
     if node.is_integer:
-        return key
+        return key if len(node.types) == 1 else as_own_type(_wide(key), node)
     if node.types == F32:
         return Op("from_order_key", (key,))
     return over(replace(node, predicate=node.predicate & _equal(order_key(node.body), key)), "max", node.body)

@@ -9,9 +9,9 @@ from kdsl.schedules.nest.selection import is_search, kept_keys, shared_reach
 from kdsl.schedules.nest.variants import Arrangement, arrangements, fallback_arrangement
 from kdsl.schedules.plan import Missed, Variant
 from kdsl.schedules.select.methods import METHODS, Merged, Method, Radix
-from kdsl.schedules.select.steps import LONGEST_SORTED, Steps, has_other_rows
+from kdsl.schedules.select.steps import LONGEST_SORTED, Steps, has_other_rows, has_sizes
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Op, Reduce, Selection, Size, reducers_in, walk
+from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Op, Reduce, Selection, reducers_in
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import expressions_of
@@ -102,8 +102,7 @@ def _may_be_long(node: Selection, prover: Prover) -> bool:
         return False
     length = build.length(node.index)
     is_group = isinstance(length, Op) and length.op == "exact_div"
-    has_sizes = any(isinstance(each, Size) for each in walk(length))
-    return has_sizes and not is_group and not prover.less(length, Const(LONGEST_SORTED + 1))
+    return has_sizes(node.index) and not is_group and not prover.less(length, Const(LONGEST_SORTED + 1))
 
 
 def _with_narrow_keys(equations: Equations, rewriter: Rewriter) -> Equations:

@@ -55,7 +55,7 @@ def radix_select(steps: Steps, node: Nth) -> Expr:
         if shift:
             stores.append(steps.store(left := steps.table("rank_left", I64, rows)(), rank - weight, rows))
             rank = left
-        steps.launch(*stores, held=(each_bin, copy), purpose="merge")
+        steps.merge(*stores, held=(each_bin, copy))
         prefix = known
     assert prefix is not None
     found = build.select(node.rank >= 0, prefix, Const(-(2**31)) if is_narrow else NO_KEY)
@@ -84,7 +84,7 @@ def _lower_bound(steps: Steps, node: Nth) -> Expr:
     rows = rows_of(node, with_ranks=True)
     found = Nth("nth", (tiles.lane,), TRUE, keys, weights, node.rank)
     bound = steps.table("bound", element, rows)()
-    steps.launch(steps.store(bound, found, rows), held=[tiles.lane], purpose="merge")
+    steps.merge(steps.store(bound, found, rows), held=[tiles.lane])
     return bound
 
 

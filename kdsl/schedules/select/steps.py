@@ -7,6 +7,7 @@ from typing import TypeVar
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.nest.estimate import with_estimate
+from kdsl.schedules.nest.extents import footprints
 from kdsl.schedules.nest.fusion import holding, unsplit_reducers
 from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.variants import Arrangement, arrangements
@@ -14,12 +15,12 @@ from kdsl.schedules.plan import Fusion, Launch, Scratch, Variant
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
+    ONE,
     TRUE,
     ZERO,
     Expr,
     Index,
     Load,
-    Reduce,
     Selection,
     Size,
     Tensor,
@@ -28,7 +29,7 @@ from kdsl.semantics.expr import (
     rewrite,
     walk,
 )
-from kdsl.semantics.formula import Formula, cdiv, maximum
+from kdsl.semantics.formula import Formula, cdiv, fit, largest, maximum
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -125,6 +126,16 @@ class Steps:
         grid = tuple(index for index in equations[0].indices if index not in whole)
         self._steps.append((holding(Fusion(purpose, equations, grid), whole.__contains__, self.rewriter), then))
 
+    def merge(self, *equations: Equation, held: Iterable[Index]) -> None:
+        """A program for each row, since its time is all latency."""
+
+        def by_rows(launch: Launch) -> list[Launch]:
+            tiles = {index: ONE if index in launch.fusion.grid else tile for index, tile in launch.tiles.items()}
+            warps = fit(8, largest(footprints(launch.tiling, tiles)) // 128)
+            return [with_estimate(replace(launch, tiles=tiles, warps=warps))]
+
+        self.launch(*equations, held=held, purpose="merge", then=by_rows)
+
     def prepared(self, node: S) -> S:
         """With the reducers in it loaded from scratch, so that every launch sees the very same keys."""
         self._long.add(build.length(node.index))
@@ -155,8 +166,10 @@ class Steps:
         """Equations of the general schedule. Programs share a row if it is one of the long ones."""
         indices = (node for node in walk(*expressions_of(equations)) if isinstance(node, Index))
         is_long = any(build.length(each) in self._long for each in indices) or has_other_rows(equations)
-        wanted = ["split"] * is_long + ["tiled", "looped"]
         offered = {each.name: each for each in arrangements(equations, self.rewriter)}
+        held = [index for fusion in offered["row"].fusions for index in fusion.held] if "row" in offered else []
+        selects_again = bool(selections_in(equations)) and not any(map(has_sizes, held))  # among the best, say
+        wanted = ["split"] * is_long + ["row"] * selects_again + ["tiled", "looped"]
         chosen = next((offered[name] for name in wanted if name in offered), list(offered.values())[-1])
         for scratch in chosen.scratch:
             self.rewriter.reserve(scratch.tensor.name)
@@ -169,11 +182,14 @@ def has_other_rows(equations: Equations) -> bool:
     """Whether a reducer runs along something else than a selection's row or ranks, so that a split could pay."""
     selections = selections_in(equations)
     own = {each.index for each in selections}.union(*(each.reach - each.row_reach for each in selections))
-    return any(not own.issuperset(each.indices) for each in unsplit_reducers(equations) if _has_sizes(each))
+    return any(
+        not own.issuperset(each.indices) for each in unsplit_reducers(equations) if any(map(has_sizes, each.indices))
+    )
 
 
-def _has_sizes(reducer: Reduce) -> bool:
-    return any(isinstance(node, Size) for node in walk(*reducer.indices))
+def has_sizes(index: Index) -> bool:
+    """Whether its range may be long. One that numbers and options decide seldom is."""
+    return any(isinstance(node, Size) for node in walk(index))
 
 
 def rows_of(node: Selection, with_ranks: bool = False) -> tuple[Index, ...]:

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from kdsl import reference
-from tests.schedules.exercising import exercise, wide
+from tests.random_programs.strategies import numbered
+from tests.random_programs.test_slice import assert_passes
+from tests.schedules.exercising import scattered, wide
 from tests.schedules.select.support import INF, NAN, SPECS, assert_same, awkward_rows, results, stable_sort
 
 EVERY = None
@@ -93,13 +95,26 @@ def test_a_counting_sort_is_right_for_any_key(build, device, strays):
 def test_integers_at_their_limits(build, device, dtype):
     least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     key = torch.tensor([[3, most, least, -1, most, 0, least, most // 2, most // 2 + 1, least + 1, 3]], dtype=dtype)
-    for variant, got in results(build(SPECS["integers"]), "integers", device, {"key": key, "K": 13}).items():
+    built = build(SPECS["integers"])
+    for variant, got in results(
+        built, "integers", device, {"key": key, "K": 13}, ("row", "merged", "streamed")
+    ).items():
         assert_same(got["places"], stable_sort(key)[1], variant)
         assert_same(got["values"], stable_sort(key, 13)[0], variant)
         assert got["narrow"].tolist() == [-(2**15)], variant
 
 
+@pytest.mark.parametrize("number", range(24))
+@pytest.mark.sampled(6)
+def test_a_random_program(device, number):
+    assert "select" in assert_passes(numbered(2, number, "select", device == "cuda"), device).offered
+
+
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(7)
 def test_every_variant_matches_the_reference(build, device, name):
-    exercise(build(SPECS[name]), name, device)
+    built = build(SPECS[name])
+    kernel = built.program.kernel(name)
+    inputs = reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0])
+    for variant, got in results(built, name, device, scattered(inputs)).items():
+        assert reference.expect(kernel, inputs).mismatch(got) is None, variant

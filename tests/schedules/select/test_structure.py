@@ -1,0 +1,102 @@
+"""Which method a call gets, and that each compiles."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kdsl import reference
+from kdsl.package.estimates import estimate_workloads, warnings_of
+from kdsl.runtime import configs
+from kdsl.runtime.internals.compiler import compile_request
+from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.launches import plan_launches
+from kdsl.runtime.targets import TARGETS
+from kdsl.schedules import plan_kernel
+from kdsl.semantics import load_text
+from tests.building import H100, stock
+from tests.ir.functions import verifying
+from tests.schedules.select.support import SPECS
+
+
+@functools.cache
+def plan_of(name):
+    return plan_kernel(load_text(SPECS[name]).kernel(name))
+
+
+def default_for(plan, **values):
+    small = reference.small_cases(plan.kernel, 1)[0]
+    return next(estimate_workloads(plan, (replace(small, values={**small.values, **values}),), H100)).config
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "variant"),
+    [
+        ("best", {"M": 8192, "N": 512, "K": 10}, "row"),
+        ("best", {"M": 1, "N": 151936, "K": 50}, "groups"),
+        ("best", {"M": 64, "N": 151936, "K": 50}, "groups"),
+        ("best", {"M": 64, "N": 151936, "K": 2048}, "radix"),
+        ("best", {"M": 1, "N": 10**7, "K": 10**5}, "merged"),
+        ("sort", {"M": 4096, "N": 1000}, "row"),
+        ("sort", {"M": 1, "N": 10**6}, "merged"),
+        ("kth", {"M": 1, "N": 151936}, "radix"),
+        ("nucleus", {"M": 64, "N": 151936}, "radix"),
+        ("nucleus", {"M": 4096, "N": 4096}, "row"),
+        ("padded", {"M": 8, "N": 10**5, "K": 8}, "groups"),
+        ("bucketed", {"P": 64, "E": 128}, "row"),
+        ("bucketed", {"P": 32768, "E": 128}, "counting"),
+        ("bucketed", {"P": 32768, "E": 10**6}, "merged"),
+        ("router", {"M": 4096, "E": 128, "D": 2048, "K": 8}, "staged_row"),
+    ],
+)
+def test_the_method_follows_from_the_sizes(name, sizes, variant):
+    assert default_for(plan_of(name), **sizes)["variant"] == variant
+
+
+@pytest.mark.parametrize("name", ["router", "sparse_attention", "gathered"])
+def test_dots_keep_the_tensor_cores(name):
+    plan = plan_of(name)
+    assert not plan.warnings and any(each.body is not None for each in plan.variants[0].launches)
+
+
+@pytest.mark.parametrize("name", ["softmax_routing", "sigmoid_routing", "grouped_routing"])
+def test_routing_is_one_launch_with_no_bounds_check(name):
+    (variant,) = plan_kernel(stock().program.kernel(name)).variants
+    (launch,) = variant.launches
+    assert not variant.checks and not launch.checks and not launch.options
+
+
+def test_a_workload_that_is_left_to_the_search_gets_a_warning():
+    workload = "workload packed long:\n    N = 100000\n    B = 2\n"
+    (warning,) = warnings_of(plan_kernel(load_text(SPECS["packed"] + workload).kernel("packed")))
+    assert "is slow on long" in warning.message
+
+
+def test_a_row_too_long_for_its_positions_is_refused(build):
+    with pytest.raises(ValueError, match=r"at most 2 \*\* 31 values of 'n'"):
+        build(SPECS["kth"]).module.kth(torch.zeros(1, 1).expand(1, 2**31 + 1), torch.zeros(1, dtype=torch.int32))
+
+
+def test_short_rows_get_no_histograms_that_outgrow_them():
+    radix = replace(plan_of("kth"), variants=tuple(each for each in plan_of("kth").variants if each.name == "radix"))
+    assert default_for(radix, M=10**4, N=10**4)
+    with pytest.raises(StopIteration):
+        default_for(radix, M=10**6, N=8)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("best", "sm90"), *((name, target) for name in SPECS for target in ("gfx942", "sm90"))]
+)
+@pytest.mark.sampled(16)
+def test_every_variant_compiles(build, name, target):
+    with verifying():
+        built = build(SPECS[name])
+    kernel, device = built.program.kernel(name), typical(TARGETS[target])
+    trial = built.trial(name, reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0]))
+    values, binaries = trial.binding.known | device.values, []
+    for variant in trial.built.variants:
+        if (config := configs.variant_default(variant, values)) is not None:
+            steps = plan_launches(trial.built.signature, trial.binding, variant, config, values).steps
+            binaries += [compile_request(step.request, device.target) for step in steps]
+    assert binaries
