@@ -1,8 +1,8 @@
 """Runs the benchmarks, stores their results, and writes the manual's figures from them.
 
-With no PART it runs examples, attention, gemm, rows, gradients, defaults, decoder, whole_models, build, editing and
-calls. The rest run only when named: tuner, helion, study, study-race and study-code. `tables` only writes the manual
-from stored results, and needs no GPU.
+With no PART it runs examples, attention, gemm, rows, gradients, selection, defaults, decoder, whole_models, build,
+editing and calls. The rest run only when named: tuner, helion, study, study-race and study-code. `tables` only writes
+the manual from stored results, and needs no GPU.
 """
 
 import argparse
@@ -25,6 +25,7 @@ _RACES: dict[str, dict[str, str]] = {
     "gemm": {},
     "rows": {"Liger-Kernel": "liger-kernel"},
     "gradients": {"FlashAttention-3": "flash_attn_3"},
+    "selection": {"FlashInfer": "flashinfer-python"},
     "defaults": {},
     "decoder": {},
     "whole_models": {"vLLM": "vllm", "Liger-Kernel": "liger-kernel"},

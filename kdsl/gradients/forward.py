@@ -36,7 +36,7 @@ class Forward:
         self.totals = [logsumexp_of(each) for each in self.reducers if each.kind == "attend"]
         self.stores = [each for each in self.equations if not isinstance(each.target, State)]
         few = (each for each in self.reducers if isinstance(each, Selection) and _has_few_ranks(each))
-        self.picks = {picked_by(each): each for each in few if each.kind != "argtop"}
+        self.picks = {picked_by(each): each for each in few}
         declared = (*kernel.type_variables, *kernel.parameters, *(each.target for each in equations))
         self.taken = {*map(python_name, kernel.sizes), *(python_name(each.name) for each in declared)}
 

@@ -21,6 +21,7 @@ from kdsl.semantics.kernel import Kernel
 from kdsl.transforms import writes
 from kdsl.transforms.normalise import for_the_kernel
 from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.selection import requirements_of
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
@@ -43,7 +44,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
         rewriter.origins,
         rewriter.prover,
         (*warnings, *ignored),
-        checks.requirements,
+        (*checks.requirements, *requirements_of(kernel)),
     )
 
 
