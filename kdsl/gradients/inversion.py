@@ -34,7 +34,7 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
-from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.polynomial import polynomial, sort_key
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.segments import segments_of
 
@@ -195,23 +195,20 @@ class _Solver:
         return self._divide(left, right, unknown) or self._solve_linear(left, right, unknown)
 
     def _solve_linear(self, left: Expr, right: Expr, unknown: list[Index]) -> bool:
-        forms = {index: linear_in(left, index) for index in unknown}
-        if not all(forms.values()) or any(not load.axes.isdisjoint(unknown) for load in loads_in(left)):
+        if any(not load.axes.isdisjoint(unknown) for load in loads_in(left)):
             return False
-        for index, form in forms.items():
-            step, rest = map(expression_of, form or ())
-            if step is None or rest is None or not step.is_static:
-                continue
+        forms = [(index, *found) for index in unknown for found in _linear_forms(left, index)]
+        for _, group, step, rest in forms:
             if not rest.axes.isdisjoint(unknown) and self._is_remainder(rest, step):  # a group, and a place in it
                 self.term = replace(self.term, guard=(*self._unproved(step > 0), *self.term.guard))
-                self._pending += [(index, right // step), (rest, right % step)]
+                self._pending += [(group, right // step), (rest, right % step)]
                 self._replace({left: right}, keeping=True)
                 return True
-        for index, form in forms.items():  # the outermost first, which leaves a window's few taps to be summed
-            step, rest = map(expression_of, form or ())
-            if step is not None and rest is not None and self._solve_for(index, step, _less(right, rest), left, right):
-                return True
-        return False
+        # The outermost first, which leaves a window's few taps to be summed.
+        solvable = (
+            (index, step, rest) for index, atom, step, rest in forms if atom is index and index not in rest.axes
+        )
+        return any(self._solve_for(index, step, _less(right, rest), left, right) for index, step, rest in solvable)
 
     def _solve_for(self, index: Index, step: Expr, product: Expr, left: Expr, right: Expr) -> bool:
         """`step * index` is `product`."""
@@ -281,6 +278,16 @@ class _Solver:
 
     def _unproved(self, condition: Expr) -> tuple[Expr, ...]:
         return () if is_proved(condition, self._prover) else (condition,)
+
+
+def _linear_forms(value: Expr, index: Index) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Each way to write it as `step * atom + rest`, with a static step and an atom that has the index."""
+    terms = polynomial(value)
+    for atom in sorted(terms.atoms, key=sort_key):
+        if index in atom.axes and terms.powers_of(atom) == {1}:
+            step, rest = map(expression_of, terms.split(atom))
+            if step is not None and rest is not None and step.is_static:
+                yield atom, step, rest
 
 
 def _less(left: Expr, right: Expr) -> Expr:

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from kdsl.analysis.subscripts import is_dense
 from kdsl.gradients.algebra import is_scale
 from kdsl.gradients.forward import Forward, fits, logsumexp_of
 from kdsl.gradients.rounding import TF32, dot_type
-from kdsl.gradients.terms import Term, needed_for
+from kdsl.gradients.terms import Term, guarded, needed_for
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES, Element, ValueType
 from kdsl.semantics.expr import (
@@ -81,6 +82,8 @@ class Storage:
             return None
         if (store := self._store(replace(own, guard=needed_for(own.value, own.guard)), name, element)) is None:
             return None
+        if is_dense(store.subscripts, store.target):  # as a gradient's equation is, with which it may share a loop
+            store = replace(store, value=guarded(conjuncts(store.predicate), store.value), predicate=TRUE)
         self.stages.append(store)
         return replace(term, value=store.destination)
 

@@ -43,23 +43,33 @@ _KEYWORDS = ("if", "else", "in", "and", "or", "not", *CONSTANTS, *DTYPES)
 def write_kernel(kernel: Kernel, names: Names, reserved: Iterable[str]) -> str:
     """`reserved` has the names that no index or `let` may take."""
     body = _Body([_with_fallbacks(each, names) for each in kernel.equations], names, {*reserved, *_KEYWORDS})
-    requirements = [f"require {_static(each.condition)}" for each in kernel.requirements]
+    # The forward's call has met them all, so only those that help a proof are repeated.
+    requirements = [f"require {_static(each.condition)}" for each in kernel.requirements if _is_a_fact(each.condition)]
     lines = [f'"{kernel.doc}"', *requirements, *body.lines()]
     return "\n".join([*_signature(kernel), *(f"    {line}" for line in lines)]) + "\n"
+
+
+def _is_a_fact(condition: Expr) -> bool:
+    return not (isinstance(condition, Op) and condition.op == "or")
 
 
 def _signature(kernel: Kernel) -> list[str]:
     types = ", ".join(f"{each.name}: {_choices(each)}" for each in kernel.type_variables)
     start = f"kernel {kernel.name}" + (f"<{types}>" if types else "") + "("
-    end = f") -> ({', '.join(map(_declaration, kernel.outputs))}):"
-    parameters = list(map(_declaration, kernel.parameters))
+    parameters, outputs = (list(map(_declaration, each)) for each in (kernel.parameters, kernel.outputs))
+    end = f") -> ({', '.join(outputs)}):"
     if len(line := start + ", ".join(parameters) + end) <= _WIDTH:
         return [line]
+    return [start, *_filled(parameters), *([end] if len(end) <= _WIDTH else [") -> (", *_filled(outputs), "):"])]
+
+
+def _filled(items: list[str]) -> list[str]:
+    """Indented lines that each have as many of the items as fit."""
     lines = ["   "]
-    for parameter in parameters:
-        lines += ["   "] * (len(lines[-1]) + len(parameter) + 2 > _WIDTH)
-        lines[-1] += f" {parameter},"
-    return [start, *lines[:-1], lines[-1].removesuffix(","), end]
+    for item in items:
+        lines += ["   "] * (len(lines[-1]) + len(item) + 2 > _WIDTH)
+        lines[-1] += f" {item},"
+    return [*lines[:-1], lines[-1].removesuffix(",")]
 
 
 def _choices(element: Element) -> str:

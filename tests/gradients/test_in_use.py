@@ -158,3 +158,10 @@ def test_deterministic_mode_refuses_only_a_scatter(package, device):
             y.backward()
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_a_product_whose_terms_are_all_one_value(device, tmp_path):
+    text = "kernel power(x: f32[N], c: f32[]) -> (y: f32[N]):\n    y[n] = x[n] + prod(p <= n: c)\ngrad power -> (c)"
+    (c,) = leaves(device, ())
+    found = build_text(text, tmp_path / "power").module.power(torch.zeros(4, device=device), c)
+    assert_same_gradients(found, c.expand(4).cumprod(0), [c])

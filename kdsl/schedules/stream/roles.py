@@ -265,7 +265,7 @@ def _mask(equations: Equations, loops: tuple[Reduce, ...], outer: tuple[Index, .
     wanted = either(used[each] for each in loops)
     if weighted := [each for each in loops if value_of(each) is not None]:
         for_values = either(used[each] for each in weighted)
-        if set(for_values) != set(wanted) and any(each.axes for each in for_values):
+        if any(each.axes and each not in wanted for each in for_values):
             raise Missed(weighted[0], "its rows must be all those that the other reducers over the keys have")
     mask = build.all_of((*expr.conjuncts(loops[0].predicate), *wanted))
     # A group that its size does not divide has members that do not exist.

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import kdsl
+from kdsl import reference
 from kdsl.gradients import with_gradients
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import static
+from kdsl.tuning.gradients import gradient_faults
 from tests.building import Built, stock
 from tests.gradients.chains import derived
 from tests.schedules.stream.support import SMALL_TILES, SPLIT, configuration, made_up
@@ -45,6 +47,19 @@ def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(variant):
     sizes = {"B": 1, "G": 1, "R": 1, "L": 2**20, "D": 64}
     for output in (each for kernel in program.kernels for each in kernel.outputs):
         assert torch.Size(static.evaluate(each, sizes) for each in output.shape).numel() <= 128 * 2**20
+
+
+def test_a_learned_slope_in_a_ragged_batch_shares_the_loop_of_dq(build, device):
+    built = build("""
+        kernel packed<T: half>(q: T[N, H, D], k: T[N, H, D], slope: f32[H], cu: i32[B + 1] splits N) -> (o: T[N, H, D]):
+            for b < B, t in cu[b]..cu[b + 1]:
+                let s = sum(d: q[t, h, d] * k[j, h, d]) / D - slope[h] * (t - j)
+                o[t, h, e] = attend(j in cu[b]..t + 1: s, k[j, h, e])
+        grad packed -> (q, slope)
+    """)
+    assert plan_kernel(built.program.kernel("packed_backward_partial_dq")).variants[0].name == "stream"
+    kernel = built.program.kernel("packed")
+    assert not list(gradient_faults(kernel, built.module.packed, device, reference.small_cases(kernel, 1)))
 
 
 @functools.cache
