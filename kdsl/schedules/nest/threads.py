@@ -38,7 +38,8 @@ class Threads:
         return [index for index in self._launch.tiling.dimensions if index in wanted]
 
     def _threads_along(self, index: Index, threads: Formula) -> Formula:
-        tiles, footprint = self._launch.tiles, next(each for each in self._launch.tiling.footprints if index in each)
+        tiles, found = self._launch.tiles, self._launch.tiling.footprints
+        footprint = next((each for each in found if index in each), (index,))  # a sum may only count its points
         if inside := footprint[footprint.index(index) + 1 :]:
             return minimum(tiles[index], cdiv(threads * self.vector, build.product(tiles[each] for each in inside)))
         return minimum(threads, cdiv(tiles[index], self.vector))
