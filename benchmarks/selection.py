@@ -1,6 +1,7 @@
 """Top-k against `torch.topk`, sampling against FlashInfer, and routing against `torch.compile`."""
 
 import functools
+import importlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -17,8 +18,7 @@ _TOP_K, _TOP_P = 50, 0.9
 
 def _flashinfer(name: str, *limits: float) -> Contender:
     def sample(probabilities: Tensor) -> Tensor:
-        from flashinfer import sampling  # optional; without it the peer drops out
-
+        sampling = importlib.import_module("flashinfer.sampling")  # optional; without it the peer drops out
         return getattr(sampling, name)(probabilities, *limits, seed=0, offset=0)  # type: ignore[no-any-return]
 
     return calling(sample, "p")

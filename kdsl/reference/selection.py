@@ -45,15 +45,15 @@ def _rows(blocks: Iterable[Block]) -> _Rows:
     for block in blocks:
         weight = block.value or Approx(block.position.new_ones(()))
         inside = block.masked(block.position.new_ones((), dtype=torch.bool), False)
-        parts = (block.position, inside, *membership(block), block.body.value, block.body.radius)
-        parts += (weight.value, weight.radius)
+        numbers = (block.body.value, block.body.radius, weight.value, weight.radius)
+        parts = (block.position, inside, *membership(block), *numbers)
         shape = joint_shape(block.shape, *(each.shape for each in parts))
         columns.append([each.expand(shape) for each in parts])
         is_exact &= block.body.error is None
     outer = joint_shape(*(each[0].shape[1:] for each in columns))
     joined = (torch.cat([part.expand(len(part), *outer) for part in each]) for each in zip(*columns, strict=True))
-    position, inside, surely, possibly, term, radius, weight, slack = joined
-    return _Rows(position, inside, surely, possibly, Approx(term, None if is_exact else radius), Approx(weight, slack))
+    position, inside, surely, possibly, term, radius, weights, slack = joined
+    return _Rows(position, inside, surely, possibly, Approx(term, None if is_exact else radius), Approx(weights, slack))
 
 
 def _in_order(terms: Tensor, members: Tensor) -> Tensor:
@@ -78,11 +78,6 @@ def _pick(terms: Tensor, members: Tensor, weights: Tensor, mass: Tensor) -> tupl
     return _at(order, short), short < members.sum(0)
 
 
-def _picked(terms: Tensor, members: Tensor, weights: Tensor, mass: Tensor, none: float) -> Tensor:
-    point, is_found = _pick(terms, members, weights, mass)
-    return torch.where(is_found, _at(terms, point), none)
-
-
 def top(blocks: Iterable[Block], rank: Approx, least_integer: int) -> Approx:
     rows = _rows(blocks)
     result = _threshold(rows, rows.weight, Approx(rank.value + 1, rank.error), least_integer)
@@ -105,8 +100,9 @@ def cutoff(blocks: Iterable[Block], mass: Approx, least_integer: int) -> Approx:
 
 def _threshold(rows: _Rows, weight: Approx, mass: Approx, least_integer: int) -> Approx:
     def picked(terms: Tensor, members: Tensor, weights: Tensor, wanted: Tensor) -> Tensor:
-        none = -math.inf if terms.is_floating_point() else least_integer
-        return _picked(*torch.broadcast_tensors(terms, members, weights), wanted, none)
+        terms, members, weights = torch.broadcast_tensors(terms, members, weights)
+        point, is_found = _pick(terms, members, weights, wanted)
+        return torch.where(is_found, _at(terms, point), -math.inf if terms.is_floating_point() else least_integer)
 
     value = picked(rows.term.value, rows.inside, weight.value, mass.value)
     if rows.is_exact and mass.error is None and not weight.radius.any():

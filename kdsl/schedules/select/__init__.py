@@ -75,7 +75,7 @@ def _for_long_rows(method: type[Method], equations: Equations, rewriter: Rewrite
     if not any(method.suits(each, rewriter.prover) for each in long):
         return None
     steps, placed = Steps(equations, rewriter), needing_positions(equations)
-    methods = [each(steps) for each in dict.fromkeys((method, Radix, Merged))]
+    methods = [method(steps), Radix(steps), Merged(steps)]
 
     guards = guards_in(equations)
 

@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.analysis.range_tests import range_tests
@@ -40,7 +41,7 @@ class Method(ABC):
     def is_below(self, rank: Expr, count: Expr) -> Expr:
         return build.all_of(range_tests(rank, count, self.prover))
 
-    def among_best(self, node: Selection, function: object) -> Expr:
+    def among_best(self, node: Selection, function: Callable[[Steps, Selection, Formula], Table]) -> Expr:
         count = _few_ranks(node, self.prover)
         assert count is not None
         best: Table = self.once(function, _row(node), count)

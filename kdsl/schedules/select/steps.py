@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.epilogue_reduction import topmost
@@ -152,7 +152,7 @@ class Steps:
             self._scratch += map(Scratch, values.tensors)
             self._tables += values.tensors
             self._add(tuple(values.stores.values()))
-        return self.rewriter.moved(node, node.map_children(lambda part: rewrite(part, self._stored.get)))
+        return self.rewriter.moved(node, cast(S, node.map_children(lambda part: rewrite(part, self._stored.get))))
 
     def variant(self, name: str, summary: str, equations: Equations, preferred: Formula) -> Variant:
         self.applies.append(build.total(build.product(each.shape) for each in self._tables) <= self._most_scratch)

@@ -88,7 +88,7 @@ def test_short_rows_get_no_histograms_that_outgrow_them():
 @pytest.mark.parametrize(
     ("name", "target"), [("best", "sm90"), *((name, target) for name in SPECS for target in ("gfx942", "sm90"))]
 )
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(23)
 def test_every_variant_compiles(build, name, target):
     with verifying():
         built = build(SPECS[name])
