@@ -1,6 +1,5 @@
 """The time of a loop nest's launch, from its times in DRAM, in the caches, in issue slots and in waiting."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +15,7 @@ from kdsl.schedules.nest.threads import Threads
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Reduce, Tensor
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Reduce, Tensor
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, largest, maximum, minimum, type_bytes, where
 from kdsl.semantics.guards import when_used
 from kdsl.transforms.selection import Nth
@@ -168,13 +167,13 @@ class _Model:
         return fitted.nest_prologue + self.in_all_steps(self.instructions_in)
 
     def instructions_in(self, level: Level) -> Formula:
-        counts: dict[Formula, Counter[Formula]] = {}  # by a thread's elements, then by the options that need them
+        counts: dict[Formula, dict[Formula, Formula]] = {}  # by a thread's elements, then by the options that need them
         for node in (*level.nodes, *level.carried):
             options = build.all_of(each for each in self.uses.get(node, ()) if each.is_static)
             count = _FOR_EACH_TERM.get(node.kind, 2) if isinstance(node, Reduce) else instructions(node)
-            if isinstance(node, Nth):
-                count = selection.term_instructions(node, self.launch)
-            counts.setdefault(self.threads.share(_span(node)), Counter())[options] += count
+            cost = selection.term_instructions(node, self.launch) if isinstance(node, Nth) else Const(count)
+            own = counts.setdefault(self.threads.share(_span(node)), {})
+            own[options] = own.get(options, ZERO) + cost
         arithmetic = (share * build.total(where(*each, 0) for each in own.items()) for share, own in counts.items())
         accesses = (
             if_present(each.tensor, self.access_instructions(each) / self.sharing(each, level))

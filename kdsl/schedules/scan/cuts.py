@@ -17,13 +17,14 @@ from kdsl.schedules.scan.checkpoints import Checkpoints, checkpoints_of
 from kdsl.schedules.scan.history import Histories
 from kdsl.schedules.scan.sweep import Carried, Replay, Sweep, suits_registers
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, ZERO, Expr, Index, Load, Reduce, Tensor, reducers_in
+from kdsl.semantics.expr import F32, ZERO, Expr, Index, Load, Reduce, Selection, Tensor, reducers_in
 from kdsl.semantics.kernel import Equation, expressions_of, map_equation
 from kdsl.semantics.states import Recurrence, State, state_of, state_reads
 from kdsl.transforms.normalise import Transform
 from kdsl.transforms.online import to_two_passes
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import fills_segments, segments_of
+from kdsl.transforms.selection import to_nth
 
 Phase = Literal["before", "during", "after"]
 _Rule = Callable[[Expr], Expr | None]
@@ -46,8 +47,9 @@ def phase_of(value: Expr, recurrence: Recurrence, grid: tuple[Index, ...]) -> Ph
 
 
 def _is_heavy(reducer: Reduce) -> bool:
-    """A matmul is better off on the tensor cores, and a range that varies cannot be held in a tile."""
-    return (is_matmul(reducer) and not state_reads(reducer)) or not all(each.is_rectangular for each in reducer.indices)
+    """A matmul is better off on the tensor cores, and a selection done once. A range that varies cannot be held."""
+    is_apart = (is_matmul(reducer) or isinstance(reducer, Selection)) and not state_reads(reducer)
+    return is_apart or not all(each.is_rectangular for each in reducer.indices)
 
 
 class Cutter:
@@ -203,7 +205,7 @@ class Cutter:
             groups += [replayed.resumed, replayed.recurrence.steps, replayed.keeping]
         equations = tuple(map(self._carrying, (each for group in groups for each in group)))
         equations = self._normalise(apart_from((*self._grid, recurrence.time), equations, rewriter), rewriter)
-        remaining = iter(rewriter.apply(equations, _for_a_tile))
+        remaining = iter(rewriter.apply(to_nth(equations, rewriter), _for_a_tile))
         starts, steps, before, during, after, *again = (tuple(next(remaining) for _ in group) for group in groups)
         now = dict(zip(recurrence.steps[0].indices, steps[0].indices, strict=True))
         grid, segments = tuple(map(now.__getitem__, self._grid)), segments_of(now[recurrence.time])
