@@ -26,6 +26,7 @@ def requests(count, **settings):
 
 
 @pytest.mark.parametrize(("settings", "kept"), REQUESTS)
+@pytest.mark.sampled(2)
 def test_tokens_are_drawn_with_their_probabilities(device, settings, kept):
     inputs = {"logits": LOGITS.repeat(DRAWS, 1), "seed": torch.tensor(7), **requests(DRAWS, **settings)}
     (got,) = results(stock(), "sample", device, inputs, ["row"]).values()

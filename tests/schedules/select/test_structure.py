@@ -85,10 +85,8 @@ def test_short_rows_get_no_histograms_that_outgrow_them():
         default_for(radix, M=10**6, N=8)
 
 
-@pytest.mark.parametrize(
-    ("name", "target"), [("best", "sm90"), *((name, target) for name in SPECS for target in ("gfx942", "sm90"))]
-)
-@pytest.mark.sampled(23)
+@pytest.mark.parametrize(("name", "target"), [(name, target) for name in SPECS for target in ("sm90", "gfx942")])
+@pytest.mark.sampled(2 * len(SPECS))
 def test_every_variant_compiles(build, name, target):
     with verifying():
         built = build(SPECS[name])

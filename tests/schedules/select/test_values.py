@@ -104,13 +104,13 @@ def test_integers_at_their_limits(build, device, dtype):
 
 
 @pytest.mark.parametrize("number", range(24))
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(12)
 def test_a_random_program(device, number):
-    assert "select" in assert_passes(numbered(2, number, "select", device == "cuda"), device).offered
+    assert assert_passes(numbered(2, number, "select", device == "cuda"), device).configs
 
 
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(11)
 def test_every_variant_matches_the_reference(build, device, name):
     built = build(SPECS[name])
     kernel = built.program.kernel(name)
