@@ -45,7 +45,7 @@ def is_product(name):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(13)
 def test_the_default_compiles_and_fits(name, target, pool):
     """At the kernel's last workload, which is among its largest. kdsl compile specs does the same for them all."""
     built, binding, space = on_target(name, target, stock().program.kernel(name).cases[-1])
