@@ -67,6 +67,8 @@ from ._grouped_linear_backward_dbias import grouped_linear_backward_dbias
 from ._grouped_linear_backward_dw import grouped_linear_backward_dw
 from ._grouped_linear_backward_dx import grouped_linear_backward_dx
 from ._grouped_routing import grouped_routing
+from ._grouped_routing_backward import grouped_routing_backward
+from ._grouped_routing_forward import grouped_routing_forward
 from ._int4_linear import int4_linear
 from ._int4_linear_backward import int4_linear_backward
 from ._kimi_delta_attention import kimi_delta_attention
@@ -114,6 +116,8 @@ from ._sigmoid_attention import sigmoid_attention
 from ._sigmoid_attention_backward_dk_dv import sigmoid_attention_backward_dk_dv
 from ._sigmoid_attention_backward_dq import sigmoid_attention_backward_dq
 from ._sigmoid_routing import sigmoid_routing
+from ._sigmoid_routing_backward import sigmoid_routing_backward
+from ._sigmoid_routing_forward import sigmoid_routing_forward
 from ._sink_attention import sink_attention
 from ._sink_attention_backward_delta import sink_attention_backward_delta
 from ._sink_attention_backward_dk_dv import sink_attention_backward_dk_dv
@@ -124,6 +128,8 @@ from ._sink_attention_forward import sink_attention_forward
 from ._softmax import softmax
 from ._softmax_backward import softmax_backward
 from ._softmax_routing import softmax_routing
+from ._softmax_routing_backward import softmax_routing_backward
+from ._softmax_routing_forward import softmax_routing_forward
 from ._sort_by_expert import sort_by_expert
 from ._state_space_dual import state_space_dual
 from ._state_space_dual_backward_dskip import state_space_dual_backward_dskip
@@ -200,6 +206,8 @@ __all__ = [
     "grouped_linear_backward_dw",
     "grouped_linear_backward_dx",
     "grouped_routing",
+    "grouped_routing_backward",
+    "grouped_routing_forward",
     "int4_linear",
     "int4_linear_backward",
     "kimi_delta_attention",
@@ -247,6 +255,8 @@ __all__ = [
     "sigmoid_attention_backward_dk_dv",
     "sigmoid_attention_backward_dq",
     "sigmoid_routing",
+    "sigmoid_routing_backward",
+    "sigmoid_routing_forward",
     "sink_attention",
     "sink_attention_backward_delta",
     "sink_attention_backward_dk_dv",
@@ -257,6 +267,8 @@ __all__ = [
     "softmax",
     "softmax_backward",
     "softmax_routing",
+    "softmax_routing_backward",
+    "softmax_routing_forward",
     "sort_by_expert",
     "state_space_dual",
     "state_space_dual_backward_dskip",

@@ -338,8 +338,7 @@ def dropout_attention_stream(
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
         # let kept = uniform(seed, b, h, i, j) >= p ?? true
-        seed_uniform4x = kl.uniform4x(seed, j, (i, h, b), 1)
-        kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+        kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
         p_kept = tl.where(kept, p_2, 0.0)
         acc = tl.dot(p_kept.to(T), v, acc * rescale[:, None])
 
@@ -486,8 +485,7 @@ def dropout_attention_stream_redo_exactly(
         row_sum = row_sum * rescale + tl.sum(p_2, 1)
 
         # let kept = uniform(seed, b, h, i, j) >= p ?? true
-        seed_uniform4x = kl.uniform4x(seed, j, (i, h, b), 1)
-        kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+        kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
         p_kept = tl.where(kept, p_2, 0.0)
         finite = kl.finite_values(v)
         acc = tl.dot(p_kept.to(T), finite, acc * rescale[:, None])
@@ -628,8 +626,7 @@ def dropout_attention_stream_redo_runs(
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
             # let kept = uniform(seed, b, h, i, j) >= p ?? true
-            seed_uniform4x = kl.uniform4x(seed, j, (i, h, b), 1)
-            kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+            kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
             p_kept = tl.where(kept, p_2, 0.0)
             acc = tl.dot(p_kept.to(T), v, acc * rescale[:, None])
         if SPLIT:
@@ -815,8 +812,7 @@ def dropout_attention_stream_redo(
                     row_sum = row_sum * rescale + tl.sum(p_2, 1)
 
                     # let kept = uniform(seed, b, h, i, j) >= p ?? true
-                    seed_uniform4x = kl.uniform4x(seed, j, (i, h, b), 1)
-                    kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+                    kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
                     p_kept = tl.where(kept, p_2, 0.0)
                     finite = kl.finite_values(v)
                     acc = tl.dot(p_kept.to(T), finite, acc * rescale[:, None])
@@ -1317,8 +1313,7 @@ def dropout_attention_hopper_consumer(
             # let kept = uniform(seed, b, h, i, j) >= p ?? true
             seed = tl.load(seed_ptr) if HAS_SEED else 0
             j_2 = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
-            seed_uniform4x_2 = hopper.uniform4x(seed, j_2, (i, h, b), 1)
-            kept_2 = (seed_uniform4x_2 if J_IN_FOURS else kl.uniform(seed, j_2, (i, h, b))) >= p if HAS_SEED else True
+            kept_2 = hopper.uniform4x(seed, j_2, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
             p_kept_2 = tl.where(kept_2, p_3, 0.0)
             p_operand = hopper.as_operand(p_kept_2, T, ACC_LAYOUT)
             query = CONSUMERS * tiles_done + CONSUMER
@@ -1376,8 +1371,7 @@ def dropout_attention_hopper_consumer(
                 j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
 
                 # let kept = uniform(seed, b, h, i, j) >= p ?? true
-                seed_uniform4x = hopper.uniform4x(seed, j, (i, h, b), 1)
-                kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+                kept = hopper.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
                 p_kept = tl.where(kept, p_2, 0.0)
                 p_operand = hopper.as_operand(p_kept, T, ACC_LAYOUT)
                 steps_done += 1
@@ -1572,4 +1566,4 @@ def dropout_attention_looped(
         tl.store(lse_ptrs, lse, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="e20ca1816507")
+KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="a285ad581bcd")

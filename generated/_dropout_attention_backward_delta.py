@@ -102,7 +102,7 @@ def dropout_attention_backward_delta_split_partials(
         e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
 
-        # delta[b, i, h] = sum(e: do[b, i, h, e] * o[b, i, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[b, h, i] ??
+        # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ??
         # 0.0)
         do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_3) + e_lanes * do_stride_3
         do = kl.load_row(do_ptrs, b_mask & i_mask & h_mask, e_tile, EVICT).to(tl.float32)
@@ -124,7 +124,7 @@ def dropout_attention_backward_delta_split_merge(
     dlse_stride_0, dlse_stride_1, dlse_stride_2,
     delta_stride_0, delta_stride_1, delta_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    h_tiles, i_tiles, I, G, R, B, split_e,
+    h_tiles, i_tiles, I, G, R, E, B, split_e,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_H: tl.constexpr,
     EVEN_H: tl.constexpr, BLOCK_E_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLSE: tl.constexpr,
 ):
@@ -152,12 +152,12 @@ def dropout_attention_backward_delta_split_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_mask & i_mask & h_mask)
 
-    # delta[b, i, h] = sum(e: do[b, i, h, e] * o[b, i, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[b, h, i] ?? 0.0)
+    # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ?? 0.0)
     dlse_mask = b_mask & i_mask & h_mask
     dlse = tl.load(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask) if HAS_DLSE else 0.0
     total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
     delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
-    delta = total * (1.0 / (1.0 - p)) * (1.0 - p)
+    delta = tl.where(E > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
     tl.store(delta_ptrs, delta - dlse if HAS_DLSE else delta, b_mask & i_mask & h_mask)
 
 
@@ -203,7 +203,7 @@ def dropout_attention_backward_delta_row(
             kl.prefetch(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask)
     kl.pdl_wait(OVERLAP)
 
-    # delta[b, i, h] = sum(e: do[b, i, h, e] * o[b, i, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[b, h, i] ?? 0.0)
+    # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ?? 0.0)
     do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
     do = kl.load_row(do_ptrs, b_mask & i_mask & h_mask, e_tile, EVICT).to(tl.float32)
     o_offset = b * o_stride_0 + i * o_stride_1 + h * o_stride_2
@@ -218,7 +218,7 @@ def dropout_attention_backward_delta_row(
         dlse = 0.0
     total = tl.sum(tl.where(e_mask, do * o, 0.0), 3, keep_dims=True)
     delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
-    delta = total * (1.0 / (1.0 - p)) * (1.0 - p)
+    delta = tl.where(kl.multiple_of(E, ALIGN) > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
     if HAS_DLSE:
         delta = delta - dlse
     tl.store(delta_ptrs, delta, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
@@ -261,7 +261,7 @@ def dropout_attention_backward_delta_looped(
         kl.prefetch(o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_3, o_mask)
     kl.pdl_wait(OVERLAP)
 
-    # delta[b, i, h] = sum(e: do[b, i, h, e] * o[b, i, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[b, h, i] ?? 0.0)
+    # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ?? 0.0)
     dlse_mask = b_mask & i_mask & h_mask
     if HAS_DLSE:
         dlse = tl.load(
@@ -279,7 +279,7 @@ def dropout_attention_backward_delta_looped(
         e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
 
-        # delta[b, i, h] = sum(e: do[b, i, h, e] * o[b, i, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[b, h, i] ??
+        # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ??
         # 0.0)
         do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_3) + e_lanes * do_stride_3
         do = kl.load_row(do_ptrs, b_mask & i_mask & h_mask, e_tile, EVICT).to(tl.float32)
@@ -288,10 +288,10 @@ def dropout_attention_backward_delta_looped(
         total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
     total = tl.sum(total_acc, 3, keep_dims=True)
     delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
-    delta = total * (1.0 / (1.0 - p)) * (1.0 - p)
+    delta = tl.where(kl.multiple_of(E, ALIGN) > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
     if HAS_DLSE:
         delta = delta - dlse
     tl.store(delta_ptrs, delta, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_delta, DESCRIPTION, digest="ada7f2c34183")
+KERNEL = runtime.Kernel(dropout_attention_backward_delta, DESCRIPTION, digest="171bbc7f7117")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_delta",
-    digest="ada7f2c34183",
+    digest="171bbc7f7117",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -40,7 +40,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="f4739dc187fe",
+            digest="15bf272df879",
             preferred="B * I * G * R < 4 * gpu.sms and E > 8192",
             knobs=(
                 runtime.Knob(
@@ -494,7 +494,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part82",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(9 + estimate.part66 * (4 + (1 if given.dlse else 0)) +"
+                        " (fitted.nest_issue * float(9 + estimate.part66 * (5 + (1 if given.dlse else 0)) +"
                         " estimate.part68 * 3) + (0.0 + fitted.nest_access *"
                         " float(cdiv(estimate.part68, estimate.part63)) / 1.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part72)) +"
@@ -694,6 +694,7 @@ DESCRIPTION = runtime.Description(
                         "I",
                         "G",
                         "R",
+                        "E",
                         "B",
                         "split.e",
                         "dtype(call.int)",
@@ -722,7 +723,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="b7b71ed85570",
+            digest="7a463adf4886",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -990,7 +991,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(9 + estimate.part18 * estimate.part19 * estimate.part20 *"
-                        " (4 + (1 if given.dlse else 0)) + estimate.part21 * 5) +"
+                        " (5 + (1 if given.dlse else 0)) + estimate.part21 * 5) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part15)) +"
                         " estimate.part36) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26))"
                         " + estimate.part36 + (0.0 if min(estimate.part26,"
@@ -1171,7 +1172,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3825ec8ff44e",
+            digest="75397a7ca1b1",
             preferred="E > 8192",
             knobs=(
                 runtime.Knob(
@@ -1451,7 +1452,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0) + 0.0"
                         " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) +"
                         " 1.0 * (fitted.nest_issue * float(9 + estimate.part23 * estimate.part24 * estimate.part25 *"
-                        " (4 + (1 if given.dlse else 0))) +"
+                        " (5 + (1 if given.dlse else 0))) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 *"
                         " estimate.part25, estimate.part14)) +"
                         " (0.0 if min(estimate.part14, estimate.part40) == 0"

@@ -1466,4 +1466,4 @@ def dropout_attention_backward_dk_dv_looped(
             tl.store(dv_ptrs, (total * t3).to(T), b_mask & j_mask & g_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_dk_dv, DESCRIPTION, digest="003f166949d6")
+KERNEL = runtime.Kernel(dropout_attention_backward_dk_dv, DESCRIPTION, digest="b548091cf2cb")

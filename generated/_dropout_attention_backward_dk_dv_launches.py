@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_dk_dv",
-    digest="003f166949d6",
+    digest="b548091cf2cb",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -45,7 +45,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="b45f987488db",
+            digest="55632f948618",
             applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
             preferred="True",
             knobs=(
@@ -1631,7 +1631,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="77d21f23b835",
+            digest="02766c649fc2",
             applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0)",
             preferred="True",
             knobs=(

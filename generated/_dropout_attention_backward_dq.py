@@ -398,8 +398,7 @@ def dropout_attention_backward_dq_stream(
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
         # let kept = uniform(seed, b, h, i, j) >= p ?? true
-        seed_uniform4x = kl.uniform4x(seed, j, (i, h, b), 1)
-        kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+        kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
 
         # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
         dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
@@ -567,8 +566,7 @@ def dropout_attention_backward_dq_stream_redo_exactly(
         p2 = tl.exp2((s - shift) * 1.4426950408889634)
 
         # let kept = uniform(seed, b, h, i, j) >= p ?? true
-        seed_uniform4x = kl.uniform4x(seed, j, (i, h, b), 1)
-        kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+        kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
 
         # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
         dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
@@ -744,8 +742,7 @@ def dropout_attention_backward_dq_stream_redo_runs(
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
             # let kept = uniform(seed, b, h, i, j) >= p ?? true
-            seed_uniform4x = kl.uniform4x(seed, j, (i, h, b), 1)
-            kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+            kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
 
             # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
             dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
@@ -953,8 +950,7 @@ def dropout_attention_backward_dq_stream_redo(
                     p2 = tl.exp2((s - shift) * 1.4426950408889634)
 
                     # let kept = uniform(seed, b, h, i, j) >= p ?? true
-                    seed_uniform4x = kl.uniform4x(seed, j, (i, h, b), 1)
-                    kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j, (i, h, b))) >= p if HAS_SEED else True
+                    kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
 
                     # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
                     dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
@@ -1163,4 +1159,4 @@ def dropout_attention_backward_dq_looped(
     tl.store(dq_ptrs, (total * scale).to(T), i_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_dq, DESCRIPTION, digest="7104db806caa")
+KERNEL = runtime.Kernel(dropout_attention_backward_dq, DESCRIPTION, digest="74da151a6856")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_dq",
-    digest="7104db806caa",
+    digest="74da151a6856",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="2583953b99fa",
+            digest="de69f4d1979a",
             applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
             preferred="True",
             knobs=(
@@ -1414,7 +1414,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ddddea1f2492",
+            digest="2d3c71df8c93",
             applies="not (max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0)",
             preferred="True",
             knobs=(

@@ -40,35 +40,30 @@ def dropout_backward_flat(
     p: tl.float32,
     dy_stride_0, dy_stride_1, dx_stride_0, dx_stride_1,
     M,
-    INT: tl.constexpr, BLOCK_M_N: tl.constexpr, N: tl.constexpr, ALIGN: tl.constexpr, EVEN_M_N: tl.constexpr,
-    PEEL: tl.constexpr, OVERLAP: tl.constexpr, M_N_IN_FOURS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    M_N_SECTORS: tl.constexpr, N: tl.constexpr, ALIGN: tl.constexpr, EVEN_M_N: tl.constexpr, PEEL: tl.constexpr,
+    EVICT: tl.constexpr, M_N_IN_FOURS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile, with adjacent dimensions taken as one. Writes dx."""
     pid_m_n = tl.program_id(0).to(INT)
     m_n = pid_m_n * BLOCK_M_N + tl.arange(0, BLOCK_M_N).to(INT)
-    m_n_test = (m_n < kl.multiple_of(M * N, ALIGN)) | EVEN_M_N
-    m_n_lanes = tl.arange(0, BLOCK_M_N).to(INT)
-    m_n_mask, m_n_tile = kl.peel(m_n_test, pid_m_n * BLOCK_M_N, m_n_lanes, 0, kl.multiple_of(M * N, ALIGN), PEEL)
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(seed_ptr, pid_m_n == 0)
+            m_n_sector = pid_m_n * BLOCK_M_N + tl.arange(0, M_N_SECTORS).to(INT) * 16
+            dy_mask = m_n_sector < kl.multiple_of(M * N, ALIGN)
+            kl.prefetch(dy_ptr + m_n_sector * dy_stride_1, dy_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = dy[m, n] * (1.0 / (1.0 - p)) if uniform(seed, m, n) >= p else 0.0
     seed = tl.load(seed_ptr)
-
-    # No point of this tile is in the domain.
-    dx = kl.uniform4x(seed, m_n % N, (m_n // N,), 0)
-    seed_test = (dx if M_N_IN_FOURS else kl.uniform(seed, m_n % N, (m_n // N,))) >= p
-    if ~kl.any(m_n_mask & seed_test):
-        # dx[m, n] = dy[m, n] * (1.0 / (1.0 - p)) if uniform(seed, m, n) >= p else 0.0
-        dx_ptrs = dx_ptr + m_n * dx_stride_1
-        kl.store_row(dx_ptrs, tl.cast(0.0, tl.float32).to(T), True, m_n_tile, EVICT_STORES)
-        return
-
-    # dx[m, n] = dy[m, n] * (1.0 / (1.0 - p)) if uniform(seed, m, n) >= p else 0.0
+    m_n_test = (m_n < kl.multiple_of(M * N, ALIGN)) | EVEN_M_N
+    m_n_lanes = tl.arange(0, BLOCK_M_N).to(INT)
+    _, m_n_tile = kl.peel(m_n_test, pid_m_n * BLOCK_M_N, m_n_lanes, 0, kl.multiple_of(M * N, ALIGN), PEEL)
     dy = kl.load_row(dy_ptr + m_n * dy_stride_1, True, m_n_tile, EVICT).to(tl.float32)
-    dx_ptrs = dx_ptr + m_n * dx_stride_1
+    seed_test = kl.uniform4x(seed, m_n % N, (m_n // N,), 0 if M_N_IN_FOURS else None) >= p
     dx_out = tl.where(seed_test, dy * (1.0 / (1.0 - p)), 0.0).to(T)
-    kl.store_row(dx_ptrs, dx_out, True, m_n_tile, EVICT_STORES)
+    kl.store_row(dx_ptr + m_n * dx_stride_1, dx_out, True, m_n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -77,9 +72,9 @@ def dropout_backward_tiled(
     p: tl.float32,
     dy_stride_0, dy_stride_1, dx_stride_0, dx_stride_1,
     n_tiles, N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, N_IN_FOURS: tl.constexpr, ROW_ALIGN: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, EVICT: tl.constexpr, N_IN_FOURS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -91,34 +86,28 @@ def dropout_backward_tiled(
     m_unfold = kl.unfold(m, dy_stride_0)
     n_shift = m_unfold % PEEL
     n_2 = n - n_shift if PEEL > 1 else n
-    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
-    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(seed_ptr, (pid_m == 0) & (pid_n == 0))
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+            dy_ptrs = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
+            kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = dy[m, n] * (1.0 / (1.0 - p)) if uniform(seed, m, n) >= p else 0.0
     seed = tl.load(seed_ptr)
-
-    # No point of this tile is in the domain.
-    n_test = (kl.uniform4x(seed, n_2, (m,), 1) if N_IN_FOURS else kl.uniform(seed, n_2, (m,))) >= p
-    if ~kl.any(m_mask & n_mask & n_test):
-        # dx[m, n] = dy[m, n] * (1.0 / (1.0 - p)) if uniform(seed, m, n) >= p else 0.0
-        m_unfold_2 = kl.unfold(m, dx_stride_0)
-        dx_offset = pid_n * BLOCK_N * dx_stride_1
-        dx_offset_2 = n_lanes * dx_stride_1
-        dx_ptrs = dx_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN) + dx_offset) + dx_offset_2
-        kl.store_row(dx_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask, n_tile, EVICT_STORES)
-        return
-
-    # dx[m, n] = dy[m, n] * (1.0 / (1.0 - p)) if uniform(seed, m, n) >= p else 0.0
-    dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN_2) + pid_n * BLOCK_N * dy_stride_1) + n_lanes * dy_stride_1
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    dy_ptrs = dy_ptr + (kl.multiple_of(m_unfold, ROW_ALIGN) + pid_n * BLOCK_N * dy_stride_1) + n_lanes * dy_stride_1
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    _, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
     dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
-    m_unfold_2 = kl.unfold(m, dx_stride_0)
-    dx_offset = pid_n * BLOCK_N * dx_stride_1
-    dx_offset_2 = n_lanes * dx_stride_1
-    dx_ptrs = dx_ptr + (kl.multiple_of(m_unfold_2, ROW_ALIGN_2) + dx_offset) + dx_offset_2
+    dx_ptrs = (
+        dx_ptr + (kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + pid_n * BLOCK_N * dx_stride_1)
+        + n_lanes * dx_stride_1
+    )
+    n_test = kl.uniform4x(seed, n_2, (m,), 1 if N_IN_FOURS else None) >= p
     dx_out = tl.where(n_test, dy * (1.0 / (1.0 - p)), 0.0).to(T)
     kl.store_row(dx_ptrs, dx_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_backward, DESCRIPTION, digest="079eb6ed86dc")
+KERNEL = runtime.Kernel(dropout_backward, DESCRIPTION, digest="acb215de7f14")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_backward",
-    digest="079eb6ed86dc",
+    digest="acb215de7f14",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="flat",
-            digest="daee25c0a577",
+            digest="fab168fefac7",
             applies="(folded2.dy == stride1.dy * N or M == 1) and (folded2.dx == stride1.dx * N or M == 1)",
             preferred="not divides(fit(64, max(16, 2 * N - 1)), N)",
             knobs=(
@@ -205,6 +205,9 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m_n",
+                        "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
+                        "cdiv(tile.m_n, 16)",
                         "N",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
@@ -218,7 +221,7 @@ DESCRIPTION = runtime.Description(
                             " and M * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.dx == 1"
                             " and aligned.dx > 0 else 1"
                         ),
-                        "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'",
                         (
                             "(16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
                             " and M * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.dx == 1"
@@ -226,14 +229,13 @@ DESCRIPTION = runtime.Description(
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
-                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="tiled",
-            digest="87a0d1885056",
+            digest="7c20244e6e87",
             preferred=(
                 "not ((folded2.dy == stride1.dy * N or M == 1) and (folded2.dx == stride1.dx * N or M == 1)"
                 " and not divides(fit(64, max(16, 2 * N - 1)), N))"
@@ -474,6 +476,8 @@ DESCRIPTION = runtime.Description(
                             " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
                         ),
                         "tile.n",
+                        "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
@@ -482,32 +486,7 @@ DESCRIPTION = runtime.Description(
                             " else 0 if stride1.dy == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
                             " else gcd(16, N, folded2.dy, folded2.dx) if gcd(16, N, folded2.dy, folded2.dx) < 16 else 1"
                         ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) == 1"
-                        ),
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dx == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dx)"
-                            " if gcd(16, N, folded2.dx) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "cdiv(tile.n, 16)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
@@ -524,7 +503,16 @@ DESCRIPTION = runtime.Description(
                             " else 0 if stride1.dy == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
                             " else gcd(16, N, folded2.dy, folded2.dx) if gcd(16, N, folded2.dy, folded2.dx) < 16 else 1"
                         ),
+                        "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        (
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
+                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) == 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

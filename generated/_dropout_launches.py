@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout",
-    digest="375166e9fdfc",
+    digest="3286d5a6bba0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,7 +35,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="flat",
-            digest="0c18a3adeee0",
+            digest="45e1e96474c1",
             applies="(folded2.x == stride1.x * N or M == 1) and (folded2.y == stride1.y * N or M == 1)",
             preferred="not divides(fit(64, max(16, 2 * N - 1)), N)",
             knobs=(
@@ -135,7 +135,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part17",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 * 67 + 2) +"
+                        " (fitted.nest_issue * float(estimate.part10 * 60 + 10) +"
                         " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) + estimate.part15) / 1.0"
                         " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part16)) + estimate.part15 +"
@@ -216,6 +216,9 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m_n",
+                        "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
+                        "cdiv(tile.m_n, 16)",
                         "N",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
@@ -229,7 +232,7 @@ DESCRIPTION = runtime.Description(
                             " and M * N > 0 and stride1.x == 1 and aligned.x > 0 and stride1.y == 1"
                             " and aligned.y > 0 else 1"
                         ),
-                        "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'",
                         (
                             "(16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
                             " and M * N > 0 and stride1.x == 1 and aligned.x > 0 and stride1.y == 1"
@@ -237,14 +240,13 @@ DESCRIPTION = runtime.Description(
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
-                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="tiled",
-            digest="5b4cd6fa33b7",
+            digest="6148b9b2b185",
             preferred=(
                 "not ((folded2.x == stride1.x * N or M == 1) and (folded2.y == stride1.y * N or M == 1)"
                 " and not divides(fit(64, max(16, 2 * N - 1)), N))"
@@ -385,7 +387,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part17",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(2 + estimate.part10 * 27) +"
+                        " (fitted.nest_issue * float(10 + estimate.part10 * 20) +"
                         " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) + estimate.part15) / 1.0"
                         " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part16)) + estimate.part15 +"
@@ -484,6 +486,8 @@ DESCRIPTION = runtime.Description(
                             " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
                         ),
                         "tile.n",
+                        "config.overlap",
+                        "gpu.sms * (64 // config.warps)",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
                             " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
@@ -492,32 +496,7 @@ DESCRIPTION = runtime.Description(
                             " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
                             " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) == 1"
-                        ),
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.y)"
-                            " if gcd(16, N, folded2.y) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "cdiv(tile.n, 16)",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
@@ -534,7 +513,16 @@ DESCRIPTION = runtime.Description(
                             " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
                             " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
+                        "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        (
+                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
+                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+                            " and aligned.y > 0 and folded2.y >= 0"
+                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) == 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -419,7 +419,7 @@ def gated_delta_rule_backward_s_stepwise(
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def gated_delta_rule_backward_checkpointed_loop(
     do_ptr, dlast_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, s_checkpoints_ptr, s_chunk_ptr,
-    t5_ptr, dkey_ptr, readout_ptr, readout_2_ptr,
+    readout_ptr, readout_2_ptr, readout_3_ptr, readout_4_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
@@ -431,16 +431,16 @@ def gated_delta_rule_backward_checkpointed_loop(
     dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
     s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
     s_chunk_stride_0, s_chunk_stride_1, s_chunk_stride_2, s_chunk_stride_3, s_chunk_stride_4,
-    t5_stride_0, t5_stride_1, t5_stride_2,
-    dkey_stride_0, dkey_stride_1, dkey_stride_2,
-    readout_stride_0, readout_stride_1, readout_2_stride_0, readout_2_stride_1,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1, readout_4_stride_0, readout_4_stride_1,
     e_tiles, h_tiles, G, E, D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, HAS_DV: tl.constexpr,
     T: tl.constexpr, HAS_DLAST: tl.constexpr, normalise: tl.constexpr, HAS_DFIRST: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in registers. Writes dv, t5, dkey, readout, readout_2,
-    dfirst, s_chunk."""
+    """Each program steps through its sequences, with the state in registers. Writes dv, readout, readout_2, readout_3,
+    readout_4, dfirst, s_chunk."""
     checker = tl.program_id(0).to(INT)
 
     # The first programs only check subscripts.
@@ -737,14 +737,15 @@ def gated_delta_rule_backward_checkpointed_loop(
                 # dv[t, h, e] = t4
                 dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
                 tl.store(dv_ptrs, t4.to(T), h_mask & e_mask)
+            readout_ptrs = readout_ptr + t * readout_stride_0 + h * readout_stride_1 + d * readout_stride_2
+            tl.atomic_add(readout_ptrs, total, h_mask & d_mask, sem="relaxed")
+            readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1 + d * readout_2_stride_2
+            tl.atomic_add(readout_2_ptrs, total_2, h_mask & d_mask, sem="relaxed")
             tl.atomic_add(
-                t5_ptr + t * t5_stride_0 + h * t5_stride_1 + d * t5_stride_2, total, h_mask & d_mask, sem="relaxed"
+                readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1, total_3, h_mask, sem="relaxed"
             )
-            dkey_ptrs = dkey_ptr + t * dkey_stride_0 + h * dkey_stride_1 + d * dkey_stride_2
-            tl.atomic_add(dkey_ptrs, total_2, h_mask & d_mask, sem="relaxed")
-            tl.atomic_add(readout_ptr + t * readout_stride_0 + h * readout_stride_1, total_3, h_mask, sem="relaxed")
             tl.atomic_add(
-                readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1, total_4, h_mask, sem="relaxed"
+                readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1, total_4, h_mask, sem="relaxed"
             )
             ds = ds_next
 
@@ -758,9 +759,9 @@ def gated_delta_rule_backward_checkpointed_loop(
 
 @triton.jit(do_not_specialize=["B", "N"])
 def gated_delta_rule_backward_dg_tokens_row_flat(
-    g_ptr, cu_ptr, dg_ptr, dbeta_ptr, readout_ptr, readout_2_ptr,
-    g_stride_0, g_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_stride_0,
-    readout_stride_1, readout_2_stride_0, readout_2_stride_1,
+    g_ptr, cu_ptr, dg_ptr, dbeta_ptr, readout_3_ptr, readout_4_ptr,
+    g_stride_0, g_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_3_stride_0,
+    readout_3_stride_1, readout_4_stride_0, readout_4_stride_1,
     B, N,
     INT: tl.constexpr, BLOCK_T_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
     T_H_SECTORS: tl.constexpr, G: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, EVEN_T_H: tl.constexpr,
@@ -782,39 +783,39 @@ def gated_delta_rule_backward_dg_tokens_row_flat(
     t_h_test = (t_h < kl.multiple_of(N * (G * R), ALIGN)) | EVEN_T_H
     t_h_lanes = tl.arange(0, BLOCK_T_H).to(INT)
     _, t_h_tile = kl.peel(t_h_test, pid_t_h * BLOCK_T_H, t_h_lanes, 0, kl.multiple_of(N * (G * R), ALIGN), PEEL)
-    readout = kl.load_row(readout_ptr + t_h * readout_stride_1, True, t_h_tile, "")
+    readout_3 = kl.load_row(readout_3_ptr + t_h * readout_3_stride_1, True, t_h_tile, "")
 
     # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
     g = kl.load_row(g_ptr + t_h * g_stride_1, True, t_h_tile, EVICT)
-    readout_2 = kl.load_row(readout_2_ptr + t_h * readout_2_stride_1, True, t_h_tile, "")
+    readout_4 = kl.load_row(readout_4_ptr + t_h * readout_4_stride_1, True, t_h_tile, "")
     if HAS_DG:
         # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
         t_h_test = t_h // (G * R) < cu
-        dg = tl.where(t_h_test, readout * tl.exp(g), 0.0)
+        dg = tl.where(t_h_test, readout_3 * tl.exp(g), 0.0)
         kl.store_row(dg_ptr + t_h * dg_stride_1, dg, True, t_h_tile, EVICT_STORES)
     if HAS_DBETA:
         # dbeta[t, h] = sum(e: dchange * t2)
         dbeta_ptrs = dbeta_ptr + t_h * dbeta_stride_1
         t_h_test = t_h // (G * R) < cu
-        dbeta_out = tl.where(t_h_test, readout_2, 0.0).to(U)
+        dbeta_out = tl.where(t_h_test, readout_4, 0.0).to(U)
         kl.store_row(dbeta_ptrs, dbeta_out, True, t_h_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
 def gated_delta_rule_backward_dg_tokens_row_flat_2(
-    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, t5_ptr, dkey_ptr,
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_ptr, readout_2_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    t5_stride_0, t5_stride_1, t5_stride_2,
-    dkey_stride_0, dkey_stride_1, dkey_stride_2,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
     g2_tiles, G, D, R, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr,
-    D_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    D_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
@@ -842,72 +843,74 @@ def gated_delta_rule_backward_dg_tokens_row_flat_2(
 
     # let h2 = g2 * R + r
     h2 = g2 * R + r
-    t5_ptrs = t5_ptr + kl.multiple_of(t * t5_stride_0 + h2 * t5_stride_1, ALIGN) + d * t5_stride_2
-    t5 = tl.load(t5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+    readout_ptrs = (
+        readout_ptr + kl.multiple_of(t * readout_stride_0 + h2 * readout_stride_1, ALIGN) + d * readout_stride_2
+    )
+    readout = tl.load(readout_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
     q_mask = t_mask & g2_mask & d_mask & (t < cu)
     q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
-    dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h2 * dkey_stride_1, ALIGN) + d * dkey_stride_2
-    dkey = tl.load(dkey_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+    readout_2_ptrs = (
+        readout_2_ptr + kl.multiple_of(t * readout_2_stride_0 + h2 * readout_2_stride_1, ALIGN) + d * readout_2_stride_2
+    )
+    readout_2 = tl.load(readout_2_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
 
     # let key2 = k[t, g2, d] * t11
     k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
     k_mask = t_mask & g2_mask & d_mask & (t < cu)
     k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
 
-    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-    total, total_2 = kl.sum_both(tl.where(d_mask, t5 * q, 0.0), tl.where(d_mask, dkey * k, 0.0), 3)
+    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+    t5, dkey = kl.sum_both(tl.where(r_mask, readout, 0.0), tl.where(r_mask, readout_2, 0.0), 2)
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-    total_3, total_4 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
-    t6 = tl.rsqrt(total_3 + 1e-06)
-
-    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-    t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
+    total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
 
     # let dquery = t5 * scale
     dquery = t5 * scale
 
-    # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-    t8_plus_dquery = (-t8 if normalise else 0.0) + (dquery * t6 if normalise else dquery)
-    total = tl.sum(tl.where(r_mask, t8_plus_dquery, 0.0), 2, keep_dims=True)
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    t6 = tl.rsqrt(total + 1e-06)
+
+    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+    total = tl.sum(tl.where(d_mask, t5 * q, 0.0), 3, keep_dims=True)
+    t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
 
     # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-    t10 = tl.rsqrt(total_4 + 1e-06)
+    t10 = tl.rsqrt(total_2 + 1e-06)
 
     # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-    t13 = -(0.5 * total_2 * t10 * t10 * t10 * (2.0 * k))
-
-    # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-    t13_plus_dkey = (t13 if normalise else 0.0) + (dkey * t10 if normalise else dkey)
-    total_2 = tl.sum(tl.where(r_mask, t13_plus_dkey, 0.0), 2, keep_dims=True)
+    total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
+    t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
     if HAS_DQ:
-        # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
+        # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
         dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
-        tl.store(dq_ptrs, tl.where(t < cu, total, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+        dq = (dquery * t6 if normalise else dquery) + -t8 if normalise else dquery
+        tl.store(dq_ptrs, tl.where(t < cu, dq, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
     if HAS_DK:
-        # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
+        # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
         dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
-        tl.store(dk_ptrs, tl.where(t < cu, total_2, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+        dk = (dkey * t10 if normalise else dkey) + t13 if normalise else dkey
+        tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
 def gated_delta_rule_backward_dg_tokens_flat(
-    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, t5_ptr, dkey_ptr,
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_ptr, readout_2_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    t5_stride_0, t5_stride_1, t5_stride_2,
-    dkey_stride_0, dkey_stride_1, dkey_stride_2,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
     g2_tiles, G, D, R, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr,
-    EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
     HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dq, dk."""
@@ -920,16 +923,20 @@ def gated_delta_rule_backward_dg_tokens_flat(
     g2_mask = g2 < G
     if OVERLAP == "prefetch":
         d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
-        q_ptrs_3 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs_3, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs_3 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs_3, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
-    total_acc_5 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
-    total_acc_6 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    for d_start_2 in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
-        d = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    readout_offset = t * readout_stride_0
+    readout_2_offset = t * readout_2_stride_0
+    for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
         d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
@@ -939,118 +946,126 @@ def gated_delta_rule_backward_dg_tokens_flat(
         # let key2 = k[t, g2, d] * t11
         k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
         k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
-
-        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-        total_acc_5 = tl.where(d_mask, total_acc_5 + q * q, total_acc_5)
-
-        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-        total_acc_6 = tl.where(d_mask, total_acc_6 + k * k, total_acc_6)
-    total_3 = tl.sum(total_acc_5, 3, keep_dims=True)
-    total_4 = tl.sum(total_acc_6, 3, keep_dims=True)
-
-    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-    t6 = tl.rsqrt(total_3 + 1e-06)
-
-    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-    t10 = tl.rsqrt(total_4 + 1e-06)
-    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
-        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
-        total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
-        total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
-
-        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-        q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_2 * q_stride_2
-        q_mask_2 = t_mask & g2_mask & d_mask_2 & (t < cu)
-        q_2 = tl.load(q_ptrs_2, q_mask_2, eviction_policy=EVICT).to(tl.float32)
-
-        # let key2 = k[t, g2, d] * t11
-        k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_2 * k_stride_2
-        k_mask_2 = t_mask & g2_mask & d_mask_2 & (t < cu)
-        k_2 = tl.load(k_ptrs_2, k_mask_2, eviction_policy=EVICT).to(tl.float32)
-        for r_start in range(0, R, BLOCK_R):
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
             r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
             r_mask = r < R
 
             # let h2 = g2 * R + r
             h2 = g2 * R + r
-            t5_ptrs_2 = t5_ptr + kl.multiple_of(t * t5_stride_0 + h2 * t5_stride_1, ALIGN) + d_2 * t5_stride_2
-            t5_2 = tl.load(t5_ptrs_2, t_mask & g2_mask & r_mask & d_mask_2 & (t < cu))
-            dkey_ptrs_2 = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h2 * dkey_stride_1, ALIGN) + d_2 * dkey_stride_2
-            dkey_2 = tl.load(dkey_ptrs_2, t_mask & g2_mask & r_mask & d_mask_2 & (t < cu))
-            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
-            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
-                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
-                t5_ptrs = t5_ptr + kl.multiple_of(t * t5_stride_0 + h2 * t5_stride_1, ALIGN) + d * t5_stride_2
-                t5 = tl.load(t5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+            readout_ptrs = (
+                readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN) + d * readout_stride_2
+            )
+            readout = tl.load(readout_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+            readout_2_ptrs = (
+                readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                + d * readout_2_stride_2
+            )
+            readout_2 = tl.load(readout_2_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
 
-                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
-                q_mask = t_mask & g2_mask & d_mask & (t < cu)
-                q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
-                dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h2 * dkey_stride_1, ALIGN) + d * dkey_stride_2
-                dkey = tl.load(dkey_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+            # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+            t5_acc = tl.where(r_mask, t5_acc + readout, t5_acc)
 
-                # let key2 = k[t, g2, d] * t11
-                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
-                k_mask = t_mask & g2_mask & d_mask & (t < cu)
-                k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+            # let dkey = sum(e, r < R: beta[t, h2] * t12)
+            dkey_acc = tl.where(r_mask, dkey_acc + readout_2, dkey_acc)
+        t5 = tl.sum(t5_acc, 2, keep_dims=True)
+        dkey = tl.sum(dkey_acc, 2, keep_dims=True)
 
-                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-                total_acc = tl.where(d_mask, total_acc + t5 * q, total_acc)
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
 
-                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-                total_acc_2 = tl.where(d_mask, total_acc_2 + dkey * k, total_acc_2)
-            total = tl.sum(total_acc, 3, keep_dims=True)
-            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
 
-            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-            t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q_2)
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
 
-            # let dquery = t5 * scale
-            dquery = t5_2 * scale
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        total_acc_4 = tl.where(d_mask, total_acc_4 + dkey * k, total_acc_4)
+    total = tl.sum(total_acc, 3, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+    total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+    total_4 = tl.sum(total_acc_4, 3, keep_dims=True)
 
-            # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-            total_acc = total_acc_3 + ((-t8 if normalise else 0.0) + (dquery * t6 if normalise else dquery))
-            total_acc_3 = tl.where(r_mask, total_acc, total_acc_3)
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    t6 = tl.rsqrt(total + 1e-06)
 
-            # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-            t13 = -(0.5 * total_2 * t10 * t10 * t10 * (2.0 * k_2))
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    t10 = tl.rsqrt(total_3 + 1e-06)
+    for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+        d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
-            # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-            total_acc = total_acc_4 + ((t13 if normalise else 0.0) + (dkey_2 * t10 if normalise else dkey_2))
-            total_acc_4 = tl.where(r_mask, total_acc, total_acc_4)
-        total = tl.sum(total_acc_3, 2, keep_dims=True)
-        total_2 = tl.sum(total_acc_4, 2, keep_dims=True)
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+        q_mask = t_mask & g2_mask & d_mask & (t < cu)
+        q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+        k_mask = t_mask & g2_mask & d_mask & (t < cu)
+        k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+            r_mask = r < R
+
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            readout_ptrs = (
+                readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN) + d * readout_stride_2
+            )
+            readout = tl.load(readout_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+            readout_2_ptrs = (
+                readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                + d * readout_2_stride_2
+            )
+            readout_2 = tl.load(readout_2_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+
+            # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+            t5_acc = tl.where(r_mask, t5_acc + readout, t5_acc)
+
+            # let dkey = sum(e, r < R: beta[t, h2] * t12)
+            dkey_acc = tl.where(r_mask, dkey_acc + readout_2, dkey_acc)
+        t5 = tl.sum(t5_acc, 2, keep_dims=True)
+        dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+        # let dquery = t5 * scale
+        dquery = t5 * scale
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q)
+
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k))
         if HAS_DQ:
-            # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d_2 * dq_stride_2
-            tl.store(
-                dq_ptrs, tl.where(t < cu, total, 0.0).to(T), t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES
-            )
+            # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq = (dquery * t6 if normalise else dquery) + -t8 if normalise else dquery
+            tl.store(dq_ptrs, tl.where(t < cu, dq, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
         if HAS_DK:
-            # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d_2 * dk_stride_2
-            tl.store(
-                dk_ptrs, tl.where(t < cu, total_2, 0.0).to(T), t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES
-            )
+            # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk = (dkey * t10 if normalise else dkey) + t13 if normalise else dkey
+            tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
 def gated_delta_rule_backward_dg_row(
-    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_ptr, readout_2_ptr, t5_ptr, dkey_ptr,
+    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_3_ptr, readout_4_ptr, readout_ptr,
+    readout_2_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     g_stride_0, g_stride_1, cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_stride_0, readout_stride_1, readout_2_stride_0,
-    readout_2_stride_1,
-    t5_stride_0, t5_stride_1, t5_stride_2,
-    dkey_stride_0, dkey_stride_1, dkey_stride_2,
+    dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_3_stride_0, readout_3_stride_1,
+    readout_4_stride_0, readout_4_stride_1,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
     t_part_tiles, G, R, D, B, N, split_t,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, USED_H: tl.constexpr,
     BLOCK_G2: tl.constexpr, EVEN_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, USED_D: tl.constexpr,
@@ -1092,13 +1107,13 @@ def gated_delta_rule_backward_dg_row(
                 dbeta_ptrs = dbeta_ptr + kl.multiple_of(t * dbeta_stride_0, ALIGN_2) + h * dbeta_stride_1
                 tl.store(dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
             if HAS_DQ:
-                # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
+                # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
                 dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN_2) + d * dq_stride_2
                 tl.store(
                     dq_ptrs, tl.cast(0.0, tl.float32).to(T), g2_mask & t_mask & d_mask, eviction_policy=EVICT_STORES
                 )
             if HAS_DK:
-                # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
+                # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
                 dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN_2) + d * dk_stride_2
                 tl.store(
                     dk_ptrs, tl.cast(0.0, tl.float32).to(T), g2_mask & t_mask & d_mask, eviction_policy=EVICT_STORES
@@ -1116,96 +1131,95 @@ def gated_delta_rule_backward_dg_row(
     for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
         t_mask = t < t_hi
-        readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + h * readout_stride_1
-        readout = tl.load(readout_ptrs, t_mask & h_mask)
+        readout_3_ptrs = readout_3_ptr + kl.multiple_of(t * readout_3_stride_0, ALIGN) + h * readout_3_stride_1
+        readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask)
 
         # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
         g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0, ALIGN) + h * g_stride_1
         g = tl.load(g_ptrs, t_mask & h_mask, eviction_policy=EVICT)
-        readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + h * readout_2_stride_1
-        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask)
-        t5_ptrs = t5_ptr + kl.multiple_of(t * t5_stride_0 + h2 * t5_stride_1, ALIGN) + d * t5_stride_2
-        t5 = tl.load(t5_ptrs, g2_mask & t_mask & r_mask & d_mask)
+        readout_4_ptrs = readout_4_ptr + kl.multiple_of(t * readout_4_stride_0, ALIGN) + h * readout_4_stride_1
+        readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask)
+        readout_ptrs = (
+            readout_ptr + kl.multiple_of(t * readout_stride_0 + h2 * readout_stride_1, ALIGN) + d * readout_stride_2
+        )
+        readout = tl.load(readout_ptrs, g2_mask & t_mask & r_mask & d_mask)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
         q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
         q = tl.load(q_ptrs, g2_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-        dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h2 * dkey_stride_1, ALIGN) + d * dkey_stride_2
-        dkey = tl.load(dkey_ptrs, g2_mask & t_mask & r_mask & d_mask)
+        readout_2_ptrs = (
+            readout_2_ptr + kl.multiple_of(t * readout_2_stride_0 + h2 * readout_2_stride_1, ALIGN)
+            + d * readout_2_stride_2
+        )
+        readout_2 = tl.load(readout_2_ptrs, g2_mask & t_mask & r_mask & d_mask)
 
         # let key2 = k[t, g2, d] * t11
         k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
         k = tl.load(k_ptrs, g2_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
 
-        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-        total, total_2 = kl.sum_both(tl.where(d_mask, t5 * q, 0.0), tl.where(d_mask, dkey * k, 0.0), 3)
+        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+        t5, dkey = kl.sum_both(tl.where(r_mask, readout, 0.0), tl.where(r_mask, readout_2, 0.0), 2)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-        total_3, total_4 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
-        t6 = tl.rsqrt(total_3 + 1e-06)
-
-        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-        t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
+        total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
 
         # let dquery = t5 * scale
         dquery = t5 * scale
 
-        # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-        t8_plus_dquery = (-t8 if normalise else 0.0) + (dquery * t6 if normalise else dquery)
-        total = tl.sum(tl.where(r_mask, t8_plus_dquery, 0.0), 2, keep_dims=True)
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        t6 = tl.rsqrt(total + 1e-06)
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        total = tl.sum(tl.where(d_mask, t5 * q, 0.0), 3, keep_dims=True)
+        t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
 
         # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-        t10 = tl.rsqrt(total_4 + 1e-06)
+        t10 = tl.rsqrt(total_2 + 1e-06)
 
         # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-        t13 = -(0.5 * total_2 * t10 * t10 * t10 * (2.0 * k))
-
-        # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-        t13_plus_dkey = (t13 if normalise else 0.0) + (dkey * t10 if normalise else dkey)
-        total_2 = tl.sum(tl.where(r_mask, t13_plus_dkey, 0.0), 2, keep_dims=True)
+        total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
+        t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
         if HAS_DG:
             # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
             dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN) + h * dg_stride_1
-            tl.store(dg_ptrs, tl.where(b < B, readout * tl.exp(g), 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
+            tl.store(
+                dg_ptrs, tl.where(b < B, readout_3 * tl.exp(g), 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES
+            )
         if HAS_DBETA:
             # dbeta[t, h] = sum(e: dchange * t2)
             dbeta_ptrs = dbeta_ptr + kl.multiple_of(t * dbeta_stride_0, ALIGN) + h * dbeta_stride_1
-            tl.store(dbeta_ptrs, tl.where(b < B, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+            tl.store(dbeta_ptrs, tl.where(b < B, readout_4, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
         if HAS_DQ:
-            # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
+            # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
             dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
-            tl.store(
-                dq_ptrs, tl.where(b < B, total, 0.0).to(T), g2_mask & t_mask & d_mask, eviction_policy=EVICT_STORES
-            )
+            dq = (dquery * t6 if normalise else dquery) + -t8
+            dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, g2_mask & t_mask & d_mask, eviction_policy=EVICT_STORES)
         if HAS_DK:
-            # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
+            # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
             dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
-            tl.store(
-                dk_ptrs, tl.where(b < B, total_2, 0.0).to(T), g2_mask & t_mask & d_mask, eviction_policy=EVICT_STORES
-            )
+            dk = tl.where(b < B, (dkey * t10 if normalise else dkey) + t13 if normalise else dkey, 0.0)
+            tl.store(dk_ptrs, dk.to(T), g2_mask & t_mask & d_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N"])
 def gated_delta_rule_backward_s_copies_stepwise(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_copies_ptr, s_steps_ptr, t5_2_ptr, readout_3_ptr,
-    readout_4_ptr,
+    do_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_copies_ptr, s_steps_ptr, readout_5_ptr, readout_6_ptr,
     do_stride_0, do_stride_1, do_stride_2,
-    q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     v_stride_0, v_stride_1, v_stride_2,
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
     first_stride_0, first_stride_1, first_stride_2, first_stride_3,
     s_copies_stride_0, s_copies_stride_1, s_copies_stride_2, s_copies_stride_3, s_copies_stride_4,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    t5_2_stride_0, t5_2_stride_1, t5_2_stride_2,
-    readout_3_stride_0, readout_3_stride_1,
-    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     h_tiles, D, E, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
     R: tl.constexpr, normalise: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes s_copies, s_steps, t5_2, readout_3,
-    readout_4."""
+    """Each program steps through its sequences, with the state in scratch. Writes s_copies, s_steps, readout_5,
+    readout_6."""
     pid = tl.program_id(0).to(INT)
     b = pid // h_tiles
     h = pid % h_tiles
@@ -1355,7 +1369,7 @@ def gated_delta_rule_backward_s_copies_stepwise(
         for d_start_2 in range(0, D, BLOCK_D):
             d = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[:, None]
             d_mask = d < D
-            t5_acc = tl.zeros((BLOCK_D, BLOCK_E), tl.float32)
+            total_acc = tl.zeros((BLOCK_D, BLOCK_E), tl.float32)
             for e_start in range(0, E, BLOCK_E):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = e < E
@@ -1368,43 +1382,10 @@ def gated_delta_rule_backward_s_copies_stepwise(
                     + d * s_copies_stride_3 + e * s_copies_stride_4
                 )
                 s_copies = tl.load(s_copies_ptrs, d_mask & e_mask)
-
-                # let t5 = sum(e: do[t, h2, e] * s[b, t, h2, d, e])
-                t5_acc = tl.where(e_mask, t5_acc + do * s_copies, t5_acc)
-            t5 = tl.sum(t5_acc, 1, keep_dims=True)
-            tl.store(t5_2_ptr + t * t5_2_stride_0 + h * t5_2_stride_1 + d * t5_2_stride_2, t5, d_mask)
-        tl.debug_barrier()
-        total_acc_2 = tl.zeros((BLOCK_D, 1), tl.float32)
-        for d_start_2 in range(0, D, BLOCK_D):
-            d = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[:, None]
-            d_mask = d < D
-
-            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-            q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
-            q = tl.load(q_ptrs, d_mask).to(tl.float32)
-            t5_acc = tl.zeros((BLOCK_D, BLOCK_E), tl.float32)
-            for e_start in range(0, E, BLOCK_E):
-                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-                e_mask = e < E
-
-                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
-                do = tl.load(do_ptrs, e_mask).to(tl.float32)
-                s_copies_ptrs = (
-                    s_copies_ptr + (t - cu + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1 + h * s_copies_stride_2
-                    + d * s_copies_stride_3 + e * s_copies_stride_4
-                )
-                s_copies = tl.load(s_copies_ptrs, d_mask & e_mask)
-
-                # let t5 = sum(e: do[t, h2, e] * s[b, t, h2, d, e])
-                t5_acc = tl.where(e_mask, t5_acc + do * s_copies, t5_acc)
-            t5 = tl.sum(t5_acc, 1, keep_dims=True)
-
-            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-            total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
-        total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
-        readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1
-        tl.store(tl.broadcast_to(readout_3_ptrs, (1, 1)), total_2)
+                total_acc = tl.where(e_mask, total_acc + do * s_copies, total_acc)
+            total = tl.sum(total_acc, 1, keep_dims=True)
+            readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
+            tl.store(readout_5_ptrs, total, d_mask)
         tl.debug_barrier()
         total_acc_2 = tl.zeros((BLOCK_D, 1), tl.float32)
         for d_start_2 in range(0, D, BLOCK_D):
@@ -1449,8 +1430,8 @@ def gated_delta_rule_backward_s_copies_stepwise(
                 # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
                 total_acc = tl.where(d_mask, total_acc + key * old, total_acc)
             total = tl.sum(total_acc, 0, keep_dims=True)
-            readout_4_ptrs = readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1 + e * readout_4_stride_2
-            tl.store(readout_4_ptrs, total, e_mask)
+            readout_6_ptrs = readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1 + e * readout_6_stride_2
+            tl.store(readout_6_ptrs, total, e_mask)
 
         # The program's other threads read this, or overwrite what it read.
         tl.debug_barrier()
@@ -1854,8 +1835,8 @@ def gated_delta_rule_backward_stepwise(
 
 @triton.jit(do_not_specialize=["N", "B"])
 def gated_delta_rule_backward_dq_tokens_row(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, t5_2_ptr, readout_3_ptr, readout_4_ptr,
-    dchange_ptr, ds_steps_ptr, s_steps_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr, dchange_ptr,
+    ds_steps_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -1864,9 +1845,8 @@ def gated_delta_rule_backward_dq_tokens_row(
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    t5_2_stride_0, t5_2_stride_1, t5_2_stride_2,
-    readout_3_stride_0, readout_3_stride_1,
-    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     dchange_stride_0, dchange_stride_1, dchange_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
@@ -1897,6 +1877,8 @@ def gated_delta_rule_backward_dq_tokens_row(
 
         # let h2 = g2 * R + r
         h2 = g2 * R + r
+        beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+        kl.prefetch(beta_ptrs, t_mask & g2_mask & r_mask)
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
         do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e_sector * do_stride_2
         do_mask = t_mask & g2_mask & r_mask & (e_sector < kl.multiple_of(E, ALIGN))
@@ -1905,8 +1887,6 @@ def gated_delta_rule_backward_dq_tokens_row(
         kl.prefetch(v_ptrs, t_mask & g2_mask & r_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
         kl.prefetch(g_ptrs, t_mask & g2_mask & r_mask)
-        beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
-        kl.prefetch(beta_ptrs, t_mask & g2_mask & r_mask)
         k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
         kl.prefetch(k_ptrs, t_mask & g2_mask & d_mask)
     kl.pdl_wait(OVERLAP)
@@ -1914,17 +1894,20 @@ def gated_delta_rule_backward_dq_tokens_row(
 
     # let h2 = g2 * R + r
     h2 = g2 * R + r
-    t5_2_ptrs = t5_2_ptr + t * t5_2_stride_0 + h2 * t5_2_stride_1 + d * t5_2_stride_2
-    t5_2 = tl.load(t5_2_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+    readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
+    readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
     q_mask = t_mask & g2_mask & d_mask & (t < cu)
     q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
-    readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h2 * readout_3_stride_1
-    readout_3 = tl.load(readout_3_ptrs, t_mask & g2_mask & r_mask & (t < cu))
 
-    # let t5 = sum(e: do[t, h2, e] * s[b, t, h2, d, e])
+    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+    beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+    beta_mask = t_mask & g2_mask & r_mask & (t < cu)
+    beta = tl.load(beta_ptrs, beta_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
     do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
     do_mask = t_mask & g2_mask & r_mask & e_mask & (t < cu)
     do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
@@ -1933,10 +1916,10 @@ def gated_delta_rule_backward_dq_tokens_row(
     v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
     v_mask = t_mask & g2_mask & r_mask & e_mask & (t < cu)
     v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-    readout_4_ptrs = (
-        readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + h2 * readout_4_stride_1, ALIGN) + e * readout_4_stride_2
+    readout_6_ptrs = (
+        readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN) + e * readout_6_stride_2
     )
-    readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
+    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
     dchange_ptrs = (
         dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h2 * dchange_stride_1, ALIGN) + e * dchange_stride_2
     )
@@ -1945,11 +1928,6 @@ def gated_delta_rule_backward_dq_tokens_row(
     # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
     g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
     g = tl.load(g_ptrs, t_mask & g2_mask & r_mask & (t < cu), eviction_policy=EVICT)
-
-    # let dkey = sum(e: beta[t, h2] * t12)
-    beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
-    beta_mask = t_mask & g2_mask & r_mask & (t < cu)
-    beta = tl.load(beta_ptrs, beta_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let key2 = k[t, g2, d] * t11
     k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
@@ -1972,18 +1950,18 @@ def gated_delta_rule_backward_dq_tokens_row(
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
 
+    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+    t5 = tl.sum(tl.where(r_mask, readout_5, 0.0), 2, keep_dims=True)
+
     # let dquery = t5 * scale
-    dquery = t5_2 * scale
+    dquery = t5 * scale
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     t6 = tl.rsqrt(total + 1e-06)
 
     # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-    t8 = 0.5 * (readout_3 * scale) * t6 * t6 * t6 * (2.0 * q)
-
-    # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-    dquery_term = (dquery * t6 if normalise else dquery) + -t8 if normalise else dquery
-    total = tl.sum(tl.where(r_mask, dquery_term, 0.0), 2, keep_dims=True)
+    total = tl.sum(tl.where(d_mask, t5 * q, 0.0), 3, keep_dims=True)
+    t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
 
     # let query2 = q[t, g2, d] * t7
     query2 = q * t6 if normalise else q
@@ -1992,37 +1970,33 @@ def gated_delta_rule_backward_dq_tokens_row(
     t9 = ds_steps + do * scale * query2
 
     # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
-    t12 = t9 * (v - readout_4) - dchange * tl.exp(g) * s_steps
-    total_3 = tl.sum(tl.where(e_mask, t12, 0.0), 4, keep_dims=True)
+    t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
 
-    # let dkey = sum(e: beta[t, h2] * t12)
-    dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total_3 * beta, 0.0)
-
-    # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-    total_3 = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
+    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+    mask_sum = tl.sum(tl.where(r_mask & e_mask, beta * t12, 0.0), 4, keep_dims=True)
+    dkey = tl.sum(mask_sum, 2, keep_dims=True)
 
     # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
     t10 = tl.rsqrt(total_2 + 1e-06)
 
     # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-    t13 = -(0.5 * total_3 * t10 * t10 * t10 * (2.0 * k))
-
-    # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-    t13_plus_dkey = (t13 if normalise else 0.0) + (dkey * t10 if normalise else dkey)
-    total_2 = tl.sum(tl.where(r_mask, t13_plus_dkey, 0.0), 2, keep_dims=True)
+    total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
+    t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
     if HAS_DQ:
-        # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
+        # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
         dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d * dq_stride_2
-        tl.store(dq_ptrs, total.to(T), t_mask & g2_mask & d_mask & (t < cu), eviction_policy=EVICT_STORES)
+        dq_out = ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery).to(T)
+        tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask & (t < cu), eviction_policy=EVICT_STORES)
     if HAS_DK:
-        # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
+        # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
         dk_ptrs = dk_ptr + t * dk_stride_0 + g2 * dk_stride_1 + d * dk_stride_2
-        tl.store(dk_ptrs, total_2.to(T), t_mask & g2_mask & d_mask & (t < cu), eviction_policy=EVICT_STORES)
+        dk_out = ((dkey * t10 if normalise else dkey) + t13 if normalise else dkey).to(T)
+        tl.store(dk_ptrs, dk_out, t_mask & g2_mask & d_mask & (t < cu), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
 def gated_delta_rule_backward_dq_tokens_row_2(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, dchange_ptr, readout_4_ptr, ds_steps_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, dchange_ptr, readout_6_ptr, ds_steps_ptr,
     s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
@@ -2032,7 +2006,7 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0,
     dbeta_stride_1,
     dchange_stride_0, dchange_stride_1, dchange_stride_2,
-    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     h_tiles, g2_tiles, G, R, D, E, N, B,
@@ -2106,11 +2080,11 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
     v_mask = t_mask & g2_mask & h_mask & e_mask & (t < cu)
     v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-    readout_4_ptrs = (
-        readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + (g2 * R + h) * readout_4_stride_1, ALIGN)
-        + e * readout_4_stride_2
+    readout_6_ptrs = (
+        readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + (g2 * R + h) * readout_6_stride_1, ALIGN)
+        + e * readout_6_stride_2
     )
-    readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
+    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
     segment = kl.segment_of(cu_ptr, cu_stride_0, B, t)
     ds_steps_index = segment + (t + 1)
     ds_steps_offset = ds_steps_index * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
@@ -2142,7 +2116,7 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     total = tl.sum(mask_sum, 3, keep_dims=True)
 
     # let t2 = v[t, h, e] - sum(d: key * old)
-    t2 = v - readout_4
+    t2 = v - readout_6
 
     # dbeta[t, h] = sum(e: dchange * t2)
     total_2 = tl.sum(tl.where(e_mask, dchange * t2, 0.0), 4, keep_dims=True)
@@ -2158,8 +2132,8 @@ def gated_delta_rule_backward_dq_tokens_row_2(
 
 @triton.jit(do_not_specialize=["N", "B"])
 def gated_delta_rule_backward_dq_tokens(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, t5_2_ptr, readout_3_ptr, readout_4_ptr,
-    dchange_ptr, ds_steps_ptr, s_steps_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr, dchange_ptr,
+    ds_steps_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2168,16 +2142,15 @@ def gated_delta_rule_backward_dq_tokens(
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    t5_2_stride_0, t5_2_stride_1, t5_2_stride_2,
-    readout_3_stride_0, readout_3_stride_1,
-    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     dchange_stride_0, dchange_stride_1, dchange_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     g2_tiles, G, D, R, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_R: tl.constexpr, EVICT: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_E: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_R: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    normalise: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
     HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dq, dk."""
@@ -2189,18 +2162,19 @@ def gated_delta_rule_backward_dq_tokens(
     g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None]
     g2_mask = g2 < G
     if OVERLAP == "prefetch":
-        d_3 = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
-        d_mask_3 = d_3 < D
-        q_ptrs_3 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_3 * q_stride_2
-        kl.prefetch(q_ptrs_3, t_mask & g2_mask & d_mask_3)
-        k_ptrs_3 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_3 * k_stride_2
-        kl.prefetch(k_ptrs_3, t_mask & g2_mask & d_mask_3)
+        d_2 = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+        d_mask_2 = d_2 < D
+        q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
+        kl.prefetch(q_ptrs_2, t_mask & g2_mask & d_mask_2)
+        k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
+        kl.prefetch(k_ptrs_2, t_mask & g2_mask & d_mask_2)
     kl.pdl_wait(OVERLAP)
-    total_acc_5 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
-    total_acc_6 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+    total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    for d_start_2 in tl.range(0, D, BLOCK_D, num_stages=STAGES):
-        d = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+    for d_start in range(0, D, BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
         d_mask = d < D
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
@@ -2210,137 +2184,165 @@ def gated_delta_rule_backward_dq_tokens(
         # let key2 = k[t, g2, d] * t11
         k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+            r_mask = r < R
+
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
+            readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+
+            # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+            t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+        t5 = tl.sum(t5_acc, 2, keep_dims=True)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-        total_acc_5 = tl.where(d_mask, total_acc_5 + q * q, total_acc_5)
+        total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
 
         # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-        total_acc_6 = tl.where(d_mask, total_acc_6 + k * k, total_acc_6)
-    total_3 = tl.sum(total_acc_5, 3, keep_dims=True)
-    total_4 = tl.sum(total_acc_6, 3, keep_dims=True)
+        total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+    total = tl.sum(total_acc, 3, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+    total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+    readout_6_offset = t * readout_6_stride_0
+    dchange_offset = t * dchange_stride_0
     segment = kl.segment_of(cu_ptr, cu_stride_0, B, t)
     ds_steps_index = segment + (t + 1)
+    ds_steps_offset_2 = ds_steps_index * ds_steps_stride_0
     ds_steps_index_test = ds_steps_index >= 0
     ds_steps_index_test_2 = ds_steps_index < N + (B + 1)
     s_steps_index = segment + t
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    s_steps_offset = s_steps_index * s_steps_stride_0
     s_steps_index_test = s_steps_index < N + (B + 1)
-    t6 = tl.rsqrt(total_3 + 1e-06)
-
-    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-    t10 = tl.rsqrt(total_4 + 1e-06)
-    for d_start_2 in range(0, D, BLOCK_D):
-        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
-        d_mask_2 = d_2 < D
-        total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
-        total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
-
-        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-        q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
-        q_mask = t_mask & g2_mask & d_mask_2 & (t < cu)
-        q_2 = tl.load(q_ptrs_2, q_mask, eviction_policy=EVICT).to(tl.float32)
+    t6 = tl.rsqrt(total + 1e-06)
+    for d_start in range(0, D, BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+        d_mask = d < D
 
         # let key2 = k[t, g2, d] * t11
-        k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
-        k_mask = t_mask & g2_mask & d_mask_2 & (t < cu)
-        k_2 = tl.load(k_ptrs_2, k_mask, eviction_policy=EVICT).to(tl.float32)
+        k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
+        dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
 
         # let query2 = q[t, g2, d] * t7
-        query2_2 = q_2 * t6 if normalise else q_2
+        query2 = q * t6 if normalise else q
         for r_start in range(0, R, BLOCK_R):
             r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
             r_mask = r < R
 
             # let h2 = g2 * R + r
             h2 = g2 * R + r
-            t5_2_ptrs = t5_2_ptr + t * t5_2_stride_0 + h2 * t5_2_stride_1 + d_2 * t5_2_stride_2
-            t5_2 = tl.load(t5_2_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & (t < cu))
-            readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h2 * readout_3_stride_1
-            readout_3 = tl.load(readout_3_ptrs, t_mask & g2_mask & r_mask & (t < cu))
 
-            # let dkey = sum(e: beta[t, h2] * t12)
+            # let dkey = sum(e, r < R: beta[t, h2] * t12)
             beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
-            beta_mask = t_mask & g2_mask & r_mask & (t < cu)
-            beta = tl.load(beta_ptrs, beta_mask, eviction_policy=EVICT).to(tl.float32)
-            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+            beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask & (t < cu)).to(tl.float32)
 
             # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
             g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
-            g = tl.load(g_ptrs, t_mask & g2_mask & r_mask & (t < cu), eviction_policy=EVICT)
-            ds_steps_offset = ds_steps_index * ds_steps_stride_0 + h2 * ds_steps_stride_1
-            s_steps_offset = s_steps_index * s_steps_stride_0 + h2 * s_steps_stride_1
-            for d_start in range(0, D, BLOCK_D):
-                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
-                d_mask = d < D
-
-                # let key2 = k[t, g2, d] * t11
-                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
-                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
-                total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
-
-                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
-                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
-
-                # let query2 = q[t, g2, d] * t7
-                query2 = q * t6 if normalise else q
-                for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-                    e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
-                    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-
-                    # let t5 = sum(e: do[t, h2, e] * s[b, t, h2, d, e])
-                    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
-                    do = tl.load(do_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu)).to(tl.float32)
-
-                    # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
-                    # e]
-                    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
-                    v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu)).to(tl.float32)
-                    readout_4_ptrs = (
-                        readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + h2 * readout_4_stride_1, ALIGN)
-                        + e * readout_4_stride_2
-                    )
-                    readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
-                    dchange_ptrs = (
-                        dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h2 * dchange_stride_1, ALIGN)
-                        + e * dchange_stride_2
-                    )
-                    dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
-                    ds_steps_ptrs = (
-                        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
-                        + e * ds_steps_stride_3
-                    )
-                    ds_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & ds_steps_index_test
-                    ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & ds_steps_index_test_2)
-                    s_steps_ptrs = (
-                        s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN)
-                        + e * s_steps_stride_3
-                    )
-                    s_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-                    s_steps = tl.load(s_steps_ptrs, s_steps_mask & s_steps_index_test)
-
-                    # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
-                    t9 = ds_steps + do * scale * query2
-
-                    # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
-                    # e]
-                    t12 = t9 * (v - readout_4) - dchange * tl.exp(g) * s_steps
-                    total_acc = tl.where(e_mask, total_acc + t12, total_acc)
-                total = tl.sum(total_acc, 4, keep_dims=True)
-
-                # let dkey = sum(e: beta[t, h2] * t12)
-                dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
-
-                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-                total_acc_2 = tl.where(d_mask, total_acc_2 + dkey * k, total_acc_2)
-            total = tl.sum(total_acc_2, 3, keep_dims=True)
-            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
+            g = tl.load(g_ptrs, t_mask & g2_mask & r_mask & (t < cu))
+            ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
             for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
                 e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
-                # let t5 = sum(e: do[t, h2, e] * s[b, t, h2, d, e])
+                # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
+                do = tl.load(do_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu)).to(tl.float32)
+
+                # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
+                v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu)).to(tl.float32)
+                readout_6_ptrs = (
+                    readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                    + e * readout_6_stride_2
+                )
+                readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
+                dchange_ptrs = (
+                    dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN) + e * dchange_stride_2
+                )
+                dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
+                ds_steps_ptrs = (
+                    ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                    + e * ds_steps_stride_3
+                )
+                ds_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & ds_steps_index_test
+                ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & ds_steps_index_test_2)
+                s_steps_ptrs = (
+                    s_steps_ptr + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d * s_steps_stride_2, ALIGN)
+                    + e * s_steps_stride_3
+                )
+                s_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
+                s_steps = tl.load(s_steps_ptrs, s_steps_mask & s_steps_index_test)
+
+                # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
+                t9 = ds_steps + do * scale * query2
+
+                # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
+
+                # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
+        dkey = tl.sum(tl.sum(dkey_acc, 4, keep_dims=True), 2, keep_dims=True)
+
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        total_acc = tl.where(d_mask, total_acc + dkey * k, total_acc)
+    total = tl.sum(total_acc, 3, keep_dims=True)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    t10 = tl.rsqrt(total_3 + 1e-06)
+    for d_start in range(0, D, BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+        d_mask = d < D
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+        q_mask = t_mask & g2_mask & d_mask & (t < cu)
+        q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+        k_mask = t_mask & g2_mask & d_mask & (t < cu)
+        k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+        dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
+
+        # let query2 = q[t, g2, d] * t7
+        query2 = q * t6 if normalise else q
+        for r_start in range(0, R, BLOCK_R):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+            r_mask = r < R
+
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
+            readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+
+            # let dkey = sum(e, r < R: beta[t, h2] * t12)
+            beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+            beta_mask = t_mask & g2_mask & r_mask & (t < cu)
+            beta = tl.load(beta_ptrs, beta_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+            g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
+            g = tl.load(g_ptrs, t_mask & g2_mask & r_mask & (t < cu), eviction_policy=EVICT)
+            ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
+            for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+                e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+                # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
                 do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
                 do_mask = t_mask & g2_mask & r_mask & e_mask & (t < cu)
                 do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
@@ -2349,71 +2351,66 @@ def gated_delta_rule_backward_dq_tokens(
                 v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
                 v_mask = t_mask & g2_mask & r_mask & e_mask & (t < cu)
                 v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-                readout_4_ptrs = (
-                    readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + h2 * readout_4_stride_1, ALIGN)
-                    + e * readout_4_stride_2
+                readout_6_ptrs = (
+                    readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                    + e * readout_6_stride_2
                 )
-                readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
+                readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
                 dchange_ptrs = (
-                    dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h2 * dchange_stride_1, ALIGN)
-                    + e * dchange_stride_2
+                    dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN) + e * dchange_stride_2
                 )
                 dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
                 ds_steps_ptrs = (
-                    ds_steps_ptr + kl.multiple_of(ds_steps_offset + d_2 * ds_steps_stride_2, ALIGN)
+                    ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
                     + e * ds_steps_stride_3
                 )
-                ds_steps_mask = t_mask & g2_mask & r_mask & d_mask_2 & e_mask & (t < cu) & ds_steps_index_test
+                ds_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & ds_steps_index_test
                 ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & ds_steps_index_test_2)
                 s_steps_ptrs = (
-                    s_steps_ptr + kl.multiple_of(s_steps_offset + d_2 * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+                    s_steps_ptr + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d * s_steps_stride_2, ALIGN)
+                    + e * s_steps_stride_3
                 )
-                s_steps_mask = t_mask & g2_mask & r_mask & d_mask_2 & e_mask & (t < cu) & (s_steps_index >= 0)
+                s_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
                 s_steps = tl.load(s_steps_ptrs, s_steps_mask & s_steps_index_test)
 
                 # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
-                t9 = ds_steps + do * scale * query2_2
+                t9 = ds_steps + do * scale * query2
 
                 # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
-                t12 = t9 * (v - readout_4) - dchange * tl.exp(g) * s_steps
-                total_acc = tl.where(e_mask, total_acc + t12, total_acc)
-            total_2 = tl.sum(total_acc, 4, keep_dims=True)
+                t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
 
-            # let dquery = t5 * scale
-            dquery = t5_2 * scale
+                # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
 
-            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-            t8 = 0.5 * (readout_3 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+            # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+            t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+        t5 = tl.sum(t5_acc, 2, keep_dims=True)
+        dkey = tl.sum(tl.sum(dkey_acc, 4, keep_dims=True), 2, keep_dims=True)
 
-            # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-            total_acc = total_acc_3 + ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery)
-            total_acc_3 = tl.where(r_mask, total_acc, total_acc_3)
+        # let dquery = t5 * scale
+        dquery = t5 * scale
 
-            # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-            t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k_2))
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q)
 
-            # let dkey = sum(e: beta[t, h2] * t12)
-            dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total_2 * beta, 0.0)
-
-            # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-            total_acc = total_acc_4 + ((t13 if normalise else 0.0) + (dkey * t10 if normalise else dkey))
-            total_acc_4 = tl.where(r_mask, total_acc, total_acc_4)
-        total = tl.sum(total_acc_3, 2, keep_dims=True)
-        total_2 = tl.sum(total_acc_4, 2, keep_dims=True)
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
         if HAS_DQ:
-            # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-            dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d_2 * dq_stride_2
-            tl.store(dq_ptrs, total.to(T), t_mask & g2_mask & d_mask_2 & (t < cu), eviction_policy=EVICT_STORES)
+            # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+            dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d * dq_stride_2
+            dq_out = ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask & (t < cu), eviction_policy=EVICT_STORES)
         if HAS_DK:
-            # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-            dk_ptrs = dk_ptr + t * dk_stride_0 + g2 * dk_stride_1 + d_2 * dk_stride_2
-            tl.store(dk_ptrs, total_2.to(T), t_mask & g2_mask & d_mask_2 & (t < cu), eviction_policy=EVICT_STORES)
+            # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+            dk_ptrs = dk_ptr + t * dk_stride_0 + g2 * dk_stride_1 + d * dk_stride_2
+            dk_out = ((dkey * t10 if normalise else dkey) + t13 if normalise else dkey).to(T)
+            tl.store(dk_ptrs, dk_out, t_mask & g2_mask & d_mask & (t < cu), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
 def gated_delta_rule_backward_dq_tokens_2(
     do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, dchange_ptr, ds_steps_ptr, s_steps_ptr,
-    readout_4_ptr,
+    readout_6_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2424,7 +2421,7 @@ def gated_delta_rule_backward_dq_tokens_2(
     dchange_stride_0, dchange_stride_1, dchange_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     h_tiles, g2_tiles, G, R, D, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_D: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
@@ -2552,12 +2549,12 @@ def gated_delta_rule_backward_dq_tokens_2(
         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
         v_mask = t_mask & g2_mask & h_mask & e_mask & (t < cu)
         v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-        readout_4_ptrs = (
-            readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + (g2 * R + h) * readout_4_stride_1, ALIGN)
-            + e * readout_4_stride_2
+        readout_6_ptrs = (
+            readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + (g2 * R + h) * readout_6_stride_1, ALIGN)
+            + e * readout_6_stride_2
         )
-        readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
-        t2 = v - readout_4
+        readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
+        t2 = v - readout_6
 
         # dbeta[t, h] = sum(e: dchange * t2)
         total_acc = tl.where(e_mask, total_acc + dchange * t2, total_acc)
@@ -2574,8 +2571,8 @@ def gated_delta_rule_backward_dq_tokens_2(
 
 @triton.jit(do_not_specialize=["N", "split_t"])
 def gated_delta_rule_backward_dq_split(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, t5_2_ptr, readout_3_ptr, ds_steps_ptr,
-    readout_4_ptr, dchange_ptr, s_steps_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, ds_steps_ptr, readout_6_ptr,
+    dchange_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2584,15 +2581,14 @@ def gated_delta_rule_backward_dq_split(
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    t5_2_stride_0, t5_2_stride_1, t5_2_stride_2,
-    readout_3_stride_0, readout_3_stride_1,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     dchange_stride_0, dchange_stride_1, dchange_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     t_part_tiles, g2_tiles, G, D, R, E, N, split_t,
     INT: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_R: tl.constexpr, EVICT: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
+    EVICT: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_E: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
     HAS_DK: tl.constexpr,
 ):
@@ -2609,16 +2605,40 @@ def gated_delta_rule_backward_dq_split(
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     t_first = cu + t_part * BLOCK_T
-    for d_start_3 in range(0, D, BLOCK_D):
-        d_2 = d_start_3 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+    for d_start_2 in range(0, D, BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
         d_mask_2 = d_2 < D
         for t_start in range(t_first, cu_next, split_t * BLOCK_T):
             t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
             t_mask = t < cu_next
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
+            q_2 = tl.load(q_ptrs_2, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+
+            # let key2 = k[t, g2, d] * t11
+            k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+            t5_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+            for r_start_2 in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                r_mask = r < R
+
+                # let h2 = g2 * R + r
+                h2 = g2 * R + r
+                readout_5_ptrs = (
+                    readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d_2 * readout_5_stride_2
+                )
+                readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask_2)
+
+                # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout_5, t5_acc_2)
+            t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
             total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
-            total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
-            for d_start_2 in tl.range(0, D, BLOCK_D, num_stages=STAGES):
-                d = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
                 d_mask = d < D
 
                 # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
@@ -2628,118 +2648,58 @@ def gated_delta_rule_backward_dq_split(
                 # let key2 = k[t, g2, d] * t11
                 k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
                 k = tl.load(k_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+                t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+                for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+                    readout_5_ptrs = (
+                        readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
+                    )
+                    readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+                t5 = tl.sum(t5_acc, 2, keep_dims=True)
 
                 # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-                total_acc_3 = tl.where(d_mask, total_acc_3 + q * q, total_acc_3)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
 
                 # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-                total_acc_4 = tl.where(d_mask, total_acc_4 + k * k, total_acc_4)
+                total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
             total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
-            total_4 = tl.sum(total_acc_4, 3, keep_dims=True)
-            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
-            total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+            dkey_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
 
             # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-            q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
-            q_2 = tl.load(q_ptrs_2, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
-
-            # let key2 = k[t, g2, d] * t11
-            k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
-            k_2 = tl.load(k_ptrs_2, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
-
-            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-            t6 = tl.rsqrt(total_3 + 1e-06)
+            ds_steps_offset_2 = (b + (t + 1)) * ds_steps_stride_0
+            readout_6_offset = t * readout_6_stride_0
+            dchange_offset = t * dchange_stride_0
+            s_steps_offset = (b + t) * s_steps_stride_0
+            t6 = tl.rsqrt(total + 1e-06)
 
             # let query2 = q[t, g2, d] * t7
             query2_2 = q_2 * t6 if normalise else q_2
-
-            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-            t10 = tl.rsqrt(total_4 + 1e-06)
-            for r_start in range(0, R, BLOCK_R):
-                r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+            for r_start_2 in range(0, R, BLOCK_R):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
                 r_mask = r < R
 
                 # let h2 = g2 * R + r
                 h2 = g2 * R + r
-                t5_2_ptrs = t5_2_ptr + t * t5_2_stride_0 + h2 * t5_2_stride_1 + d_2 * t5_2_stride_2
-                t5_2 = tl.load(t5_2_ptrs, t_mask & g2_mask & r_mask & d_mask_2)
-                readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h2 * readout_3_stride_1
-                readout_3 = tl.load(readout_3_ptrs, t_mask & g2_mask & r_mask)
 
-                # let dkey = sum(e: beta[t, h2] * t12)
+                # let dkey = sum(e, r < R: beta[t, h2] * t12)
                 beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
-                beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
-                total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+                beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask).to(tl.float32)
 
                 # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
-                ds_steps_offset = (b + (t + 1)) * ds_steps_stride_0 + h2 * ds_steps_stride_1
-                g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
-                g = tl.load(g_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT)
-                s_steps_offset = (b + t) * s_steps_stride_0 + h2 * s_steps_stride_1
-                for d_start in range(0, D, BLOCK_D):
-                    d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
-                    d_mask = d < D
-
-                    # let key2 = k[t, g2, d] * t11
-                    k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
-                    k = tl.load(k_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
-                    total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
-
-                    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-                    q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
-                    q = tl.load(q_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
-
-                    # let query2 = q[t, g2, d] * t7
-                    query2 = q * t6 if normalise else q
-                    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-                        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
-                        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-                        ds_steps_ptrs = (
-                            ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
-                            + e * ds_steps_stride_3
-                        )
-                        ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
-
-                        # let t5 = sum(e: do[t, h2, e] * s[b, t, h2, d, e])
-                        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
-                        do = tl.load(do_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
-
-                        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
-                        # h2, d, e]
-                        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
-                        v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
-                        readout_4_ptrs = (
-                            readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + h2 * readout_4_stride_1, ALIGN)
-                            + e * readout_4_stride_2
-                        )
-                        readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & r_mask & e_mask)
-                        dchange_ptrs = (
-                            dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h2 * dchange_stride_1, ALIGN)
-                            + e * dchange_stride_2
-                        )
-                        dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask)
-                        s_steps_ptrs = (
-                            s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN)
-                            + e * s_steps_stride_3
-                        )
-                        s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
-
-                        # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
-                        t9 = ds_steps + do * scale * query2
-
-                        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
-                        # h2, d, e]
-                        t12 = t9 * (v - readout_4) - dchange * tl.exp(g) * s_steps
-                        total_acc = tl.where(e_mask, total_acc + t12, total_acc)
-                    total = tl.sum(total_acc, 4, keep_dims=True)
-
-                    # let dkey = sum(e: beta[t, h2] * t12)
-                    dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
-
-                    # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-                    total_acc_2 = tl.where(d_mask, total_acc_2 + dkey * k, total_acc_2)
-                total = tl.sum(total_acc_2, 3, keep_dims=True)
-                total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
+                ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
+                g = tl.load(g_ptr + t * g_stride_0 + h2 * g_stride_1, t_mask & g2_mask & r_mask)
                 for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
                     e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
                     e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
@@ -2749,28 +2709,27 @@ def gated_delta_rule_backward_dq_split(
                     )
                     ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & e_mask)
 
-                    # let t5 = sum(e: do[t, h2, e] * s[b, t, h2, d, e])
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
                     do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
-                    do_mask = t_mask & g2_mask & r_mask & e_mask
-                    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+                    do = tl.load(do_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
 
                     # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
                     # e]
                     v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
-                    v_mask = t_mask & g2_mask & r_mask & e_mask
-                    v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-                    readout_4_ptrs = (
-                        readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + h2 * readout_4_stride_1, ALIGN)
-                        + e * readout_4_stride_2
+                    v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
+                    readout_6_ptrs = (
+                        readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                        + e * readout_6_stride_2
                     )
-                    readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask)
                     dchange_ptrs = (
-                        dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h2 * dchange_stride_1, ALIGN)
+                        dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN)
                         + e * dchange_stride_2
                     )
                     dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask)
                     s_steps_ptrs = (
-                        s_steps_ptr + kl.multiple_of(s_steps_offset + d_2 * s_steps_stride_2, ALIGN)
+                        s_steps_ptr
+                        + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d_2 * s_steps_stride_2, ALIGN)
                         + e * s_steps_stride_3
                     )
                     s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & e_mask)
@@ -2780,45 +2739,120 @@ def gated_delta_rule_backward_dq_split(
 
                     # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
                     # e]
-                    t12 = t9 * (v - readout_4) - dchange * tl.exp(g) * s_steps
-                    total_acc = tl.where(e_mask, total_acc + t12, total_acc)
-                total_2 = tl.sum(total_acc, 4, keep_dims=True)
+                    t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
 
-                # let dquery = t5 * scale
-                dquery = t5_2 * scale
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    dkey_acc_2 = tl.where(r_mask & e_mask, dkey_acc_2 + beta * t12, dkey_acc_2)
+            dkey_2 = tl.sum(tl.sum(dkey_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+                d_mask = d < D
 
-                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-                t8 = 0.5 * (readout_3 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+                dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
 
-                # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-                total_acc = total_acc_3 + ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery)
-                total_acc_3 = tl.where(r_mask, total_acc, total_acc_3)
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # let query2 = q[t, g2, d] * t7
+                query2 = q * t6 if normalise else q
+                for r_start in range(0, R, BLOCK_R):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+                    beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
+
+                    # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                    ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
+                    g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
+                    g = tl.load(g_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT)
+                    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+                        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                        ds_steps_ptrs = (
+                            ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                            + e * ds_steps_stride_3
+                        )
+                        ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
+
+                        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
+                        do_mask = t_mask & g2_mask & r_mask & e_mask
+                        do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+
+                        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
+                        # h2, d, e]
+                        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
+                        v_mask = t_mask & g2_mask & r_mask & e_mask
+                        v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
+                        readout_6_ptrs = (
+                            readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                            + e * readout_6_stride_2
+                        )
+                        readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                        dchange_ptrs = (
+                            dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN)
+                            + e * dchange_stride_2
+                        )
+                        dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                        s_steps_ptrs = (
+                            s_steps_ptr
+                            + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d * s_steps_stride_2, ALIGN)
+                            + e * s_steps_stride_3
+                        )
+                        s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
+
+                        # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
+                        t9 = ds_steps + do * scale * query2
+
+                        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
+                        # h2, d, e]
+                        t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
+
+                        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                        dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
+                dkey = tl.sum(tl.sum(dkey_acc, 4, keep_dims=True), 2, keep_dims=True)
 
                 # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-                t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k_2))
+                total_acc = tl.where(d_mask, total_acc + dkey * k, total_acc)
+            total = tl.sum(total_acc, 3, keep_dims=True)
 
-                # let dkey = sum(e: beta[t, h2] * t12)
-                dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total_2 * beta, 0.0)
+            # let dquery = t5 * scale
+            dquery = t5_2 * scale
 
-                # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-                total_acc = total_acc_4 + ((t13 if normalise else 0.0) + (dkey * t10 if normalise else dkey))
-                total_acc_4 = tl.where(r_mask, total_acc, total_acc_4)
-            total = tl.sum(total_acc_3, 2, keep_dims=True)
-            total_2 = tl.sum(total_acc_4, 2, keep_dims=True)
+            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+            t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            t10 = tl.rsqrt(total_3 + 1e-06)
+
+            # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+            t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k_2))
             if HAS_DQ:
-                # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
+                # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
                 dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d_2 * dq_stride_2
-                tl.store(dq_ptrs, total.to(T), t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
+                dq_out = ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
             if HAS_DK:
-                # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
+                # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
                 dk_ptrs = dk_ptr + t * dk_stride_0 + g2 * dk_stride_1 + d_2 * dk_stride_2
-                tl.store(dk_ptrs, total_2.to(T), t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
+                dk_out = ((dkey_2 * t10 if normalise else dkey_2) + t13 if normalise else dkey_2).to(T)
+                tl.store(dk_ptrs, dk_out, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "split_t"])
 def gated_delta_rule_backward_dq_split_2(
     do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, dchange_ptr, s_steps_ptr,
-    readout_4_ptr,
+    readout_6_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2829,7 +2863,7 @@ def gated_delta_rule_backward_dq_split_2(
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
     dchange_stride_0, dchange_stride_1, dchange_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     t_part_tiles, h_tiles, g2_tiles, G, R, D, E, N, split_t,
     INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
     EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
@@ -2949,12 +2983,12 @@ def gated_delta_rule_backward_dq_split_2(
             v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
             v_mask = t_mask & g2_mask & h_mask & e_mask
             v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-            readout_4_ptrs = (
-                readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + (g2 * R + h) * readout_4_stride_1, ALIGN)
-                + e * readout_4_stride_2
+            readout_6_ptrs = (
+                readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + (g2 * R + h) * readout_6_stride_1, ALIGN)
+                + e * readout_6_stride_2
             )
-            readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & h_mask & e_mask)
-            t2 = v - readout_4
+            readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & h_mask & e_mask)
+            t2 = v - readout_6
 
             # dbeta[t, h] = sum(e: dchange * t2)
             total_acc = tl.where(e_mask, total_acc + dchange * t2, total_acc)
@@ -2971,8 +3005,8 @@ def gated_delta_rule_backward_dq_split_2(
 
 @triton.jit(do_not_specialize=["N", "split_t"])
 def gated_delta_rule_backward_dq_row(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, t5_2_ptr, readout_3_ptr,
-    ds_steps_ptr, readout_4_ptr, dchange_ptr, s_steps_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_5_ptr,
+    ds_steps_ptr, readout_6_ptr, dchange_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2982,10 +3016,9 @@ def gated_delta_rule_backward_dq_row(
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
     dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1,
-    t5_2_stride_0, t5_2_stride_1, t5_2_stride_2,
-    readout_3_stride_0, readout_3_stride_1,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     dchange_stride_0, dchange_stride_1, dchange_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     t_part_tiles, g2_tiles, G, D, R, E, N, split_t,
@@ -3021,21 +3054,23 @@ def gated_delta_rule_backward_dq_row(
     h2 = g2 * R + r
     ds_steps_offset_2 = d * ds_steps_stride_2
     ds_steps_offset_3 = e * ds_steps_stride_3
-    readout_4_offset_2 = e * readout_4_stride_2
+    readout_6_offset_2 = e * readout_6_stride_2
     dchange_offset_2 = e * dchange_stride_2
     s_steps_offset_2 = d * s_steps_stride_2
     s_steps_offset_3 = e * s_steps_stride_3
     for t_start in tl.range(t_first, cu_next, split_t * BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
         t_mask = t < cu_next
-        t5_2_ptrs = t5_2_ptr + t * t5_2_stride_0 + h2 * t5_2_stride_1 + d * t5_2_stride_2
-        t5_2 = tl.load(t5_2_ptrs, t_mask & g2_mask & r_mask & d_mask)
+        readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
+        readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
         q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
         q = tl.load(q_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-        readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h2 * readout_3_stride_1
-        readout_3 = tl.load(readout_3_ptrs, t_mask & g2_mask & r_mask)
+
+        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+        beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+        beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
         ds_steps_offset = (b + (t + 1)) * ds_steps_stride_0
         ds_steps_ptrs = (
             ds_steps_ptr + kl.multiple_of(ds_steps_offset + h2 * ds_steps_stride_1 + ds_steps_offset_2, ALIGN)
@@ -3043,7 +3078,7 @@ def gated_delta_rule_backward_dq_row(
         )
         ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
 
-        # let t5 = sum(e: do[t, h2, e] * s[b, t, h2, d, e])
+        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
         do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
         do_mask = t_mask & g2_mask & r_mask & e_mask
         do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
@@ -3052,11 +3087,11 @@ def gated_delta_rule_backward_dq_row(
         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
         v_mask = t_mask & g2_mask & r_mask & e_mask
         v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-        readout_4_offset = t * readout_4_stride_0
-        readout_4_ptrs = (
-            readout_4_ptr + kl.multiple_of(readout_4_offset + h2 * readout_4_stride_1, ALIGN) + readout_4_offset_2
+        readout_6_offset = t * readout_6_stride_0
+        readout_6_ptrs = (
+            readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN) + readout_6_offset_2
         )
-        readout_4 = tl.load(readout_4_ptrs, t_mask & g2_mask & r_mask & e_mask)
+        readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask)
         dchange_offset = t * dchange_stride_0
         dchange_ptrs = dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN) + dchange_offset_2
         dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask)
@@ -3070,10 +3105,6 @@ def gated_delta_rule_backward_dq_row(
             + s_steps_offset_3
         )
         s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
-
-        # let dkey = sum(e: beta[t, h2] * t12)
-        beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
-        beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let key2 = k[t, g2, d] * t11
         k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
@@ -3106,27 +3137,27 @@ def gated_delta_rule_backward_dq_row(
         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
         v_mask = t_mask & g2_mask & h_mask & e_mask
         v_2 = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-        readout_4_ptrs = (
-            readout_4_ptr + kl.multiple_of(readout_4_offset + (g2 * R + h) * readout_4_stride_1, ALIGN)
-            + readout_4_offset_2
+        readout_6_ptrs = (
+            readout_6_ptr + kl.multiple_of(readout_6_offset + (g2 * R + h) * readout_6_stride_1, ALIGN)
+            + readout_6_offset_2
         )
-        readout_4_2 = tl.load(readout_4_ptrs, t_mask & g2_mask & h_mask & e_mask)
+        readout_6_2 = tl.load(readout_6_ptrs, t_mask & g2_mask & h_mask & e_mask)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
         total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
 
+        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+        t5 = tl.sum(tl.where(r_mask, readout_5, 0.0), 2, keep_dims=True)
+
         # let dquery = t5 * scale
-        dquery = t5_2 * scale
+        dquery = t5 * scale
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
         t6 = tl.rsqrt(total + 1e-06)
 
         # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
-        t8 = 0.5 * (readout_3 * scale) * t6 * t6 * t6 * (2.0 * q)
-
-        # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
-        dquery_term = (dquery * t6 if normalise else dquery) + -t8 if normalise else dquery
-        total = tl.sum(tl.where(r_mask, dquery_term, 0.0), 2, keep_dims=True)
+        total = tl.sum(tl.where(d_mask, t5 * q, 0.0), 3, keep_dims=True)
+        t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
 
         # let query2 = q[t, g2, d] * t7
         query2 = q * t6 if normalise else q
@@ -3135,52 +3166,48 @@ def gated_delta_rule_backward_dq_row(
         t9 = ds_steps + do * scale * query2
 
         # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
-        t12 = t9 * (v - readout_4) - dchange * tl.exp(g) * s_steps
-        total_3 = tl.sum(tl.where(e_mask, t12, 0.0), 4, keep_dims=True)
+        t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
 
-        # let dkey = sum(e: beta[t, h2] * t12)
-        dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total_3 * beta, 0.0)
-
-        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-        total_3 = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
+        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+        mask_sum = tl.sum(tl.where(r_mask & e_mask, beta * t12, 0.0), 4, keep_dims=True)
+        dkey = tl.sum(mask_sum, 2, keep_dims=True)
 
         # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
         t10 = tl.rsqrt(total_2 + 1e-06)
 
         # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
-        t13 = -(0.5 * total_3 * t10 * t10 * t10 * (2.0 * k))
-
-        # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
-        t13_plus_dkey = (t13 if normalise else 0.0) + (dkey * t10 if normalise else dkey)
-        total_2 = tl.sum(tl.where(r_mask, t13_plus_dkey, 0.0), 2, keep_dims=True)
+        total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
+        t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
 
         # let t4 = dchange * beta[t, h]
         t4 = dchange_2 * beta_2
         ds_steps_times_s_steps = (ds_steps_2 + do_2 * scale * query2 - t4 * (k * t10 if normalise else k)) * s_steps_2
         mask_sum = tl.sum(tl.where(d_mask & e_mask, ds_steps_times_s_steps, 0.0), 4, keep_dims=True)
-        total_3 = tl.sum(mask_sum, 3, keep_dims=True)
+        total = tl.sum(mask_sum, 3, keep_dims=True)
 
         # let t2 = v[t, h, e] - sum(d: key * old)
-        t2 = v_2 - readout_4_2
+        t2 = v_2 - readout_6_2
 
         # dbeta[t, h] = sum(e: dchange * t2)
-        total_4 = tl.sum(tl.where(e_mask, dchange_2 * t2, 0.0), 4, keep_dims=True)
+        total_2 = tl.sum(tl.where(e_mask, dchange_2 * t2, 0.0), 4, keep_dims=True)
         if HAS_DQ:
-            # dq[t, g2, d] = sum(r < R: dquery * t7 + (-t8 if normalise else 0.0))
+            # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
             dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d * dq_stride_2
-            tl.store(dq_ptrs, total.to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+            dq_out = ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
         if HAS_DK:
-            # dk[t, g2, d] = sum(r < R: dkey * t11 + (t13 if normalise else 0.0))
+            # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
             dk_ptrs = dk_ptr + t * dk_stride_0 + g2 * dk_stride_1 + d * dk_stride_2
-            tl.store(dk_ptrs, total_2.to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+            dk_out = ((dkey * t10 if normalise else dkey) + t13 if normalise else dkey).to(T)
+            tl.store(dk_ptrs, dk_out, t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
         if HAS_DG:
             # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
             dg_ptrs = dg_ptr + t * dg_stride_0 + (g2 * R + h) * dg_stride_1
-            tl.store(dg_ptrs, total_3 * tl.exp(g_2), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
+            tl.store(dg_ptrs, total * tl.exp(g_2), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
         if HAS_DBETA:
             # dbeta[t, h] = sum(e: dchange * t2)
             dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + (g2 * R + h) * dbeta_stride_1
-            tl.store(dbeta_ptrs, total_4.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
+            tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="d4822bec1469")
+KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="7bc3cbf8eb8b")

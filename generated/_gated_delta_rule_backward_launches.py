@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_delta_rule_backward",
-    digest="d4822bec1469",
+    digest="7bc3cbf8eb8b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -66,7 +66,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="40d446a6d70c",
+            digest="a381ef7784a2",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -166,91 +166,91 @@ DESCRIPTION = runtime.Description(
                     "variant_2",
                     ("tokens_row_flat", "tokens_flat", "row"),
                     (
-                        "'tokens_row_flat' if (stride2.readout == stride1.readout * G * R or N == 1)"
+                        "'tokens_row_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                         " and (stride2.g == stride1.g * G * R or N == 1)"
-                        " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                        " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                         " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
                         " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
-                        " if (stride2.readout == stride1.readout * G * R or N == 1)"
+                        " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                         " and (stride2.g == stride1.g * G * R or N == 1)"
-                        " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                        " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                         " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                        " if (stride2.readout == stride1.readout * G * R or N == 1)"
+                        " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                         " and (stride2.g == stride1.g * G * R or N == 1)"
-                        " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                        " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                        " else 'tokens_flat' if (stride2.readout == stride1.readout * G * R or N == 1)"
+                        " else 'tokens_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                         " and (stride2.g == stride1.g * G * R or N == 1)"
-                        " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                        " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
                     ),
                     alternatives=(
                         (
-                            "'tokens_row_flat' if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            "'tokens_row_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
-                            " if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                            " else 'tokens_flat' if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            " else 'tokens_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
                         ),
                         (
-                            "'tokens_flat' if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            "'tokens_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
-                            " if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            " if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                            " else 'tokens_flat' if (stride2.readout == stride1.readout * G * R or N == 1)"
+                            " else 'tokens_flat' if (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                             " and (stride2.g == stride1.g * G * R or N == 1)"
-                            " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                            " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
                         ),
@@ -369,9 +369,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "1 if config.variant_2 == 'tokens_row_flat'"
                         " else (1 if (16 // min(4, bytes_of(U)) if gcd(16, N * G * R) < 16 // min(4, bytes_of(U))"
-                        " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout == 1 and aligned.readout > 0"
-                        " and stride1.g == 1 and aligned.g > 0 and stride1.readout_2 == 1"
-                        " and aligned.readout_2 > 0 and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
+                        " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout_3 == 1"
+                        " and aligned.readout_3 > 0 and stride1.g == 1 and aligned.g > 0"
+                        " and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                         " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1) > 1 else 3"
                         " if launch.elements_tokens_flat_2 <= 2730 else 1) if config.variant_2 == 'tokens_flat' else 1"
                     ),
@@ -522,8 +523,8 @@ DESCRIPTION = runtime.Description(
                 " estimate.part36_tokens_row_flat_2 + estimate.part37_tokens_row_flat_2 +"
                 " (0.0 + (estimate.part37_tokens_row_flat_2 if want_dq else 0.0) +"
                 " (estimate.part37_tokens_row_flat_2 if want_dk else 0.0))) / rate.memory,"
-                " estimate.part61_tokens_row_flat_2, estimate.part81_tokens_row_flat_2,"
-                " (estimate.part82_tokens_row_flat_2 *"
+                " estimate.part61_tokens_row_flat_2, estimate.part76_tokens_row_flat_2,"
+                " (estimate.part77_tokens_row_flat_2 *"
                 " (estimate.part32_tokens_row_flat_2 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51_tokens_row_flat_2)) * 1.0 +"
                 " log2(float(estimate.part49_tokens_row_flat_2)) * 1.0 +"
@@ -531,12 +532,12 @@ DESCRIPTION = runtime.Description(
                 " log2(float(estimate.part51_tokens_row_flat_2)) * 1.0 +"
                 " log2(float(estimate.part49_tokens_row_flat_2)) * 1.0 +"
                 " log2(float(estimate.part49_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part80_tokens_row_flat_2 * estimate.part33_tokens_row_flat_2 +"
+                " estimate.part75_tokens_row_flat_2 * estimate.part33_tokens_row_flat_2 +"
                 " estimate.part60_tokens_row_flat_2) +"
-                " max(estimate.part82_tokens_row_flat_2 * estimate.part32_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part83_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part61_tokens_row_flat_2 + estimate.part81_tokens_row_flat_2 +"
-                " estimate.part83_tokens_row_flat_2) if want_dq or want_dk else 0.0)"
+                " max(estimate.part77_tokens_row_flat_2 * estimate.part32_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part78_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part61_tokens_row_flat_2 + estimate.part76_tokens_row_flat_2 +"
+                " estimate.part78_tokens_row_flat_2) if want_dq or want_dk else 0.0)"
                 " if config.variant_2 == 'tokens_row_flat'"
                 " else 0.0 + (estimate.part0_tokens_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part4_tokens_flat_2 +"
@@ -552,39 +553,39 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part23_tokens_flat_2 + estimate.part30_tokens_flat_2 + estimate.part34_tokens_flat_2)"
                 " if want_dg or want_dbeta else 0.0) +"
                 " (estimate.part0_tokens_flat_2 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part64_tokens_flat_2 + estimate.part64_tokens_flat_2 + estimate.part66_tokens_flat_2"
-                " + estimate.part66_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
+                " (0.0 + estimate.part61_tokens_flat_2 + estimate.part61_tokens_flat_2 + estimate.part63_tokens_flat_2"
+                " + estimate.part63_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
                 " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part1_tokens_flat_2, 1.0), 0.0) +"
-                " (0.0 + (estimate.part35_tokens_flat_2 if want_dq else 0.0) +"
-                " (estimate.part35_tokens_flat_2 if want_dk else 0.0))) / rate.memory, estimate.part75_tokens_flat_2,"
-                " estimate.part99_tokens_flat_2, (estimate.part100_tokens_flat_2 *"
-                " (estimate.part102_tokens_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part69_tokens_flat_2) * estimate.part103_tokens_flat_2 +"
-                " float(cdiv(D, tile.d_2)) * (0.0 + log2(float(estimate.part48_tokens_flat_2)) * 1.0 +"
-                " log2(float(estimate.part48_tokens_flat_2)) * 1.0) + 1.0 * estimate.part103_tokens_flat_2) *"
-                " fitted.nest_shuffle_latency + estimate.part98_tokens_flat_2 * estimate.part33_tokens_flat_2 +"
-                " estimate.part74_tokens_flat_2) + max(estimate.part100_tokens_flat_2 * estimate.part102_tokens_flat_2"
-                " - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part104_tokens_flat_2) +"
-                " fitted.nest_not_overlapped * (estimate.part75_tokens_flat_2 + estimate.part99_tokens_flat_2 +"
-                " estimate.part104_tokens_flat_2) if want_dq or want_dk else 0.0)"
-                " if config.variant_2 == 'tokens_flat'"
+                " (0.0 + (estimate.part62_tokens_flat_2 if want_dq else 0.0) +"
+                " (estimate.part62_tokens_flat_2 if want_dk else 0.0))) / rate.memory, estimate.part69_tokens_flat_2,"
+                " estimate.part86_tokens_flat_2, (estimate.part87_tokens_flat_2 *"
+                " (estimate.part90_tokens_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part91_tokens_flat_2 + 0.0 + estimate.part91_tokens_flat_2 + 1.0 *"
+                " (0.0 + log2(float(estimate.part40_tokens_flat_2)) * 1.0 + log2(float(estimate.part40_tokens_flat_2))"
+                " * 1.0 + log2(float(estimate.part40_tokens_flat_2)) * 1.0 +"
+                " log2(float(estimate.part40_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part85_tokens_flat_2 * estimate.part33_tokens_flat_2 + estimate.part68_tokens_flat_2) +"
+                " max(estimate.part87_tokens_flat_2 * estimate.part90_tokens_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part92_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part69_tokens_flat_2 + estimate.part86_tokens_flat_2 + estimate.part92_tokens_flat_2)"
+                " if want_dq or want_dk else 0.0) if config.variant_2 == 'tokens_flat'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 + float(estimate.part0_row_2 * 4) +"
                 " estimate.part2_row_2 + estimate.part4_row_2 + estimate.part5_row_2 + estimate.part4_row_2 +"
                 " estimate.part5_row_2 + (0.0 + (float(estimate.part0_row_2 * 4) if want_dg else 0.0) +"
                 " (float(estimate.part0_row_2 * bytes_of(U)) if want_dbeta else 0.0) +"
                 " (estimate.part5_row_2 if want_dq else 0.0) + (estimate.part5_row_2 if want_dk else 0.0))) /"
-                " rate.memory, estimate.part41_row_2, estimate.part72_row_2,"
-                " (estimate.part73_row_2 * (estimate.part74_row_2 * fitted.nest_memory_latency +"
+                " rate.memory, estimate.part41_row_2, estimate.part67_row_2,"
+                " (estimate.part68_row_2 * (estimate.part69_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part7_row_2) *"
                 " (0.0 + log2(float(estimate.part31_row_2)) * 1.0 + log2(float(estimate.part29_row_2)) * 1.0 +"
                 " log2(float(estimate.part29_row_2)) * 1.0 + log2(float(estimate.part31_row_2)) * 1.0 +"
                 " log2(float(estimate.part29_row_2)) * 1.0 + log2(float(estimate.part29_row_2)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part71_row_2 *"
+                " fitted.nest_shuffle_latency + estimate.part66_row_2 *"
                 " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part40_row_2) +"
-                " max(estimate.part73_row_2 * estimate.part74_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part75_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part41_row_2 + estimate.part72_row_2 + estimate.part75_row_2) if want_dg or want_dbeta"
+                " max(estimate.part68_row_2 * estimate.part69_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part70_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part41_row_2 + estimate.part67_row_2 + estimate.part70_row_2) if want_dg or want_dbeta"
                 " or want_dq or want_dk else 0.0))"
             ),
             terms=(
@@ -607,28 +608,28 @@ DESCRIPTION = runtime.Description(
                         " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)) * G * R * D * E"
                     ),
                 ),
-                ("aligned.t5", "True"),
-                ("bytes.t5", "4"),
-                ("stride3.t5", "G * R * D if N > 1 else 0"),
-                ("stride2.t5", "D if G * R > 1 else 0"),
-                ("stride1.t5", "1 if D > 1 else 0"),
-                ("span.t5", "N * G * R * D"),
-                ("aligned.dkey", "True"),
-                ("bytes.dkey", "4"),
-                ("stride3.dkey", "G * R * D if N > 1 else 0"),
-                ("stride2.dkey", "D if G * R > 1 else 0"),
-                ("stride1.dkey", "1 if D > 1 else 0"),
-                ("span.dkey", "N * G * R * D"),
                 ("aligned.readout", "True"),
                 ("bytes.readout", "4"),
-                ("stride2.readout", "G * R if N > 1 else 0"),
-                ("stride1.readout", "1 if G * R > 1 else 0"),
-                ("span.readout", "N * G * R"),
+                ("stride3.readout", "G * R * D if N > 1 else 0"),
+                ("stride2.readout", "D if G * R > 1 else 0"),
+                ("stride1.readout", "1 if D > 1 else 0"),
+                ("span.readout", "N * G * R * D"),
                 ("aligned.readout_2", "True"),
                 ("bytes.readout_2", "4"),
-                ("stride2.readout_2", "G * R if N > 1 else 0"),
-                ("stride1.readout_2", "1 if G * R > 1 else 0"),
-                ("span.readout_2", "N * G * R"),
+                ("stride3.readout_2", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_2", "D if G * R > 1 else 0"),
+                ("stride1.readout_2", "1 if D > 1 else 0"),
+                ("span.readout_2", "N * G * R * D"),
+                ("aligned.readout_3", "True"),
+                ("bytes.readout_3", "4"),
+                ("stride2.readout_3", "G * R if N > 1 else 0"),
+                ("stride1.readout_3", "1 if G * R > 1 else 0"),
+                ("span.readout_3", "N * G * R"),
+                ("aligned.readout_4", "True"),
+                ("bytes.readout_4", "4"),
+                ("stride2.readout_4", "G * R if N > 1 else 0"),
+                ("stride1.readout_4", "1 if G * R > 1 else 0"),
+                ("span.readout_4", "N * G * R"),
                 ("aligned.s_chunk", "True"),
                 ("bytes.s_chunk", "4"),
                 (
@@ -866,9 +867,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part6_tokens_row_flat_2"
                         " if estimate.part5_tokens_row_flat_2 < estimate.part6_tokens_row_flat_2"
-                        " and tile.t_h_2 >= 512 and estimate.part7_tokens_row_flat_2 and stride1.readout == 1"
-                        " and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0 and stride1.readout_2 == 1"
-                        " and aligned.readout_2 > 0 and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
+                        " and tile.t_h_2 >= 512 and estimate.part7_tokens_row_flat_2 and stride1.readout_3 == 1"
+                        " and aligned.readout_3 > 0 and stride1.g == 1 and aligned.g > 0"
+                        " and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                         " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1"
                     ),
                 ),
@@ -898,8 +900,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part14_tokens_row_flat_2",
                     (
-                        "min(max(1 if estimate.part8_tokens_row_flat_2 > 1 else 0 if stride1.readout == 1"
-                        " and stride1.g == 1 and stride1.readout_2 == 1 and (not want_dg or stride1.dg == 1)"
+                        "min(max(1 if estimate.part8_tokens_row_flat_2 > 1 else 0 if stride1.readout_3 == 1"
+                        " and stride1.g == 1 and stride1.readout_4 == 1 and (not want_dg or stride1.dg == 1)"
                         " and (not want_dbeta or stride1.dbeta == 1) and estimate.part7_tokens_row_flat_2"
                         " and N * G * R % 2 == 1 else estimate.part5_tokens_row_flat_2"
                         " if estimate.part5_tokens_row_flat_2 < 16 else 1, 1)"
@@ -909,7 +911,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part15_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part14_tokens_row_flat_2, 4) if stride1.readout == 1"
+                        "max(min(min(estimate.part14_tokens_row_flat_2, 4) if stride1.readout_3 == 1"
                         " else 1, tile.t_h_2), min(estimate.part8_tokens_row_flat_2, 4))"
                     ),
                 ),
@@ -934,7 +936,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part14_tokens_row_flat_2, 4) if stride1.readout_2 == 1"
+                        "max(min(min(estimate.part14_tokens_row_flat_2, 4) if stride1.readout_4 == 1"
                         " else 1, tile.t_h_2), min(estimate.part8_tokens_row_flat_2, 4))"
                     ),
                 ),
@@ -957,12 +959,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (estimate.part10_tokens_row_flat_2 + 1.0 * estimate.part13_tokens_row_flat_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part13_tokens_row_flat_2 if stride1.readout == 1 else 1.0) * 4.0)) * 1.0"
-                        " / 1.0 + 1.0 * estimate.part13_tokens_row_flat_2 * 4.0 *"
+                        " (max(1.0, estimate.part13_tokens_row_flat_2 if stride1.readout_3 == 1 else 1.0) * 4.0)) *"
+                        " 1.0 / 1.0 + 1.0 * estimate.part13_tokens_row_flat_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part13_tokens_row_flat_2"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part13_tokens_row_flat_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part13_tokens_row_flat_2 if stride1.readout_2 == 1 else 1.0) * 4.0)) *"
+                        " (max(1.0, estimate.part13_tokens_row_flat_2 if stride1.readout_4 == 1 else 1.0) * 4.0)) *"
                         " 1.0 / 1.0 + (1.0 * estimate.part13_tokens_row_flat_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13_tokens_row_flat_2"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
@@ -1104,30 +1106,34 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part45_tokens_row_flat_2",
                     (
-                        "gcd(16, D, stride3.t5, stride2.t5, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
-                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q, stride3.readout_2,"
+                        " stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
                     ),
                 ),
                 (
                     "estimate.part46_tokens_row_flat_2",
                     (
-                        "max(0 if stride1.t5 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part45_tokens_row_flat_2"
-                        " if estimate.part45_tokens_row_flat_2 < 16 else 1, 1)"
+                        "max(0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part45_tokens_row_flat_2 if estimate.part45_tokens_row_flat_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part47_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part46_tokens_row_flat_2 if gcd(16, stride2.t5, stride1.t5, N) < 16"
-                        " else gcd(16, stride2.t5, stride1.t5, N), 16, 4) if stride3.t5 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part46_tokens_row_flat_2 if gcd(16, stride3.t5, stride1.t5, R) < 16"
-                        " else gcd(16, stride3.t5, stride1.t5, R), gcd(16, R), 4) if stride2.t5 == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part46_tokens_row_flat_2"
-                        " if gcd(16, stride3.t5, stride2.t5, D) < 16 else gcd(16, stride3.t5, stride2.t5, D), 16, 4)"
-                        " if stride1.t5 == 1 else 1, next_power_of_2(D)))"
+                        "max(min(min(estimate.part46_tokens_row_flat_2"
+                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part46_tokens_row_flat_2"
+                        " if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part46_tokens_row_flat_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
@@ -1203,14 +1209,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part57_tokens_row_flat_2",
                     (
                         "max(min(min(estimate.part46_tokens_row_flat_2"
-                        " if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2, N), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part46_tokens_row_flat_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, next_power_of_2(R)),"
                         " min(min(estimate.part46_tokens_row_flat_2"
-                        " if gcd(16, stride3.dkey, stride1.dkey, R) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, R), gcd(16, R), 4) if stride2.dkey == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part46_tokens_row_flat_2"
-                        " if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
@@ -1250,12 +1257,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (estimate.part10_tokens_row_flat_2 + estimate.part42_tokens_row_flat_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_tokens_row_flat_2"
-                        " if stride3.t5 == 1 else 1.0), estimate.part43_tokens_row_flat_2 *"
+                        " if stride3.readout == 1 else 1.0), estimate.part43_tokens_row_flat_2 *"
                         " (estimate.part41_tokens_row_flat_2"
-                        " if estimate.part43_tokens_row_flat_2 >= float(stride3.t5) else 1.0) if stride2.t5 == 1"
-                        " else 1.0), float(max(D, 1)) * (float(max(R, 1))"
-                        " if float(max(D, 1)) >= float(stride2.t5) else 1.0) if stride1.t5 == 1 else 1.0) * 4.0)) *"
-                        " 1.0 / 1.0 + estimate.part44_tokens_row_flat_2 *"
+                        " if estimate.part43_tokens_row_flat_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part44_tokens_row_flat_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_tokens_row_flat_2"
                         " if stride3.q == 1 else 1.0), estimate.part40_tokens_row_flat_2 *"
                         " (estimate.part41_tokens_row_flat_2"
@@ -1264,14 +1271,15 @@ DESCRIPTION = runtime.Description(
                         " if float(max(D, 1)) >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
                         " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part42_tokens_row_flat_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_tokens_row_flat_2"
-                        " if stride3.dkey == 1 else 1.0), estimate.part43_tokens_row_flat_2 *"
+                        " if stride3.readout_2 == 1 else 1.0), estimate.part43_tokens_row_flat_2 *"
                         " (estimate.part41_tokens_row_flat_2"
-                        " if estimate.part43_tokens_row_flat_2 >= float(stride3.dkey) else 1.0)"
-                        " if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
-                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part44_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_tokens_row_flat_2"
-                        " if stride3.k == 1 else 1.0), estimate.part40_tokens_row_flat_2 *"
+                        " if estimate.part43_tokens_row_flat_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part44_tokens_row_flat_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part41_tokens_row_flat_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part40_tokens_row_flat_2 *"
                         " (estimate.part41_tokens_row_flat_2"
                         " if estimate.part40_tokens_row_flat_2 >= float(stride3.k) else 1.0) if stride2.k == 1"
                         " else 1.0), float(max(D, 1)) * (estimate.part40_tokens_row_flat_2"
@@ -1305,131 +1313,110 @@ DESCRIPTION = runtime.Description(
                         " rate.clock"
                     ),
                 ),
-                ("estimate.part62_tokens_row_flat_2", "3 if want_dq and normalise else 0"),
-                ("estimate.part63_tokens_row_flat_2", "3 if want_dk and normalise else 0"),
                 (
-                    "estimate.part64_tokens_row_flat_2",
-                    "cdiv(next_power_of_2(R), estimate.part51_tokens_row_flat_2) * estimate.part52_tokens_row_flat_2",
-                ),
-                (
-                    "estimate.part65_tokens_row_flat_2",
+                    "estimate.part62_tokens_row_flat_2",
                     "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part66_tokens_row_flat_2",
+                    "estimate.part63_tokens_row_flat_2",
                     "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
-                    "estimate.part67_tokens_row_flat_2",
+                    "estimate.part64_tokens_row_flat_2",
                     "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
                 ),
                 (
-                    "estimate.part68_tokens_row_flat_2",
+                    "estimate.part65_tokens_row_flat_2",
                     "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
                 ),
                 (
-                    "estimate.part69_tokens_row_flat_2",
+                    "estimate.part66_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part46_tokens_row_flat_2 if estimate.part66_tokens_row_flat_2 < 16"
-                        " else estimate.part66_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        "max(min(min(estimate.part46_tokens_row_flat_2 if estimate.part63_tokens_row_flat_2 < 16"
+                        " else estimate.part63_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
                         " else 1, tile.t_2), min(min(estimate.part46_tokens_row_flat_2"
-                        " if estimate.part67_tokens_row_flat_2 < 16"
-                        " else estimate.part67_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " if estimate.part64_tokens_row_flat_2 < 16"
+                        " else estimate.part64_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
                         " else 1, tile.g2_2), min(min(estimate.part46_tokens_row_flat_2"
-                        " if estimate.part68_tokens_row_flat_2 < 16"
-                        " else estimate.part68_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " if estimate.part65_tokens_row_flat_2 < 16"
+                        " else estimate.part65_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part70_tokens_row_flat_2",
+                    "estimate.part67_tokens_row_flat_2",
                     "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
                 ),
                 (
-                    "estimate.part71_tokens_row_flat_2",
+                    "estimate.part68_tokens_row_flat_2",
                     "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
                 ),
                 (
-                    "estimate.part72_tokens_row_flat_2",
+                    "estimate.part69_tokens_row_flat_2",
                     "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
                 ),
                 (
-                    "estimate.part73_tokens_row_flat_2",
+                    "estimate.part70_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part46_tokens_row_flat_2 if estimate.part70_tokens_row_flat_2 < 16"
-                        " else estimate.part70_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        "max(min(min(estimate.part46_tokens_row_flat_2 if estimate.part67_tokens_row_flat_2 < 16"
+                        " else estimate.part67_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
                         " else 1, tile.t_2), min(min(estimate.part46_tokens_row_flat_2"
-                        " if estimate.part71_tokens_row_flat_2 < 16"
-                        " else estimate.part71_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " if estimate.part68_tokens_row_flat_2 < 16"
+                        " else estimate.part68_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
                         " else 1, tile.g2_2), min(min(estimate.part46_tokens_row_flat_2"
-                        " if estimate.part72_tokens_row_flat_2 < 16"
-                        " else estimate.part72_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " if estimate.part69_tokens_row_flat_2 < 16"
+                        " else estimate.part69_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part74_tokens_row_flat_2",
+                    "estimate.part71_tokens_row_flat_2",
                     (
                         "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part48_tokens_row_flat_2,"
                         " next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part75_tokens_row_flat_2",
+                    "estimate.part72_tokens_row_flat_2",
                     (
                         "estimate.part56_tokens_row_flat_2 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part74_tokens_row_flat_2)) +"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_tokens_row_flat_2)) +"
                         " (fitted.nest_across_warps if estimate.part51_tokens_row_flat_2 >"
-                        " estimate.part74_tokens_row_flat_2 else 0.0)) * 1.0"
+                        " estimate.part71_tokens_row_flat_2 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part76_tokens_row_flat_2",
+                    "estimate.part73_tokens_row_flat_2",
                     "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part48_tokens_row_flat_2))",
                 ),
                 (
-                    "estimate.part77_tokens_row_flat_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part76_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part49_tokens_row_flat_2 >"
-                        " estimate.part76_tokens_row_flat_2 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part78_tokens_row_flat_2",
-                    (
-                        "float(estimate.part64_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2) *"
-                        " estimate.part77_tokens_row_flat_2 * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part79_tokens_row_flat_2",
+                    "estimate.part74_tokens_row_flat_2",
                     (
                         "float(estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2) *"
-                        " estimate.part77_tokens_row_flat_2 * 1.0"
+                        " (fitted.nest_shuffle * log2(float(estimate.part73_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part49_tokens_row_flat_2 >"
+                        " estimate.part73_tokens_row_flat_2 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part80_tokens_row_flat_2",
+                    "estimate.part75_tokens_row_flat_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part52_tokens_row_flat_2 +"
                         " estimate.part53_tokens_row_flat_2 + 1 + estimate.part50_tokens_row_flat_2 *"
                         " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2 *"
-                        " ((1 if want_dq else 0) + 10 + (1 if want_dk else 0)) + estimate.part54_tokens_row_flat_2 *"
-                        " ((5 if want_dq else 0) + estimate.part62_tokens_row_flat_2 + 9 + (5 if want_dk else 0) +"
-                        " estimate.part63_tokens_row_flat_2) + estimate.part64_tokens_row_flat_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part54_tokens_row_flat_2 * 6 +"
+                        " cdiv(next_power_of_2(R), estimate.part51_tokens_row_flat_2) *"
+                        " estimate.part52_tokens_row_flat_2 + estimate.part52_tokens_row_flat_2 *"
                         " estimate.part53_tokens_row_flat_2 *"
-                        " (estimate.part62_tokens_row_flat_2 + 3 + estimate.part63_tokens_row_flat_2) +"
-                        " estimate.part64_tokens_row_flat_2 + estimate.part52_tokens_row_flat_2 *"
-                        " estimate.part53_tokens_row_flat_2 *"
-                        " ((8 if want_dq and normalise else 0) + 2 + (8 if want_dk and normalise else 0))) +"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
                         " (estimate.part24_tokens_row_flat_2 + fitted.nest_access *"
                         " float(cdiv(estimate.part54_tokens_row_flat_2, estimate.part47_tokens_row_flat_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2 *"
                         " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2,"
                         " estimate.part55_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part55_tokens_row_flat_2, estimate.part65_tokens_row_flat_2) =="
+                        " (0.0 if min(estimate.part55_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
                         " estimate.part48_tokens_row_flat_2"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part56_tokens_row_flat_2)) /"
                         " 1.0 + (fitted.nest_access * float(cdiv(estimate.part54_tokens_row_flat_2,"
@@ -1442,36 +1429,36 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2 *"
                         " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2,"
                         " estimate.part58_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part58_tokens_row_flat_2, estimate.part65_tokens_row_flat_2) =="
+                        " (0.0 if min(estimate.part58_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
                         " estimate.part48_tokens_row_flat_2"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part56_tokens_row_flat_2)) /"
                         " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2 *"
                         " estimate.part52_tokens_row_flat_2 * estimate.part53_tokens_row_flat_2,"
-                        " estimate.part69_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part69_tokens_row_flat_2, estimate.part65_tokens_row_flat_2) =="
+                        " estimate.part66_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part66_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
                         " estimate.part48_tokens_row_flat_2"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part56_tokens_row_flat_2)) /"
                         " 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
                         " float(cdiv(estimate.part50_tokens_row_flat_2 * estimate.part52_tokens_row_flat_2 *"
-                        " estimate.part53_tokens_row_flat_2, estimate.part73_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part73_tokens_row_flat_2, estimate.part65_tokens_row_flat_2) =="
+                        " estimate.part53_tokens_row_flat_2, estimate.part70_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part70_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
                         " estimate.part48_tokens_row_flat_2"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part56_tokens_row_flat_2)) /"
-                        " 1.0 if want_dk else 0.0)) + (0.0 + estimate.part75_tokens_row_flat_2 +"
-                        " estimate.part78_tokens_row_flat_2 + estimate.part79_tokens_row_flat_2 +"
-                        " estimate.part75_tokens_row_flat_2 + estimate.part78_tokens_row_flat_2 +"
-                        " estimate.part79_tokens_row_flat_2) + 0.0))"
+                        " 1.0 if want_dk else 0.0)) + (0.0 + estimate.part72_tokens_row_flat_2 +"
+                        " estimate.part74_tokens_row_flat_2 + estimate.part74_tokens_row_flat_2 +"
+                        " estimate.part72_tokens_row_flat_2 + estimate.part74_tokens_row_flat_2 +"
+                        " estimate.part74_tokens_row_flat_2) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part81_tokens_row_flat_2",
+                    "estimate.part76_tokens_row_flat_2",
                     (
                         "float(cdiv(estimate.part38_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part80_tokens_row_flat_2 / rate.lanes / rate.clock"
+                        " estimate.part75_tokens_row_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part82_tokens_row_flat_2",
+                    "estimate.part77_tokens_row_flat_2",
                     (
                         "max(float(cdiv(estimate.part38_tokens_row_flat_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
@@ -1483,7 +1470,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part83_tokens_row_flat_2",
+                    "estimate.part78_tokens_row_flat_2",
                     "float(estimate.part38_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_dram", "1.08"),
@@ -1540,9 +1527,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part8_tokens_flat_2",
                     (
                         "estimate.part6_tokens_flat_2 if estimate.part5_tokens_flat_2 < estimate.part6_tokens_flat_2"
-                        " and tile.t_h_2 >= 512 and estimate.part7_tokens_flat_2 and stride1.readout == 1"
-                        " and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0 and stride1.readout_2 == 1"
-                        " and aligned.readout_2 > 0 and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
+                        " and tile.t_h_2 >= 512 and estimate.part7_tokens_flat_2 and stride1.readout_3 == 1"
+                        " and aligned.readout_3 > 0 and stride1.g == 1 and aligned.g > 0"
+                        " and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                         " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1"
                     ),
                 ),
@@ -1568,8 +1556,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part14_tokens_flat_2",
                     (
-                        "min(max(1 if estimate.part8_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
-                        " and stride1.g == 1 and stride1.readout_2 == 1 and (not want_dg or stride1.dg == 1)"
+                        "min(max(1 if estimate.part8_tokens_flat_2 > 1 else 0 if stride1.readout_3 == 1"
+                        " and stride1.g == 1 and stride1.readout_4 == 1 and (not want_dg or stride1.dg == 1)"
                         " and (not want_dbeta or stride1.dbeta == 1) and estimate.part7_tokens_flat_2"
                         " and N * G * R % 2 == 1 else estimate.part5_tokens_flat_2"
                         " if estimate.part5_tokens_flat_2 < 16 else 1, 1) if estimate.part5_tokens_flat_2 < 16"
@@ -1579,7 +1567,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part15_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part14_tokens_flat_2, 4) if stride1.readout == 1 else 1, tile.t_h_2),"
+                        "max(min(min(estimate.part14_tokens_flat_2, 4) if stride1.readout_3 == 1 else 1, tile.t_h_2),"
                         " min(estimate.part8_tokens_flat_2, 4))"
                     ),
                 ),
@@ -1604,7 +1592,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part14_tokens_flat_2, 4) if stride1.readout_2 == 1 else 1, tile.t_h_2),"
+                        "max(min(min(estimate.part14_tokens_flat_2, 4) if stride1.readout_4 == 1 else 1, tile.t_h_2),"
                         " min(estimate.part8_tokens_flat_2, 4))"
                     ),
                 ),
@@ -1627,12 +1615,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (estimate.part10_tokens_flat_2 + 1.0 * estimate.part13_tokens_flat_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part13_tokens_flat_2"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part13_tokens_flat_2"
-                        " * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part13_tokens_flat_2 if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " 1.0 * estimate.part13_tokens_flat_2 * 4.0 *"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
+                        " estimate.part13_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part13_tokens_flat_2 if stride1.g == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part13_tokens_flat_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part13_tokens_flat_2"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (1.0 * estimate.part13_tokens_flat_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13_tokens_flat_2"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
@@ -1728,26 +1716,94 @@ DESCRIPTION = runtime.Description(
                     "estimate.part34_tokens_flat_2",
                     "float(estimate.part9_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part35_tokens_flat_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part35_tokens_flat_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
                 (
                     "estimate.part36_tokens_flat_2",
                     (
-                        "gcd(16, D, stride3.t5, stride2.t5, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
-                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q, stride3.readout_2,"
+                        " stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
                     ),
                 ),
                 (
                     "estimate.part37_tokens_flat_2",
                     (
-                        "max(0 if stride1.t5 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part36_tokens_flat_2 if estimate.part36_tokens_flat_2 < 16"
-                        " else 1, 1)"
+                        "max(0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part36_tokens_flat_2 if estimate.part36_tokens_flat_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part38_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part37_tokens_flat_2"
+                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part37_tokens_flat_2"
+                        " if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part37_tokens_flat_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part39_tokens_flat_2",
+                    (
+                        "max(min(estimate.part38_tokens_flat_2, tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part40_tokens_flat_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part39_tokens_flat_2))",
+                ),
+                (
+                    "estimate.part41_tokens_flat_2",
+                    "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part39_tokens_flat_2, tile.d_2))",
+                ),
+                (
+                    "estimate.part42_tokens_flat_2",
+                    (
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part39_tokens_flat_2, tile.r_2 * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part43_tokens_flat_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part39_tokens_flat_2, tile.g2_2 * tile.r_2 * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part44_tokens_flat_2",
+                    (
+                        "cdiv(tile.d_2, estimate.part40_tokens_flat_2) * cdiv(tile.r_2, estimate.part41_tokens_flat_2)"
+                        " * estimate.part42_tokens_flat_2 * estimate.part43_tokens_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part37_tokens_flat_2"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2, N), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part37_tokens_flat_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part37_tokens_flat_2"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part46_tokens_flat_2",
                     (
                         "max(min(min(estimate.part37_tokens_flat_2 if gcd(16, stride2.q, stride1.q, N) < 16"
                         " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
@@ -1761,58 +1817,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part39_tokens_flat_2",
+                    "estimate.part47_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part37_tokens_flat_2 if gcd(16, stride2.t5, stride1.t5, N) < 16"
-                        " else gcd(16, stride2.t5, stride1.t5, N), 16, 4) if stride3.t5 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part37_tokens_flat_2 if gcd(16, stride3.t5, stride1.t5, R) < 16"
-                        " else gcd(16, stride3.t5, stride1.t5, R), gcd(16, R), 4) if stride2.t5 == 1"
-                        " else 1, tile.r_2), min(min(estimate.part37_tokens_flat_2"
-                        " if gcd(16, stride3.t5, stride2.t5, D) < 16 else gcd(16, stride3.t5, stride2.t5, D), 16, 4)"
-                        " if stride1.t5 == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part40_tokens_flat_2",
-                    (
-                        "max(min(estimate.part39_tokens_flat_2, tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part41_tokens_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part40_tokens_flat_2))",
-                ),
-                (
-                    "estimate.part42_tokens_flat_2",
-                    (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part40_tokens_flat_2, tile.r_2 * tile.d_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part43_tokens_flat_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part40_tokens_flat_2, tile.g2_2 * tile.r_2 * tile.d_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part44_tokens_flat_2",
-                    (
-                        "cdiv(tile.d_2, estimate.part41_tokens_flat_2) * estimate.part42_tokens_flat_2 *"
+                        "cdiv(tile.d_2, estimate.part40_tokens_flat_2) * estimate.part42_tokens_flat_2 *"
                         " estimate.part43_tokens_flat_2"
                     ),
                 ),
                 (
-                    "estimate.part45_tokens_flat_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part38_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part44_tokens_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part46_tokens_flat_2",
+                    "estimate.part48_tokens_flat_2",
                     (
                         "max(min(min(estimate.part37_tokens_flat_2 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -1826,426 +1838,343 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part47_tokens_flat_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part46_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part44_tokens_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part48_tokens_flat_2",
-                    "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part40_tokens_flat_2, tile.d_2))",
-                ),
-                (
                     "estimate.part49_tokens_flat_2",
                     (
-                        "cdiv(tile.d_2, estimate.part41_tokens_flat_2) * cdiv(tile.r_2, estimate.part48_tokens_flat_2)"
-                        " * estimate.part42_tokens_flat_2 * estimate.part43_tokens_flat_2"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part47_tokens_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part48_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part47_tokens_flat_2)"
                     ),
                 ),
                 (
                     "estimate.part50_tokens_flat_2",
                     (
-                        "0.0 + (1.0 if estimate.part39_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part51_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part37_tokens_flat_2 if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part37_tokens_flat_2 if gcd(16, stride3.dkey, stride1.dkey, R) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, R), gcd(16, R), 4) if stride2.dkey == 1"
-                        " else 1, tile.r_2), min(min(estimate.part37_tokens_flat_2"
-                        " if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part52_tokens_flat_2",
-                    (
-                        "(1.0 if estimate.part51_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part53_tokens_flat_2",
-                    (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(0.0 + estimate.part45_tokens_flat_2 + estimate.part47_tokens_flat_2 +"
+                        " max(max(0.0 + (1.0 if estimate.part38_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_tokens_flat_2) +"
+                        " (1.0 if estimate.part45_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_tokens_flat_2) +"
                         " float(estimate.part44_tokens_flat_2 + estimate.part44_tokens_flat_2) + fitted.nest_registers"
-                        " * float(estimate.part44_tokens_flat_2), estimate.part50_tokens_flat_2 +"
-                        " estimate.part45_tokens_flat_2 + estimate.part52_tokens_flat_2 +"
-                        " estimate.part47_tokens_flat_2 +"
-                        " float(estimate.part49_tokens_flat_2 + estimate.part49_tokens_flat_2) + fitted.nest_registers"
-                        " * float(max(estimate.part49_tokens_flat_2, estimate.part44_tokens_flat_2))),"
-                        " estimate.part50_tokens_flat_2 + estimate.part52_tokens_flat_2 +"
-                        " float(estimate.part49_tokens_flat_2 + estimate.part49_tokens_flat_2) + fitted.nest_registers"
-                        " * float(estimate.part49_tokens_flat_2)), 0.0 + estimate.part45_tokens_flat_2 +"
-                        " estimate.part47_tokens_flat_2 + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part44_tokens_flat_2))"
+                        " * float(estimate.part44_tokens_flat_2), estimate.part49_tokens_flat_2 +"
+                        " float(estimate.part47_tokens_flat_2 + estimate.part47_tokens_flat_2 +"
+                        " estimate.part47_tokens_flat_2 + estimate.part47_tokens_flat_2) + fitted.nest_registers *"
+                        " float(estimate.part47_tokens_flat_2)), estimate.part49_tokens_flat_2 + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part47_tokens_flat_2))"
                     ),
                 ),
-                ("estimate.part54_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part55_tokens_flat_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part56_tokens_flat_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                ("estimate.part51_tokens_flat_2", "config.stages_2 if estimate.part39_tokens_flat_2 > 1 else 1"),
+                ("estimate.part52_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part53_tokens_flat_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                ("estimate.part54_tokens_flat_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                ("estimate.part55_tokens_flat_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part56_tokens_flat_2",
+                    (
+                        "1.0 * estimate.part52_tokens_flat_2 * estimate.part53_tokens_flat_2 *"
+                        " estimate.part54_tokens_flat_2 * estimate.part55_tokens_flat_2 * 4.0"
+                    ),
+                ),
                 (
                     "estimate.part57_tokens_flat_2",
                     (
-                        "1.0 * estimate.part54_tokens_flat_2 * estimate.part55_tokens_flat_2 *"
-                        " estimate.part56_tokens_flat_2 * float(bytes_of(T))"
+                        "1.0 * estimate.part52_tokens_flat_2 * estimate.part54_tokens_flat_2 *"
+                        " estimate.part55_tokens_flat_2 * float(bytes_of(T))"
                     ),
                 ),
-                ("estimate.part58_tokens_flat_2", "config.stages_2 if estimate.part40_tokens_flat_2 > 1 else 1"),
-                ("estimate.part59_tokens_flat_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                (
+                    "estimate.part58_tokens_flat_2",
+                    (
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part50_tokens_flat_2, 255.0), estimate.part21_tokens_flat_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part51_tokens_flat_2 - 1) *"
+                        " (0.0 + estimate.part56_tokens_flat_2 + estimate.part56_tokens_flat_2), 0.0 *"
+                        " (0.0 + estimate.part57_tokens_flat_2 + estimate.part57_tokens_flat_2)), 0.0), 1.0)), 32.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part59_tokens_flat_2", "tiles(N, tile.t_2) * tiles(G, tile.g2_2)"),
                 (
                     "estimate.part60_tokens_flat_2",
-                    (
-                        "1.0 * estimate.part54_tokens_flat_2 * estimate.part59_tokens_flat_2 *"
-                        " estimate.part55_tokens_flat_2 * estimate.part56_tokens_flat_2 * 4.0"
-                    ),
+                    "min(estimate.part58_tokens_flat_2 / float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)), 1.0)",
                 ),
                 (
                     "estimate.part61_tokens_flat_2",
                     (
-                        "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part53_tokens_flat_2, 255.0), estimate.part21_tokens_flat_2), rate.threads)"
-                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part57_tokens_flat_2 + estimate.part57_tokens_flat_2),"
-                        " float(estimate.part58_tokens_flat_2 - 1) *"
-                        " (0.0 + estimate.part60_tokens_flat_2 + estimate.part57_tokens_flat_2 +"
-                        " estimate.part60_tokens_flat_2 + estimate.part57_tokens_flat_2)), 0.0 *"
-                        " (0.0 + estimate.part60_tokens_flat_2 + estimate.part60_tokens_flat_2)), 0.0), 1.0)), 32.0),"
-                        " 1.0)"
+                        "estimate.part35_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
+                        " max(estimate.part35_tokens_flat_2, 1.0), 0.0) + 1.0 * estimate.part35_tokens_flat_2 *"
+                        " max(1.0 - estimate.part3_tokens_flat_2 /"
+                        " max(estimate.part35_tokens_flat_2 * estimate.part60_tokens_flat_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part62_tokens_flat_2", "tiles(N, tile.t_2) * tiles(G, tile.g2_2)"),
+                ("estimate.part62_tokens_flat_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part63_tokens_flat_2",
-                    "min(estimate.part61_tokens_flat_2 / float(cdiv(estimate.part62_tokens_flat_2, gpu.sms)), 1.0)",
-                ),
-                (
-                    "estimate.part64_tokens_flat_2",
                     (
-                        "estimate.part35_tokens_flat_2 + 2.0 * estimate.part35_tokens_flat_2 *"
+                        "estimate.part62_tokens_flat_2 + 1.0 * estimate.part62_tokens_flat_2 *"
                         " max(1.0 - estimate.part3_tokens_flat_2 /"
-                        " max(estimate.part35_tokens_flat_2 * estimate.part63_tokens_flat_2, 1.0), 0.0)"
+                        " max(estimate.part62_tokens_flat_2 * estimate.part60_tokens_flat_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part65_tokens_flat_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
+                ("estimate.part64_tokens_flat_2", "cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
+                (
+                    "estimate.part65_tokens_flat_2",
+                    (
+                        "estimate.part53_tokens_flat_2 * (estimate.part54_tokens_flat_2"
+                        " if estimate.part53_tokens_flat_2 >= float(R) else 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part66_tokens_flat_2",
                     (
-                        "estimate.part65_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
-                        " max(estimate.part65_tokens_flat_2, 1.0), 0.0) + 1.0 * estimate.part65_tokens_flat_2 *"
-                        " max(1.0 - estimate.part3_tokens_flat_2 /"
-                        " max(estimate.part65_tokens_flat_2 * estimate.part63_tokens_flat_2, 1.0), 0.0)"
+                        "float(estimate.part64_tokens_flat_2) *"
+                        " (0.0 + estimate.part56_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part65_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part65_tokens_flat_2 >= float(stride3.readout)"
+                        " else 1.0) if stride2.readout == 1 else 1.0), estimate.part52_tokens_flat_2 *"
+                        " (estimate.part53_tokens_flat_2 if estimate.part52_tokens_flat_2 >= float(stride2.readout)"
+                        " else 1.0) if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part56_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.readout_2 == 1 else 1.0), estimate.part65_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part65_tokens_flat_2 >= float(stride3.readout_2)"
+                        " else 1.0) if stride2.readout_2 == 1 else 1.0), estimate.part52_tokens_flat_2 *"
+                        " (estimate.part53_tokens_flat_2 if estimate.part52_tokens_flat_2 >= float(stride2.readout_2)"
+                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0)"
                     ),
                 ),
                 (
                     "estimate.part67_tokens_flat_2",
                     (
-                        "estimate.part57_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part56_tokens_flat_2 if stride3.q == 1 else 1.0),"
-                        " estimate.part55_tokens_flat_2 *"
-                        " (estimate.part56_tokens_flat_2 if estimate.part55_tokens_flat_2 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "0.0 + estimate.part57_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.q == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.q)"
+                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part52_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part52_tokens_flat_2 >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part57_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.k == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.k)"
+                        " else 1.0) if stride2.k == 1 else 1.0), estimate.part52_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part52_tokens_flat_2 >= float(stride2.k)"
+                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part68_tokens_flat_2",
                     (
-                        "estimate.part57_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part56_tokens_flat_2 if stride3.k == 1 else 1.0),"
-                        " estimate.part55_tokens_flat_2 *"
-                        " (estimate.part56_tokens_flat_2 if estimate.part55_tokens_flat_2 >= float(stride3.k)"
-                        " else 1.0) if stride2.k == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.k)"
-                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "(0.0 + estimate.part66_tokens_flat_2 + float(cdiv(D, tile.d_2)) *"
+                        " estimate.part67_tokens_flat_2 + estimate.part66_tokens_flat_2 + float(cdiv(D, tile.d_2)) *"
+                        " (estimate.part67_tokens_flat_2 +"
+                        " (estimate.part57_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.dq)"
+                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part52_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part52_tokens_flat_2 >= float(stride2.dq)"
+                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part57_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.dk)"
+                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part52_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part52_tokens_flat_2 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
+                        " estimate.part10_tokens_flat_2 + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_tokens_flat_2 -"
+                        " min(min(estimate.part50_tokens_flat_2, 255.0), estimate.part21_tokens_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part64_tokens_flat_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part69_tokens_flat_2", "cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
-                ("estimate.part70_tokens_flat_2", "float(estimate.part69_tokens_flat_2 * cdiv(D, tile.d_2))"),
+                (
+                    "estimate.part69_tokens_flat_2",
+                    "float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)) * estimate.part68_tokens_flat_2 / rate.clock",
+                ),
+                (
+                    "estimate.part70_tokens_flat_2",
+                    (
+                        "float(estimate.part64_tokens_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part44_tokens_flat_2 * 6 +"
+                        " cdiv(tile.r_2, estimate.part41_tokens_flat_2) * estimate.part42_tokens_flat_2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44_tokens_flat_2,"
+                        " estimate.part38_tokens_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_tokens_flat_2,"
+                        " estimate.part45_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part45_tokens_flat_2,"
+                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part39_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44_tokens_flat_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0"
+                        " if estimate.part51_tokens_flat_2 > 1 else 0.0)))"
+                    ),
+                ),
                 (
                     "estimate.part71_tokens_flat_2",
-                    (
-                        "estimate.part59_tokens_flat_2 * (estimate.part55_tokens_flat_2"
-                        " if estimate.part59_tokens_flat_2 >= float(R) else 1.0)"
-                    ),
+                    "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part72_tokens_flat_2",
-                    (
-                        "0.0 + estimate.part60_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part56_tokens_flat_2"
-                        " if stride3.t5 == 1 else 1.0), estimate.part71_tokens_flat_2 *"
-                        " (estimate.part56_tokens_flat_2 if estimate.part71_tokens_flat_2 >= float(stride3.t5)"
-                        " else 1.0) if stride2.t5 == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part59_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.t5)"
-                        " else 1.0) if stride1.t5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_tokens_flat_2)",
                 ),
                 (
                     "estimate.part73_tokens_flat_2",
                     (
-                        "estimate.part60_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part56_tokens_flat_2 if stride3.dkey == 1 else 1.0),"
-                        " estimate.part71_tokens_flat_2 *"
-                        " (estimate.part56_tokens_flat_2 if estimate.part71_tokens_flat_2 >= float(stride3.dkey)"
-                        " else 1.0) if stride2.dkey == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part59_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.dkey)"
-                        " else 1.0) if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part47_tokens_flat_2,"
+                        " estimate.part46_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part46_tokens_flat_2, estimate.part71_tokens_flat_2) =="
+                        " estimate.part39_tokens_flat_2 else estimate.part72_tokens_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part47_tokens_flat_2,"
+                        " estimate.part48_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part48_tokens_flat_2, estimate.part71_tokens_flat_2) =="
+                        " estimate.part39_tokens_flat_2 else estimate.part72_tokens_flat_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part74_tokens_flat_2",
-                    (
-                        "(0.0 + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 + estimate.part67_tokens_flat_2 + estimate.part68_tokens_flat_2) +"
-                        " estimate.part70_tokens_flat_2 *"
-                        " (estimate.part72_tokens_flat_2 + estimate.part67_tokens_flat_2 +"
-                        " estimate.part73_tokens_flat_2 + estimate.part68_tokens_flat_2) +"
-                        " float(estimate.part69_tokens_flat_2) *"
-                        " (estimate.part72_tokens_flat_2 + estimate.part73_tokens_flat_2) + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 + estimate.part67_tokens_flat_2 + estimate.part68_tokens_flat_2 +"
-                        " (estimate.part57_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part56_tokens_flat_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part55_tokens_flat_2 *"
-                        " (estimate.part56_tokens_flat_2 if estimate.part55_tokens_flat_2 >= float(stride3.dq)"
-                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.dq)"
-                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part57_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part56_tokens_flat_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part55_tokens_flat_2 *"
-                        " (estimate.part56_tokens_flat_2 if estimate.part55_tokens_flat_2 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part54_tokens_flat_2 *"
-                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
-                        " estimate.part10_tokens_flat_2 + fitted.nest_spill_bytes *"
-                        " ((estimate.part53_tokens_flat_2 -"
-                        " min(min(estimate.part53_tokens_flat_2, 255.0), estimate.part21_tokens_flat_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(D, tile.d_2), estimate.part69_tokens_flat_2 * cdiv(D, tile.d_2),"
-                        " estimate.part69_tokens_flat_2, 1)))) / fitted.nest_sm_bytes"
-                    ),
+                    "min(tile.r_2, cdiv(gpu.warp_size * estimate.part39_tokens_flat_2, tile.d_2))",
                 ),
                 (
                     "estimate.part75_tokens_flat_2",
-                    "float(cdiv(estimate.part62_tokens_flat_2, gpu.sms)) * estimate.part74_tokens_flat_2 / rate.clock",
+                    (
+                        "float(estimate.part47_tokens_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part74_tokens_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part41_tokens_flat_2 > estimate.part74_tokens_flat_2"
+                        " else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part76_tokens_flat_2",
-                    "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
                     "estimate.part77_tokens_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_tokens_flat_2)",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
                 ),
                 (
                     "estimate.part78_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part44_tokens_flat_2,"
-                        " estimate.part38_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part38_tokens_flat_2, estimate.part76_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else estimate.part77_tokens_flat_2)) / 1.0"
-                    ),
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
                 ),
                 (
                     "estimate.part79_tokens_flat_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part44_tokens_flat_2,"
-                        " estimate.part46_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part46_tokens_flat_2, estimate.part76_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else estimate.part77_tokens_flat_2)) / 1.0"
+                        "max(min(min(estimate.part37_tokens_flat_2 if estimate.part76_tokens_flat_2 < 16"
+                        " else estimate.part76_tokens_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part37_tokens_flat_2"
+                        " if estimate.part77_tokens_flat_2 < 16"
+                        " else estimate.part77_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part37_tokens_flat_2"
+                        " if estimate.part78_tokens_flat_2 < 16"
+                        " else estimate.part78_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_2))"
                     ),
                 ),
                 (
                     "estimate.part80_tokens_flat_2",
-                    (
-                        "0.0 + fitted.nest_access * float(cdiv(estimate.part49_tokens_flat_2,"
-                        " estimate.part39_tokens_flat_2)) / 1.0"
-                    ),
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
                 ),
                 (
                     "estimate.part81_tokens_flat_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                ),
+                (
+                    "estimate.part82_tokens_flat_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part83_tokens_flat_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_flat_2,"
-                        " estimate.part51_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part51_tokens_flat_2,"
-                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49_tokens_flat_2))) / 1.0"
+                        "max(min(min(estimate.part37_tokens_flat_2 if estimate.part80_tokens_flat_2 < 16"
+                        " else estimate.part80_tokens_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part37_tokens_flat_2"
+                        " if estimate.part81_tokens_flat_2 < 16"
+                        " else estimate.part81_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part37_tokens_flat_2"
+                        " if estimate.part82_tokens_flat_2 < 16"
+                        " else estimate.part82_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part82_tokens_flat_2", "3 if want_dq and normalise else 0"),
-                ("estimate.part83_tokens_flat_2", "3 if want_dk and normalise else 0"),
                 (
                     "estimate.part84_tokens_flat_2",
                     (
-                        "cdiv(tile.r_2, estimate.part48_tokens_flat_2) * estimate.part42_tokens_flat_2 *"
-                        " estimate.part43_tokens_flat_2"
+                        "float(estimate.part42_tokens_flat_2 * estimate.part43_tokens_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_2, estimate.part39_tokens_flat_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part40_tokens_flat_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part39_tokens_flat_2)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part85_tokens_flat_2",
                     (
-                        "fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_2, estimate.part40_tokens_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part41_tokens_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part40_tokens_flat_2)) else 0.0)"
+                        "fitted.nest_prologue + (0.0 + estimate.part70_tokens_flat_2 + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part47_tokens_flat_2 * 14) +"
+                        " estimate.part73_tokens_flat_2 +"
+                        " (0.0 + estimate.part75_tokens_flat_2 + estimate.part75_tokens_flat_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part70_tokens_flat_2 + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part47_tokens_flat_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0))) +"
+                        " (estimate.part73_tokens_flat_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part47_tokens_flat_2,"
+                        " estimate.part79_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part79_tokens_flat_2, estimate.part71_tokens_flat_2) =="
+                        " estimate.part39_tokens_flat_2 else estimate.part72_tokens_flat_2)) / 1.0 if want_dq"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part47_tokens_flat_2, estimate.part83_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part83_tokens_flat_2, estimate.part71_tokens_flat_2) =="
+                        " estimate.part39_tokens_flat_2 else estimate.part72_tokens_flat_2)) / 1.0 if want_dk"
+                        " else 0.0)) + (0.0 + estimate.part75_tokens_flat_2 + estimate.part75_tokens_flat_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part43_tokens_flat_2 + estimate.part42_tokens_flat_2"
+                        " + estimate.part42_tokens_flat_2 * estimate.part43_tokens_flat_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " estimate.part24_tokens_flat_2 +"
+                        " (0.0 + estimate.part84_tokens_flat_2 + estimate.part84_tokens_flat_2 +"
+                        " estimate.part84_tokens_flat_2 + estimate.part84_tokens_flat_2) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part86_tokens_flat_2",
-                    "float(estimate.part84_tokens_flat_2) * estimate.part85_tokens_flat_2 * 1.0",
+                    (
+                        "float(cdiv(estimate.part59_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part85_tokens_flat_2 / rate.lanes / rate.clock"
+                    ),
                 ),
                 (
                     "estimate.part87_tokens_flat_2",
-                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
+                    "max(float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)) / estimate.part58_tokens_flat_2, 1.0)",
                 ),
                 (
                     "estimate.part88_tokens_flat_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
+                    (
+                        "float(estimate.part64_tokens_flat_2) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part51_tokens_flat_2 - 1))))"
+                    ),
                 ),
-                (
-                    "estimate.part89_tokens_flat_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
-                ),
+                ("estimate.part89_tokens_flat_2", "float(cdiv(D, tile.d_2)) * estimate.part32_tokens_flat_2"),
                 (
                     "estimate.part90_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part37_tokens_flat_2 if estimate.part87_tokens_flat_2 < 16"
-                        " else estimate.part87_tokens_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t_2), min(min(estimate.part37_tokens_flat_2"
-                        " if estimate.part88_tokens_flat_2 < 16"
-                        " else estimate.part88_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part37_tokens_flat_2"
-                        " if estimate.part89_tokens_flat_2 < 16"
-                        " else estimate.part89_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, tile.d_2))"
+                        "0.0 + estimate.part88_tokens_flat_2 + estimate.part89_tokens_flat_2 +"
+                        " estimate.part88_tokens_flat_2 + estimate.part89_tokens_flat_2 + 1.0 *"
+                        " estimate.part32_tokens_flat_2"
                     ),
                 ),
                 (
                     "estimate.part91_tokens_flat_2",
-                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                    (
+                        "float(cdiv(D, tile.d_2)) * (0.0 + log2(float(estimate.part41_tokens_flat_2)) * 1.0 +"
+                        " log2(float(estimate.part41_tokens_flat_2)) * 1.0)"
+                    ),
                 ),
                 (
                     "estimate.part92_tokens_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
-                ),
-                (
-                    "estimate.part93_tokens_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
-                ),
-                (
-                    "estimate.part94_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part37_tokens_flat_2 if estimate.part91_tokens_flat_2 < 16"
-                        " else estimate.part91_tokens_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(estimate.part37_tokens_flat_2"
-                        " if estimate.part92_tokens_flat_2 < 16"
-                        " else estimate.part92_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part37_tokens_flat_2"
-                        " if estimate.part93_tokens_flat_2 < 16"
-                        " else estimate.part93_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part95_tokens_flat_2",
-                    "min(tile.r_2, cdiv(gpu.warp_size * estimate.part40_tokens_flat_2, tile.d_2))",
-                ),
-                (
-                    "estimate.part96_tokens_flat_2",
-                    (
-                        "float(estimate.part44_tokens_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part95_tokens_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part48_tokens_flat_2 > estimate.part95_tokens_flat_2"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part97_tokens_flat_2",
-                    (
-                        "float(estimate.part42_tokens_flat_2 * estimate.part43_tokens_flat_2) *"
-                        " estimate.part85_tokens_flat_2 * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part98_tokens_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part44_tokens_flat_2 * 8) +"
-                        " (0.0 + estimate.part78_tokens_flat_2 + estimate.part79_tokens_flat_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part70_tokens_flat_2 *"
-                        " (fitted.nest_issue * float(estimate.part49_tokens_flat_2 * 8 + estimate.part44_tokens_flat_2"
-                        " * 2) + (estimate.part80_tokens_flat_2 + estimate.part78_tokens_flat_2 +"
-                        " estimate.part81_tokens_flat_2 + estimate.part79_tokens_flat_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0"
-                        " if estimate.part58_tokens_flat_2 > 1 else 0.0))) + float(estimate.part69_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part49_tokens_flat_2 *"
-                        " ((5 if want_dq else 0) + estimate.part82_tokens_flat_2 + 3 + (5 if want_dk else 0) +"
-                        " estimate.part83_tokens_flat_2) + estimate.part84_tokens_flat_2 *"
-                        " (estimate.part82_tokens_flat_2 + 3 + estimate.part83_tokens_flat_2) +"
-                        " cdiv(tile.r_2, estimate.part48_tokens_flat_2) * estimate.part42_tokens_flat_2) +"
-                        " (estimate.part80_tokens_flat_2 + estimate.part81_tokens_flat_2) +"
-                        " (0.0 + estimate.part86_tokens_flat_2 + estimate.part86_tokens_flat_2) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part44_tokens_flat_2 *"
-                        " ((1 if want_dq else 0) + (1 if want_dk else 0) + 4)) +"
-                        " (0.0 + estimate.part78_tokens_flat_2 + estimate.part79_tokens_flat_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part44_tokens_flat_2,"
-                        " estimate.part90_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part90_tokens_flat_2, estimate.part76_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else estimate.part77_tokens_flat_2)) / 1.0 if want_dq"
-                        " else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part44_tokens_flat_2, estimate.part94_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part94_tokens_flat_2, estimate.part76_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else estimate.part77_tokens_flat_2)) / 1.0 if want_dk"
-                        " else 0.0)) + (0.0 + estimate.part96_tokens_flat_2 + estimate.part96_tokens_flat_2) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part43_tokens_flat_2 + estimate.part42_tokens_flat_2"
-                        " + estimate.part42_tokens_flat_2 * estimate.part43_tokens_flat_2 *"
-                        " ((8 if want_dq and normalise else 0) + 2 + (8 if want_dk and normalise else 0))) +"
-                        " estimate.part24_tokens_flat_2 +"
-                        " (0.0 + estimate.part97_tokens_flat_2 + estimate.part97_tokens_flat_2) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part99_tokens_flat_2",
-                    (
-                        "float(cdiv(estimate.part62_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part98_tokens_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part100_tokens_flat_2",
-                    "max(float(cdiv(estimate.part62_tokens_flat_2, gpu.sms)) / estimate.part61_tokens_flat_2, 1.0)",
-                ),
-                ("estimate.part101_tokens_flat_2", "float(cdiv(D, tile.d_2)) * estimate.part32_tokens_flat_2"),
-                (
-                    "estimate.part102_tokens_flat_2",
-                    (
-                        "0.0 + estimate.part101_tokens_flat_2 + estimate.part70_tokens_flat_2 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part58_tokens_flat_2 - 1)))) +"
-                        " float(estimate.part69_tokens_flat_2) * estimate.part32_tokens_flat_2 +"
-                        " estimate.part101_tokens_flat_2 + 1.0 * estimate.part32_tokens_flat_2"
-                    ),
-                ),
-                (
-                    "estimate.part103_tokens_flat_2",
-                    (
-                        "0.0 + log2(float(estimate.part41_tokens_flat_2)) * 1.0 +"
-                        " log2(float(estimate.part41_tokens_flat_2)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part104_tokens_flat_2",
-                    "float(estimate.part62_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+                    "float(estimate.part59_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
@@ -2299,22 +2228,22 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part16_row_2",
                     (
-                        "gcd(16, G * R, D, stride2.readout, stride2.g, stride2.readout_2, stride3.t5, stride2.t5,"
-                        " stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride2.dg"
-                        " if want_dg else 0, stride2.dbeta if want_dbeta else 0, stride3.dq if want_dq"
-                        " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                        "gcd(16, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4, stride3.readout,"
+                        " stride2.readout, stride3.q, stride2.q, stride3.readout_2, stride2.readout_2, stride3.k,"
+                        " stride2.k, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta else 0, stride3.dq"
+                        " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
                         " if want_dk else 0)"
                     ),
                 ),
                 ("estimate.part17_row_2", "max(estimate.part16_row_2 if estimate.part16_row_2 < 16 else 1, 1)"),
-                ("estimate.part18_row_2", "gcd(16, stride2.readout, G * R)"),
+                ("estimate.part18_row_2", "gcd(16, stride2.readout_3, G * R)"),
                 (
                     "estimate.part19_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout) < 16"
-                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout_3) < 16"
+                        " else gcd(16, stride1.readout_3), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
                         " min(min(estimate.part17_row_2 if estimate.part18_row_2 < 16"
-                        " else estimate.part18_row_2, 16, 4) if stride1.readout == 1 else 1, next_power_of_2(G * R)))"
+                        " else estimate.part18_row_2, 16, 4) if stride1.readout_3 == 1 else 1, next_power_of_2(G * R)))"
                     ),
                 ),
                 ("estimate.part20_row_2", "cdiv(next_power_of_2(G * R), 8)"),
@@ -2351,26 +2280,28 @@ DESCRIPTION = runtime.Description(
                         " else estimate.part24_row_2, 16, 4) if stride1.g == 1 else 1, next_power_of_2(G * R)))"
                     ),
                 ),
-                ("estimate.part26_row_2", "gcd(16, stride2.readout_2, G * R)"),
+                ("estimate.part26_row_2", "gcd(16, stride2.readout_4, G * R)"),
                 (
                     "estimate.part27_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout_2) < 16"
-                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout_4) < 16"
+                        " else gcd(16, stride1.readout_4), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_2),"
                         " min(min(estimate.part17_row_2 if estimate.part26_row_2 < 16"
-                        " else estimate.part26_row_2, 16, 4) if stride1.readout_2 == 1 else 1, next_power_of_2(G * R)))"
+                        " else estimate.part26_row_2, 16, 4) if stride1.readout_4 == 1 else 1, next_power_of_2(G * R)))"
                     ),
                 ),
                 (
                     "estimate.part28_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if gcd(16, stride2.t5, stride1.t5) < 16"
-                        " else gcd(16, stride2.t5, stride1.t5), 16, 4) if stride3.t5 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if gcd(16, stride3.t5, stride1.t5, R) < 16"
-                        " else gcd(16, stride3.t5, stride1.t5, R), gcd(16, R), 4) if stride2.t5 == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part17_row_2"
-                        " if gcd(16, stride3.t5, stride2.t5, D) < 16 else gcd(16, stride3.t5, stride2.t5, D), 16, 4)"
-                        " if stride1.t5 == 1 else 1, next_power_of_2(D)))"
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part17_row_2"
+                        " if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
@@ -2428,13 +2359,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part36_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
-                        " else gcd(16, stride2.dkey, stride1.dkey), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if gcd(16, stride3.dkey, stride1.dkey, R) < 16"
-                        " else gcd(16, stride3.dkey, stride1.dkey, R), gcd(16, R), 4) if stride2.dkey == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part17_row_2"
-                        " if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
-                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1"
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride2.readout_2, stride1.readout_2) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part17_row_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
@@ -2480,34 +2412,35 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(estimate.part7_row_2) *"
                         " (0.0 + estimate.part11_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10_row_2 if stride2.readout == 1 else 1.0), estimate.part8_row_2"
-                        " * (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_row_2 *"
+                        " (max(max(1.0, estimate.part10_row_2 if stride2.readout_3 == 1 else 1.0),"
+                        " estimate.part8_row_2 * (estimate.part10_row_2"
+                        " if estimate.part8_row_2 >= float(stride2.readout_3) else 1.0) if stride1.readout_3 == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_row_2 if stride2.g == 1"
                         " else 1.0), estimate.part8_row_2 *"
                         " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_row_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part8_row_2 *"
-                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_row_2 *"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part8_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_row_2"
-                        " if stride3.t5 == 1 else 1.0), estimate.part14_row_2 *"
-                        " (estimate.part10_row_2 if estimate.part14_row_2 >= float(stride3.t5) else 1.0)"
-                        " if stride2.t5 == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.t5) else 1.0) if stride1.t5 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_row_2 *"
+                        " if stride3.readout == 1 else 1.0), estimate.part14_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part14_row_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_row_2 if stride3.q == 1"
                         " else 1.0), float(max(G, 1)) * (estimate.part10_row_2"
                         " if float(max(G, 1)) >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
                         " float(max(D, 1)) * (float(max(G, 1)) if float(max(D, 1)) >= float(stride2.q) else 1.0)"
                         " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part13_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_row_2"
-                        " if stride3.dkey == 1 else 1.0), estimate.part14_row_2 *"
-                        " (estimate.part10_row_2 if estimate.part14_row_2 >= float(stride3.dkey) else 1.0)"
-                        " if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
-                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_row_2 *"
+                        " if stride3.readout_2 == 1 else 1.0), estimate.part14_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part14_row_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_row_2 if stride3.k == 1"
                         " else 1.0), float(max(G, 1)) * (estimate.part10_row_2"
                         " if float(max(G, 1)) >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
@@ -2542,193 +2475,181 @@ DESCRIPTION = runtime.Description(
                     "estimate.part41_row_2",
                     "float(cdiv(estimate.part6_row_2, gpu.sms)) * estimate.part40_row_2 / rate.clock",
                 ),
-                ("estimate.part42_row_2", "3 if want_dq and normalise else 0"),
-                ("estimate.part43_row_2", "3 if want_dk and normalise else 0"),
+                ("estimate.part42_row_2", "cdiv(next_power_of_2(G * R) * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part44_row_2",
-                    "cdiv(next_power_of_2(R), estimate.part31_row_2) * estimate.part22_row_2 * estimate.part32_row_2",
-                ),
-                ("estimate.part45_row_2", "cdiv(next_power_of_2(G * R) * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part46_row_2",
+                    "estimate.part43_row_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_row_2)",
                 ),
                 (
-                    "estimate.part47_row_2",
+                    "estimate.part44_row_2",
                     (
                         "cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.t_2 * next_power_of_2(G), config.warps_2"
                         " * gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part48_row_2",
+                    "estimate.part45_row_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33_row_2)",
                 ),
                 (
-                    "estimate.part49_row_2",
+                    "estimate.part46_row_2",
                     "cdiv(next_power_of_2(D) * tile.t_2 * next_power_of_2(G), config.warps_2 * gpu.warp_size)",
                 ),
-                ("estimate.part50_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
-                ("estimate.part51_row_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
+                ("estimate.part47_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part48_row_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
+                (
+                    "estimate.part49_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if estimate.part47_row_2 < 16"
+                        " else estimate.part47_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part48_row_2 < 16"
+                        " else estimate.part48_row_2, 16, 4) if stride1.dg == 1 else 1, next_power_of_2(G * R)))"
+                    ),
+                ),
+                ("estimate.part50_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part51_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
                 (
                     "estimate.part52_row_2",
                     (
                         "max(min(min(estimate.part17_row_2 if estimate.part50_row_2 < 16"
-                        " else estimate.part50_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " else estimate.part50_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
                         " min(min(estimate.part17_row_2 if estimate.part51_row_2 < 16"
-                        " else estimate.part51_row_2, 16, 4) if stride1.dg == 1 else 1, next_power_of_2(G * R)))"
-                    ),
-                ),
-                ("estimate.part53_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part54_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
-                (
-                    "estimate.part55_row_2",
-                    (
-                        "max(min(min(estimate.part17_row_2 if estimate.part53_row_2 < 16"
-                        " else estimate.part53_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if estimate.part54_row_2 < 16"
-                        " else estimate.part54_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else estimate.part51_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, next_power_of_2(G * R)))"
                     ),
                 ),
-                ("estimate.part56_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part57_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part58_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part53_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part54_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part55_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part59_row_2",
+                    "estimate.part56_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if estimate.part56_row_2 < 16"
-                        " else estimate.part56_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if estimate.part57_row_2 < 16"
-                        " else estimate.part57_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        "max(min(min(estimate.part17_row_2 if estimate.part53_row_2 < 16"
+                        " else estimate.part53_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part54_row_2 < 16"
+                        " else estimate.part54_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
                         " else 1, next_power_of_2(G)), min(min(estimate.part17_row_2"
-                        " if estimate.part58_row_2 < 16 else estimate.part58_row_2, 16, 16 // bytes_of(T))"
+                        " if estimate.part55_row_2 < 16 else estimate.part55_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dq == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part60_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part61_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part62_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part57_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part58_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part59_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part63_row_2",
+                    "estimate.part60_row_2",
                     (
-                        "max(min(min(estimate.part17_row_2 if estimate.part60_row_2 < 16"
-                        " else estimate.part60_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part17_row_2 if estimate.part61_row_2 < 16"
-                        " else estimate.part61_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        "max(min(min(estimate.part17_row_2 if estimate.part57_row_2 < 16"
+                        " else estimate.part57_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part58_row_2 < 16"
+                        " else estimate.part58_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
                         " else 1, next_power_of_2(G)), min(min(estimate.part17_row_2"
-                        " if estimate.part62_row_2 < 16 else estimate.part62_row_2, 16, 16 // bytes_of(T))"
+                        " if estimate.part59_row_2 < 16 else estimate.part59_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dk == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part64_row_2",
+                    "estimate.part61_row_2",
                     "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part21_row_2, next_power_of_2(D)))",
                 ),
                 (
-                    "estimate.part65_row_2",
+                    "estimate.part62_row_2",
                     (
-                        "estimate.part35_row_2 * (fitted.nest_shuffle * log2(float(estimate.part64_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part31_row_2 > estimate.part64_row_2 else 0.0)) * 1.0"
+                        "estimate.part35_row_2 * (fitted.nest_shuffle * log2(float(estimate.part61_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part31_row_2 > estimate.part61_row_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part66_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part21_row_2))"),
+                ("estimate.part63_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part21_row_2))"),
                 (
-                    "estimate.part67_row_2",
+                    "estimate.part64_row_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part66_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part29_row_2 > estimate.part66_row_2 else 0.0)"
+                        "float(estimate.part22_row_2 * estimate.part32_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part63_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part29_row_2 > estimate.part63_row_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part68_row_2", "float(estimate.part44_row_2) * estimate.part67_row_2 * 1.0"),
+                ("estimate.part65_row_2", "config.stages_2 if estimate.part21_row_2 > 1 else 1"),
                 (
-                    "estimate.part69_row_2",
-                    "float(estimate.part22_row_2 * estimate.part32_row_2) * estimate.part67_row_2 * 1.0",
-                ),
-                ("estimate.part70_row_2", "config.stages_2 if estimate.part21_row_2 > 1 else 1"),
-                (
-                    "estimate.part71_row_2",
+                    "estimate.part66_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part7_row_2) *"
                         " (fitted.nest_issue * float(estimate.part23_row_2 * ((10 if want_dg else 0) + 4) +"
                         " estimate.part30_row_2 * estimate.part22_row_2 * estimate.part32_row_2 *"
-                        " ((1 if want_dq else 0) + 10 + (1 if want_dk else 0)) + estimate.part33_row_2 *"
-                        " ((5 if want_dq else 0) + estimate.part42_row_2 + 9 + (5 if want_dk else 0) +"
-                        " estimate.part43_row_2) + estimate.part44_row_2 *"
-                        " (estimate.part42_row_2 + 3 + estimate.part43_row_2) + estimate.part22_row_2 *"
-                        " estimate.part32_row_2 * ((8 if want_dq and normalise else 0) + 2 +"
-                        " (8 if want_dk and normalise else 0))) +"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part33_row_2 * 6 + estimate.part22_row_2 *"
+                        " estimate.part32_row_2 * ((11 if want_dq and normalise else 0) + 5 +"
+                        " (11 if want_dk and normalise else 0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part19_row_2)) / 1.0"
                         " + (fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part25_row_2)) +"
-                        " (0.0 if min(estimate.part25_row_2, estimate.part45_row_2) == estimate.part21_row_2"
-                        " else estimate.part46_row_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part25_row_2, estimate.part42_row_2) == estimate.part21_row_2"
+                        " else estimate.part43_row_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part27_row_2)) +"
-                        " (0.0 if min(estimate.part27_row_2, estimate.part45_row_2) == estimate.part21_row_2"
-                        " else estimate.part46_row_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part27_row_2, estimate.part42_row_2) == estimate.part21_row_2"
+                        " else estimate.part43_row_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part33_row_2, estimate.part28_row_2)) +"
-                        " (0.0 if min(estimate.part28_row_2, estimate.part47_row_2) == estimate.part21_row_2"
-                        " else estimate.part48_row_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part28_row_2, estimate.part44_row_2) == estimate.part21_row_2"
+                        " else estimate.part45_row_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part30_row_2 * estimate.part22_row_2 *"
                         " estimate.part32_row_2, estimate.part34_row_2)) +"
-                        " (0.0 if min(estimate.part34_row_2, estimate.part49_row_2) == estimate.part21_row_2"
+                        " (0.0 if min(estimate.part34_row_2, estimate.part46_row_2) == estimate.part21_row_2"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part35_row_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part33_row_2, estimate.part36_row_2)) +"
-                        " (0.0 if min(estimate.part36_row_2, estimate.part47_row_2) == estimate.part21_row_2"
-                        " else estimate.part48_row_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part36_row_2, estimate.part44_row_2) == estimate.part21_row_2"
+                        " else estimate.part45_row_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part30_row_2 * estimate.part22_row_2 *"
                         " estimate.part32_row_2, estimate.part37_row_2)) +"
-                        " (0.0 if min(estimate.part37_row_2, estimate.part49_row_2) == estimate.part21_row_2"
+                        " (0.0 if min(estimate.part37_row_2, estimate.part46_row_2) == estimate.part21_row_2"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part35_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part49_row_2)) +"
+                        " (0.0 if min(estimate.part49_row_2, estimate.part42_row_2) == estimate.part21_row_2"
+                        " else estimate.part43_row_2)) / 1.0 if want_dg else 0.0) +"
                         " ((fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part52_row_2)) +"
-                        " (0.0 if min(estimate.part52_row_2, estimate.part45_row_2) == estimate.part21_row_2"
-                        " else estimate.part46_row_2)) / 1.0 if want_dg else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part23_row_2, estimate.part55_row_2)) +"
-                        " (0.0 if min(estimate.part55_row_2, estimate.part45_row_2) == estimate.part21_row_2"
-                        " else estimate.part46_row_2)) / 1.0 if want_dbeta else 0.0) +"
+                        " (0.0 if min(estimate.part52_row_2, estimate.part42_row_2) == estimate.part21_row_2"
+                        " else estimate.part43_row_2)) / 1.0 if want_dbeta else 0.0) +"
                         " ((fitted.nest_access * float(cdiv(estimate.part30_row_2 * estimate.part22_row_2 *"
-                        " estimate.part32_row_2, estimate.part59_row_2)) +"
-                        " (0.0 if min(estimate.part59_row_2, estimate.part49_row_2) == estimate.part21_row_2"
+                        " estimate.part32_row_2, estimate.part56_row_2)) +"
+                        " (0.0 if min(estimate.part56_row_2, estimate.part46_row_2) == estimate.part21_row_2"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part35_row_2)) / 1.0"
                         " if want_dq else 0.0) + ((fitted.nest_access *"
                         " float(cdiv(estimate.part30_row_2 * estimate.part22_row_2 * estimate.part32_row_2,"
-                        " estimate.part63_row_2)) + (0.0 if min(estimate.part63_row_2, estimate.part49_row_2) =="
+                        " estimate.part60_row_2)) + (0.0 if min(estimate.part60_row_2, estimate.part46_row_2) =="
                         " estimate.part21_row_2 else fitted.nest_conversion + fitted.nest_converted *"
                         " estimate.part35_row_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part65_row_2 + estimate.part68_row_2 + estimate.part69_row_2 +"
-                        " estimate.part65_row_2 + estimate.part68_row_2 + estimate.part69_row_2) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 7.0 if estimate.part70_row_2 > 1 else 0.0)))"
+                        " (0.0 + estimate.part62_row_2 + estimate.part64_row_2 + estimate.part64_row_2 +"
+                        " estimate.part62_row_2 + estimate.part64_row_2 + estimate.part64_row_2) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 7.0 if estimate.part65_row_2 > 1 else 0.0)))"
                         " + 1.0 * (fitted.nest_issue * float(1 + estimate.part32_row_2 +"
                         " cdiv(next_power_of_2(R), estimate.part31_row_2) * estimate.part32_row_2) + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part72_row_2",
+                    "estimate.part67_row_2",
                     (
                         "float(cdiv(estimate.part6_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part71_row_2 / rate.lanes / rate.clock"
+                        " estimate.part66_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part73_row_2",
+                    "estimate.part68_row_2",
                     (
                         "max(float(cdiv(estimate.part6_row_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part39_row_2, rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part70_row_2 - 1) *"
+                        " max(max(float(estimate.part65_row_2 - 1) *"
                         " (0.0 + estimate.part11_row_2 + estimate.part11_row_2 + estimate.part11_row_2 +"
                         " estimate.part13_row_2 + estimate.part15_row_2 + estimate.part13_row_2 +"
                         " estimate.part15_row_2), 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                     ),
                 ),
                 (
-                    "estimate.part74_row_2",
+                    "estimate.part69_row_2",
                     (
                         "0.0 + float(estimate.part7_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part70_row_2 - 1)))) + 1.0 *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part65_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part75_row_2", "float(estimate.part6_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part70_row_2", "float(estimate.part6_row_2) * fitted.nest_dispatch / rate.clock"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -2737,9 +2658,9 @@ DESCRIPTION = runtime.Description(
             legal=(
                 (
                     "config.variant_2 != 'tokens_row_flat'"
-                    " or (stride2.readout == stride1.readout * G * R or N == 1)"
+                    " or (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                     " and (stride2.g == stride1.g * G * R or N == 1)"
-                    " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                    " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                     " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                     " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                 ),
@@ -2747,9 +2668,10 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens_row_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_row_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 (
-                    "config.variant_2 != 'tokens_flat' or (stride2.readout == stride1.readout * G * R or N == 1)"
+                    "config.variant_2 != 'tokens_flat'"
+                    " or (stride2.readout_3 == stride1.readout_3 * G * R or N == 1)"
                     " and (stride2.g == stride1.g * G * R or N == 1)"
-                    " and (stride2.readout_2 == stride1.readout_2 * G * R or N == 1)"
+                    " and (stride2.readout_4 == stride1.readout_4 * G * R or N == 1)"
                     " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                     " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                 ),
@@ -2852,10 +2774,10 @@ DESCRIPTION = runtime.Description(
                     ),
                     role="scratch",
                 ),
-                runtime.Tensor("t5", "f32", ("N", "G * R", "D"), role="scratch", cleared="True"),
-                runtime.Tensor("dkey", "f32", ("N", "G * R", "D"), role="scratch", cleared="True"),
-                runtime.Tensor("readout", "f32", ("N", "G * R"), role="scratch", cleared="True"),
-                runtime.Tensor("readout_2", "f32", ("N", "G * R"), role="scratch", cleared="True"),
+                runtime.Tensor("readout", "f32", ("N", "G * R", "D"), role="scratch", cleared="True"),
+                runtime.Tensor("readout_2", "f32", ("N", "G * R", "D"), role="scratch", cleared="True"),
+                runtime.Tensor("readout_3", "f32", ("N", "G * R"), role="scratch", cleared="True"),
+                runtime.Tensor("readout_4", "f32", ("N", "G * R"), role="scratch", cleared="True"),
                 runtime.Tensor(
                     "s_chunk",
                     "f32",
@@ -2916,7 +2838,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "do", "dlast", "q", "k", "v", "g", "beta", "cu", "dv", "dfirst", "s_checkpoints", "s_chunk",
-                        "t5", "dkey", "readout", "readout_2",
+                        "readout", "readout_2", "readout_3", "readout_4",
                     ),
                     scalars=("scale",),
                     values=(
@@ -2936,15 +2858,15 @@ DESCRIPTION = runtime.Description(
                     programs=(
                         "tiles(N * G * R + ((16 // min(4, bytes_of(U))"
                         " if gcd(16, N * G * R) < 16 // min(4, bytes_of(U)) and tile.t_h_2 >= 512"
-                        " and N * G * R > 0 and stride1.readout == 1 and aligned.readout > 0 and stride1.g == 1"
-                        " and aligned.g > 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
+                        " and N * G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                        " and stride1.g == 1 and aligned.g > 0 and stride1.readout_4 == 1"
+                        " and aligned.readout_4 > 0 and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                         " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1) - 1), tile.t_h_2)"
                         " if config.variant_2 == 'tokens_row_flat' and (want_dg or want_dbeta) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("g", "cu", "dg", "dbeta", "readout", "readout_2"),
+                    tensors=("g", "cu", "dg", "dbeta", "readout_3", "readout_4"),
                     scalars=(),
                     values=(
                         "B",
@@ -2958,12 +2880,12 @@ DESCRIPTION = runtime.Description(
                         "R",
                         (
                             "1 if (16 // min(4, bytes_of(U)) if gcd(16, N * G * R) < 16 // min(4, bytes_of(U))"
-                            " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0"
-                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride1.g == 1 and aligned.g > 0"
+                            " and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                             " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1) > 1 else 0"
-                            " if stride1.readout == 1 and stride1.g == 1 and stride1.readout_2 == 1"
+                            " if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
                             " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
                             " and N * G * R > 0 and N * G * R % 2 == 1 else gcd(16, N * G * R)"
                             " if gcd(16, N * G * R) < 16 else 1"
@@ -2971,9 +2893,9 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.t_h_2, N * G * R)",
                         (
                             "16 // min(4, bytes_of(U)) if gcd(16, N * G * R) < 16 // min(4, bytes_of(U))"
-                            " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0"
-                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride1.g == 1 and aligned.g > 0"
+                            " and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                             " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1"
                         ),
@@ -2992,7 +2914,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("q", "k", "cu", "dq", "dk", "t5", "dkey"),
+                    tensors=("q", "k", "cu", "dq", "dk", "readout", "readout_2"),
                     scalars=("scale",),
                     values=(
                         "tiles(G, tile.g2_2)",
@@ -3006,13 +2928,14 @@ DESCRIPTION = runtime.Description(
                         "tile.g2_2",
                         "next_power_of_2(D)",
                         (
-                            "0 if stride1.t5 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t5, stride2.t5, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            "0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
                             " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t5, stride2.t5, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
                             " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
                             " if want_dk else 0) < 16 else 1"
                         ),
@@ -3029,8 +2952,8 @@ DESCRIPTION = runtime.Description(
                         "config.overlap_2",
                         "cdiv(next_power_of_2(D), 16)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "normalise",
                         "want_dq",
+                        "normalise",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "want_dk",
@@ -3041,15 +2964,15 @@ DESCRIPTION = runtime.Description(
                     programs=(
                         "tiles(N * G * R + ((16 // min(4, bytes_of(U))"
                         " if gcd(16, N * G * R) < 16 // min(4, bytes_of(U)) and tile.t_h_2 >= 512"
-                        " and N * G * R > 0 and stride1.readout == 1 and aligned.readout > 0 and stride1.g == 1"
-                        " and aligned.g > 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
+                        " and N * G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                        " and stride1.g == 1 and aligned.g > 0 and stride1.readout_4 == 1"
+                        " and aligned.readout_4 > 0 and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                         " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1) - 1), tile.t_h_2)"
                         " if config.variant_2 == 'tokens_flat' and (want_dg or want_dbeta) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("g", "cu", "dg", "dbeta", "readout", "readout_2"),
+                    tensors=("g", "cu", "dg", "dbeta", "readout_3", "readout_4"),
                     scalars=(),
                     values=(
                         "B",
@@ -3063,12 +2986,12 @@ DESCRIPTION = runtime.Description(
                         "R",
                         (
                             "1 if (16 // min(4, bytes_of(U)) if gcd(16, N * G * R) < 16 // min(4, bytes_of(U))"
-                            " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0"
-                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride1.g == 1 and aligned.g > 0"
+                            " and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                             " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1) > 1 else 0"
-                            " if stride1.readout == 1 and stride1.g == 1 and stride1.readout_2 == 1"
+                            " if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
                             " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
                             " and N * G * R > 0 and N * G * R % 2 == 1 else gcd(16, N * G * R)"
                             " if gcd(16, N * G * R) < 16 else 1"
@@ -3076,9 +2999,9 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.t_h_2, N * G * R)",
                         (
                             "16 // min(4, bytes_of(U)) if gcd(16, N * G * R) < 16 // min(4, bytes_of(U))"
-                            " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0"
-                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and tile.t_h_2 >= 512 and N * G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride1.g == 1 and aligned.g > 0"
+                            " and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                             " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1"
                         ),
@@ -3097,7 +3020,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("q", "k", "cu", "dq", "dk", "t5", "dkey"),
+                    tensors=("q", "k", "cu", "dq", "dk", "readout", "readout_2"),
                     scalars=("scale",),
                     values=(
                         "tiles(G, tile.g2_2)",
@@ -3111,24 +3034,25 @@ DESCRIPTION = runtime.Description(
                         "tile.g2_2",
                         "config.overlap_2",
                         (
-                            "0 if stride1.t5 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t5, stride2.t5, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            "0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
                             " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t5, stride2.t5, stride3.q, stride2.q,"
-                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
                             " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "cdiv(tile.d_2, 16)",
                         "tile.d_2",
-                        "config.stages_2",
                         "divides(tile.d_2, D)",
                         "tile.r_2",
+                        "config.stages_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "normalise",
                         "want_dq",
+                        "normalise",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "want_dk",
@@ -3142,7 +3066,10 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout", "readout_2", "t5", "dkey"),
+                    tensors=(
+                        "q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout_3", "readout_4", "readout",
+                        "readout_2",
+                    ),
                     scalars=("scale",),
                     values=(
                         "tiles(split.t_2, 1)",
@@ -3155,12 +3082,13 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "next_power_of_2(G * R)",
                         (
-                            "gcd(16, G * R, D, stride2.readout, stride2.g, stride2.readout_2, stride3.t5, stride2.t5,"
-                            " stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride2.dg"
-                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, G * R, D, stride2.readout, stride2.g, stride2.readout_2,"
-                            " stride3.t5, stride2.t5, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k,"
+                            "gcd(16, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4, stride3.readout,"
+                            " stride2.readout, stride3.q, stride2.q, stride3.readout_2, stride2.readout_2, stride3.k,"
+                            " stride2.k, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4, stride3.readout,"
+                            " stride2.readout, stride3.q, stride2.q, stride3.readout_2, stride2.readout_2, stride3.k,"
                             " stride2.k, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta"
                             " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
                             " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
@@ -3213,7 +3141,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="01d32c3f82f1",
+            digest="4ee6c7adb5a9",
             applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
@@ -3499,26 +3427,25 @@ DESCRIPTION = runtime.Description(
                 "0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 * estimate.part4_1 +"
                 " estimate.part5_1 + bytes_of(U) * estimate.part4_1 + bytes_of(T) * estimate.part6_1 + bytes_of(T) *"
-                " estimate.part6_1 + estimate.part5_1 + estimate.part8_1 + estimate.part9_1 + 4 * estimate.part4_1 + 4"
-                " * estimate.part6_1 + estimate.part10_1) / rate.memory,"
-                " (0.0 + estimate.part11_1 + float(estimate.part2_1) * 8.0 + estimate.part11_1 + estimate.part15_1 +"
-                " float(estimate.part5_1) * estimate.part16_1 + float(bytes_of(U) * estimate.part4_1) *"
-                " max(32.0 / float(bytes_of(U)), 1.0) + estimate.part17_1 + estimate.part17_1 +"
-                " float(estimate.part5_1) * estimate.part16_1 +"
-                " (4.0 * min(estimate.part18_1, estimate.part19_1)"
-                " if abs(4.0 * min(estimate.part18_1, estimate.part19_1)) >= 4.611686018427388e+18"
+                " estimate.part6_1 + estimate.part8_1 + estimate.part9_1 + 4 * estimate.part6_1 + estimate.part10_1) /"
+                " rate.memory, (0.0 + estimate.part11_1 + float(estimate.part2_1) * 8.0 + estimate.part11_1 +"
+                " (estimate.part14_1 if abs(estimate.part14_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part4_1)) * 8.0 + float(estimate.part5_1) * estimate.part15_1 +"
+                " float(bytes_of(U) * estimate.part4_1) * max(32.0 / float(bytes_of(U)), 1.0) + estimate.part16_1 +"
+                " estimate.part16_1 + (4.0 * min(estimate.part17_1, estimate.part18_1)"
+                " if abs(4.0 * min(estimate.part17_1, estimate.part18_1)) >= 4.611686018427388e+18"
                 " else float(estimate.part8_1)) * 8.0 +"
-                " (estimate.part20_1 if abs(estimate.part20_1) >= 4.611686018427388e+18 else float(estimate.part9_1))"
-                " * 8.0 + estimate.part15_1 + (estimate.part21_1"
-                " if abs(estimate.part21_1) >= 4.611686018427388e+18 else float(4 * estimate.part6_1)) * 8.0 +"
-                " (estimate.part22_1 if abs(estimate.part22_1) >= 4.611686018427388e+18 else float(estimate.part10_1))"
-                " * 8.0) / rate.l2, float(estimate.part23_1 * estimate.part3_1) * (estimate.part26_1 + 0.0 / rate.mma)"
-                " / rate.clock, max(float(estimate.part23_1) /"
-                " max(min(min(rate.registers / (min(estimate.part25_1, 255.0) *"
+                " (estimate.part19_1 if abs(estimate.part19_1) >= 4.611686018427388e+18 else float(estimate.part9_1))"
+                " * 8.0 + (estimate.part20_1 if abs(estimate.part20_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part6_1)) * 8.0 +"
+                " (estimate.part21_1 if abs(estimate.part21_1) >= 4.611686018427388e+18 else float(estimate.part10_1))"
+                " * 8.0) / rate.l2, float(estimate.part22_1 * estimate.part3_1) * (estimate.part25_1 + 0.0 / rate.mma)"
+                " / rate.clock, max(float(estimate.part22_1) /"
+                " max(min(min(rate.registers / (min(estimate.part24_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_1) * (600.0 * (5.0 + float(estimate.part24_1) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part26_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
+                " (float(estimate.part3_1) * (600.0 * (4.0 + float(estimate.part23_1) / 4096.0) + 0.0 / rate.mma +"
+                " estimate.part25_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
                 " (0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(float(estimate.part0 + (estimate.part3 if given.dlast else 0) + estimate.part0 +"
                 " bytes_of(T) * estimate.part5 + estimate.part6 + estimate.part6 + bytes_of(U) * estimate.part7 + 4 *"
@@ -3541,160 +3468,170 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + (estimate.part0_tokens_row_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part3_tokens_row_2 *"
                 " max(1.0 - estimate.part4_tokens_row_2 / max(estimate.part3_tokens_row_2, 1.0), 0.0) +"
-                " estimate.part5_tokens_row_2 + float(estimate.part6_tokens_row_2 * 4) *"
-                " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part6_tokens_row_2 * 4), 1.0), 0.0) +"
+                " estimate.part5_tokens_row_2 + float(estimate.part6_tokens_row_2 * bytes_of(U)) +"
                 " estimate.part9_tokens_row_2 + float(estimate.part11_tokens_row_2 * bytes_of(T)) +"
                 " float(estimate.part11_tokens_row_2 * bytes_of(T)) + estimate.part12_tokens_row_2 +"
                 " estimate.part12_tokens_row_2 + float(estimate.part6_tokens_row_2 * 4) + estimate.part9_tokens_row_2"
-                " + float(estimate.part6_tokens_row_2 * bytes_of(U)) + estimate.part5_tokens_row_2 +"
-                " (0.0 + (estimate.part5_tokens_row_2 if want_dq else 0.0) +"
-                " (estimate.part5_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part100_tokens_row_2,"
-                " estimate.part124_tokens_row_2, (estimate.part125_tokens_row_2 *"
-                " (estimate.part126_tokens_row_2 * fitted.nest_memory_latency +"
+                " + estimate.part5_tokens_row_2 + (0.0 + (estimate.part5_tokens_row_2 if want_dq else 0.0) +"
+                " (estimate.part5_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part99_tokens_row_2,"
+                " estimate.part120_tokens_row_2, (estimate.part121_tokens_row_2 *"
+                " (estimate.part122_tokens_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part55_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part54_tokens_row_2)) * 1.0 + log2(float(estimate.part55_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part54_tokens_row_2)) * 1.0 + log2(float(estimate.part65_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part54_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part123_tokens_row_2 * estimate.part127_tokens_row_2 + estimate.part99_tokens_row_2) +"
-                " max(estimate.part125_tokens_row_2 * estimate.part126_tokens_row_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part128_tokens_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part100_tokens_row_2 + estimate.part124_tokens_row_2 + estimate.part128_tokens_row_2)"
-                " if want_dq or want_dk else 0.0) +"
+                " log2(float(estimate.part54_tokens_row_2)) * 1.0 + log2(float(estimate.part54_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part67_tokens_row_2 * estimate.part55_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part54_tokens_row_2)) * 1.0 + log2(float(estimate.part54_tokens_row_2)) * 1.0))"
+                " * fitted.nest_shuffle_latency + estimate.part119_tokens_row_2 * estimate.part123_tokens_row_2 +"
+                " estimate.part98_tokens_row_2) + max(estimate.part121_tokens_row_2 * estimate.part122_tokens_row_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part124_tokens_row_2) +"
+                " fitted.nest_not_overlapped * (estimate.part99_tokens_row_2 + estimate.part120_tokens_row_2 +"
+                " estimate.part124_tokens_row_2) if want_dq or want_dk else 0.0) +"
                 " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1_tokens_row_2 *"
                 " max(1.0 - estimate.part4_tokens_row_2 / max(estimate.part1_tokens_row_2, 1.0), 0.0) +"
-                " estimate.part130_tokens_row_2 + estimate.part132_tokens_row_2 + estimate.part134_tokens_row_2 +"
-                " estimate.part135_tokens_row_2 + float(estimate.part136_tokens_row_2 * bytes_of(U)) *"
+                " estimate.part126_tokens_row_2 + estimate.part128_tokens_row_2 + estimate.part130_tokens_row_2 +"
+                " estimate.part131_tokens_row_2 + float(estimate.part132_tokens_row_2 * bytes_of(U)) *"
                 " max(1.0 - estimate.part4_tokens_row_2 /"
-                " max(float(estimate.part136_tokens_row_2 * bytes_of(U)), 1.0), 0.0) + estimate.part134_tokens_row_2 +"
-                " estimate.part130_tokens_row_2 + float(estimate.part136_tokens_row_2 * 4) *"
-                " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part136_tokens_row_2 * 4), 1.0), 0.0) +"
-                " estimate.part132_tokens_row_2 + estimate.part135_tokens_row_2 +"
-                " (0.0 + (float(estimate.part136_tokens_row_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part136_tokens_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part164_tokens_row_2, estimate.part179_tokens_row_2,"
-                " (estimate.part180_tokens_row_2 * (estimate.part126_tokens_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2)) * 1.0"
-                " + log2(float(estimate.part149_tokens_row_2)) * 1.0 + log2(float(estimate.part149_tokens_row_2)) *"
-                " 1.0 + log2(float(estimate.part148_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part178_tokens_row_2 * estimate.part127_tokens_row_2 + estimate.part163_tokens_row_2) +"
-                " max(estimate.part180_tokens_row_2 * estimate.part126_tokens_row_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part181_tokens_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part164_tokens_row_2 + estimate.part179_tokens_row_2 + estimate.part181_tokens_row_2)"
+                " max(float(estimate.part132_tokens_row_2 * bytes_of(U)), 1.0), 0.0) + estimate.part130_tokens_row_2 +"
+                " estimate.part126_tokens_row_2 + float(estimate.part132_tokens_row_2 * 4) *"
+                " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part132_tokens_row_2 * 4), 1.0), 0.0) +"
+                " estimate.part128_tokens_row_2 + estimate.part131_tokens_row_2 +"
+                " (0.0 + (float(estimate.part132_tokens_row_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part132_tokens_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part160_tokens_row_2, estimate.part175_tokens_row_2,"
+                " (estimate.part176_tokens_row_2 * (estimate.part122_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part144_tokens_row_2 * estimate.part145_tokens_row_2)) * 1.0"
+                " + log2(float(estimate.part145_tokens_row_2)) * 1.0 + log2(float(estimate.part145_tokens_row_2)) *"
+                " 1.0 + log2(float(estimate.part144_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part174_tokens_row_2 * estimate.part123_tokens_row_2 + estimate.part159_tokens_row_2) +"
+                " max(estimate.part176_tokens_row_2 * estimate.part122_tokens_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part177_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part160_tokens_row_2 + estimate.part175_tokens_row_2 + estimate.part177_tokens_row_2)"
                 " if want_dg or want_dbeta else 0.0) if config.variant_2 == 'tokens_row'"
                 " else 0.0 + (estimate.part0_tokens_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part71_tokens_2 + estimate.part71_tokens_2 +"
-                " estimate.part75_tokens_2 + estimate.part78_tokens_2 + estimate.part78_tokens_2 +"
-                " estimate.part79_tokens_2 + estimate.part79_tokens_2 + estimate.part75_tokens_2 +"
-                " estimate.part80_tokens_2 * max(1.0 - estimate.part2_tokens_2 / max(estimate.part80_tokens_2, 1.0),"
-                " 0.0) + float(estimate.part81_tokens_2 * 4) *"
-                " max(1.0 - estimate.part2_tokens_2 / max(float(estimate.part81_tokens_2 * 4), 1.0), 0.0) +"
-                " float(estimate.part81_tokens_2 * bytes_of(U)) + float(estimate.part81_tokens_2 * 4) +"
-                " estimate.part82_tokens_2 + (0.0 + (estimate.part1_tokens_2 if want_dq else 0.0) +"
-                " (estimate.part1_tokens_2 if want_dk else 0.0))) / rate.memory, estimate.part104_tokens_2,"
-                " estimate.part133_tokens_2, (estimate.part134_tokens_2 *"
-                " (estimate.part138_tokens_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part98_tokens_2 * (0.0 + log2(float(estimate.part21_tokens_2)) * 1.0) + 0.0 +"
-                " float(estimate.part86_tokens_2) *"
-                " (estimate.part139_tokens_2 + log2(float(estimate.part21_tokens_2)) * 1.0) + float(cdiv(D, tile.d_2))"
-                " * (0.0 + log2(float(estimate.part22_tokens_2)) * 1.0 + log2(float(estimate.part22_tokens_2)) * 1.0)"
-                " + 1.0 * (estimate.part139_tokens_2 + log2(float(estimate.part14_tokens_2)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part132_tokens_2 * estimate.part140_tokens_2 +"
-                " estimate.part103_tokens_2) + max(estimate.part134_tokens_2 * estimate.part138_tokens_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part141_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part104_tokens_2 + estimate.part133_tokens_2 + estimate.part141_tokens_2) if want_dq"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part2_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part2_tokens_2, 1.0),"
+                " 0.0) + 1.0 * estimate.part2_tokens_2 *"
+                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part2_tokens_2 * estimate.part73_tokens_2, 1.0),"
+                " 0.0)) + estimate.part75_tokens_2 + estimate.part75_tokens_2 + estimate.part78_tokens_2 +"
+                " estimate.part81_tokens_2 + estimate.part81_tokens_2 + estimate.part82_tokens_2 +"
+                " estimate.part82_tokens_2 + estimate.part78_tokens_2 +"
+                " (float(estimate.part83_tokens_2 * bytes_of(U)) + 1.0 * float(estimate.part83_tokens_2 * bytes_of(U))"
+                " * max(1.0 - estimate.part3_tokens_2 /"
+                " max(float(estimate.part83_tokens_2 * bytes_of(U)) * estimate.part73_tokens_2, 1.0), 0.0)) +"
+                " (float(estimate.part83_tokens_2 * 4) + 1.0 * float(estimate.part83_tokens_2 * 4) *"
+                " max(1.0 - estimate.part3_tokens_2 /"
+                " max(float(estimate.part83_tokens_2 * 4) * estimate.part73_tokens_2, 1.0), 0.0)) +"
+                " estimate.part84_tokens_2 + (0.0 + (estimate.part74_tokens_2 if want_dq else 0.0) +"
+                " (estimate.part74_tokens_2 if want_dk else 0.0))) / rate.memory, estimate.part107_tokens_2,"
+                " estimate.part138_tokens_2, (estimate.part139_tokens_2 *"
+                " (estimate.part143_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(D, tile.d_2)) * estimate.part144_tokens_2 + 0.0 + 0.0 + float(cdiv(D, tile.d_2)) *"
+                " (0.0 + estimate.part145_tokens_2) + 0.0 + 0.0 + float(cdiv(D, tile.d_2)) *"
+                " (estimate.part144_tokens_2 + estimate.part145_tokens_2) + 1.0 *"
+                " (0.0 + log2(float(estimate.part14_tokens_2)) * 1.0 + log2(float(estimate.part14_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part14_tokens_2)) * 1.0 + log2(float(estimate.part14_tokens_2)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part137_tokens_2 * estimate.part146_tokens_2 +"
+                " estimate.part106_tokens_2) + max(estimate.part139_tokens_2 * estimate.part143_tokens_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part147_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part107_tokens_2 + estimate.part138_tokens_2 + estimate.part147_tokens_2) if want_dq"
                 " or want_dk else 0.0) + (estimate.part0_tokens_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part172_tokens_2 + estimate.part172_tokens_2 +"
-                " estimate.part174_tokens_2 + estimate.part176_tokens_2 +"
-                " (estimate.part177_tokens_2 + 1.0 * float(estimate.part175_tokens_2 * 4) *"
-                " max(1.0 - estimate.part2_tokens_2 /"
-                " max(float(estimate.part175_tokens_2 * 4) * estimate.part171_tokens_2, 1.0), 0.0)) +"
-                " estimate.part174_tokens_2 + estimate.part176_tokens_2 + estimate.part177_tokens_2 +"
-                " estimate.part82_tokens_2 * max(1.0 - estimate.part2_tokens_2 / max(estimate.part82_tokens_2, 1.0),"
-                " 0.0) + float(estimate.part178_tokens_2 * 4) *"
-                " max(1.0 - estimate.part2_tokens_2 / max(float(estimate.part178_tokens_2 * 4), 1.0), 0.0) +"
-                " float(estimate.part178_tokens_2 * bytes_of(U)) *"
-                " max(1.0 - estimate.part2_tokens_2 / max(float(estimate.part178_tokens_2 * bytes_of(U)), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part178_tokens_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part178_tokens_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part185_tokens_2, estimate.part202_tokens_2,"
-                " (estimate.part203_tokens_2 * (estimate.part205_tokens_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part151_tokens_2)) * 1.0 +"
-                " log2(float(estimate.part151_tokens_2)) * 1.0 +"
-                " log2(float(estimate.part154_tokens_2 * estimate.part151_tokens_2)) * 1.0 +"
-                " log2(float(estimate.part154_tokens_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part201_tokens_2 * estimate.part140_tokens_2 + estimate.part184_tokens_2) +"
-                " max(estimate.part203_tokens_2 * estimate.part205_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part206_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part185_tokens_2 + estimate.part202_tokens_2 + estimate.part206_tokens_2) if want_dg"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part178_tokens_2 + estimate.part178_tokens_2 +"
+                " estimate.part180_tokens_2 + estimate.part182_tokens_2 +"
+                " (estimate.part183_tokens_2 + 1.0 * float(estimate.part181_tokens_2 * 4) *"
+                " max(1.0 - estimate.part3_tokens_2 /"
+                " max(float(estimate.part181_tokens_2 * 4) * estimate.part177_tokens_2, 1.0), 0.0)) +"
+                " estimate.part180_tokens_2 + estimate.part182_tokens_2 + estimate.part183_tokens_2 +"
+                " estimate.part84_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part84_tokens_2, 1.0),"
+                " 0.0) + float(estimate.part184_tokens_2 * 4) *"
+                " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part184_tokens_2 * 4), 1.0), 0.0) +"
+                " float(estimate.part184_tokens_2 * bytes_of(U)) *"
+                " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part184_tokens_2 * bytes_of(U)), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part184_tokens_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part184_tokens_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part191_tokens_2, estimate.part208_tokens_2,"
+                " (estimate.part209_tokens_2 * (estimate.part211_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part157_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part157_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part160_tokens_2 * estimate.part157_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part160_tokens_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part207_tokens_2 * estimate.part146_tokens_2 + estimate.part190_tokens_2) +"
+                " max(estimate.part209_tokens_2 * estimate.part211_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part212_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part191_tokens_2 + estimate.part208_tokens_2 + estimate.part212_tokens_2) if want_dg"
                 " or want_dbeta else 0.0) if config.variant_2 == 'tokens'"
                 " else 0.0 + (estimate.part0_split_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part74_split_2 + estimate.part74_split_2 +"
-                " estimate.part77_split_2 + estimate.part80_split_2 + estimate.part80_split_2 +"
-                " estimate.part81_split_2 + estimate.part81_split_2 + estimate.part77_split_2 +"
-                " estimate.part82_split_2 * max(1.0 - estimate.part2_split_2 / max(estimate.part82_split_2, 1.0), 0.0)"
-                " + float(estimate.part83_split_2 * 4) *"
-                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part83_split_2 * 4), 1.0), 0.0) +"
-                " float(estimate.part83_split_2 * bytes_of(U)) + float(estimate.part83_split_2 * 4) +"
-                " (0.0 + (estimate.part1_split_2 if want_dq else 0.0) + (estimate.part1_split_2 if want_dk else 0.0)))"
-                " / rate.memory, estimate.part107_split_2, estimate.part135_split_2,"
-                " (estimate.part137_split_2 * (estimate.part140_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part101_split_2 * (0.0 + log2(float(estimate.part22_split_2)) * 1.0) + 0.0 +"
-                " float(estimate.part89_split_2) * (estimate.part141_split_2 + log2(float(estimate.part22_split_2)) *"
-                " 1.0) + estimate.part105_split_2 *"
-                " (estimate.part141_split_2 + log2(float(estimate.part15_split_2)) * 1.0 +"
-                " log2(float(estimate.part23_split_2)) * 1.0 + log2(float(estimate.part23_split_2)) * 1.0) + 0.0 +"
-                " 0.0) * fitted.nest_shuffle_latency + estimate.part134_split_2 * estimate.part142_split_2 +"
-                " estimate.part106_split_2) + max(estimate.part137_split_2 * estimate.part140_split_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part143_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part107_split_2 + estimate.part135_split_2 + estimate.part143_split_2) if want_dq"
-                " or want_dk else 0.0) + (estimate.part0_split_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part174_split_2 + estimate.part174_split_2 +"
-                " estimate.part176_split_2 + estimate.part178_split_2 +"
-                " (estimate.part179_split_2 + 1.0 * float(estimate.part177_split_2 * 4) *"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part1_split_2 * max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0)"
+                " + 1.0 * estimate.part1_split_2 * max(1.0 - estimate.part2_split_2 /"
+                " max(estimate.part1_split_2 * estimate.part72_split_2, 1.0), 0.0)) + estimate.part74_split_2 +"
+                " estimate.part74_split_2 + estimate.part77_split_2 + estimate.part80_split_2 +"
+                " estimate.part80_split_2 + estimate.part81_split_2 + estimate.part81_split_2 +"
+                " estimate.part77_split_2 + (float(estimate.part82_split_2 * bytes_of(U)) + 1.0 *"
+                " float(estimate.part82_split_2 * bytes_of(U)) *"
                 " max(1.0 - estimate.part2_split_2 /"
-                " max(float(estimate.part177_split_2 * 4) * estimate.part173_split_2, 1.0), 0.0)) +"
-                " estimate.part176_split_2 + estimate.part178_split_2 + estimate.part179_split_2 +"
-                " float(estimate.part180_split_2 * 4) *"
-                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part180_split_2 * 4), 1.0), 0.0) +"
-                " float(estimate.part180_split_2 * bytes_of(U)) *"
-                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part180_split_2 * bytes_of(U)), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part180_split_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part180_split_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part189_split_2, estimate.part206_split_2,"
-                " (estimate.part207_split_2 * (estimate.part209_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part84_split_2) *"
-                " (0.0 + log2(float(estimate.part149_split_2)) * 1.0 + log2(float(estimate.part149_split_2)) * 1.0 +"
-                " log2(float(estimate.part154_split_2 * estimate.part149_split_2)) * 1.0 +"
-                " log2(float(estimate.part154_split_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part205_split_2 * estimate.part142_split_2 + estimate.part188_split_2) +"
-                " max(estimate.part207_split_2 * estimate.part209_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part210_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part189_split_2 + estimate.part206_split_2 + estimate.part210_split_2) if want_dg"
+                " max(float(estimate.part82_split_2 * bytes_of(U)) * estimate.part72_split_2, 1.0), 0.0)) +"
+                " (float(estimate.part82_split_2 * 4) + 1.0 * float(estimate.part82_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 /"
+                " max(float(estimate.part82_split_2 * 4) * estimate.part72_split_2, 1.0), 0.0)) +"
+                " (0.0 + (estimate.part73_split_2 if want_dq else 0.0) +"
+                " (estimate.part73_split_2 if want_dk else 0.0))) / rate.memory, estimate.part108_split_2,"
+                " estimate.part135_split_2, (estimate.part137_split_2 *"
+                " (estimate.part142_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part87_split_2) * estimate.part143_split_2 + 0.0 + 0.0 + 0.0 + 0.0 +"
+                " float(estimate.part87_split_2) * (0.0 + estimate.part144_split_2) + estimate.part106_split_2 *"
+                " (estimate.part143_split_2 + log2(float(estimate.part14_split_2)) * 1.0 +"
+                " log2(float(estimate.part14_split_2)) * 1.0 + log2(float(estimate.part14_split_2)) * 1.0 +"
+                " estimate.part144_split_2 + log2(float(estimate.part14_split_2)) * 1.0) + 0.0 + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part134_split_2 * estimate.part145_split_2 +"
+                " estimate.part107_split_2) + max(estimate.part137_split_2 * estimate.part142_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part146_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part108_split_2 + estimate.part135_split_2 + estimate.part146_split_2) if want_dq"
+                " or want_dk else 0.0) + (estimate.part0_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part177_split_2 + estimate.part177_split_2 +"
+                " estimate.part179_split_2 + estimate.part181_split_2 +"
+                " (estimate.part182_split_2 + 1.0 * float(estimate.part180_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 /"
+                " max(float(estimate.part180_split_2 * 4) * estimate.part176_split_2, 1.0), 0.0)) +"
+                " estimate.part179_split_2 + estimate.part181_split_2 + estimate.part182_split_2 +"
+                " float(estimate.part183_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part183_split_2 * 4), 1.0), 0.0) +"
+                " float(estimate.part183_split_2 * bytes_of(U)) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part183_split_2 * bytes_of(U)), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part183_split_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part183_split_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part192_split_2, estimate.part209_split_2,"
+                " (estimate.part210_split_2 * (estimate.part212_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part83_split_2) *"
+                " (0.0 + log2(float(estimate.part152_split_2)) * 1.0 + log2(float(estimate.part152_split_2)) * 1.0 +"
+                " log2(float(estimate.part157_split_2 * estimate.part152_split_2)) * 1.0 +"
+                " log2(float(estimate.part157_split_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part208_split_2 * estimate.part145_split_2 + estimate.part191_split_2) +"
+                " max(estimate.part210_split_2 * estimate.part212_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part213_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part192_split_2 + estimate.part209_split_2 + estimate.part213_split_2) if want_dg"
                 " or want_dbeta else 0.0) if config.variant_2 == 'split'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_row_2 *"
                 " max(1.0 - estimate.part1_row_2 / max(estimate.part0_row_2, 1.0), 0.0) + estimate.part2_row_2 +"
-                " float(estimate.part3_row_2 * 4) *"
-                " max(1.0 - estimate.part1_row_2 / max(float(estimate.part3_row_2 * 4), 1.0), 0.0) +"
-                " estimate.part6_row_2 + float(estimate.part7_row_2 * bytes_of(T)) +"
-                " float(estimate.part7_row_2 * bytes_of(T)) + estimate.part8_row_2 + estimate.part8_row_2 +"
-                " float(estimate.part9_row_2 * 4) + estimate.part6_row_2 + float(estimate.part9_row_2 * bytes_of(U)) +"
-                " estimate.part2_row_2 + (0.0 + (estimate.part2_row_2 if want_dq else 0.0) +"
-                " (estimate.part2_row_2 if want_dk else 0.0) + (float(estimate.part3_row_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part3_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part74_row_2, estimate.part115_row_2,"
-                " (estimate.part116_row_2 * (estimate.part117_row_2 * fitted.nest_memory_latency +"
+                " float(estimate.part3_row_2 * bytes_of(U)) + estimate.part6_row_2 +"
+                " float(estimate.part7_row_2 * bytes_of(T)) + float(estimate.part7_row_2 * bytes_of(T)) +"
+                " estimate.part8_row_2 + estimate.part8_row_2 + float(estimate.part3_row_2 * 4) + estimate.part6_row_2"
+                " + estimate.part2_row_2 + (0.0 + (estimate.part2_row_2 if want_dq else 0.0) +"
+                " (estimate.part2_row_2 if want_dk else 0.0) + (float(estimate.part9_row_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part9_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part73_row_2, estimate.part110_row_2,"
+                " (estimate.part111_row_2 * (estimate.part112_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part11_row_2) *"
                 " (0.0 + log2(float(estimate.part40_row_2)) * 1.0 + log2(float(estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part40_row_2)) * 1.0 + log2(float(estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part48_row_2)) * 1.0 + log2(float(estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part48_row_2 * estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part48_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part114_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part73_row_2) + max(estimate.part116_row_2 * estimate.part117_row_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part118_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part74_row_2 + estimate.part115_row_2 + estimate.part118_row_2) if want_dq or want_dk"
+                " log2(float(estimate.part39_row_2)) * 1.0 +"
+                " log2(float(estimate.part49_row_2 * estimate.part40_row_2)) * 1.0 +"
+                " log2(float(estimate.part39_row_2)) * 1.0 + log2(float(estimate.part39_row_2)) * 1.0 +"
+                " log2(float(estimate.part49_row_2 * estimate.part39_row_2)) * 1.0 +"
+                " log2(float(estimate.part49_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part109_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part72_row_2) + max(estimate.part111_row_2 * estimate.part112_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part113_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part73_row_2 + estimate.part110_row_2 + estimate.part113_row_2) if want_dq or want_dk"
                 " or want_dg or want_dbeta else 0.0))"
             ),
             terms=(
@@ -3705,23 +3642,18 @@ DESCRIPTION = runtime.Description(
                 ("stride2.s_steps", "E if D > 1 else 0"),
                 ("stride1.s_steps", "1 if E > 1 else 0"),
                 ("span.s_steps", "(N + B + 1) * G * R * D * E"),
-                ("aligned.t5_2", "True"),
-                ("bytes.t5_2", "4"),
-                ("stride3.t5_2", "G * R * D if N > 1 else 0"),
-                ("stride2.t5_2", "D if G * R > 1 else 0"),
-                ("stride1.t5_2", "1 if D > 1 else 0"),
-                ("span.t5_2", "N * G * R * D"),
-                ("aligned.readout_3", "True"),
-                ("bytes.readout_3", "4"),
-                ("stride2.readout_3", "G * R if N > 1 else 0"),
-                ("stride1.readout_3", "1 if G * R > 1 else 0"),
-                ("span.readout_3", "N * G * R"),
-                ("aligned.readout_4", "True"),
-                ("bytes.readout_4", "4"),
-                ("stride3.readout_4", "G * R * E if N > 1 else 0"),
-                ("stride2.readout_4", "E if G * R > 1 else 0"),
-                ("stride1.readout_4", "1 if E > 1 else 0"),
-                ("span.readout_4", "N * G * R * E"),
+                ("aligned.readout_5", "True"),
+                ("bytes.readout_5", "4"),
+                ("stride3.readout_5", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_5", "D if G * R > 1 else 0"),
+                ("stride1.readout_5", "1 if D > 1 else 0"),
+                ("span.readout_5", "N * G * R * D"),
+                ("aligned.readout_6", "True"),
+                ("bytes.readout_6", "4"),
+                ("stride3.readout_6", "G * R * E if N > 1 else 0"),
+                ("stride2.readout_6", "E if G * R > 1 else 0"),
+                ("stride1.readout_6", "1 if E > 1 else 0"),
+                ("span.readout_6", "N * G * R * E"),
                 ("aligned.ds_steps", "True"),
                 ("bytes.ds_steps", "4"),
                 ("stride4.ds_steps", "G * R * D * E if N + B + 1 > 1 else 0"),
@@ -3750,39 +3682,32 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part12_1", "float(B) * float(G * R)"),
                 ("estimate.part13_1", "float(N) * float(G * R)"),
                 ("estimate.part14_1", "4.0 * min(estimate.part12_1 * float(estimate.part3_1), estimate.part13_1)"),
+                ("estimate.part15_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part16_1", "float(bytes_of(T) * estimate.part6_1) * estimate.part15_1"),
+                ("estimate.part17_1", "estimate.part12_1 * float(D) * float(E)"),
+                ("estimate.part18_1", "float(N + B + 1) * float(G * R) * float(D) * float(E)"),
                 (
-                    "estimate.part15_1",
-                    (
-                        "(estimate.part14_1 if abs(estimate.part14_1) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part4_1)) * 8.0"
-                    ),
-                ),
-                ("estimate.part16_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part17_1", "float(bytes_of(T) * estimate.part6_1) * estimate.part16_1"),
-                ("estimate.part18_1", "estimate.part12_1 * float(D) * float(E)"),
-                ("estimate.part19_1", "float(N + B + 1) * float(G * R) * float(D) * float(E)"),
-                (
-                    "estimate.part20_1",
+                    "estimate.part19_1",
                     "4.0 * min(estimate.part12_1 * float(D) * float(estimate.part3_1), estimate.part13_1 * float(D))",
                 ),
                 (
-                    "estimate.part21_1",
+                    "estimate.part20_1",
                     "4.0 * min(estimate.part12_1 * float(E) * float(estimate.part3_1), estimate.part13_1 * float(E))",
                 ),
-                ("estimate.part22_1", "4.0 * min(estimate.part18_1 * float(estimate.part3_1), estimate.part19_1)"),
-                ("estimate.part23_1", "cdiv(tiles(B, 1) * tiles(G * R, 1), gpu.sms)"),
+                ("estimate.part21_1", "4.0 * min(estimate.part17_1 * float(estimate.part3_1), estimate.part18_1)"),
+                ("estimate.part22_1", "cdiv(tiles(B, 1) * tiles(G * R, 1), gpu.sms)"),
                 (
-                    "estimate.part24_1",
+                    "estimate.part23_1",
                     (
                         "21 * max(1, config.warps_1 * gpu.warp_size) + 4 * max(D * E, config.warps_1 * gpu.warp_size)"
-                        " + 8 * max(D, config.warps_1 * gpu.warp_size) + 4 * max(E, config.warps_1 * gpu.warp_size)"
+                        " + 6 * max(D, config.warps_1 * gpu.warp_size) + 4 * max(E, config.warps_1 * gpu.warp_size)"
                     ),
                 ),
-                ("estimate.part25_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
+                ("estimate.part24_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
                 (
-                    "estimate.part26_1",
+                    "estimate.part25_1",
                     (
-                        "(float(2 * estimate.part24_1) + 4.0 * max(estimate.part25_1 - 255.0, 0.0) *"
+                        "(float(2 * estimate.part23_1) + 4.0 * max(estimate.part24_1 - 255.0, 0.0) *"
                         " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
@@ -3915,64 +3840,64 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22_tokens_row_2",
                     "1.0 * float(max(R, 1)) * estimate.part16_tokens_row_2 * estimate.part17_tokens_row_2",
                 ),
-                ("estimate.part23_tokens_row_2", "1.0 * float(max(E, 1))"),
-                ("estimate.part24_tokens_row_2", "estimate.part23_tokens_row_2 * float(max(D, 1))"),
                 (
-                    "estimate.part25_tokens_row_2",
+                    "estimate.part23_tokens_row_2",
+                    "max(1.0, estimate.part17_tokens_row_2 if stride2.beta == 1 else 1.0)",
+                ),
+                ("estimate.part24_tokens_row_2", "1.0 * float(max(E, 1))"),
+                ("estimate.part25_tokens_row_2", "estimate.part24_tokens_row_2 * float(max(D, 1))"),
+                (
+                    "estimate.part26_tokens_row_2",
                     (
-                        "estimate.part24_tokens_row_2 * float(max(R, 1)) * estimate.part16_tokens_row_2 *"
+                        "estimate.part25_tokens_row_2 * float(max(R, 1)) * estimate.part16_tokens_row_2 *"
                         " estimate.part17_tokens_row_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part26_tokens_row_2",
+                    "estimate.part27_tokens_row_2",
                     "max(1.0, estimate.part17_tokens_row_2 if stride4.ds_steps == 1 else 1.0)",
                 ),
-                ("estimate.part27_tokens_row_2", "float(max(D, 1)) >= float(stride3.ds_steps)"),
+                ("estimate.part28_tokens_row_2", "float(max(D, 1)) >= float(stride3.ds_steps)"),
                 (
-                    "estimate.part28_tokens_row_2",
+                    "estimate.part29_tokens_row_2",
                     (
                         "float(max(E, 1)) * (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.ds_steps) else 1.0)"
                         " if stride1.ds_steps == 1 else 1.0"
                     ),
                 ),
                 (
-                    "estimate.part29_tokens_row_2",
+                    "estimate.part30_tokens_row_2",
                     (
-                        "estimate.part23_tokens_row_2 * float(max(R, 1)) * estimate.part16_tokens_row_2 *"
+                        "estimate.part24_tokens_row_2 * float(max(R, 1)) * estimate.part16_tokens_row_2 *"
                         " estimate.part17_tokens_row_2"
                     ),
                 ),
-                ("estimate.part30_tokens_row_2", "max(1.0, estimate.part17_tokens_row_2 if stride3.do == 1 else 1.0)"),
-                ("estimate.part31_tokens_row_2", "float(max(E, 1)) >= float(stride2.do)"),
-                ("estimate.part32_tokens_row_2", "max(1.0, estimate.part17_tokens_row_2 if stride3.v == 1 else 1.0)"),
-                ("estimate.part33_tokens_row_2", "float(max(E, 1)) >= float(stride2.v)"),
+                ("estimate.part31_tokens_row_2", "max(1.0, estimate.part17_tokens_row_2 if stride3.do == 1 else 1.0)"),
+                ("estimate.part32_tokens_row_2", "float(max(E, 1)) >= float(stride2.do)"),
+                ("estimate.part33_tokens_row_2", "max(1.0, estimate.part17_tokens_row_2 if stride3.v == 1 else 1.0)"),
+                ("estimate.part34_tokens_row_2", "float(max(E, 1)) >= float(stride2.v)"),
                 (
-                    "estimate.part34_tokens_row_2",
-                    "max(1.0, estimate.part17_tokens_row_2 if stride3.readout_4 == 1 else 1.0)",
+                    "estimate.part35_tokens_row_2",
+                    "max(1.0, estimate.part17_tokens_row_2 if stride3.readout_6 == 1 else 1.0)",
                 ),
-                ("estimate.part35_tokens_row_2", "float(max(E, 1)) >= float(stride2.readout_4)"),
+                ("estimate.part36_tokens_row_2", "float(max(E, 1)) >= float(stride2.readout_6)"),
                 (
-                    "estimate.part36_tokens_row_2",
+                    "estimate.part37_tokens_row_2",
                     "max(1.0, estimate.part17_tokens_row_2 if stride3.dchange == 1 else 1.0)",
                 ),
-                ("estimate.part37_tokens_row_2", "float(max(E, 1)) >= float(stride2.dchange)"),
-                ("estimate.part38_tokens_row_2", "max(1.0, estimate.part17_tokens_row_2 if stride2.g == 1 else 1.0)"),
+                ("estimate.part38_tokens_row_2", "float(max(E, 1)) >= float(stride2.dchange)"),
+                ("estimate.part39_tokens_row_2", "max(1.0, estimate.part17_tokens_row_2 if stride2.g == 1 else 1.0)"),
                 (
-                    "estimate.part39_tokens_row_2",
+                    "estimate.part40_tokens_row_2",
                     "max(1.0, estimate.part17_tokens_row_2 if stride4.s_steps == 1 else 1.0)",
                 ),
-                ("estimate.part40_tokens_row_2", "float(max(D, 1)) >= float(stride3.s_steps)"),
+                ("estimate.part41_tokens_row_2", "float(max(D, 1)) >= float(stride3.s_steps)"),
                 (
-                    "estimate.part41_tokens_row_2",
+                    "estimate.part42_tokens_row_2",
                     (
                         "float(max(E, 1)) * (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.s_steps) else 1.0)"
                         " if stride1.s_steps == 1 else 1.0"
                     ),
-                ),
-                (
-                    "estimate.part42_tokens_row_2",
-                    "max(1.0, estimate.part17_tokens_row_2 if stride2.beta == 1 else 1.0)",
                 ),
                 (
                     "estimate.part43_tokens_row_2",
@@ -3989,12 +3914,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part44_tokens_row_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.t5_2, stride1.t5_2, N) < 16"
-                        " else gcd(16, stride2.t5_2, stride1.t5_2, N), 16, 4) if stride3.t5_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride3.t5_2, stride1.t5_2, R) < 16"
-                        " else gcd(16, stride3.t5_2, stride1.t5_2, R), gcd(16, R), 4) if stride2.t5_2 == 1"
-                        " else 1, next_power_of_2(R)), min(min(1 if gcd(16, stride3.t5_2, stride2.t5_2, D) < 16"
-                        " else gcd(16, stride3.t5_2, stride2.t5_2, D), 16, 4) if stride1.t5_2 == 1"
+                        "max(min(min(1 if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 4) if stride3.readout_5 == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
+                        " if stride2.readout_5 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(1 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
@@ -4004,14 +3930,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part47_tokens_row_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                         " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
                 (
                     "estimate.part48_tokens_row_2",
                     (
-                        "max(0 if estimate.part46_tokens_row_2 and stride1.v == 1 and stride1.readout_4 == 1"
+                        "max(0 if estimate.part46_tokens_row_2 and stride1.v == 1 and stride1.readout_6 == 1"
                         " and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
                         " else estimate.part47_tokens_row_2 if estimate.part47_tokens_row_2 < 16 else 1, 1)"
                     ),
@@ -4104,166 +4030,156 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part62_tokens_row_2",
                     (
-                        "max(min(min(1 if gcd(16, stride1.readout_3, N) < 16"
-                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_3, R) < 16"
-                        " else gcd(16, stride2.readout_3, R), gcd(16, R), 4) if stride1.readout_3 == 1"
-                        " else 1, next_power_of_2(R)))"
-                    ),
-                ),
-                (
-                    "estimate.part63_tokens_row_2",
-                    "cdiv(next_power_of_2(R), estimate.part55_tokens_row_2) * estimate.part56_tokens_row_2",
-                ),
-                (
-                    "estimate.part64_tokens_row_2",
-                    (
-                        "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part65_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part53_tokens_row_2))",
-                ),
-                (
-                    "estimate.part66_tokens_row_2",
-                    (
-                        "cdiv(estimate.part64_tokens_row_2, estimate.part65_tokens_row_2) *"
-                        " cdiv(next_power_of_2(D), estimate.part54_tokens_row_2) *"
-                        " cdiv(next_power_of_2(R), estimate.part55_tokens_row_2) * estimate.part56_tokens_row_2 *"
-                        " estimate.part57_tokens_row_2"
-                    ),
-                ),
-                ("estimate.part67_tokens_row_2", "gcd(16, stride2.do, stride1.do, N) < 16"),
-                ("estimate.part68_tokens_row_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
-                ("estimate.part69_tokens_row_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
-                (
-                    "estimate.part70_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part67_tokens_row_2"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part68_tokens_row_2"
-                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part69_tokens_row_2"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part71_tokens_row_2",
-                    (
-                        "cdiv(estimate.part64_tokens_row_2, estimate.part65_tokens_row_2) *"
-                        " cdiv(next_power_of_2(R), estimate.part55_tokens_row_2) * estimate.part56_tokens_row_2 *"
-                        " estimate.part57_tokens_row_2"
-                    ),
-                ),
-                ("estimate.part72_tokens_row_2", "gcd(16, stride2.v, stride1.v, N) < 16"),
-                ("estimate.part73_tokens_row_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
-                ("estimate.part74_tokens_row_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
-                (
-                    "estimate.part75_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part72_tokens_row_2"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part73_tokens_row_2"
-                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part48_tokens_row_2"
-                        " if estimate.part74_tokens_row_2"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part76_tokens_row_2", "gcd(16, stride2.readout_4, stride1.readout_4, N) < 16"),
-                ("estimate.part77_tokens_row_2", "gcd(16, stride3.readout_4, stride1.readout_4, R) < 16"),
-                ("estimate.part78_tokens_row_2", "gcd(16, stride3.readout_4, stride2.readout_4, E) < 16"),
-                (
-                    "estimate.part79_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part76_tokens_row_2"
-                        " else gcd(16, stride2.readout_4, stride1.readout_4, N), 16, 4) if stride3.readout_4 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part77_tokens_row_2"
-                        " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
-                        " if stride2.readout_4 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part78_tokens_row_2"
-                        " else gcd(16, stride3.readout_4, stride2.readout_4, E), 16, 4) if stride1.readout_4 == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part80_tokens_row_2", "gcd(16, stride2.dchange, stride1.dchange, N) < 16"),
-                ("estimate.part81_tokens_row_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
-                ("estimate.part82_tokens_row_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
-                (
-                    "estimate.part83_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part80_tokens_row_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part81_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part82_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part84_tokens_row_2",
-                    (
-                        "min(min(1 if gcd(16, stride1.g, N) < 16 else gcd(16, stride1.g, N), 16, 4)"
-                        " if stride2.g == 1 else 1, tile.t_2)"
-                    ),
-                ),
-                (
-                    "estimate.part85_tokens_row_2",
-                    (
-                        "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
-                        " if stride1.g == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part86_tokens_row_2",
-                    "max(estimate.part84_tokens_row_2, min(estimate.part85_tokens_row_2, next_power_of_2(R)))",
-                ),
-                ("estimate.part87_tokens_row_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
-                ("estimate.part88_tokens_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part89_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part90_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
-                (
-                    "estimate.part91_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part87_tokens_row_2 < 16"
-                        " else estimate.part87_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part88_tokens_row_2 < 16"
-                        " else estimate.part88_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part48_tokens_row_2"
-                        " if estimate.part89_tokens_row_2 < 16 else estimate.part89_tokens_row_2, 16, 4)"
-                        " if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
-                        " else estimate.part90_tokens_row_2, 16, 4) if stride1.s_steps == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part92_tokens_row_2",
-                    (
                         "min(min(1 if gcd(16, stride1.beta, N) < 16"
                         " else gcd(16, stride1.beta, N), 16, 16 // bytes_of(U)) if stride2.beta == 1 else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part93_tokens_row_2",
+                    "estimate.part63_tokens_row_2",
                     (
                         "min(1 if gcd(16, stride2.beta, R) < 16"
                         " else gcd(16, stride2.beta, R), gcd(16, R), 16 // bytes_of(U)) if stride1.beta == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part94_tokens_row_2",
-                    "max(estimate.part92_tokens_row_2, min(estimate.part93_tokens_row_2, next_power_of_2(R)))",
+                    "estimate.part64_tokens_row_2",
+                    "max(estimate.part62_tokens_row_2, min(estimate.part63_tokens_row_2, next_power_of_2(R)))",
                 ),
                 (
-                    "estimate.part95_tokens_row_2",
+                    "estimate.part65_tokens_row_2",
+                    "cdiv(next_power_of_2(R), estimate.part55_tokens_row_2) * estimate.part56_tokens_row_2",
+                ),
+                (
+                    "estimate.part66_tokens_row_2",
+                    (
+                        "cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
+                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part53_tokens_row_2))",
+                ),
+                (
+                    "estimate.part68_tokens_row_2",
+                    (
+                        "cdiv(estimate.part66_tokens_row_2, estimate.part67_tokens_row_2) *"
+                        " cdiv(next_power_of_2(D), estimate.part54_tokens_row_2) *"
+                        " cdiv(next_power_of_2(R), estimate.part55_tokens_row_2) * estimate.part56_tokens_row_2 *"
+                        " estimate.part57_tokens_row_2"
+                    ),
+                ),
+                ("estimate.part69_tokens_row_2", "gcd(16, stride2.do, stride1.do, N) < 16"),
+                ("estimate.part70_tokens_row_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
+                ("estimate.part71_tokens_row_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
+                (
+                    "estimate.part72_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part69_tokens_row_2"
+                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part70_tokens_row_2"
+                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part71_tokens_row_2"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part73_tokens_row_2",
+                    (
+                        "cdiv(estimate.part66_tokens_row_2, estimate.part67_tokens_row_2) *"
+                        " cdiv(next_power_of_2(R), estimate.part55_tokens_row_2) * estimate.part56_tokens_row_2 *"
+                        " estimate.part57_tokens_row_2"
+                    ),
+                ),
+                ("estimate.part74_tokens_row_2", "gcd(16, stride2.v, stride1.v, N) < 16"),
+                ("estimate.part75_tokens_row_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
+                ("estimate.part76_tokens_row_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
+                (
+                    "estimate.part77_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part74_tokens_row_2"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
+                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part75_tokens_row_2"
+                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, next_power_of_2(R)), min(min(estimate.part48_tokens_row_2"
+                        " if estimate.part76_tokens_row_2"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                ("estimate.part78_tokens_row_2", "gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"),
+                ("estimate.part79_tokens_row_2", "gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"),
+                ("estimate.part80_tokens_row_2", "gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"),
+                (
+                    "estimate.part81_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part78_tokens_row_2"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part79_tokens_row_2"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
+                        " if stride2.readout_6 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part80_tokens_row_2"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                ("estimate.part82_tokens_row_2", "gcd(16, stride2.dchange, stride1.dchange, N) < 16"),
+                ("estimate.part83_tokens_row_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
+                ("estimate.part84_tokens_row_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
+                (
+                    "estimate.part85_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part82_tokens_row_2"
+                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part83_tokens_row_2"
+                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
+                        " if stride2.dchange == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part84_tokens_row_2"
+                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part86_tokens_row_2",
+                    (
+                        "min(min(1 if gcd(16, stride1.g, N) < 16 else gcd(16, stride1.g, N), 16, 4)"
+                        " if stride2.g == 1 else 1, tile.t_2)"
+                    ),
+                ),
+                (
+                    "estimate.part87_tokens_row_2",
+                    (
+                        "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
+                        " if stride1.g == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part88_tokens_row_2",
+                    "max(estimate.part86_tokens_row_2, min(estimate.part87_tokens_row_2, next_power_of_2(R)))",
+                ),
+                ("estimate.part89_tokens_row_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
+                ("estimate.part90_tokens_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part91_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part92_tokens_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                (
+                    "estimate.part93_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part48_tokens_row_2 if estimate.part89_tokens_row_2 < 16"
+                        " else estimate.part89_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
+                        " else estimate.part90_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
+                        " else 1, next_power_of_2(R)), min(min(estimate.part48_tokens_row_2"
+                        " if estimate.part91_tokens_row_2 < 16 else estimate.part91_tokens_row_2, 16, 4)"
+                        " if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part92_tokens_row_2 < 16"
+                        " else estimate.part92_tokens_row_2, 16, 4) if stride1.s_steps == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part94_tokens_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -4275,103 +4191,96 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part96_tokens_row_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part95_tokens_row_2 > 1 else fitted.nest_scalar_registers",
+                    "estimate.part95_tokens_row_2",
+                    "float(bytes_of(T)) / 4.0 if estimate.part94_tokens_row_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 (
-                    "estimate.part97_tokens_row_2",
+                    "estimate.part96_tokens_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
                         " (1.0 if estimate.part44_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part58_tokens_row_2) + estimate.part60_tokens_row_2 *"
                         " float(estimate.part61_tokens_row_2) +"
-                        " (1.0 if estimate.part62_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63_tokens_row_2 * estimate.part57_tokens_row_2) +"
-                        " (1.0 if estimate.part52_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part70_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part71_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part75_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part71_tokens_row_2) +"
-                        " (1.0 if estimate.part79_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part71_tokens_row_2) +"
-                        " (1.0 if estimate.part83_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part71_tokens_row_2) +"
-                        " (1.0 if estimate.part86_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63_tokens_row_2 * estimate.part57_tokens_row_2) +"
-                        " (1.0 if estimate.part91_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66_tokens_row_2) +"
-                        " (float(bytes_of(U)) / 4.0 if estimate.part94_tokens_row_2 > 1"
+                        " (float(bytes_of(U)) / 4.0 if estimate.part64_tokens_row_2 > 1"
                         " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63_tokens_row_2 * estimate.part57_tokens_row_2) +"
-                        " estimate.part96_tokens_row_2 * float(estimate.part61_tokens_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part58_tokens_row_2,"
-                        " estimate.part61_tokens_row_2, estimate.part63_tokens_row_2 * estimate.part57_tokens_row_2,"
-                        " estimate.part66_tokens_row_2, estimate.part71_tokens_row_2))) + 1.0"
+                        " float(estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2) +"
+                        " (1.0 if estimate.part52_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part68_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part72_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part73_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part77_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part73_tokens_row_2) +"
+                        " (1.0 if estimate.part81_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part73_tokens_row_2) +"
+                        " (1.0 if estimate.part85_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part73_tokens_row_2) +"
+                        " (1.0 if estimate.part88_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2) +"
+                        " (1.0 if estimate.part93_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part68_tokens_row_2) + estimate.part95_tokens_row_2 *"
+                        " float(estimate.part61_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part58_tokens_row_2, estimate.part61_tokens_row_2,"
+                        " estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2, estimate.part68_tokens_row_2,"
+                        " estimate.part73_tokens_row_2))) + 1.0"
                     ),
                 ),
-                ("estimate.part98_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part97_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part99_tokens_row_2",
+                    "estimate.part98_tokens_row_2",
                     (
                         "(0.0 + 1.0 * (estimate.part14_tokens_row_2 + estimate.part18_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part17_tokens_row_2"
-                        " if stride3.t5_2 == 1 else 1.0), estimate.part19_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part19_tokens_row_2 >= float(stride3.t5_2)"
-                        " else 1.0) if stride2.t5_2 == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.t5_2) else 1.0)"
-                        " if stride1.t5_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part21_tokens_row_2 * 1.0 /"
-                        " 1.0 + estimate.part22_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part17_tokens_row_2"
-                        " if stride2.readout_3 == 1 else 1.0), estimate.part19_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part19_tokens_row_2 >= float(stride2.readout_3)"
-                        " else 1.0) if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part25_tokens_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(estimate.part26_tokens_row_2, estimate.part19_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part19_tokens_row_2 >= float(stride4.ds_steps)"
-                        " else 1.0) if stride3.ds_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if estimate.part27_tokens_row_2 else 1.0) if stride2.ds_steps == 1"
-                        " else 1.0), estimate.part28_tokens_row_2) * 4.0)) * 1.0 / 1.0 + estimate.part29_tokens_row_2"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part19_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part19_tokens_row_2 >= float(stride3.readout_5)"
+                        " else 1.0) if stride2.readout_5 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part21_tokens_row_2 * 1.0"
+                        " / 1.0 + estimate.part22_tokens_row_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part23_tokens_row_2,"
+                        " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
+                        " if estimate.part19_tokens_row_2 >= float(stride2.beta) else 1.0) if stride1.beta == 1"
+                        " else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 + estimate.part26_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part27_tokens_row_2,"
+                        " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
+                        " if estimate.part19_tokens_row_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if estimate.part28_tokens_row_2 else 1.0) if stride2.ds_steps == 1"
+                        " else 1.0), estimate.part29_tokens_row_2) * 4.0)) * 1.0 / 1.0 + estimate.part30_tokens_row_2"
                         " * float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part30_tokens_row_2, estimate.part19_tokens_row_2 *"
+                        " (max(max(estimate.part31_tokens_row_2, estimate.part19_tokens_row_2 *"
                         " (estimate.part17_tokens_row_2 if estimate.part19_tokens_row_2 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(R, 1)) if estimate.part31_tokens_row_2 else 1.0) if stride1.do == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part29_tokens_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part32_tokens_row_2,"
+                        " (float(max(R, 1)) if estimate.part32_tokens_row_2 else 1.0) if stride1.do == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part30_tokens_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part33_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
                         " if estimate.part19_tokens_row_2 >= float(stride3.v) else 1.0) if stride2.v == 1 else 1.0),"
-                        " float(max(E, 1)) * (float(max(R, 1)) if estimate.part33_tokens_row_2 else 1.0)"
+                        " float(max(E, 1)) * (float(max(R, 1)) if estimate.part34_tokens_row_2 else 1.0)"
                         " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part29_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part34_tokens_row_2,"
+                        " estimate.part30_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part35_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
-                        " if estimate.part19_tokens_row_2 >= float(stride3.readout_4) else 1.0)"
-                        " if stride2.readout_4 == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(R, 1)) if estimate.part35_tokens_row_2 else 1.0) if stride1.readout_4 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part29_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part36_tokens_row_2,"
+                        " if estimate.part19_tokens_row_2 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(R, 1)) if estimate.part36_tokens_row_2 else 1.0) if stride1.readout_6 == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part30_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part37_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
                         " if estimate.part19_tokens_row_2 >= float(stride3.dchange) else 1.0)"
                         " if stride2.dchange == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(R, 1)) if estimate.part37_tokens_row_2 else 1.0) if stride1.dchange == 1"
+                        " (float(max(R, 1)) if estimate.part38_tokens_row_2 else 1.0) if stride1.dchange == 1"
                         " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part38_tokens_row_2,"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part39_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
                         " if estimate.part19_tokens_row_2 >= float(stride2.g) else 1.0) if stride1.g == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + estimate.part25_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part39_tokens_row_2,"
+                        " 4.0)) * 1.0 / 1.0 + estimate.part26_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part40_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
                         " if estimate.part19_tokens_row_2 >= float(stride4.s_steps) else 1.0)"
                         " if stride3.s_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if estimate.part40_tokens_row_2 else 1.0) if stride2.s_steps == 1"
-                        " else 1.0), estimate.part41_tokens_row_2) * 4.0)) * 1.0 / 1.0 + estimate.part22_tokens_row_2"
-                        " * float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part42_tokens_row_2, estimate.part19_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part19_tokens_row_2 >= float(stride2.beta)"
-                        " else 1.0) if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
-                        " estimate.part43_tokens_row_2 * 1.0 / 1.0 +"
-                        " (estimate.part20_tokens_row_2 *"
+                        " (float(max(R, 1)) if estimate.part41_tokens_row_2 else 1.0) if stride2.s_steps == 1"
+                        " else 1.0), estimate.part42_tokens_row_2) * 4.0)) * 1.0 / 1.0 + estimate.part43_tokens_row_2"
+                        " * 1.0 / 1.0 + (estimate.part20_tokens_row_2 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part17_tokens_row_2"
                         " if stride3.dq == 1 else 1.0), estimate.part16_tokens_row_2 *"
                         " (estimate.part17_tokens_row_2 if estimate.part16_tokens_row_2 >= float(stride3.dq) else 1.0)"
@@ -4385,151 +4294,135 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
                         " (estimate.part16_tokens_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part97_tokens_row_2 -"
-                        " min(min(estimate.part97_tokens_row_2, 255.0), estimate.part98_tokens_row_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part96_tokens_row_2 -"
+                        " min(min(estimate.part96_tokens_row_2, 255.0), estimate.part97_tokens_row_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part100_tokens_row_2",
-                    "float(cdiv(estimate.part13_tokens_row_2, gpu.sms)) * estimate.part99_tokens_row_2 / rate.clock",
+                    "estimate.part99_tokens_row_2",
+                    "float(cdiv(estimate.part13_tokens_row_2, gpu.sms)) * estimate.part98_tokens_row_2 / rate.clock",
                 ),
-                ("estimate.part101_tokens_row_2", "1 if want_dk and E > 0 else 0"),
-                ("estimate.part102_tokens_row_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part100_tokens_row_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
-                    "estimate.part103_tokens_row_2",
+                    "estimate.part101_tokens_row_2",
                     "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part104_tokens_row_2",
+                    "estimate.part102_tokens_row_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_tokens_row_2)",
                 ),
                 (
-                    "estimate.part105_tokens_row_2",
+                    "estimate.part103_tokens_row_2",
                     "cdiv(next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part106_tokens_row_2",
+                    "estimate.part104_tokens_row_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part63_tokens_row_2 * estimate.part57_tokens_row_2)"
+                        " float(estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part107_tokens_row_2",
+                    "estimate.part105_tokens_row_2",
                     (
                         "cdiv(next_power_of_2(E) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
                         " gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part108_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71_tokens_row_2)",
+                    "estimate.part106_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part73_tokens_row_2)",
                 ),
                 (
-                    "estimate.part109_tokens_row_2",
+                    "estimate.part107_tokens_row_2",
                     "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
-                    "estimate.part110_tokens_row_2",
+                    "estimate.part108_tokens_row_2",
                     "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
                 ),
                 (
-                    "estimate.part111_tokens_row_2",
+                    "estimate.part109_tokens_row_2",
                     "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
                 ),
                 (
-                    "estimate.part112_tokens_row_2",
+                    "estimate.part110_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part109_tokens_row_2 < 16"
-                        " else estimate.part109_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part110_tokens_row_2 < 16"
-                        " else estimate.part110_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.g2_2), min(min(1 if estimate.part111_tokens_row_2 < 16"
-                        " else estimate.part111_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        "max(min(min(1 if estimate.part107_tokens_row_2 < 16"
+                        " else estimate.part107_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part108_tokens_row_2 < 16"
+                        " else estimate.part108_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_2), min(min(1 if estimate.part109_tokens_row_2 < 16"
+                        " else estimate.part109_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part113_tokens_row_2",
+                    "estimate.part111_tokens_row_2",
                     "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
                 ),
                 (
-                    "estimate.part114_tokens_row_2",
+                    "estimate.part112_tokens_row_2",
                     "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
                 ),
                 (
-                    "estimate.part115_tokens_row_2",
+                    "estimate.part113_tokens_row_2",
                     "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
                 ),
                 (
-                    "estimate.part116_tokens_row_2",
+                    "estimate.part114_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part113_tokens_row_2 < 16"
-                        " else estimate.part113_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part114_tokens_row_2 < 16"
-                        " else estimate.part114_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.g2_2), min(min(1 if estimate.part115_tokens_row_2 < 16"
-                        " else estimate.part115_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        "max(min(min(1 if estimate.part111_tokens_row_2 < 16"
+                        " else estimate.part111_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part112_tokens_row_2 < 16"
+                        " else estimate.part112_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_2), min(min(1 if estimate.part113_tokens_row_2 < 16"
+                        " else estimate.part113_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part117_tokens_row_2",
+                    "estimate.part115_tokens_row_2",
                     (
                         "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part53_tokens_row_2, next_power_of_2(D)"
                         " * next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part118_tokens_row_2",
+                    "estimate.part116_tokens_row_2",
+                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part53_tokens_row_2, next_power_of_2(E)))",
+                ),
+                (
+                    "estimate.part117_tokens_row_2",
                     (
-                        "float(estimate.part61_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part117_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part55_tokens_row_2 > estimate.part117_tokens_row_2"
+                        "float(estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part116_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part54_tokens_row_2 > estimate.part116_tokens_row_2"
                         " else 0.0)) * 1.0"
                     ),
                 ),
                 (
+                    "estimate.part118_tokens_row_2",
+                    (
+                        "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part53_tokens_row_2)) *"
+                        " estimate.part115_tokens_row_2"
+                    ),
+                ),
+                (
                     "estimate.part119_tokens_row_2",
-                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part53_tokens_row_2, next_power_of_2(E)))",
-                ),
-                (
-                    "estimate.part120_tokens_row_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part119_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part54_tokens_row_2 > estimate.part119_tokens_row_2"
-                        " else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part121_tokens_row_2",
-                    (
-                        "float(estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2) *"
-                        " estimate.part120_tokens_row_2 * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part122_tokens_row_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part53_tokens_row_2))",
-                ),
-                (
-                    "estimate.part123_tokens_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part56_tokens_row_2 + estimate.part57_tokens_row_2 *"
-                        " (2 + (32 if want_dk and E > 0 else 0)) + 1 + estimate.part58_tokens_row_2 *"
-                        " ((4 if want_dq else 0) + (4 if want_dq and normalise else 0) + 2 + (6 if want_dk else 0) +"
-                        " (6 if want_dk and normalise else 0) + estimate.part101_tokens_row_2) +"
-                        " estimate.part63_tokens_row_2 + estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2 *"
-                        " ((8 if normalise else 0) + 2 + (8 if want_dk and normalise else 0)) +"
-                        " estimate.part61_tokens_row_2 * (10 + estimate.part101_tokens_row_2 +"
-                        " (1 if want_dk and E > 0 and normalise else 0)) + estimate.part63_tokens_row_2 *"
-                        " estimate.part57_tokens_row_2 * ((3 if want_dq and normalise else 0) + 5 +"
-                        " (4 if want_dk and normalise else 0) + (8 if want_dk and E > 0 else 0)) +"
-                        " estimate.part66_tokens_row_2 * (9 if want_dk and E > 0 else 0) +"
-                        " estimate.part71_tokens_row_2 * (6 + estimate.part101_tokens_row_2)) +"
-                        " (estimate.part102_tokens_row_2 +"
+                        " (2 + (32 if want_dk else 0)) + 1 + estimate.part61_tokens_row_2 *"
+                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 14 + (3 if want_dk else 0) +"
+                        " (8 if want_dk and normalise else 0)) + estimate.part58_tokens_row_2 * 3 +"
+                        " estimate.part65_tokens_row_2 + estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2 *"
+                        " ((8 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
+                        " (12 if want_dk and normalise else 0)) + estimate.part68_tokens_row_2 *"
+                        " (10 if want_dk else 0) + estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2 *"
+                        " (2 + (8 if want_dk else 0)) + estimate.part73_tokens_row_2 * (6 + (1 if want_dk else 0))) +"
+                        " (estimate.part100_tokens_row_2 +"
                         " (fitted.nest_access * float(cdiv(estimate.part58_tokens_row_2,"
                         " estimate.part44_tokens_row_2)) +"
                         " (0.0 if min(estimate.part44_tokens_row_2,"
@@ -4538,94 +4431,108 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part58_tokens_row_2))) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
                         " estimate.part59_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part103_tokens_row_2) == 0"
+                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part101_tokens_row_2) == 0"
+                        " else estimate.part102_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2 *"
+                        " estimate.part57_tokens_row_2, estimate.part64_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part64_tokens_row_2, estimate.part103_tokens_row_2) == 0"
+                        " else estimate.part104_tokens_row_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part68_tokens_row_2, estimate.part52_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part73_tokens_row_2,"
+                        " estimate.part72_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part72_tokens_row_2, estimate.part105_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part106_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part73_tokens_row_2,"
+                        " estimate.part77_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part77_tokens_row_2, estimate.part105_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part106_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part73_tokens_row_2,"
+                        " estimate.part81_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part81_tokens_row_2, estimate.part105_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part106_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part73_tokens_row_2,"
+                        " estimate.part85_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part85_tokens_row_2, estimate.part105_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part106_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2 *"
+                        " estimate.part57_tokens_row_2, estimate.part88_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part88_tokens_row_2, estimate.part103_tokens_row_2) == 0"
                         " else estimate.part104_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part63_tokens_row_2 *"
-                        " estimate.part57_tokens_row_2, estimate.part62_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part62_tokens_row_2, estimate.part105_tokens_row_2) == 0"
-                        " else estimate.part106_tokens_row_2)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part66_tokens_row_2, estimate.part52_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71_tokens_row_2,"
-                        " estimate.part70_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part70_tokens_row_2, estimate.part107_tokens_row_2) =="
-                        " estimate.part53_tokens_row_2 else estimate.part108_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71_tokens_row_2,"
-                        " estimate.part75_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part75_tokens_row_2, estimate.part107_tokens_row_2) =="
-                        " estimate.part53_tokens_row_2 else estimate.part108_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71_tokens_row_2,"
-                        " estimate.part79_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part79_tokens_row_2, estimate.part107_tokens_row_2) =="
-                        " estimate.part53_tokens_row_2 else estimate.part108_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71_tokens_row_2,"
-                        " estimate.part83_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part83_tokens_row_2, estimate.part107_tokens_row_2) =="
-                        " estimate.part53_tokens_row_2 else estimate.part108_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part63_tokens_row_2 *"
-                        " estimate.part57_tokens_row_2, estimate.part86_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part86_tokens_row_2, estimate.part105_tokens_row_2) == 0"
-                        " else estimate.part106_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part66_tokens_row_2,"
-                        " estimate.part91_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part91_tokens_row_2,"
+                        " (fitted.nest_access * float(cdiv(estimate.part68_tokens_row_2,"
+                        " estimate.part93_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part93_tokens_row_2,"
                         " cdiv(next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2,"
                         " config.warps_2 * gpu.warp_size)) == estimate.part53_tokens_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66_tokens_row_2)))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part63_tokens_row_2 *"
-                        " estimate.part57_tokens_row_2, estimate.part94_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part94_tokens_row_2, estimate.part105_tokens_row_2) == 0"
-                        " else estimate.part106_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
-                        " estimate.part95_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part95_tokens_row_2, estimate.part103_tokens_row_2) == 0"
-                        " else estimate.part104_tokens_row_2)) / 1.0 +"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part68_tokens_row_2)))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
+                        " estimate.part94_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part94_tokens_row_2, estimate.part101_tokens_row_2) == 0"
+                        " else estimate.part102_tokens_row_2)) / 1.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
-                        " estimate.part112_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part112_tokens_row_2, estimate.part103_tokens_row_2) == 0"
-                        " else estimate.part104_tokens_row_2)) / 1.0 if want_dq else 0.0) +"
+                        " estimate.part110_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part110_tokens_row_2, estimate.part101_tokens_row_2) == 0"
+                        " else estimate.part102_tokens_row_2)) / 1.0 if want_dq else 0.0) +"
                         " ((fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2,"
-                        " estimate.part116_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part116_tokens_row_2, estimate.part103_tokens_row_2) == 0"
-                        " else estimate.part104_tokens_row_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part118_tokens_row_2 + estimate.part121_tokens_row_2 +"
-                        " estimate.part118_tokens_row_2 +"
-                        " float(estimate.part63_tokens_row_2 * estimate.part57_tokens_row_2) *"
-                        " estimate.part120_tokens_row_2 * 1.0 + float(estimate.part58_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part122_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part65_tokens_row_2 > estimate.part122_tokens_row_2"
-                        " else 0.0)) * 1.0 + estimate.part121_tokens_row_2) + 0.0))"
+                        " estimate.part114_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part114_tokens_row_2, estimate.part101_tokens_row_2) == 0"
+                        " else estimate.part102_tokens_row_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + float(estimate.part61_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part115_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part55_tokens_row_2 > estimate.part115_tokens_row_2"
+                        " else 0.0)) * 1.0 + estimate.part117_tokens_row_2 + estimate.part117_tokens_row_2 +"
+                        " float(estimate.part61_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part118_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part67_tokens_row_2 * estimate.part55_tokens_row_2 >"
+                        " estimate.part118_tokens_row_2 else 0.0)) * 1.0 + estimate.part117_tokens_row_2 +"
+                        " estimate.part117_tokens_row_2) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part124_tokens_row_2",
+                    "estimate.part120_tokens_row_2",
                     (
                         "float(cdiv(estimate.part13_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part123_tokens_row_2 / rate.lanes / rate.clock"
+                        " estimate.part119_tokens_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part125_tokens_row_2",
+                    "estimate.part121_tokens_row_2",
                     (
                         "max(float(cdiv(estimate.part13_tokens_row_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part97_tokens_row_2, 255.0), estimate.part98_tokens_row_2), rate.threads) /"
+                        " min(min(estimate.part96_tokens_row_2, 255.0), estimate.part97_tokens_row_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part18_tokens_row_2 + estimate.part20_tokens_row_2 +"
-                        " estimate.part22_tokens_row_2 * 4.0 + estimate.part25_tokens_row_2 +"
-                        " estimate.part29_tokens_row_2 * float(bytes_of(T)) + estimate.part29_tokens_row_2 *"
-                        " float(bytes_of(T)) + estimate.part29_tokens_row_2 * 4.0 + estimate.part29_tokens_row_2 * 4.0"
-                        " + estimate.part22_tokens_row_2 * 4.0 + estimate.part25_tokens_row_2 +"
-                        " estimate.part22_tokens_row_2 * float(bytes_of(U)) + estimate.part20_tokens_row_2), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        " estimate.part22_tokens_row_2 * float(bytes_of(U)) + estimate.part26_tokens_row_2 +"
+                        " estimate.part30_tokens_row_2 * float(bytes_of(T)) + estimate.part30_tokens_row_2 *"
+                        " float(bytes_of(T)) + estimate.part30_tokens_row_2 * 4.0 + estimate.part30_tokens_row_2 * 4.0"
+                        " + estimate.part22_tokens_row_2 * 4.0 + estimate.part26_tokens_row_2 +"
+                        " estimate.part20_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part126_tokens_row_2", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part127_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part122_tokens_row_2", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part123_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part128_tokens_row_2",
+                    "estimate.part124_tokens_row_2",
                     "float(estimate.part13_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part129_tokens_row_2", "float(min(G * R * N * D * E, estimate.part7_tokens_row_2) * 4)"),
+                ("estimate.part125_tokens_row_2", "float(min(G * R * N * D * E, estimate.part7_tokens_row_2) * 4)"),
+                (
+                    "estimate.part126_tokens_row_2",
+                    (
+                        "estimate.part125_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
+                        " max(estimate.part125_tokens_row_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part127_tokens_row_2", "min(G * R * N * E, estimate.part10_tokens_row_2)"),
+                (
+                    "estimate.part128_tokens_row_2",
+                    (
+                        "float(estimate.part127_tokens_row_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part4_tokens_row_2 /"
+                        " max(float(estimate.part127_tokens_row_2 * bytes_of(T)), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part129_tokens_row_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part130_tokens_row_2",
                     (
@@ -4633,494 +4540,477 @@ DESCRIPTION = runtime.Description(
                         " max(estimate.part129_tokens_row_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part131_tokens_row_2", "min(G * R * N * E, estimate.part10_tokens_row_2)"),
                 (
-                    "estimate.part132_tokens_row_2",
+                    "estimate.part131_tokens_row_2",
                     (
-                        "float(estimate.part131_tokens_row_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part4_tokens_row_2 /"
-                        " max(float(estimate.part131_tokens_row_2 * bytes_of(T)), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part133_tokens_row_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
-                (
-                    "estimate.part134_tokens_row_2",
-                    (
-                        "estimate.part133_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
-                        " max(estimate.part133_tokens_row_2, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part135_tokens_row_2",
-                    (
-                        "float(estimate.part131_tokens_row_2 * 4) *"
-                        " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part131_tokens_row_2 * 4), 1.0),"
+                        "float(estimate.part127_tokens_row_2 * 4) *"
+                        " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part127_tokens_row_2 * 4), 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part136_tokens_row_2", "min(G * R * N, N * G * R)"),
-                ("estimate.part137_tokens_row_2", "cdiv(estimate.part13_tokens_row_2 * tiles(R, tile.h_2), gpu.sms)"),
-                ("estimate.part138_tokens_row_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
+                ("estimate.part132_tokens_row_2", "min(G * R * N, N * G * R)"),
+                ("estimate.part133_tokens_row_2", "cdiv(estimate.part13_tokens_row_2 * tiles(R, tile.h_2), gpu.sms)"),
+                ("estimate.part134_tokens_row_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
                 (
-                    "estimate.part139_tokens_row_2",
+                    "estimate.part135_tokens_row_2",
                     (
-                        "estimate.part24_tokens_row_2 * estimate.part138_tokens_row_2 * estimate.part16_tokens_row_2 *"
+                        "estimate.part25_tokens_row_2 * estimate.part134_tokens_row_2 * estimate.part16_tokens_row_2 *"
                         " estimate.part17_tokens_row_2 * 4.0"
                     ),
                 ),
                 (
+                    "estimate.part136_tokens_row_2",
+                    (
+                        "estimate.part134_tokens_row_2 * (estimate.part16_tokens_row_2"
+                        " if estimate.part134_tokens_row_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part137_tokens_row_2",
+                    (
+                        "estimate.part24_tokens_row_2 * estimate.part134_tokens_row_2 * estimate.part16_tokens_row_2 *"
+                        " estimate.part17_tokens_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part138_tokens_row_2",
+                    "fitted.nest_l1_hit if estimate.part129_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part139_tokens_row_2",
+                    "1.0 * estimate.part134_tokens_row_2 * estimate.part16_tokens_row_2 * estimate.part17_tokens_row_2",
+                ),
+                (
                     "estimate.part140_tokens_row_2",
                     (
-                        "estimate.part138_tokens_row_2 * (estimate.part16_tokens_row_2"
-                        " if estimate.part138_tokens_row_2 >= float(R) else 1.0)"
+                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
+                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6)"
                     ),
                 ),
                 (
                     "estimate.part141_tokens_row_2",
                     (
-                        "estimate.part23_tokens_row_2 * estimate.part138_tokens_row_2 * estimate.part16_tokens_row_2 *"
-                        " estimate.part17_tokens_row_2"
+                        "max(0 if estimate.part46_tokens_row_2 and stride1.dchange == 1 and stride1.s_steps == 1"
+                        " and stride1.v == 1 and stride1.readout_6 == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part140_tokens_row_2 if estimate.part140_tokens_row_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part142_tokens_row_2",
-                    "fitted.nest_l1_hit if estimate.part133_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0",
-                ),
-                (
-                    "estimate.part143_tokens_row_2",
-                    "1.0 * estimate.part138_tokens_row_2 * estimate.part16_tokens_row_2 * estimate.part17_tokens_row_2",
-                ),
-                (
-                    "estimate.part144_tokens_row_2",
                     (
-                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
-                        " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4)"
-                    ),
-                ),
-                (
-                    "estimate.part145_tokens_row_2",
-                    (
-                        "max(0 if estimate.part46_tokens_row_2 and stride1.dchange == 1 and stride1.s_steps == 1"
-                        " and stride1.v == 1 and stride1.readout_4 == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part144_tokens_row_2 if estimate.part144_tokens_row_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part146_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part145_tokens_row_2 if estimate.part45_tokens_row_2 < 16"
+                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part45_tokens_row_2 < 16"
                         " else estimate.part45_tokens_row_2, gcd(16, 1), 4) if stride4.ds_steps == 1"
-                        " else 1, tile.t_2), min(min(estimate.part145_tokens_row_2"
+                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
                         " if estimate.part49_tokens_row_2 < 16 else estimate.part49_tokens_row_2, gcd(16, R), 4)"
                         " if stride3.ds_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part145_tokens_row_2 if estimate.part50_tokens_row_2 < 16"
+                        " min(min(estimate.part141_tokens_row_2 if estimate.part50_tokens_row_2 < 16"
                         " else estimate.part50_tokens_row_2, 16, 4) if stride2.ds_steps == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part145_tokens_row_2"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part141_tokens_row_2"
                         " if estimate.part51_tokens_row_2 < 16 else estimate.part51_tokens_row_2, 16, 4)"
                         " if stride1.ds_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part147_tokens_row_2",
+                    "estimate.part143_tokens_row_2",
                     (
-                        "max(min(estimate.part146_tokens_row_2, tile.t_2 * tile.g2_2 * tile.h_2 * next_power_of_2(D) *"
+                        "max(min(estimate.part142_tokens_row_2, tile.t_2 * tile.g2_2 * tile.h_2 * next_power_of_2(D) *"
                         " next_power_of_2(E) // (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
+                    "estimate.part144_tokens_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part143_tokens_row_2))",
+                ),
+                (
+                    "estimate.part145_tokens_row_2",
+                    (
+                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part143_tokens_row_2,"
+                        " next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part146_tokens_row_2",
+                    (
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part143_tokens_row_2, next_power_of_2(D) * next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part147_tokens_row_2",
+                    (
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part143_tokens_row_2, tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
+                    ),
+                ),
+                (
                     "estimate.part148_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part147_tokens_row_2))",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part143_tokens_row_2, tile.g2_2 * tile.h_2 * next_power_of_2(D) *"
+                        " next_power_of_2(E))))"
+                    ),
                 ),
                 (
                     "estimate.part149_tokens_row_2",
                     (
-                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part147_tokens_row_2,"
-                        " next_power_of_2(E)))"
+                        "cdiv(estimate.part66_tokens_row_2, estimate.part144_tokens_row_2) *"
+                        " cdiv(next_power_of_2(D), estimate.part145_tokens_row_2) * estimate.part146_tokens_row_2 *"
+                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2"
                     ),
                 ),
                 (
                     "estimate.part150_tokens_row_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part147_tokens_row_2, next_power_of_2(D) * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part151_tokens_row_2",
-                    (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part147_tokens_row_2, tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part152_tokens_row_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part147_tokens_row_2, tile.g2_2 * tile.h_2 * next_power_of_2(D) *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part153_tokens_row_2",
-                    (
-                        "cdiv(estimate.part64_tokens_row_2, estimate.part148_tokens_row_2) *"
-                        " cdiv(next_power_of_2(D), estimate.part149_tokens_row_2) * estimate.part150_tokens_row_2 *"
-                        " estimate.part151_tokens_row_2 * estimate.part152_tokens_row_2"
-                    ),
-                ),
-                (
-                    "estimate.part154_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part145_tokens_row_2 if estimate.part67_tokens_row_2"
+                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part69_tokens_row_2"
                         " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part145_tokens_row_2"
-                        " if estimate.part68_tokens_row_2"
+                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
+                        " if estimate.part70_tokens_row_2"
                         " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part145_tokens_row_2 if estimate.part69_tokens_row_2"
+                        " min(min(estimate.part141_tokens_row_2 if estimate.part71_tokens_row_2"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
+                    "estimate.part151_tokens_row_2",
+                    (
+                        "cdiv(estimate.part66_tokens_row_2, estimate.part144_tokens_row_2) *"
+                        " estimate.part146_tokens_row_2 * estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part152_tokens_row_2",
+                    (
+                        "cdiv(next_power_of_2(D), estimate.part145_tokens_row_2) * estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part153_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part82_tokens_row_2"
+                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
+                        " if estimate.part83_tokens_row_2"
+                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
+                        " if stride2.dchange == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part141_tokens_row_2 if estimate.part84_tokens_row_2"
+                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part154_tokens_row_2",
+                    (
+                        "float(estimate.part146_tokens_row_2 * estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2)"
+                    ),
+                ),
+                (
                     "estimate.part155_tokens_row_2",
                     (
-                        "cdiv(estimate.part64_tokens_row_2, estimate.part148_tokens_row_2) *"
-                        " estimate.part150_tokens_row_2 * estimate.part151_tokens_row_2 * estimate.part152_tokens_row_2"
+                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part89_tokens_row_2 < 16"
+                        " else estimate.part89_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part141_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
+                        " else estimate.part90_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part141_tokens_row_2 if estimate.part91_tokens_row_2 < 16"
+                        " else estimate.part91_tokens_row_2, 16, 4) if stride2.s_steps == 1"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part141_tokens_row_2"
+                        " if estimate.part92_tokens_row_2 < 16 else estimate.part92_tokens_row_2, 16, 4)"
+                        " if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part156_tokens_row_2",
                     (
-                        "cdiv(next_power_of_2(D), estimate.part149_tokens_row_2) * estimate.part151_tokens_row_2 *"
-                        " estimate.part152_tokens_row_2"
+                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part74_tokens_row_2"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
+                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
+                        " if estimate.part75_tokens_row_2"
+                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.h_2), min(min(estimate.part141_tokens_row_2"
+                        " if estimate.part76_tokens_row_2"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part157_tokens_row_2",
                     (
-                        "max(min(min(estimate.part145_tokens_row_2 if estimate.part80_tokens_row_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part145_tokens_row_2"
-                        " if estimate.part81_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part145_tokens_row_2 if estimate.part82_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        "max(min(min(estimate.part141_tokens_row_2 if estimate.part78_tokens_row_2"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part141_tokens_row_2"
+                        " if estimate.part79_tokens_row_2"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
+                        " if stride2.readout_6 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part141_tokens_row_2 if estimate.part80_tokens_row_2"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part158_tokens_row_2",
                     (
-                        "float(estimate.part150_tokens_row_2 * estimate.part151_tokens_row_2 *"
-                        " estimate.part152_tokens_row_2)"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part142_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part149_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part150_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part151_tokens_row_2) +"
+                        " estimate.part60_tokens_row_2 * float(estimate.part152_tokens_row_2) +"
+                        " (1.0 if estimate.part153_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part151_tokens_row_2) +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part62_tokens_row_2,"
+                        " min(estimate.part63_tokens_row_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part154_tokens_row_2 + estimate.part95_tokens_row_2 *"
+                        " float(estimate.part152_tokens_row_2) +"
+                        " (1.0 if estimate.part155_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part149_tokens_row_2) +"
+                        " (1.0 if max(estimate.part86_tokens_row_2, min(estimate.part87_tokens_row_2, tile.h_2)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part154_tokens_row_2 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part156_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part151_tokens_row_2) +"
+                        " (1.0 if estimate.part157_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part151_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part149_tokens_row_2, estimate.part151_tokens_row_2,"
+                        " estimate.part152_tokens_row_2, estimate.part146_tokens_row_2 * estimate.part147_tokens_row_2"
+                        " * estimate.part148_tokens_row_2))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part159_tokens_row_2",
                     (
-                        "max(min(min(estimate.part145_tokens_row_2 if estimate.part87_tokens_row_2 < 16"
-                        " else estimate.part87_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part145_tokens_row_2 if estimate.part88_tokens_row_2 < 16"
-                        " else estimate.part88_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part145_tokens_row_2 if estimate.part89_tokens_row_2 < 16"
-                        " else estimate.part89_tokens_row_2, 16, 4) if stride2.s_steps == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part145_tokens_row_2"
-                        " if estimate.part90_tokens_row_2 < 16 else estimate.part90_tokens_row_2, 16, 4)"
-                        " if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part160_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part145_tokens_row_2 if estimate.part72_tokens_row_2"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part145_tokens_row_2"
-                        " if estimate.part73_tokens_row_2"
-                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.h_2), min(min(estimate.part145_tokens_row_2"
-                        " if estimate.part74_tokens_row_2"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part161_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part145_tokens_row_2 if estimate.part76_tokens_row_2"
-                        " else gcd(16, stride2.readout_4, stride1.readout_4, N), 16, 4) if stride3.readout_4 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part145_tokens_row_2"
-                        " if estimate.part77_tokens_row_2"
-                        " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
-                        " if stride2.readout_4 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part145_tokens_row_2 if estimate.part78_tokens_row_2"
-                        " else gcd(16, stride3.readout_4, stride2.readout_4, E), 16, 4) if stride1.readout_4 == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part162_tokens_row_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part146_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part153_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part154_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part155_tokens_row_2) +"
-                        " estimate.part60_tokens_row_2 * float(estimate.part156_tokens_row_2) +"
-                        " (1.0 if estimate.part157_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part155_tokens_row_2) +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part92_tokens_row_2,"
-                        " min(estimate.part93_tokens_row_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part158_tokens_row_2 + estimate.part96_tokens_row_2 *"
-                        " float(estimate.part156_tokens_row_2) +"
-                        " (1.0 if estimate.part159_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part153_tokens_row_2) +"
-                        " (1.0 if max(estimate.part84_tokens_row_2, min(estimate.part85_tokens_row_2, tile.h_2)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part158_tokens_row_2 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part160_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part155_tokens_row_2) +"
-                        " (1.0 if estimate.part161_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part155_tokens_row_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part153_tokens_row_2, estimate.part155_tokens_row_2,"
-                        " estimate.part156_tokens_row_2, estimate.part150_tokens_row_2 * estimate.part151_tokens_row_2"
-                        " * estimate.part152_tokens_row_2))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part163_tokens_row_2",
-                    (
-                        "(0.0 + 1.0 * (estimate.part14_tokens_row_2 + estimate.part139_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part26_tokens_row_2,"
-                        " estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride4.ds_steps)"
+                        "(0.0 + 1.0 * (estimate.part14_tokens_row_2 + estimate.part135_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part27_tokens_row_2,"
+                        " estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride4.ds_steps)"
                         " else 1.0) if stride3.ds_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part138_tokens_row_2 if estimate.part27_tokens_row_2 else 1.0)"
-                        " if stride2.ds_steps == 1 else 1.0), estimate.part28_tokens_row_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part141_tokens_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part30_tokens_row_2,"
-                        " estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride3.do)"
+                        " (estimate.part134_tokens_row_2 if estimate.part28_tokens_row_2 else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), estimate.part29_tokens_row_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part137_tokens_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part31_tokens_row_2,"
+                        " estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride3.do)"
                         " else 1.0) if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part138_tokens_row_2 if estimate.part31_tokens_row_2 else 1.0)"
+                        " (estimate.part134_tokens_row_2 if estimate.part32_tokens_row_2 else 1.0)"
                         " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part21_tokens_row_2 * estimate.part142_tokens_row_2 / 1.0 +"
-                        " estimate.part141_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part36_tokens_row_2,"
-                        " estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride3.dchange)"
+                        " estimate.part21_tokens_row_2 * estimate.part138_tokens_row_2 / 1.0 +"
+                        " estimate.part137_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part37_tokens_row_2,"
+                        " estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride3.dchange)"
                         " else 1.0) if stride2.dchange == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part138_tokens_row_2 if estimate.part37_tokens_row_2 else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part143_tokens_row_2 *"
+                        " (estimate.part134_tokens_row_2 if estimate.part38_tokens_row_2 else 1.0)"
+                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part139_tokens_row_2 *"
                         " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part42_tokens_row_2, estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride2.beta)"
+                        " (max(estimate.part23_tokens_row_2, estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride2.beta)"
                         " else 1.0) if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
-                        " estimate.part43_tokens_row_2 * estimate.part142_tokens_row_2 / 1.0 +"
-                        " estimate.part139_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part39_tokens_row_2,"
-                        " estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride4.s_steps)"
+                        " estimate.part43_tokens_row_2 * estimate.part138_tokens_row_2 / 1.0 +"
+                        " estimate.part135_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part40_tokens_row_2,"
+                        " estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride4.s_steps)"
                         " else 1.0) if stride3.s_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part138_tokens_row_2 if estimate.part40_tokens_row_2 else 1.0)"
-                        " if stride2.s_steps == 1 else 1.0), estimate.part41_tokens_row_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part143_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part38_tokens_row_2,"
-                        " estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part141_tokens_row_2 *"
+                        " (estimate.part134_tokens_row_2 if estimate.part41_tokens_row_2 else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), estimate.part42_tokens_row_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part139_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part39_tokens_row_2,"
+                        " estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part137_tokens_row_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part32_tokens_row_2, estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride3.v) else 1.0)"
+                        " (max(max(estimate.part33_tokens_row_2, estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride3.v) else 1.0)"
                         " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part138_tokens_row_2 if estimate.part33_tokens_row_2 else 1.0)"
+                        " (estimate.part134_tokens_row_2 if estimate.part34_tokens_row_2 else 1.0)"
                         " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part141_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part34_tokens_row_2,"
-                        " estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride3.readout_4)"
-                        " else 1.0) if stride2.readout_4 == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part138_tokens_row_2 if estimate.part35_tokens_row_2 else 1.0)"
-                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part143_tokens_row_2 * 4.0 *"
+                        " estimate.part137_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part35_tokens_row_2,"
+                        " estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride3.readout_6)"
+                        " else 1.0) if stride2.readout_6 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part134_tokens_row_2 if estimate.part36_tokens_row_2 else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part139_tokens_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17_tokens_row_2"
-                        " if stride2.dg == 1 else 1.0), estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride2.dg)"
+                        " if stride2.dg == 1 else 1.0), estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride2.dg)"
                         " else 1.0) if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (estimate.part143_tokens_row_2 * float(bytes_of(U)) *"
+                        " (estimate.part139_tokens_row_2 * float(bytes_of(U)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17_tokens_row_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part140_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part140_tokens_row_2 >= float(stride2.dbeta)"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part136_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part136_tokens_row_2 >= float(stride2.dbeta)"
                         " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part162_tokens_row_2 -"
-                        " min(min(estimate.part162_tokens_row_2, 255.0), estimate.part98_tokens_row_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part158_tokens_row_2 -"
+                        " min(min(estimate.part158_tokens_row_2, 255.0), estimate.part97_tokens_row_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part164_tokens_row_2",
-                    "float(estimate.part137_tokens_row_2) * estimate.part163_tokens_row_2 / rate.clock",
+                    "estimate.part160_tokens_row_2",
+                    "float(estimate.part133_tokens_row_2) * estimate.part159_tokens_row_2 / rate.clock",
                 ),
                 (
-                    "estimate.part165_tokens_row_2",
+                    "estimate.part161_tokens_row_2",
                     "cdiv(next_power_of_2(E) * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part166_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part155_tokens_row_2)",
+                    "estimate.part162_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part151_tokens_row_2)",
                 ),
                 (
-                    "estimate.part167_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part156_tokens_row_2)",
+                    "estimate.part163_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part152_tokens_row_2)",
                 ),
                 (
-                    "estimate.part168_tokens_row_2",
+                    "estimate.part164_tokens_row_2",
                     "cdiv(tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
-                ("estimate.part169_tokens_row_2", "gcd(16, stride1.dg if want_dg else 0, N)"),
-                ("estimate.part170_tokens_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                ("estimate.part165_tokens_row_2", "gcd(16, stride1.dg if want_dg else 0, N)"),
+                ("estimate.part166_tokens_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
-                    "estimate.part171_tokens_row_2",
+                    "estimate.part167_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part169_tokens_row_2 < 16"
-                        " else estimate.part169_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part170_tokens_row_2 < 16"
-                        " else estimate.part170_tokens_row_2, gcd(16, R), 4) if stride1.dg == 1 else 1, tile.h_2))"
+                        "max(min(min(1 if estimate.part165_tokens_row_2 < 16"
+                        " else estimate.part165_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part166_tokens_row_2 < 16"
+                        " else estimate.part166_tokens_row_2, gcd(16, R), 4) if stride1.dg == 1 else 1, tile.h_2))"
                     ),
                 ),
-                ("estimate.part172_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
-                ("estimate.part173_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                ("estimate.part168_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part169_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
                 (
-                    "estimate.part174_tokens_row_2",
+                    "estimate.part170_tokens_row_2",
                     (
-                        "max(min(min(1 if estimate.part172_tokens_row_2 < 16"
-                        " else estimate.part172_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part173_tokens_row_2 < 16"
-                        " else estimate.part173_tokens_row_2, gcd(16, R), 16 // bytes_of(U))"
+                        "max(min(min(1 if estimate.part168_tokens_row_2 < 16"
+                        " else estimate.part168_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part169_tokens_row_2 < 16"
+                        " else estimate.part169_tokens_row_2, gcd(16, R), 16 // bytes_of(U))"
                         " if stride1.dbeta == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part175_tokens_row_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part147_tokens_row_2))",
+                    "estimate.part171_tokens_row_2",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part143_tokens_row_2))",
                 ),
                 (
-                    "estimate.part176_tokens_row_2",
-                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part147_tokens_row_2, next_power_of_2(E)))",
+                    "estimate.part172_tokens_row_2",
+                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part143_tokens_row_2, next_power_of_2(E)))",
                 ),
                 (
-                    "estimate.part177_tokens_row_2",
+                    "estimate.part173_tokens_row_2",
                     (
-                        "float(estimate.part151_tokens_row_2 * estimate.part152_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part176_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part149_tokens_row_2 > estimate.part176_tokens_row_2"
+                        "float(estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part172_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part145_tokens_row_2 > estimate.part172_tokens_row_2"
                         " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part178_tokens_row_2",
+                    "estimate.part174_tokens_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part151_tokens_row_2 + estimate.part152_tokens_row_2 *"
-                        " (2 + (32 if want_dg else 0)) + 1 + estimate.part150_tokens_row_2 *"
-                        " estimate.part151_tokens_row_2 + estimate.part150_tokens_row_2 *"
-                        " estimate.part151_tokens_row_2 * estimate.part152_tokens_row_2 * ((9 if want_dg else 0) + 2)"
-                        " + estimate.part153_tokens_row_2 * (9 if want_dg else 0) + estimate.part155_tokens_row_2 * 10"
-                        " + estimate.part156_tokens_row_2 *"
+                        " (fitted.nest_issue * float(estimate.part147_tokens_row_2 + estimate.part148_tokens_row_2 *"
+                        " (2 + (32 if want_dg else 0)) + 1 + estimate.part146_tokens_row_2 *"
+                        " estimate.part147_tokens_row_2 + estimate.part146_tokens_row_2 *"
+                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 * ((9 if want_dg else 0) + 2)"
+                        " + estimate.part149_tokens_row_2 * (9 if want_dg else 0) + estimate.part151_tokens_row_2 * 10"
+                        " + estimate.part152_tokens_row_2 *"
                         " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 8) +"
-                        " estimate.part151_tokens_row_2 * estimate.part152_tokens_row_2 *"
+                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 *"
                         " ((16 if want_dg and normalise else 0) + 2)) +"
-                        " (estimate.part102_tokens_row_2 + fitted.nest_access *"
-                        " float(cdiv(estimate.part153_tokens_row_2, estimate.part146_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part155_tokens_row_2,"
-                        " estimate.part154_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part154_tokens_row_2, estimate.part165_tokens_row_2) =="
-                        " estimate.part147_tokens_row_2 else estimate.part166_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part156_tokens_row_2,"
+                        " (estimate.part100_tokens_row_2 + fitted.nest_access *"
+                        " float(cdiv(estimate.part149_tokens_row_2, estimate.part142_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part151_tokens_row_2,"
+                        " estimate.part150_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part150_tokens_row_2, estimate.part161_tokens_row_2) =="
+                        " estimate.part143_tokens_row_2 else estimate.part162_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part152_tokens_row_2,"
                         " estimate.part59_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part103_tokens_row_2) == 0"
-                        " else estimate.part167_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part155_tokens_row_2,"
-                        " estimate.part157_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part157_tokens_row_2, estimate.part165_tokens_row_2) =="
-                        " estimate.part147_tokens_row_2 else estimate.part166_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part150_tokens_row_2 *"
-                        " estimate.part151_tokens_row_2 * estimate.part152_tokens_row_2,"
-                        " max(estimate.part92_tokens_row_2, min(estimate.part93_tokens_row_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part92_tokens_row_2, min(estimate.part93_tokens_row_2, tile.h_2)),"
-                        " estimate.part168_tokens_row_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part158_tokens_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part156_tokens_row_2,"
-                        " estimate.part95_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part95_tokens_row_2, estimate.part103_tokens_row_2) == 0"
-                        " else estimate.part167_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part153_tokens_row_2,"
-                        " estimate.part159_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part159_tokens_row_2,"
+                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part101_tokens_row_2) == 0"
+                        " else estimate.part163_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part151_tokens_row_2,"
+                        " estimate.part153_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part153_tokens_row_2, estimate.part161_tokens_row_2) =="
+                        " estimate.part143_tokens_row_2 else estimate.part162_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part146_tokens_row_2 *"
+                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2,"
+                        " max(estimate.part62_tokens_row_2, min(estimate.part63_tokens_row_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part62_tokens_row_2, min(estimate.part63_tokens_row_2, tile.h_2)),"
+                        " estimate.part164_tokens_row_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154_tokens_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part152_tokens_row_2,"
+                        " estimate.part94_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part94_tokens_row_2, estimate.part101_tokens_row_2) == 0"
+                        " else estimate.part163_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part149_tokens_row_2,"
+                        " estimate.part155_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part155_tokens_row_2,"
                         " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.h_2 * tile.g2_2 * tile.t_2,"
-                        " config.warps_2 * gpu.warp_size)) == estimate.part147_tokens_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part153_tokens_row_2)))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part150_tokens_row_2 *"
-                        " estimate.part151_tokens_row_2 * estimate.part152_tokens_row_2,"
-                        " max(estimate.part84_tokens_row_2, min(estimate.part85_tokens_row_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part84_tokens_row_2, min(estimate.part85_tokens_row_2, tile.h_2)),"
-                        " estimate.part168_tokens_row_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part158_tokens_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part155_tokens_row_2,"
-                        " estimate.part160_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part160_tokens_row_2, estimate.part165_tokens_row_2) =="
-                        " estimate.part147_tokens_row_2 else estimate.part166_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part155_tokens_row_2,"
-                        " estimate.part161_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part161_tokens_row_2, estimate.part165_tokens_row_2) =="
-                        " estimate.part147_tokens_row_2 else estimate.part166_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part150_tokens_row_2 *"
-                        " estimate.part151_tokens_row_2 * estimate.part152_tokens_row_2,"
-                        " estimate.part171_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part171_tokens_row_2, estimate.part168_tokens_row_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part158_tokens_row_2)) / 1.0"
+                        " config.warps_2 * gpu.warp_size)) == estimate.part143_tokens_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part149_tokens_row_2)))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part146_tokens_row_2 *"
+                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2,"
+                        " max(estimate.part86_tokens_row_2, min(estimate.part87_tokens_row_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part86_tokens_row_2, min(estimate.part87_tokens_row_2, tile.h_2)),"
+                        " estimate.part164_tokens_row_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154_tokens_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part151_tokens_row_2,"
+                        " estimate.part156_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part156_tokens_row_2, estimate.part161_tokens_row_2) =="
+                        " estimate.part143_tokens_row_2 else estimate.part162_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part151_tokens_row_2,"
+                        " estimate.part157_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part157_tokens_row_2, estimate.part161_tokens_row_2) =="
+                        " estimate.part143_tokens_row_2 else estimate.part162_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part146_tokens_row_2 *"
+                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2,"
+                        " estimate.part167_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part167_tokens_row_2, estimate.part164_tokens_row_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154_tokens_row_2)) / 1.0"
                         " if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part150_tokens_row_2 * estimate.part151_tokens_row_2 *"
-                        " estimate.part152_tokens_row_2, estimate.part174_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part174_tokens_row_2, estimate.part168_tokens_row_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part158_tokens_row_2)) / 1.0"
-                        " if want_dbeta else 0.0)) + (0.0 + estimate.part158_tokens_row_2 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part175_tokens_row_2 *"
-                        " estimate.part176_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2 >"
-                        " estimate.part175_tokens_row_2 * estimate.part176_tokens_row_2 else 0.0)) * 1.0 +"
-                        " estimate.part177_tokens_row_2 + estimate.part177_tokens_row_2 +"
-                        " estimate.part158_tokens_row_2 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part175_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part148_tokens_row_2 > estimate.part175_tokens_row_2"
+                        " float(cdiv(estimate.part146_tokens_row_2 * estimate.part147_tokens_row_2 *"
+                        " estimate.part148_tokens_row_2, estimate.part170_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part170_tokens_row_2, estimate.part164_tokens_row_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154_tokens_row_2)) / 1.0"
+                        " if want_dbeta else 0.0)) + (0.0 + estimate.part154_tokens_row_2 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part171_tokens_row_2 *"
+                        " estimate.part172_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part144_tokens_row_2 * estimate.part145_tokens_row_2 >"
+                        " estimate.part171_tokens_row_2 * estimate.part172_tokens_row_2 else 0.0)) * 1.0 +"
+                        " estimate.part173_tokens_row_2 + estimate.part173_tokens_row_2 +"
+                        " estimate.part154_tokens_row_2 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part171_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part144_tokens_row_2 > estimate.part171_tokens_row_2"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part179_tokens_row_2",
+                    "estimate.part175_tokens_row_2",
                     (
-                        "float(estimate.part137_tokens_row_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part178_tokens_row_2 / rate.lanes / rate.clock"
+                        "float(estimate.part133_tokens_row_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part174_tokens_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part180_tokens_row_2",
+                    "estimate.part176_tokens_row_2",
                     (
-                        "max(float(estimate.part137_tokens_row_2) /"
+                        "max(float(estimate.part133_tokens_row_2) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part162_tokens_row_2, 255.0), estimate.part98_tokens_row_2), rate.threads)"
+                        " min(min(estimate.part158_tokens_row_2, 255.0), estimate.part97_tokens_row_2), rate.threads)"
                         " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part139_tokens_row_2 + estimate.part141_tokens_row_2 *"
-                        " float(bytes_of(T)) + estimate.part20_tokens_row_2 + estimate.part141_tokens_row_2 * 4.0 +"
-                        " estimate.part143_tokens_row_2 * float(bytes_of(U)) + estimate.part20_tokens_row_2 +"
-                        " estimate.part139_tokens_row_2 + estimate.part143_tokens_row_2 * 4.0 +"
-                        " estimate.part141_tokens_row_2 * float(bytes_of(T)) + estimate.part141_tokens_row_2 * 4.0),"
+                        " max(0.0 * (4.0 + estimate.part135_tokens_row_2 + estimate.part137_tokens_row_2 *"
+                        " float(bytes_of(T)) + estimate.part20_tokens_row_2 + estimate.part137_tokens_row_2 * 4.0 +"
+                        " estimate.part139_tokens_row_2 * float(bytes_of(U)) + estimate.part20_tokens_row_2 +"
+                        " estimate.part135_tokens_row_2 + estimate.part139_tokens_row_2 * 4.0 +"
+                        " estimate.part137_tokens_row_2 * float(bytes_of(T)) + estimate.part137_tokens_row_2 * 4.0),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part181_tokens_row_2",
+                    "estimate.part177_tokens_row_2",
                     "float(estimate.part13_tokens_row_2 * tiles(R, tile.h_2)) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_dram", "1.08"),
@@ -5159,29 +5049,27 @@ DESCRIPTION = runtime.Description(
                     "estimate.part0_tokens_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
                 ),
-                ("estimate.part1_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part1_tokens_2", "G * D * N * R"),
+                ("estimate.part2_tokens_2", "float(min(estimate.part1_tokens_2, N * G * R * D) * 4)"),
                 (
-                    "estimate.part2_tokens_2",
+                    "estimate.part3_tokens_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part3_tokens_2",
+                    "estimate.part4_tokens_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.q, stride1.q, N) < 16"
-                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.q, stride1.q, G) < 16"
-                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.g2_2), min(min(1 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        "max(min(min(1 if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 4) if stride3.readout_5 == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
+                        " if stride2.readout_5 == 1 else 1, tile.r_2),"
+                        " min(min(1 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
                         " else 1, tile.d_2))"
                     ),
-                ),
-                (
-                    "estimate.part4_tokens_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part3_tokens_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 ("estimate.part5_tokens_2", "gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps, N)"),
                 ("estimate.part6_tokens_2", "stride1.ds_steps == 1 and stride1.do == 1"),
@@ -5189,14 +5077,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part7_tokens_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                         " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
                 (
                     "estimate.part8_tokens_2",
                     (
-                        "max(0 if estimate.part6_tokens_2 and stride1.v == 1 and stride1.readout_4 == 1"
+                        "max(0 if estimate.part6_tokens_2 and stride1.v == 1 and stride1.readout_6 == 1"
                         " and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
                         " else estimate.part7_tokens_2 if estimate.part7_tokens_2 < 16 else 1, 1)"
                     ),
@@ -5231,23 +5119,60 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part15_tokens_2",
                     (
+                        "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_tokens_2, tile.d_2 *"
+                        " tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_2",
+                    (
                         "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
                         " estimate.part13_tokens_2, tile.r_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
-                    "estimate.part16_tokens_2",
+                    "estimate.part17_tokens_2",
                     (
                         "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_tokens_2,"
                         " tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
-                    "estimate.part17_tokens_2",
-                    "cdiv(tile.d_2, estimate.part14_tokens_2) * estimate.part15_tokens_2 * estimate.part16_tokens_2",
+                    "estimate.part18_tokens_2",
+                    (
+                        "cdiv(tile.d_2, estimate.part14_tokens_2) * cdiv(tile.r_2, estimate.part15_tokens_2) *"
+                        " estimate.part16_tokens_2 * estimate.part17_tokens_2"
+                    ),
                 ),
                 (
-                    "estimate.part18_tokens_2",
+                    "estimate.part19_tokens_2",
+                    (
+                        "0.0 + (1.0 if estimate.part4_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_2), min(min(1 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_2",
+                    "float(bytes_of(T)) / 4.0 if estimate.part20_tokens_2 > 1 else fitted.nest_scalar_registers",
+                ),
+                (
+                    "estimate.part22_tokens_2",
+                    "cdiv(tile.d_2, estimate.part14_tokens_2) * estimate.part16_tokens_2 * estimate.part17_tokens_2",
+                ),
+                (
+                    "estimate.part23_tokens_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -5259,153 +5184,114 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part19_tokens_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part18_tokens_2 > 1 else fitted.nest_scalar_registers",
+                    "estimate.part24_tokens_2",
+                    "float(bytes_of(T)) / 4.0 if estimate.part23_tokens_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 (
-                    "estimate.part20_tokens_2",
+                    "estimate.part25_tokens_2",
                     (
-                        "0.0 + estimate.part4_tokens_2 * float(estimate.part17_tokens_2) + estimate.part19_tokens_2 *"
-                        " float(estimate.part17_tokens_2)"
+                        "0.0 + estimate.part21_tokens_2 * float(estimate.part22_tokens_2) + estimate.part24_tokens_2 *"
+                        " float(estimate.part22_tokens_2)"
                     ),
                 ),
                 (
-                    "estimate.part21_tokens_2",
+                    "estimate.part26_tokens_2",
                     "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part13_tokens_2))",
                 ),
                 (
-                    "estimate.part22_tokens_2",
-                    (
-                        "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_tokens_2, tile.d_2 *"
-                        " tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part23_tokens_2",
-                    (
-                        "cdiv(tile.e_2, estimate.part21_tokens_2) * cdiv(tile.d_2, estimate.part14_tokens_2) *"
-                        " cdiv(tile.r_2, estimate.part22_tokens_2) * estimate.part15_tokens_2 *"
-                        " estimate.part16_tokens_2"
-                    ),
-                ),
-                ("estimate.part24_tokens_2", "gcd(16, stride2.do, stride1.do, N) < 16"),
-                ("estimate.part25_tokens_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
-                ("estimate.part26_tokens_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
-                (
                     "estimate.part27_tokens_2",
                     (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part24_tokens_2"
+                        "cdiv(tile.e_2, estimate.part26_tokens_2) * cdiv(tile.d_2, estimate.part14_tokens_2) *"
+                        " cdiv(tile.r_2, estimate.part15_tokens_2) * estimate.part16_tokens_2 *"
+                        " estimate.part17_tokens_2"
+                    ),
+                ),
+                ("estimate.part28_tokens_2", "gcd(16, stride2.do, stride1.do, N) < 16"),
+                ("estimate.part29_tokens_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
+                ("estimate.part30_tokens_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
+                (
+                    "estimate.part31_tokens_2",
+                    (
+                        "max(min(min(estimate.part8_tokens_2 if estimate.part28_tokens_2"
                         " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part25_tokens_2"
+                        " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part29_tokens_2"
                         " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part26_tokens_2"
+                        " min(min(estimate.part8_tokens_2 if estimate.part30_tokens_2"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
-                    "estimate.part28_tokens_2",
-                    (
-                        "cdiv(tile.e_2, estimate.part21_tokens_2) * cdiv(tile.r_2, estimate.part22_tokens_2) *"
-                        " estimate.part15_tokens_2 * estimate.part16_tokens_2"
-                    ),
-                ),
-                ("estimate.part29_tokens_2", "gcd(16, stride2.v, stride1.v, N) < 16"),
-                ("estimate.part30_tokens_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
-                ("estimate.part31_tokens_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
-                (
                     "estimate.part32_tokens_2",
                     (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part29_tokens_2"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part30_tokens_2"
-                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.r_2), min(min(estimate.part8_tokens_2 if estimate.part31_tokens_2"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
-                        " else 1, tile.e_2))"
+                        "cdiv(tile.e_2, estimate.part26_tokens_2) * cdiv(tile.r_2, estimate.part15_tokens_2) *"
+                        " estimate.part16_tokens_2 * estimate.part17_tokens_2"
                     ),
                 ),
-                ("estimate.part33_tokens_2", "gcd(16, stride2.readout_4, stride1.readout_4, N) < 16"),
-                ("estimate.part34_tokens_2", "gcd(16, stride3.readout_4, stride1.readout_4, R) < 16"),
-                ("estimate.part35_tokens_2", "gcd(16, stride3.readout_4, stride2.readout_4, E) < 16"),
+                ("estimate.part33_tokens_2", "gcd(16, stride2.v, stride1.v, N) < 16"),
+                ("estimate.part34_tokens_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
+                ("estimate.part35_tokens_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
                 (
                     "estimate.part36_tokens_2",
                     (
                         "max(min(min(estimate.part8_tokens_2 if estimate.part33_tokens_2"
-                        " else gcd(16, stride2.readout_4, stride1.readout_4, N), 16, 4) if stride3.readout_4 == 1"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
                         " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part34_tokens_2"
-                        " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
-                        " if stride2.readout_4 == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part35_tokens_2"
-                        " else gcd(16, stride3.readout_4, stride2.readout_4, E), 16, 4) if stride1.readout_4 == 1"
+                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.r_2), min(min(estimate.part8_tokens_2 if estimate.part35_tokens_2"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part37_tokens_2", "gcd(16, stride2.dchange, stride1.dchange, N) < 16"),
-                ("estimate.part38_tokens_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
-                ("estimate.part39_tokens_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
+                ("estimate.part37_tokens_2", "gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"),
+                ("estimate.part38_tokens_2", "gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"),
+                ("estimate.part39_tokens_2", "gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"),
                 (
                     "estimate.part40_tokens_2",
                     (
                         "max(min(min(estimate.part8_tokens_2 if estimate.part37_tokens_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
                         " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part38_tokens_2"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
+                        " if stride2.readout_6 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part8_tokens_2 if estimate.part39_tokens_2"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                ("estimate.part41_tokens_2", "gcd(16, stride2.dchange, stride1.dchange, N) < 16"),
+                ("estimate.part42_tokens_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
+                ("estimate.part43_tokens_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
+                (
+                    "estimate.part44_tokens_2",
+                    (
+                        "max(min(min(estimate.part8_tokens_2 if estimate.part41_tokens_2"
+                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part42_tokens_2"
                         " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
                         " if stride2.dchange == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part39_tokens_2"
+                        " min(min(estimate.part8_tokens_2 if estimate.part43_tokens_2"
                         " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part41_tokens_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
-                ("estimate.part42_tokens_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part43_tokens_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part44_tokens_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
-                (
-                    "estimate.part45_tokens_2",
-                    (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part41_tokens_2 < 16"
-                        " else estimate.part41_tokens_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part42_tokens_2 < 16"
-                        " else estimate.part42_tokens_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part43_tokens_2 < 16"
-                        " else estimate.part43_tokens_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part44_tokens_2 < 16"
-                        " else estimate.part44_tokens_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part46_tokens_2",
-                    (
-                        "cdiv(tile.d_2, estimate.part14_tokens_2) * cdiv(tile.r_2, estimate.part22_tokens_2) *"
-                        " estimate.part15_tokens_2 * estimate.part16_tokens_2"
-                    ),
-                ),
-                (
-                    "estimate.part47_tokens_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.t5_2, stride1.t5_2, N) < 16"
-                        " else gcd(16, stride2.t5_2, stride1.t5_2, N), 16, 4) if stride3.t5_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride3.t5_2, stride1.t5_2, R) < 16"
-                        " else gcd(16, stride3.t5_2, stride1.t5_2, R), gcd(16, R), 4) if stride2.t5_2 == 1"
-                        " else 1, tile.r_2), min(min(1 if gcd(16, stride3.t5_2, stride2.t5_2, D) < 16"
-                        " else gcd(16, stride3.t5_2, stride2.t5_2, D), 16, 4) if stride1.t5_2 == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part48_tokens_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_3, N) < 16"
-                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_3, R) < 16"
-                        " else gcd(16, stride2.readout_3, R), gcd(16, R), 4) if stride1.readout_3 == 1"
-                        " else 1, tile.r_2))"
-                    ),
-                ),
+                ("estimate.part45_tokens_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
+                ("estimate.part46_tokens_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part47_tokens_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part48_tokens_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
                     "estimate.part49_tokens_2",
-                    "cdiv(tile.r_2, estimate.part22_tokens_2) * estimate.part15_tokens_2 * estimate.part16_tokens_2",
+                    (
+                        "max(min(min(estimate.part8_tokens_2 if estimate.part45_tokens_2 < 16"
+                        " else estimate.part45_tokens_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part8_tokens_2 if estimate.part46_tokens_2 < 16"
+                        " else estimate.part46_tokens_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part8_tokens_2 if estimate.part47_tokens_2 < 16"
+                        " else estimate.part47_tokens_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part8_tokens_2 if estimate.part48_tokens_2 < 16"
+                        " else estimate.part48_tokens_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
+                    ),
                 ),
                 (
                     "estimate.part50_tokens_2",
@@ -5423,1065 +5309,1113 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part52_tokens_2",
+                    "cdiv(tile.r_2, estimate.part15_tokens_2) * estimate.part16_tokens_2 * estimate.part17_tokens_2",
+                ),
+                (
+                    "estimate.part53_tokens_2",
+                    (
+                        "(float(bytes_of(U)) / 4.0 if max(estimate.part50_tokens_2,"
+                        " min(estimate.part51_tokens_2, tile.r_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_2",
                     (
                         "min(min(1 if gcd(16, stride1.g, N) < 16 else gcd(16, stride1.g, N), 16, 4)"
                         " if stride2.g == 1 else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part53_tokens_2",
+                    "estimate.part55_tokens_2",
                     (
                         "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
                         " if stride1.g == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part54_tokens_2",
+                    "estimate.part56_tokens_2",
+                    (
+                        "(1.0 if max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.r_2)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part52_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_2",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(estimate.part20_tokens_2 +"
-                        " float(estimate.part17_tokens_2 + estimate.part17_tokens_2) + fitted.nest_registers *"
-                        " float(estimate.part17_tokens_2), 0.0 +"
+                        " max(max(max(max(max(max(estimate.part19_tokens_2 + float(estimate.part18_tokens_2) +"
+                        " fitted.nest_registers * float(estimate.part18_tokens_2), estimate.part25_tokens_2 +"
+                        " float(estimate.part22_tokens_2 + estimate.part22_tokens_2 + estimate.part22_tokens_2) +"
+                        " fitted.nest_registers * float(estimate.part22_tokens_2)), 0.0 +"
                         " (1.0 if estimate.part12_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23_tokens_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part27_tokens_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part28_tokens_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part32_tokens_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part28_tokens_2) +"
-                        " (1.0 if estimate.part36_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_tokens_2) +"
+                        " float(estimate.part27_tokens_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part31_tokens_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part32_tokens_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part36_tokens_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part32_tokens_2) +"
                         " (1.0 if estimate.part40_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_tokens_2) +"
-                        " (1.0 if estimate.part45_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23_tokens_2) + float(estimate.part23_tokens_2) + fitted.nest_registers *"
-                        " float(max(estimate.part23_tokens_2, estimate.part28_tokens_2))), 0.0 +"
-                        " estimate.part19_tokens_2 * float(estimate.part17_tokens_2) + estimate.part4_tokens_2 *"
-                        " float(estimate.part17_tokens_2) + float(estimate.part46_tokens_2) + fitted.nest_registers *"
-                        " float(estimate.part17_tokens_2)), 0.0 +"
-                        " (1.0 if estimate.part47_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_tokens_2) +"
-                        " (1.0 if estimate.part48_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_2) +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part50_tokens_2,"
-                        " min(estimate.part51_tokens_2, tile.r_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_2) +"
-                        " (1.0 if max(estimate.part52_tokens_2, min(estimate.part53_tokens_2, tile.r_2)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49_tokens_2) +"
-                        " float(estimate.part46_tokens_2 + estimate.part46_tokens_2) + fitted.nest_registers *"
-                        " float(max(estimate.part46_tokens_2, estimate.part49_tokens_2))), estimate.part20_tokens_2 +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part17_tokens_2))"
+                        " float(estimate.part32_tokens_2) +"
+                        " (1.0 if estimate.part44_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part32_tokens_2) +"
+                        " (1.0 if estimate.part49_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_tokens_2) + float(estimate.part27_tokens_2) + fitted.nest_registers *"
+                        " float(max(estimate.part27_tokens_2, estimate.part32_tokens_2))), 0.0 +"
+                        " estimate.part53_tokens_2 + estimate.part56_tokens_2 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part52_tokens_2)), 0.0 + estimate.part24_tokens_2 *"
+                        " float(estimate.part22_tokens_2) + estimate.part21_tokens_2 * float(estimate.part22_tokens_2)"
+                        " + float(estimate.part22_tokens_2) + fitted.nest_registers *"
+                        " float(estimate.part22_tokens_2)), estimate.part19_tokens_2 + estimate.part53_tokens_2 +"
+                        " estimate.part56_tokens_2 + float(estimate.part18_tokens_2) + fitted.nest_registers *"
+                        " float(max(estimate.part18_tokens_2, estimate.part52_tokens_2))), estimate.part25_tokens_2 +"
+                        " 0.0 + fitted.nest_registers * float(estimate.part22_tokens_2))"
                     ),
                 ),
-                ("estimate.part55_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
-                ("estimate.part56_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part57_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part58_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                ("estimate.part58_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part59_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part60_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                ("estimate.part61_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                ("estimate.part62_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
                 (
-                    "estimate.part59_tokens_2",
+                    "estimate.part63_tokens_2",
                     (
-                        "1.0 * estimate.part56_tokens_2 * estimate.part57_tokens_2 * estimate.part58_tokens_2 *"
-                        " float(bytes_of(T))"
+                        "1.0 * estimate.part59_tokens_2 * estimate.part60_tokens_2 * estimate.part61_tokens_2 *"
+                        " estimate.part62_tokens_2 * 4.0"
                     ),
                 ),
-                ("estimate.part60_tokens_2", "0.0 * (0.0 + estimate.part59_tokens_2 + estimate.part59_tokens_2)"),
-                ("estimate.part61_tokens_2", "config.stages_2 if estimate.part13_tokens_2 > 1 else 1"),
-                ("estimate.part62_tokens_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                ("estimate.part63_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
                 (
                     "estimate.part64_tokens_2",
                     (
-                        "1.0 * estimate.part62_tokens_2 * estimate.part56_tokens_2 * estimate.part63_tokens_2 *"
-                        " estimate.part57_tokens_2 * estimate.part58_tokens_2 * 4.0"
+                        "1.0 * estimate.part59_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2 *"
+                        " float(bytes_of(T))"
                     ),
                 ),
-                (
-                    "estimate.part65_tokens_2",
-                    (
-                        "1.0 * estimate.part62_tokens_2 * estimate.part63_tokens_2 * estimate.part57_tokens_2 *"
-                        " estimate.part58_tokens_2"
-                    ),
-                ),
-                (
-                    "estimate.part66_tokens_2",
-                    (
-                        "1.0 * estimate.part56_tokens_2 * estimate.part63_tokens_2 * estimate.part57_tokens_2 *"
-                        " estimate.part58_tokens_2 * 4.0"
-                    ),
-                ),
-                (
-                    "estimate.part67_tokens_2",
-                    "1.0 * estimate.part63_tokens_2 * estimate.part57_tokens_2 * estimate.part58_tokens_2",
-                ),
+                ("estimate.part65_tokens_2", "0.0 * (0.0 + estimate.part64_tokens_2 + estimate.part64_tokens_2)"),
+                ("estimate.part66_tokens_2", "config.stages_2 if estimate.part13_tokens_2 > 1 else 1"),
+                ("estimate.part67_tokens_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
                 (
                     "estimate.part68_tokens_2",
                     (
-                        "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part54_tokens_2, 255.0), estimate.part55_tokens_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(estimate.part60_tokens_2, float(estimate.part61_tokens_2 - 1) *"
-                        " (0.0 + estimate.part64_tokens_2 + estimate.part65_tokens_2 * float(bytes_of(T)) +"
-                        " estimate.part65_tokens_2 * float(bytes_of(T)) + estimate.part65_tokens_2 * 4.0 +"
-                        " estimate.part65_tokens_2 * 4.0 + estimate.part64_tokens_2)), 0.0 *"
-                        " (0.0 + estimate.part66_tokens_2 + estimate.part67_tokens_2 * 4.0 + estimate.part67_tokens_2"
-                        " * float(bytes_of(U)) + estimate.part67_tokens_2 * 4.0)), 0.0), 1.0)), 32.0), 1.0)"
+                        "1.0 * estimate.part67_tokens_2 * estimate.part59_tokens_2 * estimate.part60_tokens_2 *"
+                        " estimate.part61_tokens_2 * estimate.part62_tokens_2 * 4.0"
                     ),
                 ),
-                ("estimate.part69_tokens_2", "tiles(N, tile.t_2) * tiles(G, tile.g2_2)"),
+                (
+                    "estimate.part69_tokens_2",
+                    (
+                        "1.0 * estimate.part67_tokens_2 * estimate.part60_tokens_2 * estimate.part61_tokens_2 *"
+                        " estimate.part62_tokens_2"
+                    ),
+                ),
                 (
                     "estimate.part70_tokens_2",
-                    "min(estimate.part68_tokens_2 / float(cdiv(estimate.part69_tokens_2, gpu.sms)), 1.0)",
+                    "1.0 * estimate.part60_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2",
                 ),
                 (
                     "estimate.part71_tokens_2",
                     (
-                        "estimate.part1_tokens_2 + 2.0 * estimate.part1_tokens_2 *"
-                        " max(1.0 - estimate.part2_tokens_2 /"
-                        " max(estimate.part1_tokens_2 * estimate.part70_tokens_2, 1.0), 0.0)"
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part57_tokens_2, 255.0), estimate.part58_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(max(0.0 * (0.0 + estimate.part63_tokens_2), estimate.part65_tokens_2),"
+                        " float(estimate.part66_tokens_2 - 1) *"
+                        " (0.0 + estimate.part68_tokens_2 + estimate.part69_tokens_2 * float(bytes_of(T)) +"
+                        " estimate.part69_tokens_2 * float(bytes_of(T)) + estimate.part69_tokens_2 * 4.0 +"
+                        " estimate.part69_tokens_2 * 4.0 + estimate.part68_tokens_2)), 0.0 *"
+                        " (0.0 + estimate.part70_tokens_2 * float(bytes_of(U)) + estimate.part70_tokens_2 * 4.0)), 0.0"
+                        " * (0.0 + estimate.part63_tokens_2 + estimate.part70_tokens_2 * float(bytes_of(U)) +"
+                        " estimate.part70_tokens_2 * 4.0)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part72_tokens_2", "G * D * N * R"),
-                ("estimate.part73_tokens_2", "(N + B + 1) * G * R * D * E"),
-                ("estimate.part74_tokens_2", "float(min(estimate.part72_tokens_2 * E, estimate.part73_tokens_2) * 4)"),
+                ("estimate.part72_tokens_2", "tiles(N, tile.t_2) * tiles(G, tile.g2_2)"),
+                (
+                    "estimate.part73_tokens_2",
+                    "min(estimate.part71_tokens_2 / float(cdiv(estimate.part72_tokens_2, gpu.sms)), 1.0)",
+                ),
+                ("estimate.part74_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part75_tokens_2",
                     (
-                        "estimate.part74_tokens_2 * max(1.0 - estimate.part2_tokens_2 /"
-                        " max(estimate.part74_tokens_2, 1.0), 0.0) + 1.0 * estimate.part74_tokens_2 *"
-                        " max(1.0 - estimate.part2_tokens_2 /"
-                        " max(estimate.part74_tokens_2 * estimate.part70_tokens_2, 1.0), 0.0)"
+                        "estimate.part74_tokens_2 + 2.0 * estimate.part74_tokens_2 *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part74_tokens_2 * estimate.part73_tokens_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part76_tokens_2", "N * G * R * E"),
-                ("estimate.part77_tokens_2", "min(G * N * R * E, estimate.part76_tokens_2)"),
+                ("estimate.part76_tokens_2", "(N + B + 1) * G * R * D * E"),
+                ("estimate.part77_tokens_2", "float(min(estimate.part1_tokens_2 * E, estimate.part76_tokens_2) * 4)"),
                 (
                     "estimate.part78_tokens_2",
                     (
-                        "float(estimate.part77_tokens_2 * bytes_of(T)) + 1.0 *"
-                        " float(estimate.part77_tokens_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part2_tokens_2 /"
-                        " max(float(estimate.part77_tokens_2 * bytes_of(T)) * estimate.part70_tokens_2, 1.0), 0.0)"
+                        "estimate.part77_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part77_tokens_2, 1.0), 0.0) + 1.0 * estimate.part77_tokens_2 *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part77_tokens_2 * estimate.part73_tokens_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part79_tokens_2", "N * G * R * E"),
+                ("estimate.part80_tokens_2", "min(G * N * R * E, estimate.part79_tokens_2)"),
+                (
+                    "estimate.part81_tokens_2",
+                    (
+                        "float(estimate.part80_tokens_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part80_tokens_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(float(estimate.part80_tokens_2 * bytes_of(T)) * estimate.part73_tokens_2, 1.0), 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part79_tokens_2",
+                    "estimate.part82_tokens_2",
                     (
-                        "float(estimate.part77_tokens_2 * 4) *"
-                        " max(1.0 - estimate.part2_tokens_2 / max(float(estimate.part77_tokens_2 * 4), 1.0), 0.0) +"
-                        " 1.0 * float(estimate.part77_tokens_2 * 4) *"
-                        " max(1.0 - estimate.part2_tokens_2 /"
-                        " max(float(estimate.part77_tokens_2 * 4) * estimate.part70_tokens_2, 1.0), 0.0)"
+                        "float(estimate.part80_tokens_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part80_tokens_2 * 4), 1.0), 0.0) +"
+                        " 1.0 * float(estimate.part80_tokens_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(float(estimate.part80_tokens_2 * 4) * estimate.part73_tokens_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part80_tokens_2", "float(min(estimate.part72_tokens_2, N * G * R * D) * 4)"),
-                ("estimate.part81_tokens_2", "min(G * N * R, N * G * R)"),
-                ("estimate.part82_tokens_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part83_tokens_2", "min(G * N * R, N * G * R)"),
+                ("estimate.part84_tokens_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part85_tokens_2", "cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
                 (
-                    "estimate.part83_tokens_2",
+                    "estimate.part86_tokens_2",
                     (
-                        "estimate.part59_tokens_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part58_tokens_2 if stride3.q == 1 else 1.0),"
-                        " estimate.part57_tokens_2 * (estimate.part58_tokens_2"
-                        " if estimate.part57_tokens_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
-                        " estimate.part56_tokens_2 * (estimate.part57_tokens_2"
-                        " if estimate.part56_tokens_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
+                        "estimate.part60_tokens_2 * (estimate.part61_tokens_2"
+                        " if estimate.part60_tokens_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part87_tokens_2",
+                    (
+                        "0.0 + estimate.part63_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part62_tokens_2"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part86_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), estimate.part59_tokens_2 *"
+                        " (estimate.part60_tokens_2 if estimate.part59_tokens_2 >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part88_tokens_2",
+                    (
+                        "estimate.part64_tokens_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part62_tokens_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part61_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part61_tokens_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " estimate.part59_tokens_2 * (estimate.part61_tokens_2"
+                        " if estimate.part59_tokens_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
                         " float(bytes_of(T))))"
                     ),
                 ),
-                (
-                    "estimate.part84_tokens_2",
-                    (
-                        "estimate.part59_tokens_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part58_tokens_2 if stride3.k == 1 else 1.0),"
-                        " estimate.part57_tokens_2 * (estimate.part58_tokens_2"
-                        " if estimate.part57_tokens_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
-                        " estimate.part56_tokens_2 * (estimate.part57_tokens_2"
-                        " if estimate.part56_tokens_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
-                        " float(bytes_of(T))))"
-                    ),
-                ),
-                (
-                    "estimate.part85_tokens_2",
-                    "0.0 + estimate.part83_tokens_2 * 1.0 / 1.0 + estimate.part84_tokens_2 * 1.0 / 1.0",
-                ),
-                ("estimate.part86_tokens_2", "cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
-                ("estimate.part87_tokens_2", "estimate.part86_tokens_2 * cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
-                ("estimate.part88_tokens_2", "max(1.0, estimate.part58_tokens_2 if stride4.ds_steps == 1 else 1.0)"),
                 (
                     "estimate.part89_tokens_2",
                     (
-                        "estimate.part63_tokens_2 * (estimate.part57_tokens_2"
-                        " if estimate.part63_tokens_2 >= float(R) else 1.0)"
+                        "estimate.part64_tokens_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part62_tokens_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part61_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part61_tokens_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " estimate.part59_tokens_2 * (estimate.part61_tokens_2"
+                        " if estimate.part59_tokens_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+                        " float(bytes_of(T))))"
                     ),
                 ),
                 (
                     "estimate.part90_tokens_2",
+                    "0.0 + estimate.part88_tokens_2 * 1.0 / 1.0 + estimate.part89_tokens_2 * 1.0 / 1.0",
+                ),
+                ("estimate.part91_tokens_2", "float(estimate.part85_tokens_2 * cdiv(E, tile.e_2))"),
+                ("estimate.part92_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride4.ds_steps == 1 else 1.0)"),
+                (
+                    "estimate.part93_tokens_2",
                     (
-                        "estimate.part62_tokens_2 * (estimate.part56_tokens_2"
-                        " if estimate.part62_tokens_2 >= float(stride2.ds_steps) else 1.0)"
+                        "estimate.part67_tokens_2 * (estimate.part59_tokens_2"
+                        " if estimate.part67_tokens_2 >= float(stride2.ds_steps) else 1.0)"
                         " if stride1.ds_steps == 1 else 1.0"
                     ),
                 ),
-                ("estimate.part91_tokens_2", "max(1.0, estimate.part58_tokens_2 if stride3.do == 1 else 1.0)"),
-                ("estimate.part92_tokens_2", "max(1.0, estimate.part58_tokens_2 if stride3.v == 1 else 1.0)"),
-                ("estimate.part93_tokens_2", "max(1.0, estimate.part58_tokens_2 if stride3.readout_4 == 1 else 1.0)"),
-                ("estimate.part94_tokens_2", "max(1.0, estimate.part58_tokens_2 if stride3.dchange == 1 else 1.0)"),
-                ("estimate.part95_tokens_2", "max(1.0, estimate.part58_tokens_2 if stride4.s_steps == 1 else 1.0)"),
+                ("estimate.part94_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride3.do == 1 else 1.0)"),
+                ("estimate.part95_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride3.v == 1 else 1.0)"),
+                ("estimate.part96_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride3.readout_6 == 1 else 1.0)"),
+                ("estimate.part97_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride3.dchange == 1 else 1.0)"),
+                ("estimate.part98_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride4.s_steps == 1 else 1.0)"),
                 (
-                    "estimate.part96_tokens_2",
+                    "estimate.part99_tokens_2",
                     (
-                        "estimate.part62_tokens_2 * (estimate.part56_tokens_2"
-                        " if estimate.part62_tokens_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
+                        "estimate.part67_tokens_2 * (estimate.part59_tokens_2"
+                        " if estimate.part67_tokens_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
                         " else 1.0"
                     ),
                 ),
                 (
-                    "estimate.part97_tokens_2",
+                    "estimate.part100_tokens_2",
                     (
-                        "0.0 + estimate.part64_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part88_tokens_2,"
-                        " estimate.part89_tokens_2 * (estimate.part58_tokens_2"
-                        " if estimate.part89_tokens_2 >= float(stride4.ds_steps) else 1.0)"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part56_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part56_tokens_2 >= float(stride3.ds_steps) else 1.0)"
-                        " if stride2.ds_steps == 1 else 1.0), estimate.part90_tokens_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part65_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part91_tokens_2, estimate.part89_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part89_tokens_2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part62_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part62_tokens_2 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part65_tokens_2 *"
+                        "estimate.part91_tokens_2 * (0.0 + estimate.part68_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part92_tokens_2,"
+                        " estimate.part86_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part86_tokens_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part59_tokens_2 *"
+                        " (estimate.part60_tokens_2 if estimate.part59_tokens_2 >= float(stride3.ds_steps) else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), estimate.part93_tokens_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part69_tokens_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part94_tokens_2, estimate.part86_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part67_tokens_2 *"
+                        " (estimate.part60_tokens_2 if estimate.part67_tokens_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part69_tokens_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part92_tokens_2, estimate.part89_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part89_tokens_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part62_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part62_tokens_2 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part65_tokens_2 *"
+                        " (max(max(estimate.part95_tokens_2, estimate.part86_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part67_tokens_2 *"
+                        " (estimate.part60_tokens_2 if estimate.part67_tokens_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part69_tokens_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part93_tokens_2, estimate.part89_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part89_tokens_2 >= float(stride3.readout_4) else 1.0)"
-                        " if stride2.readout_4 == 1 else 1.0), estimate.part62_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part62_tokens_2 >= float(stride2.readout_4) else 1.0)"
-                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part65_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part94_tokens_2, estimate.part89_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part89_tokens_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part62_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part62_tokens_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part64_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part95_tokens_2,"
-                        " estimate.part89_tokens_2 * (estimate.part58_tokens_2"
-                        " if estimate.part89_tokens_2 >= float(stride4.s_steps) else 1.0) if stride3.s_steps == 1"
-                        " else 1.0), estimate.part56_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part56_tokens_2 >= float(stride3.s_steps) else 1.0)"
-                        " if stride2.s_steps == 1 else 1.0), estimate.part96_tokens_2) * 4.0)) * 1.0 / 1.0"
+                        " (max(max(estimate.part96_tokens_2, estimate.part86_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), estimate.part67_tokens_2 *"
+                        " (estimate.part60_tokens_2 if estimate.part67_tokens_2 >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part69_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part97_tokens_2, estimate.part86_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.dchange) else 1.0)"
+                        " if stride2.dchange == 1 else 1.0), estimate.part67_tokens_2 *"
+                        " (estimate.part60_tokens_2 if estimate.part67_tokens_2 >= float(stride2.dchange) else 1.0)"
+                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part68_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part98_tokens_2,"
+                        " estimate.part86_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part86_tokens_2 >= float(stride4.s_steps) else 1.0) if stride3.s_steps == 1"
+                        " else 1.0), estimate.part59_tokens_2 *"
+                        " (estimate.part60_tokens_2 if estimate.part59_tokens_2 >= float(stride3.s_steps) else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), estimate.part99_tokens_2) * 4.0)) * 1.0 / 1.0)"
                     ),
                 ),
-                ("estimate.part98_tokens_2", "float(estimate.part86_tokens_2 * cdiv(D, tile.d_2))"),
-                ("estimate.part99_tokens_2", "float(estimate.part86_tokens_2 * cdiv(E, tile.e_2))"),
-                ("estimate.part100_tokens_2", "max(1.0, estimate.part58_tokens_2 if stride2.beta == 1 else 1.0)"),
-                ("estimate.part101_tokens_2", "max(1.0, estimate.part58_tokens_2 if stride2.g == 1 else 1.0)"),
+                ("estimate.part101_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride2.beta == 1 else 1.0)"),
                 (
                     "estimate.part102_tokens_2",
                     (
+                        "estimate.part70_tokens_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part101_tokens_2, estimate.part86_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part103_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride2.g == 1 else 1.0)"),
+                (
+                    "estimate.part104_tokens_2",
+                    (
+                        "estimate.part70_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part103_tokens_2, estimate.part86_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part105_tokens_2",
+                    (
                         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part82_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " (fitted.nest_l1_hit if estimate.part84_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part103_tokens_2",
-                    (
-                        "(0.0 + float(cdiv(D, tile.d_2)) * estimate.part85_tokens_2 + float(estimate.part87_tokens_2)"
-                        " * estimate.part97_tokens_2 + estimate.part98_tokens_2 *"
-                        " (0.0 + estimate.part84_tokens_2 * 1.0 / 1.0 + estimate.part83_tokens_2 * 1.0 / 1.0) +"
-                        " estimate.part99_tokens_2 * estimate.part97_tokens_2 + float(estimate.part86_tokens_2) *"
-                        " (0.0 + estimate.part66_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part58_tokens_2"
-                        " if stride3.t5_2 == 1 else 1.0), estimate.part89_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part89_tokens_2 >= float(stride3.t5_2) else 1.0)"
-                        " if stride2.t5_2 == 1 else 1.0), estimate.part56_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part56_tokens_2 >= float(stride2.t5_2) else 1.0)"
-                        " if stride1.t5_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part67_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part58_tokens_2"
-                        " if stride2.readout_3 == 1 else 1.0), estimate.part89_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part89_tokens_2 >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part67_tokens_2 *"
-                        " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part100_tokens_2, estimate.part89_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part89_tokens_2 >= float(stride2.beta) else 1.0)"
-                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 + estimate.part67_tokens_2"
-                        " * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part101_tokens_2, estimate.part89_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part89_tokens_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(cdiv(D, tile.d_2)) *"
-                        " (estimate.part85_tokens_2 + (estimate.part59_tokens_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part58_tokens_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part57_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part57_tokens_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part56_tokens_2 *"
-                        " (estimate.part57_tokens_2 if estimate.part56_tokens_2 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part59_tokens_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part58_tokens_2 if stride3.dk == 1 else 1.0),"
-                        " estimate.part57_tokens_2 * (estimate.part58_tokens_2"
-                        " if estimate.part57_tokens_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
-                        " estimate.part56_tokens_2 * (estimate.part57_tokens_2"
-                        " if estimate.part56_tokens_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 * estimate.part102_tokens_2 +"
-                        " fitted.nest_spill_bytes * ((estimate.part54_tokens_2 -"
-                        " min(min(estimate.part54_tokens_2, 255.0), estimate.part55_tokens_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(D, tile.d_2), estimate.part87_tokens_2, estimate.part86_tokens_2 *"
-                        " cdiv(D, tile.d_2), estimate.part86_tokens_2 * cdiv(E, tile.e_2), estimate.part86_tokens_2,"
-                        " 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part104_tokens_2",
-                    "float(cdiv(estimate.part69_tokens_2, gpu.sms)) * estimate.part103_tokens_2 / rate.clock",
-                ),
-                ("estimate.part105_tokens_2", "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
                     "estimate.part106_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17_tokens_2)",
+                    (
+                        "(0.0 + float(estimate.part85_tokens_2) * estimate.part87_tokens_2 + float(cdiv(D, tile.d_2))"
+                        " * estimate.part90_tokens_2 + estimate.part100_tokens_2 + float(estimate.part85_tokens_2) *"
+                        " (0.0 + estimate.part102_tokens_2 + estimate.part104_tokens_2) + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 + estimate.part89_tokens_2 * 1.0 / 1.0 + estimate.part88_tokens_2 * 1.0 / 1.0) +"
+                        " estimate.part100_tokens_2 + float(estimate.part85_tokens_2) *"
+                        " (estimate.part87_tokens_2 + estimate.part102_tokens_2 + estimate.part104_tokens_2) +"
+                        " float(cdiv(D, tile.d_2)) * (estimate.part90_tokens_2 +"
+                        " (estimate.part64_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part62_tokens_2 if stride3.dq == 1 else 1.0),"
+                        " estimate.part61_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part61_tokens_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part59_tokens_2 * (estimate.part61_tokens_2"
+                        " if estimate.part59_tokens_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part64_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part62_tokens_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part61_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part61_tokens_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part59_tokens_2 * (estimate.part61_tokens_2"
+                        " if estimate.part59_tokens_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 * estimate.part105_tokens_2 +"
+                        " fitted.nest_spill_bytes * ((estimate.part57_tokens_2 -"
+                        " min(min(estimate.part57_tokens_2, 255.0), estimate.part58_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part85_tokens_2, cdiv(D, tile.d_2), estimate.part85_tokens_2 *"
+                        " cdiv(E, tile.e_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
                 ),
                 (
                     "estimate.part107_tokens_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part3_tokens_2)) +"
-                        " (0.0 if min(estimate.part3_tokens_2, estimate.part105_tokens_2) == 0"
-                        " else estimate.part106_tokens_2)) / 1.0"
-                    ),
+                    "float(cdiv(estimate.part72_tokens_2, gpu.sms)) * estimate.part106_tokens_2 / rate.clock",
                 ),
                 (
                     "estimate.part108_tokens_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part18_tokens_2)) +"
-                        " (0.0 if min(estimate.part18_tokens_2, estimate.part105_tokens_2) == 0"
-                        " else estimate.part106_tokens_2)) / 1.0"
+                        "estimate.part18_tokens_2 * 3 + cdiv(tile.r_2, estimate.part15_tokens_2) *"
+                        " estimate.part16_tokens_2"
                     ),
                 ),
-                ("estimate.part109_tokens_2", "1 if want_dk and E > 0 else 0"),
                 (
-                    "estimate.part110_tokens_2",
-                    "cdiv(tile.e_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "estimate.part109_tokens_2",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part18_tokens_2, estimate.part4_tokens_2)) +"
+                        " (0.0 if min(estimate.part4_tokens_2,"
+                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_tokens_2))) / 1.0"
+                    ),
                 ),
+                ("estimate.part110_tokens_2", "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part111_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_tokens_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_tokens_2)",
                 ),
                 (
                     "estimate.part112_tokens_2",
                     (
-                        "fitted.nest_issue * float(estimate.part23_tokens_2 * (9 if want_dk and E > 0 else 0) +"
-                        " estimate.part28_tokens_2 * (6 + estimate.part109_tokens_2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23_tokens_2, estimate.part12_tokens_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_tokens_2,"
-                        " estimate.part27_tokens_2)) + (0.0"
-                        " if min(estimate.part27_tokens_2, estimate.part110_tokens_2) == estimate.part13_tokens_2"
-                        " else estimate.part111_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_tokens_2, estimate.part32_tokens_2)) +"
-                        " (0.0 if min(estimate.part32_tokens_2, estimate.part110_tokens_2) == estimate.part13_tokens_2"
-                        " else estimate.part111_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_tokens_2, estimate.part36_tokens_2)) +"
-                        " (0.0 if min(estimate.part36_tokens_2, estimate.part110_tokens_2) == estimate.part13_tokens_2"
-                        " else estimate.part111_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_tokens_2, estimate.part40_tokens_2)) +"
-                        " (0.0 if min(estimate.part40_tokens_2, estimate.part110_tokens_2) == estimate.part13_tokens_2"
-                        " else estimate.part111_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_2, estimate.part45_tokens_2)) +"
-                        " (0.0 if min(estimate.part45_tokens_2,"
-                        " cdiv(tile.e_2 * tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part13_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part23_tokens_2))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part61_tokens_2 > 1"
-                        " else 0.0))"
+                        "(fitted.nest_access * float(cdiv(estimate.part22_tokens_2, estimate.part20_tokens_2)) +"
+                        " (0.0 if min(estimate.part20_tokens_2, estimate.part110_tokens_2) == 0"
+                        " else estimate.part111_tokens_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part113_tokens_2", "3 if want_dk and normalise else 0"),
-                ("estimate.part114_tokens_2", "1 if want_dk and E > 0 and normalise else 0"),
                 (
-                    "estimate.part115_tokens_2",
+                    "estimate.part113_tokens_2",
                     (
-                        "float(estimate.part46_tokens_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_2, estimate.part13_tokens_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part21_tokens_2 >"
-                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part13_tokens_2)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part116_tokens_2", "cdiv(tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part117_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49_tokens_2)",
-                ),
-                (
-                    "estimate.part118_tokens_2",
-                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part13_tokens_2, tile.e_2))",
-                ),
-                (
-                    "estimate.part119_tokens_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part118_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part14_tokens_2 > estimate.part118_tokens_2 else 0.0)"
-                    ),
-                ),
-                ("estimate.part120_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
-                ("estimate.part121_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part122_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part123_tokens_2",
-                    (
-                        "max(min(min(1 if estimate.part120_tokens_2 < 16"
-                        " else estimate.part120_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part121_tokens_2 < 16"
-                        " else estimate.part121_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.g2_2), min(min(1 if estimate.part122_tokens_2 < 16"
-                        " else estimate.part122_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                ("estimate.part124_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
-                ("estimate.part125_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part126_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part127_tokens_2",
-                    (
-                        "max(min(min(1 if estimate.part124_tokens_2 < 16"
-                        " else estimate.part124_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part125_tokens_2 < 16"
-                        " else estimate.part125_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.g2_2), min(min(1 if estimate.part126_tokens_2 < 16"
-                        " else estimate.part126_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                        "(fitted.nest_access * float(cdiv(estimate.part22_tokens_2, estimate.part23_tokens_2)) +"
+                        " (0.0 if min(estimate.part23_tokens_2, estimate.part110_tokens_2) == 0"
+                        " else estimate.part111_tokens_2)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part128_tokens_2",
+                    "estimate.part114_tokens_2",
                     "min(tile.r_2, cdiv(gpu.warp_size * estimate.part13_tokens_2, tile.d_2 * tile.e_2))",
                 ),
                 (
-                    "estimate.part129_tokens_2",
+                    "estimate.part115_tokens_2",
                     (
-                        "float(estimate.part17_tokens_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part128_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part22_tokens_2 > estimate.part128_tokens_2 else 0.0))"
+                        "0.0 + float(estimate.part22_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part114_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part15_tokens_2 > estimate.part114_tokens_2 else 0.0))"
                         " * 1.0"
                     ),
                 ),
-                ("estimate.part130_tokens_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
-                    "estimate.part131_tokens_2",
-                    "float(estimate.part15_tokens_2 * estimate.part16_tokens_2) * estimate.part119_tokens_2 * 1.0",
+                    "estimate.part116_tokens_2",
+                    "cdiv(tile.e_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part132_tokens_2",
+                    "estimate.part117_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part32_tokens_2)",
+                ),
+                (
+                    "estimate.part118_tokens_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part17_tokens_2 * 8) +"
-                        " (0.0 + estimate.part107_tokens_2 + estimate.part108_tokens_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part87_tokens_2) *"
-                        " estimate.part112_tokens_2 + estimate.part98_tokens_2 *"
-                        " (fitted.nest_issue * float(estimate.part46_tokens_2 *"
-                        " (estimate.part113_tokens_2 + (1 if want_dk else 0) + estimate.part109_tokens_2) +"
-                        " estimate.part17_tokens_2 * (2 + estimate.part109_tokens_2 + estimate.part114_tokens_2)) +"
-                        " (0.0 + estimate.part108_tokens_2 + estimate.part107_tokens_2) +"
-                        " (0.0 + estimate.part115_tokens_2) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " estimate.part99_tokens_2 * estimate.part112_tokens_2 + float(estimate.part86_tokens_2) *"
-                        " (fitted.nest_issue * float(estimate.part46_tokens_2 *"
-                        " ((4 if want_dq else 0) + (4 if want_dq and normalise else 0) + 2 + (6 if want_dk else 0) +"
-                        " estimate.part113_tokens_2 + estimate.part109_tokens_2) +"
-                        " cdiv(tile.r_2, estimate.part22_tokens_2) * estimate.part15_tokens_2 +"
-                        " estimate.part49_tokens_2 * ((3 if want_dq and normalise else 0) + 5 +"
-                        " (4 if want_dk and normalise else 0) + (8 if want_dk and E > 0 else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part46_tokens_2, estimate.part47_tokens_2))"
-                        " + (0.0 if min(estimate.part47_tokens_2,"
-                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_tokens_2))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part48_tokens_2))"
-                        " + (0.0 if min(estimate.part48_tokens_2, estimate.part116_tokens_2) == 0"
+                        "estimate.part91_tokens_2 * (fitted.nest_issue *"
+                        " float(estimate.part27_tokens_2 * (10 if want_dk else 0) + estimate.part32_tokens_2 *"
+                        " (6 + (1 if want_dk else 0))) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part27_tokens_2, estimate.part12_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part32_tokens_2, estimate.part31_tokens_2)) +"
+                        " (0.0 if min(estimate.part31_tokens_2, estimate.part116_tokens_2) == estimate.part13_tokens_2"
                         " else estimate.part117_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_2,"
-                        " max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.r_2)))) +"
-                        " (0.0 if min(max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.r_2)),"
-                        " estimate.part116_tokens_2) == 0 else estimate.part117_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_2,"
-                        " max(estimate.part52_tokens_2, min(estimate.part53_tokens_2, tile.r_2)))) +"
-                        " (0.0 if min(max(estimate.part52_tokens_2, min(estimate.part53_tokens_2, tile.r_2)),"
-                        " estimate.part116_tokens_2) == 0 else estimate.part117_tokens_2)) / 1.0) +"
-                        " (0.0 + float(estimate.part49_tokens_2) * estimate.part119_tokens_2 * 1.0 +"
-                        " estimate.part115_tokens_2) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part17_tokens_2 *"
-                        " (4 + estimate.part109_tokens_2 + estimate.part114_tokens_2)) +"
-                        " (0.0 + estimate.part107_tokens_2 + estimate.part108_tokens_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part123_tokens_2)) +"
-                        " (0.0 if min(estimate.part123_tokens_2, estimate.part105_tokens_2) == 0"
-                        " else estimate.part106_tokens_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part127_tokens_2)) +"
-                        " (0.0 if min(estimate.part127_tokens_2, estimate.part105_tokens_2) == 0"
-                        " else estimate.part106_tokens_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part129_tokens_2 + estimate.part129_tokens_2) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part16_tokens_2 *"
-                        " (2 + (32 if want_dk and E > 0 else 0)) + estimate.part15_tokens_2 + estimate.part15_tokens_2"
-                        " * estimate.part16_tokens_2 * ((8 if normalise else 0) + 2 +"
-                        " (8 if want_dk and normalise else 0))) + estimate.part130_tokens_2 +"
-                        " (0.0 + estimate.part131_tokens_2 + estimate.part131_tokens_2) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part32_tokens_2, estimate.part36_tokens_2)) +"
+                        " (0.0 if min(estimate.part36_tokens_2, estimate.part116_tokens_2) == estimate.part13_tokens_2"
+                        " else estimate.part117_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part32_tokens_2, estimate.part40_tokens_2)) +"
+                        " (0.0 if min(estimate.part40_tokens_2, estimate.part116_tokens_2) == estimate.part13_tokens_2"
+                        " else estimate.part117_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part32_tokens_2, estimate.part44_tokens_2)) +"
+                        " (0.0 if min(estimate.part44_tokens_2, estimate.part116_tokens_2) == estimate.part13_tokens_2"
+                        " else estimate.part117_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_tokens_2, estimate.part49_tokens_2)) +"
+                        " (0.0 if min(estimate.part49_tokens_2,"
+                        " cdiv(tile.e_2 * tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part13_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part27_tokens_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part66_tokens_2 > 1"
+                        " else 0.0)))"
                     ),
                 ),
+                ("estimate.part119_tokens_2", "estimate.part52_tokens_2 * (2 + (8 if want_dk else 0))"),
+                ("estimate.part120_tokens_2", "cdiv(tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part121_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_tokens_2)",
+                ),
+                (
+                    "estimate.part122_tokens_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part52_tokens_2,"
+                        " max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.r_2)))) +"
+                        " (0.0 if min(max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.r_2)),"
+                        " estimate.part120_tokens_2) == 0 else estimate.part121_tokens_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part123_tokens_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part52_tokens_2,"
+                        " max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.r_2)))) +"
+                        " (0.0 if min(max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.r_2)),"
+                        " estimate.part120_tokens_2) == 0 else estimate.part121_tokens_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part124_tokens_2",
+                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part13_tokens_2)) * estimate.part114_tokens_2",
+                ),
+                (
+                    "estimate.part125_tokens_2",
+                    (
+                        "float(estimate.part22_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part124_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part26_tokens_2 * estimate.part15_tokens_2 >"
+                        " estimate.part124_tokens_2 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part126_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part127_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part128_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part129_tokens_2",
+                    (
+                        "max(min(min(1 if estimate.part126_tokens_2 < 16"
+                        " else estimate.part126_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part127_tokens_2 < 16"
+                        " else estimate.part127_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_2), min(min(1 if estimate.part128_tokens_2 < 16"
+                        " else estimate.part128_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part130_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part131_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part132_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
                     "estimate.part133_tokens_2",
                     (
-                        "float(cdiv(estimate.part69_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part132_tokens_2 / rate.lanes / rate.clock"
+                        "max(min(min(1 if estimate.part130_tokens_2 < 16"
+                        " else estimate.part130_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part131_tokens_2 < 16"
+                        " else estimate.part131_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_2), min(min(1 if estimate.part132_tokens_2 < 16"
+                        " else estimate.part132_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part134_tokens_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                (
+                    "estimate.part135_tokens_2",
+                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part13_tokens_2, tile.e_2))",
+                ),
+                (
+                    "estimate.part136_tokens_2",
+                    (
+                        "float(estimate.part16_tokens_2 * estimate.part17_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part135_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part14_tokens_2 > estimate.part135_tokens_2 else 0.0))"
+                        " * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part134_tokens_2",
-                    "max(float(cdiv(estimate.part69_tokens_2, gpu.sms)) / estimate.part68_tokens_2, 1.0)",
-                ),
-                ("estimate.part135_tokens_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                ("estimate.part136_tokens_2", "float(cdiv(D, tile.d_2)) * estimate.part135_tokens_2"),
-                (
                     "estimate.part137_tokens_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part61_tokens_2 - 1)))",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part85_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part108_tokens_2) + estimate.part109_tokens_2 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part22_tokens_2 * 11) +"
+                        " (0.0 + estimate.part112_tokens_2 + estimate.part113_tokens_2) + estimate.part115_tokens_2 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part118_tokens_2 +"
+                        " float(estimate.part85_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part119_tokens_2 +"
+                        " cdiv(tile.r_2, estimate.part15_tokens_2) * estimate.part16_tokens_2) +"
+                        " (0.0 + estimate.part122_tokens_2 + estimate.part123_tokens_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part22_tokens_2 *"
+                        " ((4 if want_dk and normalise else 0) + 2 + (1 if want_dk else 0))) +"
+                        " (0.0 + estimate.part113_tokens_2 + estimate.part112_tokens_2) +"
+                        " (0.0 + estimate.part125_tokens_2) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " estimate.part118_tokens_2 + float(estimate.part85_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part108_tokens_2 + estimate.part119_tokens_2) +"
+                        " (estimate.part109_tokens_2 + estimate.part122_tokens_2 + estimate.part123_tokens_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part22_tokens_2 *"
+                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (5 if want_dk and normalise else 0))) +"
+                        " (0.0 + estimate.part112_tokens_2 + estimate.part113_tokens_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part22_tokens_2, estimate.part129_tokens_2)) +"
+                        " (0.0 if min(estimate.part129_tokens_2, estimate.part110_tokens_2) == 0"
+                        " else estimate.part111_tokens_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part22_tokens_2, estimate.part133_tokens_2)) +"
+                        " (0.0 if min(estimate.part133_tokens_2, estimate.part110_tokens_2) == 0"
+                        " else estimate.part111_tokens_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (estimate.part115_tokens_2 + estimate.part125_tokens_2) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part17_tokens_2 * (2 + (32 if want_dk else 0))"
+                        " + estimate.part16_tokens_2 + estimate.part16_tokens_2 * estimate.part17_tokens_2 *"
+                        " ((8 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
+                        " (12 if want_dk and normalise else 0))) + estimate.part134_tokens_2 +"
+                        " (0.0 + estimate.part136_tokens_2 + estimate.part136_tokens_2 + estimate.part136_tokens_2 +"
+                        " estimate.part136_tokens_2) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part138_tokens_2",
                     (
-                        "0.0 + estimate.part136_tokens_2 + float(estimate.part87_tokens_2) * estimate.part137_tokens_2"
-                        " + estimate.part98_tokens_2 * estimate.part135_tokens_2 + estimate.part99_tokens_2 *"
-                        " estimate.part137_tokens_2 + float(estimate.part86_tokens_2) * estimate.part135_tokens_2 +"
-                        " estimate.part136_tokens_2 + 1.0 * estimate.part135_tokens_2"
+                        "float(cdiv(estimate.part72_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part137_tokens_2 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part139_tokens_2", "0.0 + log2(float(estimate.part14_tokens_2)) * 1.0"),
-                ("estimate.part140_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part141_tokens_2", "float(estimate.part69_tokens_2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part142_tokens_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part139_tokens_2",
+                    "max(float(cdiv(estimate.part72_tokens_2, gpu.sms)) / estimate.part71_tokens_2, 1.0)",
+                ),
+                ("estimate.part140_tokens_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                ("estimate.part141_tokens_2", "float(cdiv(D, tile.d_2)) * estimate.part140_tokens_2"),
+                (
+                    "estimate.part142_tokens_2",
+                    (
+                        "estimate.part91_tokens_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_tokens_2 - 1))))"
+                    ),
+                ),
                 (
                     "estimate.part143_tokens_2",
                     (
-                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
-                        " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4)"
+                        "0.0 + float(estimate.part85_tokens_2) * estimate.part140_tokens_2 + estimate.part141_tokens_2"
+                        " + estimate.part142_tokens_2 + float(estimate.part85_tokens_2) * estimate.part140_tokens_2 +"
+                        " estimate.part141_tokens_2 + estimate.part142_tokens_2 + float(estimate.part85_tokens_2) *"
+                        " estimate.part140_tokens_2 + estimate.part141_tokens_2 + 1.0 * estimate.part140_tokens_2"
                     ),
                 ),
-                (
-                    "estimate.part144_tokens_2",
-                    (
-                        "max(0 if estimate.part6_tokens_2 and stride1.dchange == 1 and stride1.s_steps == 1"
-                        " and stride1.v == 1 and stride1.readout_4 == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part143_tokens_2 if estimate.part143_tokens_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part145_tokens_2",
-                    (
-                        "max(min(min(estimate.part144_tokens_2 if estimate.part5_tokens_2 < 16"
-                        " else estimate.part5_tokens_2, gcd(16, 1), 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part9_tokens_2 < 16"
-                        " else estimate.part9_tokens_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part10_tokens_2 < 16"
-                        " else estimate.part10_tokens_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part11_tokens_2 < 16"
-                        " else estimate.part11_tokens_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part146_tokens_2",
-                    (
-                        "max(min(estimate.part145_tokens_2, tile.t_2 * tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part147_tokens_2",
-                    (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part146_tokens_2,"
-                        " tile.d_2 * tile.e_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part148_tokens_2",
-                    (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part146_tokens_2, tile.h_2 * tile.d_2 * tile.e_2)))"
-                    ),
-                ),
+                ("estimate.part144_tokens_2", "0.0 + log2(float(estimate.part15_tokens_2)) * 1.0"),
+                ("estimate.part145_tokens_2", "log2(float(estimate.part26_tokens_2 * estimate.part15_tokens_2)) * 1.0"),
+                ("estimate.part146_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part147_tokens_2", "float(estimate.part72_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part148_tokens_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part149_tokens_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part146_tokens_2,"
-                        " tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2)))"
+                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
+                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6)"
                     ),
                 ),
                 (
                     "estimate.part150_tokens_2",
-                    "float(estimate.part147_tokens_2 * estimate.part148_tokens_2 * estimate.part149_tokens_2)",
+                    (
+                        "max(0 if estimate.part6_tokens_2 and stride1.dchange == 1 and stride1.s_steps == 1"
+                        " and stride1.v == 1 and stride1.readout_6 == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part149_tokens_2 if estimate.part149_tokens_2 < 16 else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part151_tokens_2",
-                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part146_tokens_2, tile.e_2))",
+                    (
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part5_tokens_2 < 16"
+                        " else estimate.part5_tokens_2, gcd(16, 1), 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part9_tokens_2 < 16"
+                        " else estimate.part9_tokens_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part10_tokens_2 < 16"
+                        " else estimate.part10_tokens_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part11_tokens_2 < 16"
+                        " else estimate.part11_tokens_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
+                    ),
                 ),
                 (
                     "estimate.part152_tokens_2",
-                    "cdiv(tile.d_2, estimate.part151_tokens_2) * estimate.part148_tokens_2 * estimate.part149_tokens_2",
+                    (
+                        "max(min(estimate.part151_tokens_2, tile.t_2 * tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part153_tokens_2",
                     (
-                        "0.0 + estimate.part4_tokens_2 * float(estimate.part152_tokens_2) + estimate.part19_tokens_2 *"
-                        " float(estimate.part152_tokens_2)"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part152_tokens_2,"
+                        " tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
                     "estimate.part154_tokens_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part146_tokens_2))",
+                    (
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part152_tokens_2, tile.h_2 * tile.d_2 * tile.e_2)))"
+                    ),
                 ),
                 (
                     "estimate.part155_tokens_2",
                     (
-                        "cdiv(tile.e_2, estimate.part154_tokens_2) * cdiv(tile.d_2, estimate.part151_tokens_2) *"
-                        " estimate.part147_tokens_2 * estimate.part148_tokens_2 * estimate.part149_tokens_2"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part152_tokens_2,"
+                        " tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
                     "estimate.part156_tokens_2",
-                    (
-                        "max(min(min(estimate.part144_tokens_2 if estimate.part24_tokens_2"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part144_tokens_2 if estimate.part25_tokens_2"
-                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part26_tokens_2"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, tile.e_2))"
-                    ),
+                    "float(estimate.part153_tokens_2 * estimate.part154_tokens_2 * estimate.part155_tokens_2)",
                 ),
                 (
                     "estimate.part157_tokens_2",
-                    (
-                        "cdiv(tile.e_2, estimate.part154_tokens_2) * estimate.part147_tokens_2 *"
-                        " estimate.part148_tokens_2 * estimate.part149_tokens_2"
-                    ),
+                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part152_tokens_2, tile.e_2))",
                 ),
                 (
                     "estimate.part158_tokens_2",
-                    (
-                        "max(min(min(estimate.part144_tokens_2 if estimate.part37_tokens_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part144_tokens_2 if estimate.part38_tokens_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part39_tokens_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
-                        " else 1, tile.e_2))"
-                    ),
+                    "cdiv(tile.d_2, estimate.part157_tokens_2) * estimate.part154_tokens_2 * estimate.part155_tokens_2",
                 ),
                 (
                     "estimate.part159_tokens_2",
                     (
-                        "(1.0 if estimate.part158_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part157_tokens_2)"
+                        "0.0 + estimate.part21_tokens_2 * float(estimate.part158_tokens_2) + estimate.part24_tokens_2"
+                        " * float(estimate.part158_tokens_2)"
                     ),
                 ),
                 (
                     "estimate.part160_tokens_2",
-                    (
-                        "max(min(min(estimate.part144_tokens_2 if estimate.part41_tokens_2 < 16"
-                        " else estimate.part41_tokens_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part42_tokens_2 < 16"
-                        " else estimate.part42_tokens_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part43_tokens_2 < 16"
-                        " else estimate.part43_tokens_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part44_tokens_2 < 16"
-                        " else estimate.part44_tokens_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part152_tokens_2))",
                 ),
                 (
                     "estimate.part161_tokens_2",
                     (
-                        "max(min(min(estimate.part144_tokens_2 if estimate.part29_tokens_2"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part144_tokens_2 if estimate.part30_tokens_2"
-                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.h_2), min(min(estimate.part144_tokens_2 if estimate.part31_tokens_2"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
-                        " else 1, tile.e_2))"
+                        "cdiv(tile.e_2, estimate.part160_tokens_2) * cdiv(tile.d_2, estimate.part157_tokens_2) *"
+                        " estimate.part153_tokens_2 * estimate.part154_tokens_2 * estimate.part155_tokens_2"
                     ),
                 ),
                 (
                     "estimate.part162_tokens_2",
                     (
-                        "max(min(min(estimate.part144_tokens_2 if estimate.part33_tokens_2"
-                        " else gcd(16, stride2.readout_4, stride1.readout_4, N), 16, 4) if stride3.readout_4 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part144_tokens_2 if estimate.part34_tokens_2"
-                        " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
-                        " if stride2.readout_4 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part144_tokens_2 if estimate.part35_tokens_2"
-                        " else gcd(16, stride3.readout_4, stride2.readout_4, E), 16, 4) if stride1.readout_4 == 1"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part28_tokens_2"
+                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part29_tokens_2"
+                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part30_tokens_2"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part163_tokens_2",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part52_tokens_2, min(estimate.part53_tokens_2, tile.h_2)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part150_tokens_2 +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part50_tokens_2,"
-                        " min(estimate.part51_tokens_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part150_tokens_2 + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part147_tokens_2 * estimate.part148_tokens_2 *"
-                        " estimate.part149_tokens_2))) + max(max(max(estimate.part153_tokens_2 +"
-                        " float(estimate.part152_tokens_2 + estimate.part152_tokens_2) + fitted.nest_registers *"
-                        " float(estimate.part152_tokens_2), 0.0 +"
-                        " (1.0 if estimate.part145_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part155_tokens_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part156_tokens_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part157_tokens_2) +"
-                        " estimate.part159_tokens_2 + (1.0 if estimate.part160_tokens_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part155_tokens_2) +"
-                        " float(estimate.part155_tokens_2) + fitted.nest_registers *"
-                        " float(max(estimate.part155_tokens_2, estimate.part157_tokens_2))), estimate.part153_tokens_2"
-                        " + 0.0 + fitted.nest_registers * float(estimate.part152_tokens_2)), 0.0 +"
-                        " estimate.part159_tokens_2 + (float(bytes_of(T)) / 4.0 if estimate.part161_tokens_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part157_tokens_2) +"
-                        " (1.0 if estimate.part162_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part157_tokens_2) + float(estimate.part157_tokens_2) + fitted.nest_registers"
-                        " * float(estimate.part157_tokens_2))"
+                        "cdiv(tile.e_2, estimate.part160_tokens_2) * estimate.part153_tokens_2 *"
+                        " estimate.part154_tokens_2 * estimate.part155_tokens_2"
                     ),
                 ),
-                ("estimate.part164_tokens_2", "config.stages_2 if estimate.part146_tokens_2 > 1 else 1"),
-                ("estimate.part165_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
+                (
+                    "estimate.part164_tokens_2",
+                    (
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part41_tokens_2"
+                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part42_tokens_2"
+                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
+                        " if stride2.dchange == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part43_tokens_2"
+                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part165_tokens_2",
+                    (
+                        "(1.0 if estimate.part164_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part163_tokens_2)"
+                    ),
+                ),
                 (
                     "estimate.part166_tokens_2",
                     (
-                        "1.0 * estimate.part62_tokens_2 * estimate.part56_tokens_2 * estimate.part165_tokens_2 *"
-                        " estimate.part57_tokens_2 * estimate.part58_tokens_2 * 4.0"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part45_tokens_2 < 16"
+                        " else estimate.part45_tokens_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part46_tokens_2 < 16"
+                        " else estimate.part46_tokens_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part47_tokens_2 < 16"
+                        " else estimate.part47_tokens_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part48_tokens_2 < 16"
+                        " else estimate.part48_tokens_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part167_tokens_2",
                     (
-                        "1.0 * estimate.part62_tokens_2 * estimate.part165_tokens_2 * estimate.part57_tokens_2 *"
-                        " estimate.part58_tokens_2"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part33_tokens_2"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
+                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part34_tokens_2"
+                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.h_2), min(min(estimate.part150_tokens_2 if estimate.part35_tokens_2"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
+                        " else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part168_tokens_2",
-                    "1.0 * estimate.part165_tokens_2 * estimate.part57_tokens_2 * estimate.part58_tokens_2",
+                    (
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part37_tokens_2"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part38_tokens_2"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
+                        " if stride2.readout_6 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part39_tokens_2"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        " else 1, tile.e_2))"
+                    ),
                 ),
                 (
                     "estimate.part169_tokens_2",
                     (
-                        "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part163_tokens_2, 255.0), estimate.part55_tokens_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(estimate.part60_tokens_2, float(estimate.part164_tokens_2 - 1) *"
-                        " (0.0 + estimate.part166_tokens_2 + estimate.part167_tokens_2 * float(bytes_of(T)) +"
-                        " estimate.part167_tokens_2 * 4.0 + estimate.part166_tokens_2)),"
-                        " float(estimate.part164_tokens_2 - 1) *"
-                        " (0.0 + estimate.part167_tokens_2 * 4.0 + estimate.part167_tokens_2 * float(bytes_of(T)) +"
-                        " estimate.part167_tokens_2 * 4.0)), 0.0 *"
-                        " (4.0 + estimate.part168_tokens_2 * 4.0 + estimate.part168_tokens_2 * float(bytes_of(U)))),"
-                        " 1.0)), 32.0), 1.0)"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.h_2)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part156_tokens_2 +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part50_tokens_2,"
+                        " min(estimate.part51_tokens_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part156_tokens_2 + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
+                        " estimate.part155_tokens_2))) + max(max(max(estimate.part159_tokens_2 +"
+                        " float(estimate.part158_tokens_2 + estimate.part158_tokens_2) + fitted.nest_registers *"
+                        " float(estimate.part158_tokens_2), 0.0 +"
+                        " (1.0 if estimate.part151_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part161_tokens_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part162_tokens_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part163_tokens_2) +"
+                        " estimate.part165_tokens_2 + (1.0 if estimate.part166_tokens_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part161_tokens_2) +"
+                        " float(estimate.part161_tokens_2) + fitted.nest_registers *"
+                        " float(max(estimate.part161_tokens_2, estimate.part163_tokens_2))), estimate.part159_tokens_2"
+                        " + 0.0 + fitted.nest_registers * float(estimate.part158_tokens_2)), 0.0 +"
+                        " estimate.part165_tokens_2 + (float(bytes_of(T)) / 4.0 if estimate.part167_tokens_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part163_tokens_2) +"
+                        " (1.0 if estimate.part168_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part163_tokens_2) + float(estimate.part163_tokens_2) + fitted.nest_registers"
+                        " * float(estimate.part163_tokens_2))"
                     ),
                 ),
-                ("estimate.part170_tokens_2", "cdiv(estimate.part69_tokens_2 * tiles(R, tile.h_2), gpu.sms)"),
-                ("estimate.part171_tokens_2", "min(estimate.part169_tokens_2 / float(estimate.part170_tokens_2), 1.0)"),
+                ("estimate.part170_tokens_2", "config.stages_2 if estimate.part152_tokens_2 > 1 else 1"),
+                ("estimate.part171_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
                 (
                     "estimate.part172_tokens_2",
                     (
-                        "estimate.part142_tokens_2 * max(1.0 - estimate.part2_tokens_2 /"
-                        " max(estimate.part142_tokens_2, 1.0), 0.0) + 1.0 * estimate.part142_tokens_2 *"
-                        " max(1.0 - estimate.part2_tokens_2 /"
-                        " max(estimate.part142_tokens_2 * estimate.part171_tokens_2, 1.0), 0.0)"
+                        "1.0 * estimate.part67_tokens_2 * estimate.part59_tokens_2 * estimate.part171_tokens_2 *"
+                        " estimate.part61_tokens_2 * estimate.part62_tokens_2 * 4.0"
                     ),
                 ),
-                ("estimate.part173_tokens_2", "float(min(G * R * N * D * E, estimate.part73_tokens_2) * 4)"),
+                (
+                    "estimate.part173_tokens_2",
+                    (
+                        "1.0 * estimate.part67_tokens_2 * estimate.part171_tokens_2 * estimate.part61_tokens_2 *"
+                        " estimate.part62_tokens_2"
+                    ),
+                ),
                 (
                     "estimate.part174_tokens_2",
-                    (
-                        "estimate.part173_tokens_2 * max(1.0 - estimate.part2_tokens_2 /"
-                        " max(estimate.part173_tokens_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part175_tokens_2", "min(G * R * N * E, estimate.part76_tokens_2)"),
-                (
-                    "estimate.part176_tokens_2",
-                    (
-                        "float(estimate.part175_tokens_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part2_tokens_2 /"
-                        " max(float(estimate.part175_tokens_2 * bytes_of(T)), 1.0), 0.0)"
-                    ),
+                    "1.0 * estimate.part171_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2",
                 ),
                 (
-                    "estimate.part177_tokens_2",
+                    "estimate.part175_tokens_2",
                     (
-                        "float(estimate.part175_tokens_2 * 4) *"
-                        " max(1.0 - estimate.part2_tokens_2 / max(float(estimate.part175_tokens_2 * 4), 1.0), 0.0)"
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part169_tokens_2, 255.0), estimate.part58_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(estimate.part65_tokens_2, float(estimate.part170_tokens_2 - 1) *"
+                        " (0.0 + estimate.part172_tokens_2 + estimate.part173_tokens_2 * float(bytes_of(T)) +"
+                        " estimate.part173_tokens_2 * 4.0 + estimate.part172_tokens_2)),"
+                        " float(estimate.part170_tokens_2 - 1) *"
+                        " (0.0 + estimate.part173_tokens_2 * 4.0 + estimate.part173_tokens_2 * float(bytes_of(T)) +"
+                        " estimate.part173_tokens_2 * 4.0)), 0.0 *"
+                        " (4.0 + estimate.part174_tokens_2 * 4.0 + estimate.part174_tokens_2 * float(bytes_of(U)))),"
+                        " 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part178_tokens_2", "min(G * R * N, N * G * R)"),
+                ("estimate.part176_tokens_2", "cdiv(estimate.part72_tokens_2 * tiles(R, tile.h_2), gpu.sms)"),
+                ("estimate.part177_tokens_2", "min(estimate.part175_tokens_2 / float(estimate.part176_tokens_2), 1.0)"),
                 (
-                    "estimate.part179_tokens_2",
-                    "fitted.nest_l1_hit if estimate.part142_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0",
+                    "estimate.part178_tokens_2",
+                    (
+                        "estimate.part148_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part148_tokens_2, 1.0), 0.0) + 1.0 * estimate.part148_tokens_2 *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part148_tokens_2 * estimate.part177_tokens_2, 1.0), 0.0)"
+                    ),
                 ),
+                ("estimate.part179_tokens_2", "float(min(G * R * N * D * E, estimate.part76_tokens_2) * 4)"),
                 (
                     "estimate.part180_tokens_2",
                     (
-                        "float(cdiv(D, tile.d_2)) * (0.0 + estimate.part83_tokens_2 * estimate.part179_tokens_2 / 1.0"
-                        " + estimate.part84_tokens_2 * estimate.part179_tokens_2 / 1.0)"
+                        "estimate.part179_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part179_tokens_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part181_tokens_2", "cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
+                ("estimate.part181_tokens_2", "min(G * R * N * E, estimate.part79_tokens_2)"),
                 (
                     "estimate.part182_tokens_2",
                     (
-                        "estimate.part165_tokens_2 * (estimate.part57_tokens_2"
-                        " if estimate.part165_tokens_2 >= float(R) else 1.0)"
+                        "float(estimate.part181_tokens_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(float(estimate.part181_tokens_2 * bytes_of(T)), 1.0), 0.0)"
                     ),
                 ),
                 (
                     "estimate.part183_tokens_2",
                     (
-                        "estimate.part167_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part94_tokens_2, estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part62_tokens_2 *"
-                        " (estimate.part165_tokens_2 if estimate.part62_tokens_2 >= float(stride2.dchange) else 1.0)"
+                        "float(estimate.part181_tokens_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part181_tokens_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part184_tokens_2", "min(G * R * N, N * G * R)"),
+                (
+                    "estimate.part185_tokens_2",
+                    "fitted.nest_l1_hit if estimate.part148_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part186_tokens_2",
+                    (
+                        "float(cdiv(D, tile.d_2)) * (0.0 + estimate.part88_tokens_2 * estimate.part185_tokens_2 / 1.0"
+                        " + estimate.part89_tokens_2 * estimate.part185_tokens_2 / 1.0)"
+                    ),
+                ),
+                ("estimate.part187_tokens_2", "cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
+                (
+                    "estimate.part188_tokens_2",
+                    (
+                        "estimate.part171_tokens_2 * (estimate.part61_tokens_2"
+                        " if estimate.part171_tokens_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part189_tokens_2",
+                    (
+                        "estimate.part173_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part97_tokens_2, estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride3.dchange) else 1.0)"
+                        " if stride2.dchange == 1 else 1.0), estimate.part67_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part67_tokens_2 >= float(stride2.dchange) else 1.0)"
                         " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part184_tokens_2",
+                    "estimate.part190_tokens_2",
                     (
-                        "(0.0 + estimate.part180_tokens_2 + float(estimate.part181_tokens_2) *"
-                        " (0.0 + estimate.part166_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part88_tokens_2,"
-                        " estimate.part182_tokens_2 * (estimate.part58_tokens_2"
-                        " if estimate.part182_tokens_2 >= float(stride4.ds_steps) else 1.0)"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part56_tokens_2 *"
-                        " (estimate.part165_tokens_2 if estimate.part56_tokens_2 >= float(stride3.ds_steps) else 1.0)"
-                        " if stride2.ds_steps == 1 else 1.0), estimate.part90_tokens_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part167_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part91_tokens_2, estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part62_tokens_2 *"
-                        " (estimate.part165_tokens_2 if estimate.part62_tokens_2 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part183_tokens_2"
-                        " + estimate.part166_tokens_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(estimate.part95_tokens_2, estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride4.s_steps) else 1.0)"
-                        " if stride3.s_steps == 1 else 1.0), estimate.part56_tokens_2 *"
-                        " (estimate.part165_tokens_2 if estimate.part56_tokens_2 >= float(stride3.s_steps) else 1.0)"
-                        " if stride2.s_steps == 1 else 1.0), estimate.part96_tokens_2) * 4.0)) * 1.0 / 1.0) +"
-                        " estimate.part180_tokens_2 + float(cdiv(E, tile.e_2)) *"
-                        " (0.0 + estimate.part183_tokens_2 + estimate.part167_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part92_tokens_2, estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part62_tokens_2 *"
-                        " (estimate.part165_tokens_2 if estimate.part62_tokens_2 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part167_tokens_2 *"
+                        "(0.0 + estimate.part186_tokens_2 + float(estimate.part187_tokens_2) *"
+                        " (0.0 + estimate.part172_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part92_tokens_2,"
+                        " estimate.part188_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part188_tokens_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part59_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part59_tokens_2 >= float(stride3.ds_steps) else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), estimate.part93_tokens_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part173_tokens_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part94_tokens_2, estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part67_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part67_tokens_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part189_tokens_2"
+                        " + estimate.part172_tokens_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(estimate.part98_tokens_2, estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part59_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part59_tokens_2 >= float(stride3.s_steps) else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), estimate.part99_tokens_2) * 4.0)) * 1.0 / 1.0) +"
+                        " estimate.part186_tokens_2 + float(cdiv(E, tile.e_2)) *"
+                        " (0.0 + estimate.part189_tokens_2 + estimate.part173_tokens_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_tokens_2, estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part67_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part67_tokens_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part173_tokens_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part93_tokens_2, estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride3.readout_4) else 1.0)"
-                        " if stride2.readout_4 == 1 else 1.0), estimate.part62_tokens_2 *"
-                        " (estimate.part165_tokens_2 if estimate.part62_tokens_2 >= float(stride2.readout_4) else 1.0)"
-                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (estimate.part102_tokens_2 + estimate.part168_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part101_tokens_2, estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part168_tokens_2 *"
+                        " (max(max(estimate.part96_tokens_2, estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), estimate.part67_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part67_tokens_2 >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (estimate.part105_tokens_2 + estimate.part174_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part103_tokens_2, estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part174_tokens_2 *"
                         " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part100_tokens_2, estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride2.beta) else 1.0)"
+                        " (max(estimate.part101_tokens_2, estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride2.beta) else 1.0)"
                         " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
-                        " (estimate.part168_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part58_tokens_2"
-                        " if stride2.dg == 1 else 1.0), estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride2.dg) else 1.0)"
+                        " (estimate.part174_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part62_tokens_2"
+                        " if stride2.dg == 1 else 1.0), estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (estimate.part168_tokens_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part58_tokens_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part182_tokens_2 *"
-                        " (estimate.part58_tokens_2 if estimate.part182_tokens_2 >= float(stride2.dbeta) else 1.0)"
+                        " (estimate.part174_tokens_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part62_tokens_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part188_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part163_tokens_2 -"
-                        " min(min(estimate.part163_tokens_2, 255.0), estimate.part55_tokens_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part169_tokens_2 -"
+                        " min(min(estimate.part169_tokens_2, 255.0), estimate.part58_tokens_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(D, tile.d_2), estimate.part181_tokens_2, cdiv(E, tile.e_2), 1)))) /"
+                        " float(max(cdiv(D, tile.d_2), estimate.part187_tokens_2, cdiv(E, tile.e_2), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part185_tokens_2",
-                    "float(estimate.part170_tokens_2) * estimate.part184_tokens_2 / rate.clock",
+                    "estimate.part191_tokens_2",
+                    "float(estimate.part176_tokens_2) * estimate.part190_tokens_2 / rate.clock",
                 ),
                 (
-                    "estimate.part186_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part152_tokens_2)",
+                    "estimate.part192_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part158_tokens_2)",
                 ),
                 (
-                    "estimate.part187_tokens_2",
+                    "estimate.part193_tokens_2",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part152_tokens_2, estimate.part3_tokens_2)) +"
-                        " (0.0 if min(estimate.part3_tokens_2, estimate.part105_tokens_2) == 0"
-                        " else estimate.part186_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part152_tokens_2, estimate.part18_tokens_2)) +"
-                        " (0.0 if min(estimate.part18_tokens_2, estimate.part105_tokens_2) == 0"
-                        " else estimate.part186_tokens_2)) / 1.0"
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part158_tokens_2, estimate.part20_tokens_2))"
+                        " + (0.0 if min(estimate.part20_tokens_2, estimate.part110_tokens_2) == 0"
+                        " else estimate.part192_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part158_tokens_2, estimate.part23_tokens_2)) +"
+                        " (0.0 if min(estimate.part23_tokens_2, estimate.part110_tokens_2) == 0"
+                        " else estimate.part192_tokens_2)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part188_tokens_2",
+                    "estimate.part194_tokens_2",
                     "cdiv(tile.e_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part189_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part157_tokens_2)",
+                    "estimate.part195_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part163_tokens_2)",
                 ),
                 (
-                    "estimate.part190_tokens_2",
+                    "estimate.part196_tokens_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part157_tokens_2, estimate.part158_tokens_2)) +"
-                        " (0.0 if min(estimate.part158_tokens_2, estimate.part188_tokens_2) =="
-                        " estimate.part146_tokens_2 else estimate.part189_tokens_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part163_tokens_2, estimate.part164_tokens_2)) +"
+                        " (0.0 if min(estimate.part164_tokens_2, estimate.part194_tokens_2) =="
+                        " estimate.part152_tokens_2 else estimate.part195_tokens_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part191_tokens_2", "cdiv(tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                ("estimate.part192_tokens_2", "gcd(16, stride1.dg if want_dg else 0, N)"),
-                ("estimate.part193_tokens_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                ("estimate.part197_tokens_2", "cdiv(tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part198_tokens_2", "gcd(16, stride1.dg if want_dg else 0, N)"),
+                ("estimate.part199_tokens_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
-                    "estimate.part194_tokens_2",
+                    "estimate.part200_tokens_2",
                     (
-                        "max(min(min(1 if estimate.part192_tokens_2 < 16 else estimate.part192_tokens_2, 16, 4)"
+                        "max(min(min(1 if estimate.part198_tokens_2 < 16 else estimate.part198_tokens_2, 16, 4)"
                         " if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part193_tokens_2 < 16 else estimate.part193_tokens_2, gcd(16, R), 4)"
+                        " min(min(1 if estimate.part199_tokens_2 < 16 else estimate.part199_tokens_2, gcd(16, R), 4)"
                         " if stride1.dg == 1 else 1, tile.h_2))"
                     ),
                 ),
-                ("estimate.part195_tokens_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
-                ("estimate.part196_tokens_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                ("estimate.part201_tokens_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part202_tokens_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
                 (
-                    "estimate.part197_tokens_2",
+                    "estimate.part203_tokens_2",
                     (
-                        "max(min(min(1 if estimate.part195_tokens_2 < 16"
-                        " else estimate.part195_tokens_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part196_tokens_2 < 16"
-                        " else estimate.part196_tokens_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(1 if estimate.part201_tokens_2 < 16"
+                        " else estimate.part201_tokens_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part202_tokens_2 < 16"
+                        " else estimate.part202_tokens_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part198_tokens_2",
-                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part146_tokens_2, tile.e_2))",
-                ),
-                (
-                    "estimate.part199_tokens_2",
-                    (
-                        "float(estimate.part148_tokens_2 * estimate.part149_tokens_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part198_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part151_tokens_2 > estimate.part198_tokens_2"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part200_tokens_2",
-                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part146_tokens_2)) * estimate.part198_tokens_2",
-                ),
-                (
-                    "estimate.part201_tokens_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part152_tokens_2 * 8) + estimate.part187_tokens_2 + 0.0"
-                        " + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part181_tokens_2) *"
-                        " (fitted.nest_issue * float(estimate.part155_tokens_2 * (9 if want_dg else 0) +"
-                        " estimate.part157_tokens_2 * 4) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part155_tokens_2,"
-                        " estimate.part145_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part157_tokens_2, estimate.part156_tokens_2)) +"
-                        " (0.0 if min(estimate.part156_tokens_2, estimate.part188_tokens_2) =="
-                        " estimate.part146_tokens_2 else estimate.part189_tokens_2)) / 1.0 + estimate.part190_tokens_2"
-                        " + (fitted.nest_access * float(cdiv(estimate.part155_tokens_2, estimate.part160_tokens_2)) +"
-                        " (0.0 if min(estimate.part160_tokens_2,"
-                        " cdiv(tile.e_2 * tile.d_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part146_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part155_tokens_2))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part164_tokens_2 > 1"
-                        " else 0.0))) + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part152_tokens_2 *"
-                        " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 2)) +"
-                        " estimate.part187_tokens_2 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e_2))"
-                        " * (fitted.nest_issue * float(estimate.part157_tokens_2 * 7) +"
-                        " (0.0 + estimate.part190_tokens_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part157_tokens_2, estimate.part161_tokens_2)) +"
-                        " (0.0 if min(estimate.part161_tokens_2, estimate.part188_tokens_2) =="
-                        " estimate.part146_tokens_2 else estimate.part189_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part157_tokens_2, estimate.part162_tokens_2)) +"
-                        " (0.0 if min(estimate.part162_tokens_2, estimate.part188_tokens_2) =="
-                        " estimate.part146_tokens_2 else estimate.part189_tokens_2)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part164_tokens_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part148_tokens_2 + estimate.part149_tokens_2 * (2 + (32 if want_dg else 0)) +"
-                        " 1 + estimate.part147_tokens_2 * estimate.part148_tokens_2 + estimate.part147_tokens_2 *"
-                        " estimate.part148_tokens_2 * estimate.part149_tokens_2 * ((9 if want_dg else 0) + 2) +"
-                        " estimate.part148_tokens_2 * estimate.part149_tokens_2 *"
-                        " ((16 if want_dg and normalise else 0) + 2)) +"
-                        " (estimate.part130_tokens_2 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part147_tokens_2 * estimate.part148_tokens_2 *"
-                        " estimate.part149_tokens_2, max(estimate.part52_tokens_2,"
-                        " min(estimate.part53_tokens_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part52_tokens_2, min(estimate.part53_tokens_2, tile.h_2)),"
-                        " estimate.part191_tokens_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part150_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part147_tokens_2 * estimate.part148_tokens_2 *"
-                        " estimate.part149_tokens_2, max(estimate.part50_tokens_2,"
-                        " min(estimate.part51_tokens_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.h_2)),"
-                        " estimate.part191_tokens_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part150_tokens_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part147_tokens_2 * estimate.part148_tokens_2 *"
-                        " estimate.part149_tokens_2, estimate.part194_tokens_2)) +"
-                        " (0.0 if min(estimate.part194_tokens_2, estimate.part191_tokens_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part150_tokens_2)) / 1.0"
-                        " if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part147_tokens_2 * estimate.part148_tokens_2 *"
-                        " estimate.part149_tokens_2, estimate.part197_tokens_2)) +"
-                        " (0.0 if min(estimate.part197_tokens_2, estimate.part191_tokens_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part150_tokens_2)) / 1.0"
-                        " if want_dbeta else 0.0)) + (0.0 + estimate.part199_tokens_2 + estimate.part199_tokens_2 +"
-                        " estimate.part150_tokens_2 * (fitted.nest_shuffle * log2(float(estimate.part200_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part154_tokens_2 * estimate.part151_tokens_2 >"
-                        " estimate.part200_tokens_2 else 0.0)) * 1.0 + estimate.part150_tokens_2 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_2, estimate.part146_tokens_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part154_tokens_2 >"
-                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part146_tokens_2)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part202_tokens_2",
-                    (
-                        "float(estimate.part170_tokens_2 * config.warps_2 * gpu.warp_size) * estimate.part201_tokens_2"
-                        " / rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part203_tokens_2", "max(float(estimate.part170_tokens_2) / estimate.part169_tokens_2, 1.0)"),
-                (
                     "estimate.part204_tokens_2",
-                    "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part164_tokens_2 - 1))",
+                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part152_tokens_2, tile.e_2))",
                 ),
                 (
                     "estimate.part205_tokens_2",
                     (
-                        "0.0 + estimate.part136_tokens_2 + float(estimate.part181_tokens_2) *"
-                        " (2.0 / estimate.part204_tokens_2) + estimate.part136_tokens_2 + float(cdiv(E, tile.e_2)) *"
-                        " (1.0 / estimate.part204_tokens_2) + 1.0 * estimate.part135_tokens_2"
+                        "float(estimate.part154_tokens_2 * estimate.part155_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part204_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part157_tokens_2 > estimate.part204_tokens_2"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part206_tokens_2",
-                    "float(estimate.part69_tokens_2 * tiles(R, tile.h_2)) * fitted.nest_dispatch / rate.clock",
+                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part152_tokens_2)) * estimate.part204_tokens_2",
+                ),
+                (
+                    "estimate.part207_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part158_tokens_2 * 8) + estimate.part193_tokens_2 + 0.0"
+                        " + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part187_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part161_tokens_2 * (9 if want_dg else 0) +"
+                        " estimate.part163_tokens_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part161_tokens_2,"
+                        " estimate.part151_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part163_tokens_2, estimate.part162_tokens_2)) +"
+                        " (0.0 if min(estimate.part162_tokens_2, estimate.part194_tokens_2) =="
+                        " estimate.part152_tokens_2 else estimate.part195_tokens_2)) / 1.0 + estimate.part196_tokens_2"
+                        " + (fitted.nest_access * float(cdiv(estimate.part161_tokens_2, estimate.part166_tokens_2)) +"
+                        " (0.0 if min(estimate.part166_tokens_2,"
+                        " cdiv(tile.e_2 * tile.d_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part152_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part161_tokens_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part170_tokens_2 > 1"
+                        " else 0.0))) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part158_tokens_2 *"
+                        " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 2)) +"
+                        " estimate.part193_tokens_2 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e_2))"
+                        " * (fitted.nest_issue * float(estimate.part163_tokens_2 * 7) +"
+                        " (0.0 + estimate.part196_tokens_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part163_tokens_2, estimate.part167_tokens_2)) +"
+                        " (0.0 if min(estimate.part167_tokens_2, estimate.part194_tokens_2) =="
+                        " estimate.part152_tokens_2 else estimate.part195_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part163_tokens_2, estimate.part168_tokens_2)) +"
+                        " (0.0 if min(estimate.part168_tokens_2, estimate.part194_tokens_2) =="
+                        " estimate.part152_tokens_2 else estimate.part195_tokens_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part170_tokens_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part154_tokens_2 + estimate.part155_tokens_2 * (2 + (32 if want_dg else 0)) +"
+                        " 1 + estimate.part153_tokens_2 * estimate.part154_tokens_2 + estimate.part153_tokens_2 *"
+                        " estimate.part154_tokens_2 * estimate.part155_tokens_2 * ((9 if want_dg else 0) + 2) +"
+                        " estimate.part154_tokens_2 * estimate.part155_tokens_2 *"
+                        " ((16 if want_dg and normalise else 0) + 2)) +"
+                        " (estimate.part134_tokens_2 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
+                        " estimate.part155_tokens_2, max(estimate.part54_tokens_2,"
+                        " min(estimate.part55_tokens_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.h_2)),"
+                        " estimate.part197_tokens_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part156_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
+                        " estimate.part155_tokens_2, max(estimate.part50_tokens_2,"
+                        " min(estimate.part51_tokens_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.h_2)),"
+                        " estimate.part197_tokens_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part156_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
+                        " estimate.part155_tokens_2, estimate.part200_tokens_2)) +"
+                        " (0.0 if min(estimate.part200_tokens_2, estimate.part197_tokens_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part156_tokens_2)) / 1.0"
+                        " if want_dg else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
+                        " estimate.part155_tokens_2, estimate.part203_tokens_2)) +"
+                        " (0.0 if min(estimate.part203_tokens_2, estimate.part197_tokens_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part156_tokens_2)) / 1.0"
+                        " if want_dbeta else 0.0)) + (0.0 + estimate.part205_tokens_2 + estimate.part205_tokens_2 +"
+                        " estimate.part156_tokens_2 * (fitted.nest_shuffle * log2(float(estimate.part206_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part160_tokens_2 * estimate.part157_tokens_2 >"
+                        " estimate.part206_tokens_2 else 0.0)) * 1.0 + estimate.part156_tokens_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_2, estimate.part152_tokens_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part160_tokens_2 >"
+                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part152_tokens_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part208_tokens_2",
+                    (
+                        "float(estimate.part176_tokens_2 * config.warps_2 * gpu.warp_size) * estimate.part207_tokens_2"
+                        " / rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part209_tokens_2", "max(float(estimate.part176_tokens_2) / estimate.part175_tokens_2, 1.0)"),
+                (
+                    "estimate.part210_tokens_2",
+                    "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part170_tokens_2 - 1))",
+                ),
+                (
+                    "estimate.part211_tokens_2",
+                    (
+                        "0.0 + estimate.part141_tokens_2 + float(estimate.part187_tokens_2) *"
+                        " (2.0 / estimate.part210_tokens_2) + estimate.part141_tokens_2 + float(cdiv(E, tile.e_2)) *"
+                        " (1.0 / estimate.part210_tokens_2) + 1.0 * estimate.part140_tokens_2"
+                    ),
+                ),
+                (
+                    "estimate.part212_tokens_2",
+                    "float(estimate.part72_tokens_2 * tiles(R, tile.h_2)) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
@@ -6496,7 +6430,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part0_split_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
                 ),
-                ("estimate.part1_split_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part1_split_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
                 (
                     "estimate.part2_split_2",
                     (
@@ -6508,6 +6442,93 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part4_split_2",
                     (
+                        "max(min(min(1 if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 4) if stride3.readout_5 == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
+                        " if stride2.readout_5 == 1 else 1, tile.r_2),"
+                        " min(min(1 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part5_split_2", "gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"),
+                ("estimate.part6_split_2", "stride1.ds_steps == 1 and stride1.do == 1"),
+                (
+                    "estimate.part7_split_2",
+                    (
+                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
+                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                    ),
+                ),
+                (
+                    "estimate.part8_split_2",
+                    (
+                        "max(0 if estimate.part6_split_2 and stride1.v == 1 and stride1.readout_6 == 1"
+                        " and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part7_split_2 if estimate.part7_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part9_split_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
+                ("estimate.part10_split_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
+                ("estimate.part11_split_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
+                (
+                    "estimate.part12_split_2",
+                    (
+                        "max(min(min(estimate.part8_split_2 if estimate.part5_split_2"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
+                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part8_split_2 if estimate.part9_split_2 < 16"
+                        " else estimate.part9_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part8_split_2 if estimate.part10_split_2 < 16"
+                        " else estimate.part10_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part8_split_2 if estimate.part11_split_2 < 16"
+                        " else estimate.part11_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part13_split_2",
+                    (
+                        "max(min(estimate.part12_split_2, tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_split_2",
+                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_split_2, tile.e_2))",
+                ),
+                (
+                    "estimate.part15_split_2",
+                    (
+                        "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_split_2, tile.d_2 *"
+                        " tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part16_split_2",
+                    (
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_split_2,"
+                        " tile.r_2 * tile.d_2 * tile.e_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_split_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_split_2,"
+                        " tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_split_2",
+                    (
+                        "cdiv(tile.d_2, estimate.part14_split_2) * cdiv(tile.r_2, estimate.part15_split_2) *"
+                        " estimate.part16_split_2 * estimate.part17_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part19_split_2",
+                    (
                         "max(min(min(1 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
                         " else 1, tile.t_2), min(min(1 if gcd(16, stride3.q, stride1.q, G) < 16"
@@ -6518,75 +6539,15 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part5_split_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part4_split_2 > 1 else fitted.nest_scalar_registers",
-                ),
-                ("estimate.part6_split_2", "gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"),
-                ("estimate.part7_split_2", "stride1.ds_steps == 1 and stride1.do == 1"),
-                (
-                    "estimate.part8_split_2",
-                    (
-                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
-                    ),
+                    "estimate.part20_split_2",
+                    "float(bytes_of(T)) / 4.0 if estimate.part19_split_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 (
-                    "estimate.part9_split_2",
-                    (
-                        "max(0 if estimate.part7_split_2 and stride1.v == 1 and stride1.readout_4 == 1"
-                        " and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part8_split_2 if estimate.part8_split_2 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part10_split_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
-                ("estimate.part11_split_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
-                ("estimate.part12_split_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
-                (
-                    "estimate.part13_split_2",
-                    (
-                        "max(min(min(estimate.part9_split_2 if estimate.part6_split_2"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
-                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part10_split_2 < 16"
-                        " else estimate.part10_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part11_split_2 < 16"
-                        " else estimate.part11_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part12_split_2 < 16"
-                        " else estimate.part12_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
-                    ),
+                    "estimate.part21_split_2",
+                    "cdiv(tile.d_2, estimate.part14_split_2) * estimate.part16_split_2 * estimate.part17_split_2",
                 ),
                 (
-                    "estimate.part14_split_2",
-                    (
-                        "max(min(estimate.part13_split_2, tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_split_2",
-                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_split_2, tile.e_2))",
-                ),
-                (
-                    "estimate.part16_split_2",
-                    (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_split_2,"
-                        " tile.r_2 * tile.d_2 * tile.e_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part17_split_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_split_2,"
-                        " tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part18_split_2",
-                    "cdiv(tile.d_2, estimate.part15_split_2) * estimate.part16_split_2 * estimate.part17_split_2",
-                ),
-                (
-                    "estimate.part19_split_2",
+                    "estimate.part22_split_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -6598,286 +6559,250 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part20_split_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part19_split_2 > 1 else fitted.nest_scalar_registers",
-                ),
-                (
-                    "estimate.part21_split_2",
-                    (
-                        "0.0 + estimate.part5_split_2 * float(estimate.part18_split_2) + estimate.part20_split_2 *"
-                        " float(estimate.part18_split_2)"
-                    ),
-                ),
-                (
-                    "estimate.part22_split_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part14_split_2))",
-                ),
-                (
                     "estimate.part23_split_2",
-                    (
-                        "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_split_2, tile.d_2 *"
-                        " tile.e_2))"
-                    ),
+                    "float(bytes_of(T)) / 4.0 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 (
                     "estimate.part24_split_2",
                     (
-                        "cdiv(tile.e_2, estimate.part22_split_2) * cdiv(tile.d_2, estimate.part15_split_2) *"
-                        " cdiv(tile.r_2, estimate.part23_split_2) * estimate.part16_split_2 * estimate.part17_split_2"
+                        "0.0 + estimate.part20_split_2 * float(estimate.part21_split_2) + estimate.part23_split_2 *"
+                        " float(estimate.part21_split_2)"
                     ),
                 ),
-                ("estimate.part25_split_2", "gcd(16, stride2.do, stride1.do) < 16"),
-                ("estimate.part26_split_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
-                ("estimate.part27_split_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
                 (
-                    "estimate.part28_split_2",
+                    "estimate.part25_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part13_split_2))",
+                ),
+                (
+                    "estimate.part26_split_2",
                     (
-                        "max(min(min(estimate.part9_split_2 if estimate.part25_split_2"
+                        "cdiv(tile.e_2, estimate.part25_split_2) * cdiv(tile.d_2, estimate.part14_split_2) *"
+                        " cdiv(tile.r_2, estimate.part15_split_2) * estimate.part16_split_2 * estimate.part17_split_2"
+                    ),
+                ),
+                ("estimate.part27_split_2", "gcd(16, stride2.do, stride1.do) < 16"),
+                ("estimate.part28_split_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
+                ("estimate.part29_split_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
+                (
+                    "estimate.part30_split_2",
+                    (
+                        "max(min(min(estimate.part8_split_2 if estimate.part27_split_2"
                         " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part9_split_2 if estimate.part26_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part8_split_2 if estimate.part28_split_2"
                         " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part27_split_2"
+                        " min(min(estimate.part8_split_2 if estimate.part29_split_2"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
-                    "estimate.part29_split_2",
+                    "estimate.part31_split_2",
                     (
-                        "cdiv(tile.e_2, estimate.part22_split_2) * cdiv(tile.r_2, estimate.part23_split_2) *"
+                        "cdiv(tile.e_2, estimate.part25_split_2) * cdiv(tile.r_2, estimate.part15_split_2) *"
                         " estimate.part16_split_2 * estimate.part17_split_2"
                     ),
                 ),
-                ("estimate.part30_split_2", "gcd(16, stride2.v, stride1.v) < 16"),
-                ("estimate.part31_split_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
-                ("estimate.part32_split_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
+                ("estimate.part32_split_2", "gcd(16, stride2.v, stride1.v) < 16"),
+                ("estimate.part33_split_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
+                ("estimate.part34_split_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
                 (
-                    "estimate.part33_split_2",
+                    "estimate.part35_split_2",
                     (
-                        "max(min(min(estimate.part9_split_2 if estimate.part30_split_2"
+                        "max(min(min(estimate.part8_split_2 if estimate.part32_split_2"
                         " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part9_split_2 if estimate.part31_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part8_split_2 if estimate.part33_split_2"
                         " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.r_2), min(min(estimate.part9_split_2 if estimate.part32_split_2"
+                        " else 1, tile.r_2), min(min(estimate.part8_split_2 if estimate.part34_split_2"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part34_split_2", "gcd(16, stride2.readout_4, stride1.readout_4) < 16"),
-                ("estimate.part35_split_2", "gcd(16, stride3.readout_4, stride1.readout_4, R) < 16"),
-                ("estimate.part36_split_2", "gcd(16, stride3.readout_4, stride2.readout_4, E) < 16"),
+                ("estimate.part36_split_2", "gcd(16, stride2.readout_6, stride1.readout_6) < 16"),
+                ("estimate.part37_split_2", "gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"),
+                ("estimate.part38_split_2", "gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"),
                 (
-                    "estimate.part37_split_2",
+                    "estimate.part39_split_2",
                     (
-                        "max(min(min(estimate.part9_split_2 if estimate.part34_split_2"
-                        " else gcd(16, stride2.readout_4, stride1.readout_4), 16, 4) if stride3.readout_4 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part9_split_2 if estimate.part35_split_2"
-                        " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
-                        " if stride2.readout_4 == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part36_split_2"
-                        " else gcd(16, stride3.readout_4, stride2.readout_4, E), 16, 4) if stride1.readout_4 == 1"
+                        "max(min(min(estimate.part8_split_2 if estimate.part36_split_2"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 4) if stride3.readout_6 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part8_split_2 if estimate.part37_split_2"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
+                        " if stride2.readout_6 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part8_split_2 if estimate.part38_split_2"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part38_split_2", "gcd(16, stride2.dchange, stride1.dchange) < 16"),
-                ("estimate.part39_split_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
-                ("estimate.part40_split_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
+                ("estimate.part40_split_2", "gcd(16, stride2.dchange, stride1.dchange) < 16"),
+                ("estimate.part41_split_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
+                ("estimate.part42_split_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
                 (
-                    "estimate.part41_split_2",
+                    "estimate.part43_split_2",
                     (
-                        "max(min(min(estimate.part9_split_2 if estimate.part38_split_2"
+                        "max(min(min(estimate.part8_split_2 if estimate.part40_split_2"
                         " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part9_split_2 if estimate.part39_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part8_split_2 if estimate.part41_split_2"
                         " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
                         " if stride2.dchange == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part40_split_2"
+                        " min(min(estimate.part8_split_2 if estimate.part42_split_2"
                         " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part42_split_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"),
-                ("estimate.part43_split_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part44_split_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part45_split_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
-                (
-                    "estimate.part46_split_2",
-                    (
-                        "max(min(min(estimate.part9_split_2 if estimate.part42_split_2"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
-                        " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part43_split_2 < 16"
-                        " else estimate.part43_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part44_split_2 < 16"
-                        " else estimate.part44_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part9_split_2 if estimate.part45_split_2 < 16"
-                        " else estimate.part45_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part47_split_2",
-                    (
-                        "cdiv(tile.d_2, estimate.part15_split_2) * cdiv(tile.r_2, estimate.part23_split_2) *"
-                        " estimate.part16_split_2 * estimate.part17_split_2"
-                    ),
-                ),
+                ("estimate.part44_split_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"),
+                ("estimate.part45_split_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part46_split_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part47_split_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
                     "estimate.part48_split_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.t5_2, stride1.t5_2) < 16"
-                        " else gcd(16, stride2.t5_2, stride1.t5_2), 16, 4) if stride3.t5_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride3.t5_2, stride1.t5_2, R) < 16"
-                        " else gcd(16, stride3.t5_2, stride1.t5_2, R), gcd(16, R), 4) if stride2.t5_2 == 1"
-                        " else 1, tile.r_2), min(min(1 if gcd(16, stride3.t5_2, stride2.t5_2, D) < 16"
-                        " else gcd(16, stride3.t5_2, stride2.t5_2, D), 16, 4) if stride1.t5_2 == 1 else 1, tile.d_2))"
+                        "max(min(min(estimate.part8_split_2 if estimate.part44_split_2"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
+                        " if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part8_split_2 if estimate.part45_split_2 < 16"
+                        " else estimate.part45_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part8_split_2 if estimate.part46_split_2 < 16"
+                        " else estimate.part46_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part8_split_2 if estimate.part47_split_2 < 16"
+                        " else estimate.part47_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part49_split_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.readout_3) < 16 else gcd(16, stride1.readout_3), 16, 4)"
-                        " if stride2.readout_3 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_3, R) < 16"
-                        " else gcd(16, stride2.readout_3, R), gcd(16, R), 4) if stride1.readout_3 == 1"
-                        " else 1, tile.r_2))"
-                    ),
-                ),
-                (
-                    "estimate.part50_split_2",
-                    "cdiv(tile.r_2, estimate.part23_split_2) * estimate.part16_split_2 * estimate.part17_split_2",
-                ),
-                (
-                    "estimate.part51_split_2",
                     (
                         "min(min(1 if gcd(16, stride1.beta) < 16 else gcd(16, stride1.beta), 16, 16 // bytes_of(U))"
                         " if stride2.beta == 1 else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part52_split_2",
+                    "estimate.part50_split_2",
                     (
                         "min(1 if gcd(16, stride2.beta, R) < 16"
                         " else gcd(16, stride2.beta, R), gcd(16, R), 16 // bytes_of(U)) if stride1.beta == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part53_split_2",
+                    "estimate.part51_split_2",
+                    "cdiv(tile.r_2, estimate.part15_split_2) * estimate.part16_split_2 * estimate.part17_split_2",
+                ),
+                (
+                    "estimate.part52_split_2",
                     (
                         "min(min(1 if gcd(16, stride1.g) < 16 else gcd(16, stride1.g), 16, 4) if stride2.g == 1"
                         " else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part54_split_2",
+                    "estimate.part53_split_2",
                     (
                         "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
                         " if stride1.g == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part55_split_2",
+                    "estimate.part54_split_2",
                     (
-                        "estimate.part3_split_2 + max(max(max(max(max(estimate.part21_split_2 +"
-                        " float(estimate.part18_split_2 + estimate.part18_split_2) + fitted.nest_registers *"
-                        " float(estimate.part18_split_2), 0.0 +"
-                        " (1.0 if estimate.part13_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24_split_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part28_split_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part29_split_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part33_split_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part29_split_2) +"
-                        " (1.0 if estimate.part37_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_split_2) +"
-                        " (1.0 if estimate.part41_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_split_2) +"
-                        " (1.0 if estimate.part46_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24_split_2) + float(estimate.part24_split_2) + fitted.nest_registers *"
-                        " float(max(estimate.part24_split_2, estimate.part29_split_2))), 0.0 + estimate.part20_split_2"
-                        " * float(estimate.part18_split_2) + estimate.part5_split_2 * float(estimate.part18_split_2) +"
-                        " float(estimate.part47_split_2) + fitted.nest_registers * float(estimate.part18_split_2)),"
-                        " 0.0 + (1.0 if estimate.part48_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_split_2) +"
-                        " (1.0 if estimate.part49_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50_split_2) +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part51_split_2,"
-                        " min(estimate.part52_split_2, tile.r_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50_split_2) +"
-                        " (1.0 if max(estimate.part53_split_2, min(estimate.part54_split_2, tile.r_2)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part50_split_2) +"
-                        " float(estimate.part47_split_2 + estimate.part47_split_2) + fitted.nest_registers *"
-                        " float(max(estimate.part47_split_2, estimate.part50_split_2))), estimate.part21_split_2 + 0.0"
-                        " + fitted.nest_registers * float(estimate.part18_split_2)), 0.0 + fitted.nest_registers * 1.0)"
+                        "estimate.part3_split_2 + max(max(max(max(max(max(0.0 +"
+                        " (1.0 if estimate.part4_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_split_2) + float(estimate.part18_split_2) + fitted.nest_registers *"
+                        " float(estimate.part18_split_2), estimate.part24_split_2 +"
+                        " float(estimate.part21_split_2 + estimate.part21_split_2 + estimate.part21_split_2) +"
+                        " fitted.nest_registers * float(estimate.part21_split_2)), 0.0 +"
+                        " (1.0 if estimate.part12_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26_split_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part30_split_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part31_split_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part35_split_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part31_split_2) +"
+                        " (1.0 if estimate.part39_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31_split_2) +"
+                        " (1.0 if estimate.part43_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31_split_2) +"
+                        " (1.0 if estimate.part48_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26_split_2) + float(estimate.part26_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part26_split_2, estimate.part31_split_2))), 0.0 +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part49_split_2,"
+                        " min(estimate.part50_split_2, tile.r_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_split_2) +"
+                        " (1.0 if max(estimate.part52_split_2, min(estimate.part53_split_2, tile.r_2)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part51_split_2) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part51_split_2)), 0.0 + estimate.part23_split_2 *"
+                        " float(estimate.part21_split_2) + estimate.part20_split_2 * float(estimate.part21_split_2) +"
+                        " float(estimate.part21_split_2) + fitted.nest_registers * float(estimate.part21_split_2)),"
+                        " estimate.part24_split_2 + 0.0 + fitted.nest_registers * float(estimate.part21_split_2)), 0.0"
+                        " + fitted.nest_registers * 1.0)"
                     ),
                 ),
-                ("estimate.part56_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
-                ("estimate.part57_split_2", "config.stages_2 if estimate.part14_split_2 > 1 else 1"),
-                ("estimate.part58_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part59_split_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part60_split_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part55_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part56_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part57_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                ("estimate.part58_split_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                ("estimate.part59_split_2", "max(cdiv(N, max(B, 1)), 1)"),
+                (
+                    "estimate.part60_split_2",
+                    "float(estimate.part59_split_2) / float(cdiv(estimate.part59_split_2, tile.t_2))",
+                ),
                 (
                     "estimate.part61_split_2",
-                    "float(estimate.part60_split_2) / float(cdiv(estimate.part60_split_2, tile.t_2))",
+                    (
+                        "1.0 * estimate.part56_split_2 * estimate.part57_split_2 * estimate.part58_split_2 *"
+                        " estimate.part60_split_2 * 4.0"
+                    ),
                 ),
                 (
                     "estimate.part62_split_2",
                     (
-                        "1.0 * estimate.part58_split_2 * estimate.part59_split_2 * estimate.part61_split_2 *"
+                        "1.0 * estimate.part56_split_2 * estimate.part58_split_2 * estimate.part60_split_2 *"
                         " float(bytes_of(T))"
                     ),
                 ),
-                ("estimate.part63_split_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                ("estimate.part64_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
-                (
-                    "estimate.part65_split_2",
-                    (
-                        "1.0 * estimate.part63_split_2 * estimate.part58_split_2 * estimate.part64_split_2 *"
-                        " estimate.part59_split_2 * estimate.part61_split_2 * 4.0"
-                    ),
-                ),
+                ("estimate.part63_split_2", "0.0 * (0.0 + estimate.part62_split_2 + estimate.part62_split_2)"),
+                ("estimate.part64_split_2", "config.stages_2 if estimate.part13_split_2 > 1 else 1"),
+                ("estimate.part65_split_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
                 (
                     "estimate.part66_split_2",
                     (
-                        "1.0 * estimate.part63_split_2 * estimate.part64_split_2 * estimate.part59_split_2 *"
-                        " estimate.part61_split_2"
+                        "1.0 * estimate.part65_split_2 * estimate.part56_split_2 * estimate.part57_split_2 *"
+                        " estimate.part58_split_2 * estimate.part60_split_2 * 4.0"
                     ),
                 ),
-                ("estimate.part67_split_2", "0.0 * (0.0 + estimate.part62_split_2 + estimate.part62_split_2)"),
+                (
+                    "estimate.part67_split_2",
+                    (
+                        "1.0 * estimate.part65_split_2 * estimate.part57_split_2 * estimate.part58_split_2 *"
+                        " estimate.part60_split_2"
+                    ),
+                ),
                 (
                     "estimate.part68_split_2",
-                    (
-                        "1.0 * estimate.part58_split_2 * estimate.part64_split_2 * estimate.part59_split_2 *"
-                        " estimate.part61_split_2 * 4.0"
-                    ),
+                    "1.0 * estimate.part57_split_2 * estimate.part58_split_2 * estimate.part60_split_2",
                 ),
                 (
                     "estimate.part69_split_2",
-                    "1.0 * estimate.part64_split_2 * estimate.part59_split_2 * estimate.part61_split_2",
-                ),
-                (
-                    "estimate.part70_split_2",
                     (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part55_split_2, 255.0), estimate.part56_split_2), rate.threads) /"
+                        " min(min(estimate.part54_split_2, 255.0), estimate.part55_split_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part57_split_2 - 1) *"
-                        " (0.0 + estimate.part62_split_2 + estimate.part62_split_2),"
-                        " float(estimate.part57_split_2 - 1) *"
-                        " (0.0 + estimate.part65_split_2 + estimate.part66_split_2 * float(bytes_of(T)) +"
-                        " estimate.part66_split_2 * float(bytes_of(T)) + estimate.part66_split_2 * 4.0 +"
-                        " estimate.part66_split_2 * 4.0 + estimate.part65_split_2)), estimate.part67_split_2), 0.0 *"
-                        " (0.0 + estimate.part68_split_2 + estimate.part69_split_2 * 4.0 + estimate.part69_split_2 *"
-                        " float(bytes_of(U)) + estimate.part69_split_2 * 4.0)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(max(max(0.0 * (0.0 + estimate.part61_split_2), estimate.part63_split_2),"
+                        " float(estimate.part64_split_2 - 1) *"
+                        " (0.0 + estimate.part66_split_2 + estimate.part67_split_2 * float(bytes_of(T)) +"
+                        " estimate.part67_split_2 * float(bytes_of(T)) + estimate.part67_split_2 * 4.0 +"
+                        " estimate.part67_split_2 * 4.0 + estimate.part66_split_2)), 0.0 *"
+                        " (0.0 + estimate.part68_split_2 * float(bytes_of(U)) + estimate.part68_split_2 * 4.0)), 0.0),"
+                        " 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part71_split_2", "tiles(B, 1) * tiles(G, tile.g2_2)"),
-                ("estimate.part72_split_2", "cdiv(estimate.part71_split_2 * tiles(split.t_2, 1), gpu.sms)"),
-                ("estimate.part73_split_2", "min(estimate.part70_split_2 / float(estimate.part72_split_2), 1.0)"),
+                ("estimate.part70_split_2", "tiles(B, 1) * tiles(G, tile.g2_2)"),
+                ("estimate.part71_split_2", "cdiv(estimate.part70_split_2 * tiles(split.t_2, 1), gpu.sms)"),
+                ("estimate.part72_split_2", "min(estimate.part69_split_2 / float(estimate.part71_split_2), 1.0)"),
+                ("estimate.part73_split_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part74_split_2",
                     (
-                        "estimate.part1_split_2 + 2.0 * estimate.part1_split_2 *"
+                        "estimate.part73_split_2 + 2.0 * estimate.part73_split_2 *"
                         " max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part1_split_2 * estimate.part73_split_2, 1.0), 0.0)"
+                        " max(estimate.part73_split_2 * estimate.part72_split_2, 1.0), 0.0)"
                     ),
                 ),
                 ("estimate.part75_split_2", "(N + B + 1) * G * R * D * E"),
@@ -6888,7 +6813,7 @@ DESCRIPTION = runtime.Description(
                         "estimate.part76_split_2 * max(1.0 - estimate.part2_split_2 /"
                         " max(estimate.part76_split_2, 1.0), 0.0) + 1.0 * estimate.part76_split_2 *"
                         " max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part76_split_2 * estimate.part73_split_2, 1.0), 0.0)"
+                        " max(estimate.part76_split_2 * estimate.part72_split_2, 1.0), 0.0)"
                     ),
                 ),
                 ("estimate.part78_split_2", "N * G * R * E"),
@@ -6899,7 +6824,7 @@ DESCRIPTION = runtime.Description(
                         "float(estimate.part79_split_2 * bytes_of(T)) + 1.0 *"
                         " float(estimate.part79_split_2 * bytes_of(T)) *"
                         " max(1.0 - estimate.part2_split_2 /"
-                        " max(float(estimate.part79_split_2 * bytes_of(T)) * estimate.part73_split_2, 1.0), 0.0)"
+                        " max(float(estimate.part79_split_2 * bytes_of(T)) * estimate.part72_split_2, 1.0), 0.0)"
                     ),
                 ),
                 (
@@ -6909,341 +6834,356 @@ DESCRIPTION = runtime.Description(
                         " max(1.0 - estimate.part2_split_2 / max(float(estimate.part79_split_2 * 4), 1.0), 0.0) + 1.0"
                         " * float(estimate.part79_split_2 * 4) *"
                         " max(1.0 - estimate.part2_split_2 /"
-                        " max(float(estimate.part79_split_2 * 4) * estimate.part73_split_2, 1.0), 0.0)"
+                        " max(float(estimate.part79_split_2 * 4) * estimate.part72_split_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part82_split_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
-                ("estimate.part83_split_2", "min(G * N * R, N * G * R)"),
-                ("estimate.part84_split_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part85_split_2", "cdiv(D, tile.d_2) * estimate.part84_split_2 * cdiv(D, tile.d_2)"),
+                ("estimate.part82_split_2", "min(G * N * R, N * G * R)"),
+                ("estimate.part83_split_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
+                ("estimate.part84_split_2", "cdiv(D, tile.d_2) * estimate.part83_split_2 * cdiv(R, tile.r_2)"),
+                (
+                    "estimate.part85_split_2",
+                    (
+                        "estimate.part57_split_2 * (estimate.part58_split_2"
+                        " if estimate.part57_split_2 >= float(R) else 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part86_split_2",
                     (
+                        "0.0 + estimate.part61_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.readout_5 == 1 else 1.0),"
+                        " estimate.part85_split_2 * (estimate.part60_split_2"
+                        " if estimate.part85_split_2 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), estimate.part56_split_2 *"
+                        " (estimate.part57_split_2 if estimate.part56_split_2 >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part87_split_2", "cdiv(D, tile.d_2) * estimate.part83_split_2 * cdiv(D, tile.d_2)"),
+                ("estimate.part88_split_2", "float(estimate.part87_split_2 * cdiv(R, tile.r_2))"),
+                (
+                    "estimate.part89_split_2",
+                    (
                         "estimate.part62_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part61_split_2 if stride3.q == 1 else 1.0),"
-                        " estimate.part59_split_2 * (estimate.part61_split_2"
-                        " if estimate.part59_split_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
-                        " estimate.part58_split_2 * (estimate.part59_split_2"
-                        " if estimate.part58_split_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
+                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part58_split_2 * (estimate.part60_split_2"
+                        " if estimate.part58_split_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " estimate.part56_split_2 * (estimate.part58_split_2"
+                        " if estimate.part56_split_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
                         " float(bytes_of(T))))"
                     ),
                 ),
                 (
-                    "estimate.part87_split_2",
+                    "estimate.part90_split_2",
                     (
                         "estimate.part62_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part61_split_2 if stride3.k == 1 else 1.0),"
-                        " estimate.part59_split_2 * (estimate.part61_split_2"
-                        " if estimate.part59_split_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
-                        " estimate.part58_split_2 * (estimate.part59_split_2"
-                        " if estimate.part58_split_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part58_split_2 * (estimate.part60_split_2"
+                        " if estimate.part58_split_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " estimate.part56_split_2 * (estimate.part58_split_2"
+                        " if estimate.part56_split_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
                         " float(bytes_of(T))))"
                     ),
                 ),
                 (
-                    "estimate.part88_split_2",
-                    "0.0 + estimate.part86_split_2 * 1.0 / 1.0 + estimate.part87_split_2 * 1.0 / 1.0",
+                    "estimate.part91_split_2",
+                    "0.0 + estimate.part89_split_2 * 1.0 / 1.0 + estimate.part90_split_2 * 1.0 / 1.0",
                 ),
-                ("estimate.part89_split_2", "cdiv(D, tile.d_2) * estimate.part84_split_2 * cdiv(R, tile.r_2)"),
-                ("estimate.part90_split_2", "estimate.part89_split_2 * cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
-                ("estimate.part91_split_2", "max(1.0, estimate.part61_split_2 if stride4.ds_steps == 1 else 1.0)"),
+                ("estimate.part92_split_2", "float(estimate.part84_split_2 * cdiv(E, tile.e_2))"),
+                ("estimate.part93_split_2", "max(1.0, estimate.part60_split_2 if stride4.ds_steps == 1 else 1.0)"),
                 (
-                    "estimate.part92_split_2",
+                    "estimate.part94_split_2",
                     (
-                        "estimate.part64_split_2 * (estimate.part59_split_2"
-                        " if estimate.part64_split_2 >= float(R) else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part93_split_2",
-                    (
-                        "estimate.part63_split_2 * (estimate.part58_split_2"
-                        " if estimate.part63_split_2 >= float(stride2.ds_steps) else 1.0)"
+                        "estimate.part65_split_2 * (estimate.part56_split_2"
+                        " if estimate.part65_split_2 >= float(stride2.ds_steps) else 1.0)"
                         " if stride1.ds_steps == 1 else 1.0"
                     ),
                 ),
-                ("estimate.part94_split_2", "max(1.0, estimate.part61_split_2 if stride3.do == 1 else 1.0)"),
-                ("estimate.part95_split_2", "max(1.0, estimate.part61_split_2 if stride3.v == 1 else 1.0)"),
-                ("estimate.part96_split_2", "max(1.0, estimate.part61_split_2 if stride3.readout_4 == 1 else 1.0)"),
-                ("estimate.part97_split_2", "max(1.0, estimate.part61_split_2 if stride3.dchange == 1 else 1.0)"),
-                ("estimate.part98_split_2", "max(1.0, estimate.part61_split_2 if stride4.s_steps == 1 else 1.0)"),
+                ("estimate.part95_split_2", "max(1.0, estimate.part60_split_2 if stride3.do == 1 else 1.0)"),
+                ("estimate.part96_split_2", "max(1.0, estimate.part60_split_2 if stride3.v == 1 else 1.0)"),
+                ("estimate.part97_split_2", "max(1.0, estimate.part60_split_2 if stride3.readout_6 == 1 else 1.0)"),
+                ("estimate.part98_split_2", "max(1.0, estimate.part60_split_2 if stride3.dchange == 1 else 1.0)"),
+                ("estimate.part99_split_2", "max(1.0, estimate.part60_split_2 if stride4.s_steps == 1 else 1.0)"),
                 (
-                    "estimate.part99_split_2",
+                    "estimate.part100_split_2",
                     (
-                        "estimate.part63_split_2 * (estimate.part58_split_2"
-                        " if estimate.part63_split_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
+                        "estimate.part65_split_2 * (estimate.part56_split_2"
+                        " if estimate.part65_split_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
                         " else 1.0"
                     ),
                 ),
                 (
-                    "estimate.part100_split_2",
+                    "estimate.part101_split_2",
                     (
-                        "0.0 + estimate.part65_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(estimate.part91_split_2, estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride4.ds_steps) else 1.0)"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part58_split_2 *"
-                        " (estimate.part64_split_2 if estimate.part58_split_2 >= float(stride3.ds_steps) else 1.0)"
-                        " if stride2.ds_steps == 1 else 1.0), estimate.part93_split_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part66_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part94_split_2, estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part63_split_2 *"
-                        " (estimate.part64_split_2 if estimate.part63_split_2 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part66_split_2 *"
+                        "0.0 + estimate.part66_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(estimate.part93_split_2, estimate.part85_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part56_split_2 *"
+                        " (estimate.part57_split_2 if estimate.part56_split_2 >= float(stride3.ds_steps) else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), estimate.part94_split_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part67_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_split_2, estimate.part85_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part65_split_2 *"
+                        " (estimate.part57_split_2 if estimate.part65_split_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part67_split_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part95_split_2, estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part63_split_2 *"
-                        " (estimate.part64_split_2 if estimate.part63_split_2 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part66_split_2 *"
+                        " (max(max(estimate.part96_split_2, estimate.part85_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part65_split_2 *"
+                        " (estimate.part57_split_2 if estimate.part65_split_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part67_split_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part96_split_2, estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride3.readout_4) else 1.0)"
-                        " if stride2.readout_4 == 1 else 1.0), estimate.part63_split_2 *"
-                        " (estimate.part64_split_2 if estimate.part63_split_2 >= float(stride2.readout_4) else 1.0)"
-                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part66_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part97_split_2, estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part63_split_2 *"
-                        " (estimate.part64_split_2 if estimate.part63_split_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part65_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part98_split_2, estimate.part92_split_2"
-                        " * (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride4.s_steps) else 1.0)"
-                        " if stride3.s_steps == 1 else 1.0), estimate.part58_split_2 *"
-                        " (estimate.part64_split_2 if estimate.part58_split_2 >= float(stride3.s_steps) else 1.0)"
-                        " if stride2.s_steps == 1 else 1.0), estimate.part99_split_2) * 4.0)) * 1.0 / 1.0"
+                        " (max(max(estimate.part97_split_2, estimate.part85_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), estimate.part65_split_2 *"
+                        " (estimate.part57_split_2 if estimate.part65_split_2 >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part67_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part98_split_2, estimate.part85_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride3.dchange) else 1.0)"
+                        " if stride2.dchange == 1 else 1.0), estimate.part65_split_2 *"
+                        " (estimate.part57_split_2 if estimate.part65_split_2 >= float(stride2.dchange) else 1.0)"
+                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part66_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part99_split_2, estimate.part85_split_2"
+                        " * (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part56_split_2 *"
+                        " (estimate.part57_split_2 if estimate.part56_split_2 >= float(stride3.s_steps) else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), estimate.part100_split_2) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part101_split_2", "float(estimate.part89_split_2 * cdiv(D, tile.d_2))"),
-                ("estimate.part102_split_2", "float(estimate.part89_split_2 * cdiv(E, tile.e_2))"),
-                ("estimate.part103_split_2", "max(1.0, estimate.part61_split_2 if stride2.beta == 1 else 1.0)"),
-                ("estimate.part104_split_2", "max(1.0, estimate.part61_split_2 if stride2.g == 1 else 1.0)"),
-                ("estimate.part105_split_2", "float(cdiv(D, tile.d_2) * estimate.part84_split_2)"),
+                ("estimate.part102_split_2", "max(1.0, estimate.part60_split_2 if stride2.beta == 1 else 1.0)"),
+                ("estimate.part103_split_2", "max(1.0, estimate.part60_split_2 if stride2.g == 1 else 1.0)"),
                 (
-                    "estimate.part106_split_2",
+                    "estimate.part104_split_2",
                     (
-                        "(0.0 + float(estimate.part85_split_2) * estimate.part88_split_2 +"
-                        " float(estimate.part90_split_2) * estimate.part100_split_2 + estimate.part101_split_2 *"
-                        " (0.0 + estimate.part87_split_2 * 1.0 / 1.0 + estimate.part86_split_2 * 1.0 / 1.0) +"
-                        " estimate.part102_split_2 * estimate.part100_split_2 + float(estimate.part89_split_2) *"
-                        " (0.0 + estimate.part68_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part61_split_2"
-                        " if stride3.t5_2 == 1 else 1.0), estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride3.t5_2) else 1.0)"
-                        " if stride2.t5_2 == 1 else 1.0), estimate.part58_split_2 *"
-                        " (estimate.part64_split_2 if estimate.part58_split_2 >= float(stride2.t5_2) else 1.0)"
-                        " if stride1.t5_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part69_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part61_split_2"
-                        " if stride2.readout_3 == 1 else 1.0), estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part69_split_2 *"
-                        " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part103_split_2, estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride2.beta) else 1.0)"
-                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 + estimate.part69_split_2"
+                        "0.0 + estimate.part68_split_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part102_split_2, estimate.part85_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 + estimate.part68_split_2"
                         " * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part104_split_2, estimate.part92_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part92_split_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part105_split_2 *"
-                        " (estimate.part88_split_2 + (estimate.part62_split_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part61_split_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part59_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part59_split_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part58_split_2 *"
-                        " (estimate.part59_split_2 if estimate.part58_split_2 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part62_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part61_split_2 if stride3.dk == 1 else 1.0),"
-                        " estimate.part59_split_2 * (estimate.part61_split_2"
-                        " if estimate.part59_split_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
-                        " estimate.part58_split_2 * (estimate.part59_split_2"
-                        " if estimate.part58_split_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part55_split_2 - min(min(estimate.part55_split_2, 255.0),"
-                        " estimate.part56_split_2)) * float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part85_split_2, estimate.part90_split_2, estimate.part89_split_2 *"
-                        " cdiv(D, tile.d_2), estimate.part89_split_2 * cdiv(E, tile.e_2), estimate.part89_split_2,"
-                        " cdiv(D, tile.d_2) * estimate.part84_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                        " (max(estimate.part103_split_2, estimate.part85_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part107_split_2", "float(estimate.part72_split_2) * estimate.part106_split_2 / rate.clock"),
-                ("estimate.part108_split_2", "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part105_split_2", "estimate.part87_split_2 * cdiv(R, tile.r_2) * cdiv(E, tile.e_2)"),
+                ("estimate.part106_split_2", "float(cdiv(D, tile.d_2) * estimate.part83_split_2)"),
+                (
+                    "estimate.part107_split_2",
+                    (
+                        "(0.0 + float(estimate.part84_split_2) * estimate.part86_split_2 + estimate.part88_split_2 *"
+                        " estimate.part86_split_2 + float(estimate.part87_split_2) * estimate.part91_split_2 +"
+                        " estimate.part92_split_2 * estimate.part101_split_2 + float(estimate.part84_split_2) *"
+                        " estimate.part104_split_2 + float(estimate.part105_split_2) * estimate.part101_split_2 +"
+                        " estimate.part88_split_2 * estimate.part104_split_2 + float(estimate.part87_split_2) *"
+                        " (0.0 + estimate.part90_split_2 * 1.0 / 1.0 + estimate.part89_split_2 * 1.0 / 1.0) +"
+                        " estimate.part106_split_2 * (estimate.part91_split_2 +"
+                        " (estimate.part62_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.dq == 1 else 1.0),"
+                        " estimate.part58_split_2 * (estimate.part60_split_2"
+                        " if estimate.part58_split_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part56_split_2 * (estimate.part58_split_2"
+                        " if estimate.part56_split_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part62_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part58_split_2 * (estimate.part60_split_2"
+                        " if estimate.part58_split_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part56_split_2 * (estimate.part58_split_2"
+                        " if estimate.part56_split_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part54_split_2 - min(min(estimate.part54_split_2, 255.0),"
+                        " estimate.part55_split_2)) * float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part84_split_2, estimate.part87_split_2 * cdiv(R, tile.r_2),"
+                        " estimate.part87_split_2, estimate.part84_split_2 * cdiv(E, tile.e_2),"
+                        " estimate.part105_split_2, cdiv(D, tile.d_2) * estimate.part83_split_2, cdiv(D, tile.d_2),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part108_split_2", "float(estimate.part71_split_2) * estimate.part107_split_2 / rate.clock"),
                 (
                     "estimate.part109_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_split_2)",
-                ),
-                (
-                    "estimate.part110_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part18_split_2, estimate.part4_split_2)) +"
-                        " (0.0 if min(estimate.part4_split_2, estimate.part108_split_2) == 0"
-                        " else estimate.part109_split_2)) / 1.0"
+                        "fitted.nest_issue * float(estimate.part18_split_2 * 3 +"
+                        " cdiv(tile.r_2, estimate.part15_split_2) * estimate.part16_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18_split_2, estimate.part4_split_2)) +"
+                        " (0.0 if min(estimate.part4_split_2,"
+                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_split_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
                     ),
                 ),
+                ("estimate.part110_split_2", "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part111_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_split_2)",
+                ),
+                (
+                    "estimate.part112_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part18_split_2, estimate.part19_split_2)) +"
-                        " (0.0 if min(estimate.part19_split_2, estimate.part108_split_2) == 0"
-                        " else estimate.part109_split_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part19_split_2)) +"
+                        " (0.0 if min(estimate.part19_split_2, estimate.part110_split_2) == 0"
+                        " else estimate.part111_split_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part112_split_2", "1 if want_dk and E > 0 else 0"),
                 (
                     "estimate.part113_split_2",
-                    "cdiv(tile.e_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part22_split_2)) +"
+                        " (0.0 if min(estimate.part22_split_2, estimate.part110_split_2) == 0"
+                        " else estimate.part111_split_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part114_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_split_2)",
+                    "min(tile.r_2, cdiv(gpu.warp_size * estimate.part13_split_2, tile.d_2 * tile.e_2))",
                 ),
                 (
                     "estimate.part115_split_2",
                     (
-                        "fitted.nest_issue * float(estimate.part24_split_2 * ((7 if want_dk and E > 0 else 0) + 2) +"
-                        " estimate.part29_split_2 * (6 + estimate.part112_split_2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24_split_2, estimate.part13_split_2)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part29_split_2, estimate.part28_split_2)) +"
-                        " (0.0 if min(estimate.part28_split_2, estimate.part113_split_2) == estimate.part14_split_2"
-                        " else estimate.part114_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part29_split_2, estimate.part33_split_2)) +"
-                        " (0.0 if min(estimate.part33_split_2, estimate.part113_split_2) == estimate.part14_split_2"
-                        " else estimate.part114_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part29_split_2, estimate.part37_split_2)) +"
-                        " (0.0 if min(estimate.part37_split_2, estimate.part113_split_2) == estimate.part14_split_2"
-                        " else estimate.part114_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part29_split_2, estimate.part41_split_2)) +"
-                        " (0.0 if min(estimate.part41_split_2, estimate.part113_split_2) == estimate.part14_split_2"
-                        " else estimate.part114_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24_split_2, estimate.part46_split_2)) +"
-                        " (0.0 if min(estimate.part46_split_2,"
-                        " cdiv(tile.e_2 * tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part14_split_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part24_split_2))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part57_split_2 > 1 else 0.0))"
+                        "0.0 + float(estimate.part21_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part114_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part15_split_2 > estimate.part114_split_2 else 0.0)) *"
+                        " 1.0"
                     ),
                 ),
-                ("estimate.part116_split_2", "3 if want_dk and normalise else 0"),
-                ("estimate.part117_split_2", "1 if want_dk and E > 0 and normalise else 0"),
+                (
+                    "estimate.part116_split_2",
+                    "cdiv(tile.e_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part117_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_split_2)",
+                ),
                 (
                     "estimate.part118_split_2",
                     (
-                        "float(estimate.part47_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_2, estimate.part14_split_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part22_split_2 >"
-                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part14_split_2)) else 0.0)) * 1.0"
+                        "fitted.nest_issue * float(estimate.part26_split_2 * ((8 if want_dk else 0) + 2) +"
+                        " estimate.part31_split_2 * (6 + (1 if want_dk else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part26_split_2, estimate.part12_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part31_split_2, estimate.part30_split_2)) +"
+                        " (0.0 if min(estimate.part30_split_2, estimate.part116_split_2) == estimate.part13_split_2"
+                        " else estimate.part117_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_split_2, estimate.part35_split_2)) +"
+                        " (0.0 if min(estimate.part35_split_2, estimate.part116_split_2) == estimate.part13_split_2"
+                        " else estimate.part117_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_split_2, estimate.part39_split_2)) +"
+                        " (0.0 if min(estimate.part39_split_2, estimate.part116_split_2) == estimate.part13_split_2"
+                        " else estimate.part117_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_split_2, estimate.part43_split_2)) +"
+                        " (0.0 if min(estimate.part43_split_2, estimate.part116_split_2) == estimate.part13_split_2"
+                        " else estimate.part117_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part26_split_2, estimate.part48_split_2)) +"
+                        " (0.0 if min(estimate.part48_split_2,"
+                        " cdiv(tile.e_2 * tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part13_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part26_split_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part64_split_2 > 1 else 0.0))"
                     ),
                 ),
                 ("estimate.part119_split_2", "cdiv(tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part120_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50_split_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51_split_2)",
                 ),
-                ("estimate.part121_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part14_split_2, tile.e_2))"),
+                (
+                    "estimate.part121_split_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part51_split_2 * (2 + (8 if want_dk else 0)) +"
+                        " cdiv(tile.r_2, estimate.part15_split_2) * estimate.part16_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part51_split_2,"
+                        " max(estimate.part49_split_2, min(estimate.part50_split_2, tile.r_2)))) +"
+                        " (0.0 if min(max(estimate.part49_split_2, min(estimate.part50_split_2, tile.r_2)),"
+                        " estimate.part119_split_2) == 0 else estimate.part120_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51_split_2,"
+                        " max(estimate.part52_split_2, min(estimate.part53_split_2, tile.r_2)))) +"
+                        " (0.0 if min(max(estimate.part52_split_2, min(estimate.part53_split_2, tile.r_2)),"
+                        " estimate.part119_split_2) == 0 else estimate.part120_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)"
+                    ),
+                ),
                 (
                     "estimate.part122_split_2",
+                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part13_split_2)) * estimate.part114_split_2",
+                ),
+                (
+                    "estimate.part123_split_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part121_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part15_split_2 > estimate.part121_split_2 else 0.0)"
+                        "float(estimate.part21_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part122_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part25_split_2 * estimate.part15_split_2 >"
+                        " estimate.part122_split_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part123_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part124_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part125_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part124_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part125_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part126_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part126_split_2",
+                    "estimate.part127_split_2",
                     (
-                        "max(min(min(1 if estimate.part123_split_2 < 16"
-                        " else estimate.part123_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part124_split_2 < 16"
-                        " else estimate.part124_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_2),"
+                        "max(min(min(1 if estimate.part124_split_2 < 16"
+                        " else estimate.part124_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
                         " min(min(1 if estimate.part125_split_2 < 16"
-                        " else estimate.part125_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                        " else estimate.part125_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_2),"
+                        " min(min(1 if estimate.part126_split_2 < 16"
+                        " else estimate.part126_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part127_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part128_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part129_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part130_split_2",
-                    (
-                        "max(min(min(1 if estimate.part127_split_2 < 16"
-                        " else estimate.part127_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part128_split_2 < 16"
-                        " else estimate.part128_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_2),"
-                        " min(min(1 if estimate.part129_split_2 < 16"
-                        " else estimate.part129_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
-                    ),
-                ),
+                ("estimate.part128_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part129_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part130_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
                     "estimate.part131_split_2",
-                    "float(estimate.part16_split_2 * estimate.part17_split_2) * estimate.part122_split_2 * 1.0",
+                    (
+                        "max(min(min(1 if estimate.part128_split_2 < 16"
+                        " else estimate.part128_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part129_split_2 < 16"
+                        " else estimate.part129_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_2),"
+                        " min(min(1 if estimate.part130_split_2 < 16"
+                        " else estimate.part130_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                    ),
                 ),
-                (
-                    "estimate.part132_split_2",
-                    "min(tile.r_2, cdiv(gpu.warp_size * estimate.part14_split_2, tile.d_2 * tile.e_2))",
-                ),
+                ("estimate.part132_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part13_split_2, tile.e_2))"),
                 (
                     "estimate.part133_split_2",
                     (
-                        "float(estimate.part18_split_2) *"
+                        "float(estimate.part16_split_2 * estimate.part17_split_2) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part132_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part23_split_2 > estimate.part132_split_2 else 0.0)) *"
+                        " (fitted.nest_across_warps if estimate.part14_split_2 > estimate.part132_split_2 else 0.0)) *"
                         " 1.0"
                     ),
                 ),
                 (
                     "estimate.part134_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part85_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part18_split_2 * 8) +"
-                        " (0.0 + estimate.part110_split_2 + estimate.part111_split_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part57_split_2 > 1"
-                        " else 0.0))) + float(estimate.part90_split_2) * estimate.part115_split_2 +"
-                        " estimate.part101_split_2 * (fitted.nest_issue *"
-                        " float(estimate.part47_split_2 *"
-                        " (estimate.part116_split_2 + (1 if want_dk else 0) + estimate.part112_split_2) +"
-                        " estimate.part18_split_2 * (2 + estimate.part112_split_2 + estimate.part117_split_2)) +"
-                        " (0.0 + estimate.part111_split_2 + estimate.part110_split_2) +"
-                        " (0.0 + estimate.part118_split_2) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " estimate.part102_split_2 * estimate.part115_split_2 + float(estimate.part89_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part47_split_2 *"
-                        " ((4 if want_dq else 0) + (4 if want_dq and normalise else 0) + 2 + (6 if want_dk else 0) +"
-                        " estimate.part116_split_2 + estimate.part112_split_2) +"
-                        " cdiv(tile.r_2, estimate.part23_split_2) * estimate.part16_split_2 + estimate.part50_split_2"
-                        " * ((3 if want_dq and normalise else 0) + 5 + (4 if want_dk and normalise else 0) +"
-                        " (8 if want_dk and E > 0 else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part47_split_2, estimate.part48_split_2)) +"
-                        " (0.0 if min(estimate.part48_split_2,"
-                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_split_2))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part50_split_2, estimate.part49_split_2)) +"
-                        " (0.0 if min(estimate.part49_split_2, estimate.part119_split_2) == 0"
-                        " else estimate.part120_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50_split_2,"
-                        " max(estimate.part51_split_2, min(estimate.part52_split_2, tile.r_2)))) +"
-                        " (0.0 if min(max(estimate.part51_split_2, min(estimate.part52_split_2, tile.r_2)),"
-                        " estimate.part119_split_2) == 0 else estimate.part120_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50_split_2,"
-                        " max(estimate.part53_split_2, min(estimate.part54_split_2, tile.r_2)))) +"
-                        " (0.0 if min(max(estimate.part53_split_2, min(estimate.part54_split_2, tile.r_2)),"
-                        " estimate.part119_split_2) == 0 else estimate.part120_split_2)) / 1.0) +"
-                        " (0.0 + float(estimate.part50_split_2) * estimate.part122_split_2 * 1.0 +"
-                        " estimate.part118_split_2) + (fitted.nest_step / 1.0 + 0.0)) + estimate.part105_split_2 *"
-                        " (fitted.nest_issue * float(estimate.part17_split_2 * 3 + estimate.part16_split_2 *"
-                        " estimate.part17_split_2 * ((8 if normalise else 0) + 2 +"
-                        " (8 if want_dk and normalise else 0)) + estimate.part18_split_2 *"
-                        " (4 + estimate.part112_split_2 + estimate.part117_split_2)) +"
-                        " (0.0 + estimate.part110_split_2 + estimate.part111_split_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18_split_2, estimate.part126_split_2)) +"
-                        " (0.0 if min(estimate.part126_split_2, estimate.part108_split_2) == 0"
-                        " else estimate.part109_split_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18_split_2, estimate.part130_split_2)) +"
-                        " (0.0 if min(estimate.part130_split_2, estimate.part108_split_2) == 0"
-                        " else estimate.part109_split_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part131_split_2 + estimate.part131_split_2 + estimate.part133_split_2 +"
-                        " estimate.part133_split_2) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part84_split_2) * estimate.part109_split_2 +"
+                        " estimate.part88_split_2 * estimate.part109_split_2 + float(estimate.part87_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part21_split_2 * 11) +"
+                        " (0.0 + estimate.part112_split_2 + estimate.part113_split_2) + estimate.part115_split_2 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part92_split_2 * estimate.part118_split_2 +"
+                        " float(estimate.part84_split_2) * estimate.part121_split_2 + float(estimate.part105_split_2)"
+                        " * estimate.part118_split_2 + estimate.part88_split_2 * estimate.part121_split_2 +"
+                        " float(estimate.part87_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part21_split_2 *"
+                        " ((4 if want_dk and normalise else 0) + 2 + (1 if want_dk else 0))) +"
+                        " (0.0 + estimate.part113_split_2 + estimate.part112_split_2) +"
+                        " (0.0 + estimate.part123_split_2) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " estimate.part106_split_2 * (fitted.nest_issue *"
+                        " float(estimate.part17_split_2 * 3 + estimate.part21_split_2 *"
+                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (5 if want_dk and normalise else 0)) + estimate.part16_split_2 * estimate.part17_split_2 *"
+                        " ((8 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
+                        " (12 if want_dk and normalise else 0))) +"
+                        " (0.0 + estimate.part112_split_2 + estimate.part113_split_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part127_split_2)) +"
+                        " (0.0 if min(estimate.part127_split_2, estimate.part110_split_2) == 0"
+                        " else estimate.part111_split_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part131_split_2)) +"
+                        " (0.0 if min(estimate.part131_split_2, estimate.part110_split_2) == 0"
+                        " else estimate.part111_split_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (estimate.part115_split_2 + estimate.part133_split_2 + estimate.part133_split_2 +"
+                        " estimate.part133_split_2 + estimate.part123_split_2 + estimate.part133_split_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part16_split_2) + 0.0 + 0.0 + 0.0))"
                     ),
@@ -7251,572 +7191,575 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part135_split_2",
                     (
-                        "float(estimate.part72_split_2 * config.warps_2 * gpu.warp_size) * estimate.part134_split_2 /"
+                        "float(estimate.part71_split_2 * config.warps_2 * gpu.warp_size) * estimate.part134_split_2 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 ("estimate.part136_split_2", "1.0 + log(float(max(B, 1))) / 2.0"),
                 (
                     "estimate.part137_split_2",
-                    "max(float(estimate.part72_split_2) / estimate.part70_split_2, max(1.0, estimate.part136_split_2))",
+                    "max(float(estimate.part71_split_2) / estimate.part69_split_2, max(1.0, estimate.part136_split_2))",
+                ),
+                ("estimate.part138_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part139_split_2", "float(estimate.part84_split_2) * (2.0 / estimate.part138_split_2)"),
+                ("estimate.part140_split_2", "float(estimate.part87_split_2) * (2.0 / estimate.part138_split_2)"),
+                (
+                    "estimate.part141_split_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part64_split_2 - 1)))",
                 ),
                 (
-                    "estimate.part138_split_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part57_split_2 - 1)))",
-                ),
-                ("estimate.part139_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part140_split_2",
+                    "estimate.part142_split_2",
                     (
-                        "0.0 + float(estimate.part85_split_2) * estimate.part138_split_2 +"
-                        " float(estimate.part90_split_2) * estimate.part138_split_2 + estimate.part101_split_2 *"
-                        " (2.0 / estimate.part139_split_2) + estimate.part102_split_2 * estimate.part138_split_2 +"
-                        " float(estimate.part89_split_2) * (2.0 / estimate.part139_split_2) + estimate.part105_split_2"
-                        " * (2.0 / estimate.part139_split_2) + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 / estimate.part139_split_2) + 1.0 * (0.0 / estimate.part139_split_2)"
+                        "0.0 + estimate.part139_split_2 + estimate.part88_split_2 * (2.0 / estimate.part138_split_2) +"
+                        " estimate.part140_split_2 + estimate.part92_split_2 * estimate.part141_split_2 +"
+                        " estimate.part139_split_2 + float(estimate.part105_split_2) * estimate.part141_split_2 +"
+                        " estimate.part88_split_2 * (2.0 / estimate.part138_split_2) + estimate.part140_split_2 +"
+                        " estimate.part106_split_2 * (2.0 / estimate.part138_split_2) + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 / estimate.part138_split_2) + 1.0 * (0.0 / estimate.part138_split_2)"
                     ),
                 ),
-                ("estimate.part141_split_2", "0.0 + log2(float(estimate.part15_split_2)) * 1.0"),
-                ("estimate.part142_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part143_split_2",
-                    "float(estimate.part71_split_2 * tiles(split.t_2, 1)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("estimate.part144_split_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
-                (
-                    "estimate.part145_split_2",
-                    (
-                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
-                        " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4)"
-                    ),
-                ),
+                ("estimate.part143_split_2", "0.0 + log2(float(estimate.part15_split_2)) * 1.0"),
+                ("estimate.part144_split_2", "log2(float(estimate.part25_split_2 * estimate.part15_split_2)) * 1.0"),
+                ("estimate.part145_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 (
                     "estimate.part146_split_2",
-                    (
-                        "max(0 if estimate.part7_split_2 and stride1.dchange == 1 and stride1.s_steps == 1"
-                        " and stride1.v == 1 and stride1.readout_4 == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part145_split_2 if estimate.part145_split_2 < 16 else 1, 1)"
-                    ),
+                    "float(estimate.part70_split_2 * tiles(split.t_2, 1)) * fitted.nest_dispatch / rate.clock",
                 ),
-                (
-                    "estimate.part147_split_2",
-                    (
-                        "max(min(min(estimate.part146_split_2 if estimate.part6_split_2"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
-                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part10_split_2 < 16"
-                        " else estimate.part10_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part11_split_2 < 16"
-                        " else estimate.part11_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part12_split_2 < 16"
-                        " else estimate.part12_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
-                    ),
-                ),
+                ("estimate.part147_split_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part148_split_2",
                     (
-                        "max(min(estimate.part147_split_2, tile.t_2 * tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
+                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6)"
                     ),
                 ),
                 (
                     "estimate.part149_split_2",
-                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part148_split_2, tile.e_2))",
+                    (
+                        "max(0 if estimate.part6_split_2 and stride1.dchange == 1 and stride1.s_steps == 1"
+                        " and stride1.v == 1 and stride1.readout_6 == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part148_split_2 if estimate.part148_split_2 < 16 else 1, 1)"
+                    ),
                 ),
                 (
                     "estimate.part150_split_2",
                     (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part148_split_2, tile.h_2 * tile.d_2 * tile.e_2)))"
+                        "max(min(min(estimate.part149_split_2 if estimate.part5_split_2"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
+                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part9_split_2 < 16"
+                        " else estimate.part9_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part10_split_2 < 16"
+                        " else estimate.part10_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part11_split_2 < 16"
+                        " else estimate.part11_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part151_split_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part148_split_2,"
-                        " tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2)))"
+                        "max(min(estimate.part150_split_2, tile.t_2 * tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part152_split_2",
-                    "cdiv(tile.d_2, estimate.part149_split_2) * estimate.part150_split_2 * estimate.part151_split_2",
+                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part151_split_2, tile.e_2))",
                 ),
                 (
                     "estimate.part153_split_2",
                     (
-                        "0.0 + estimate.part5_split_2 * float(estimate.part152_split_2) + estimate.part20_split_2 *"
-                        " float(estimate.part152_split_2)"
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part151_split_2, tile.h_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
                     "estimate.part154_split_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part148_split_2))",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part151_split_2,"
+                        " tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2)))"
+                    ),
                 ),
                 (
                     "estimate.part155_split_2",
-                    (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part148_split_2,"
-                        " tile.d_2 * tile.e_2)))"
-                    ),
+                    "cdiv(tile.d_2, estimate.part152_split_2) * estimate.part153_split_2 * estimate.part154_split_2",
                 ),
                 (
                     "estimate.part156_split_2",
                     (
-                        "cdiv(tile.e_2, estimate.part154_split_2) * cdiv(tile.d_2, estimate.part149_split_2) *"
-                        " estimate.part155_split_2 * estimate.part150_split_2 * estimate.part151_split_2"
+                        "0.0 + estimate.part20_split_2 * float(estimate.part155_split_2) + estimate.part23_split_2 *"
+                        " float(estimate.part155_split_2)"
                     ),
                 ),
                 (
                     "estimate.part157_split_2",
-                    (
-                        "max(min(min(estimate.part146_split_2 if estimate.part25_split_2"
-                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part146_split_2 if estimate.part26_split_2"
-                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part27_split_2"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, tile.e_2))"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part151_split_2))",
                 ),
                 (
                     "estimate.part158_split_2",
                     (
-                        "cdiv(tile.e_2, estimate.part154_split_2) * estimate.part155_split_2 *"
-                        " estimate.part150_split_2 * estimate.part151_split_2"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part151_split_2,"
+                        " tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
                     "estimate.part159_split_2",
                     (
-                        "max(min(min(estimate.part146_split_2 if estimate.part38_split_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part146_split_2 if estimate.part39_split_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part40_split_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
-                        " else 1, tile.e_2))"
+                        "cdiv(tile.e_2, estimate.part157_split_2) * cdiv(tile.d_2, estimate.part152_split_2) *"
+                        " estimate.part158_split_2 * estimate.part153_split_2 * estimate.part154_split_2"
                     ),
                 ),
                 (
                     "estimate.part160_split_2",
                     (
-                        "(1.0 if estimate.part159_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part158_split_2)"
+                        "max(min(min(estimate.part149_split_2 if estimate.part27_split_2"
+                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part28_split_2"
+                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part29_split_2"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part161_split_2",
                     (
-                        "max(min(min(estimate.part146_split_2 if estimate.part42_split_2"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
-                        " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part43_split_2 < 16"
-                        " else estimate.part43_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part44_split_2 < 16"
-                        " else estimate.part44_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part45_split_2 < 16"
-                        " else estimate.part45_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
+                        "cdiv(tile.e_2, estimate.part157_split_2) * estimate.part158_split_2 *"
+                        " estimate.part153_split_2 * estimate.part154_split_2"
                     ),
                 ),
                 (
                     "estimate.part162_split_2",
                     (
-                        "max(min(min(estimate.part146_split_2 if estimate.part30_split_2"
-                        " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part146_split_2 if estimate.part31_split_2"
-                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.h_2), min(min(estimate.part146_split_2 if estimate.part32_split_2"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
+                        "max(min(min(estimate.part149_split_2 if estimate.part40_split_2"
+                        " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
+                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part41_split_2"
+                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
+                        " if stride2.dchange == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part42_split_2"
+                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part163_split_2",
                     (
-                        "max(min(min(estimate.part146_split_2 if estimate.part34_split_2"
-                        " else gcd(16, stride2.readout_4, stride1.readout_4), 16, 4) if stride3.readout_4 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part146_split_2 if estimate.part35_split_2"
-                        " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
-                        " if stride2.readout_4 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part146_split_2 if estimate.part36_split_2"
-                        " else gcd(16, stride3.readout_4, stride2.readout_4, E), 16, 4) if stride1.readout_4 == 1"
-                        " else 1, tile.e_2))"
+                        "(1.0 if estimate.part162_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part161_split_2)"
                     ),
                 ),
                 (
                     "estimate.part164_split_2",
-                    "float(estimate.part155_split_2 * estimate.part150_split_2 * estimate.part151_split_2)",
+                    (
+                        "max(min(min(estimate.part149_split_2 if estimate.part44_split_2"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
+                        " if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part45_split_2 < 16"
+                        " else estimate.part45_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part46_split_2 < 16"
+                        " else estimate.part46_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part47_split_2 < 16"
+                        " else estimate.part47_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
+                    ),
                 ),
                 (
                     "estimate.part165_split_2",
                     (
-                        "estimate.part3_split_2 + max(max(max(max(estimate.part153_split_2 +"
-                        " float(estimate.part152_split_2 + estimate.part152_split_2) + fitted.nest_registers *"
-                        " float(estimate.part152_split_2), 0.0 +"
-                        " (1.0 if estimate.part147_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part156_split_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part157_split_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part158_split_2) + estimate.part160_split_2 +"
-                        " (1.0 if estimate.part161_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part156_split_2) + float(estimate.part156_split_2) + fitted.nest_registers *"
-                        " float(max(estimate.part156_split_2, estimate.part158_split_2))), estimate.part153_split_2 +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part152_split_2)), 0.0 +"
-                        " estimate.part160_split_2 + (float(bytes_of(T)) / 4.0 if estimate.part162_split_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part158_split_2) +"
-                        " (1.0 if estimate.part163_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part158_split_2) + float(estimate.part158_split_2) + fitted.nest_registers *"
-                        " float(estimate.part158_split_2)), 0.0 +"
-                        " (1.0 if max(estimate.part53_split_2, min(estimate.part54_split_2, tile.h_2)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part164_split_2 +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part51_split_2,"
-                        " min(estimate.part52_split_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part164_split_2 + 0.0 + fitted.nest_registers * estimate.part164_split_2)"
+                        "max(min(min(estimate.part149_split_2 if estimate.part32_split_2"
+                        " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
+                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part33_split_2"
+                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.h_2), min(min(estimate.part149_split_2 if estimate.part34_split_2"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
+                        " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part166_split_2", "config.stages_2 if estimate.part148_split_2 > 1 else 1"),
-                ("estimate.part167_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
+                (
+                    "estimate.part166_split_2",
+                    (
+                        "max(min(min(estimate.part149_split_2 if estimate.part36_split_2"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 4) if stride3.readout_6 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part37_split_2"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
+                        " if stride2.readout_6 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part38_split_2"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part167_split_2",
+                    "float(estimate.part158_split_2 * estimate.part153_split_2 * estimate.part154_split_2)",
+                ),
                 (
                     "estimate.part168_split_2",
                     (
-                        "1.0 * estimate.part63_split_2 * estimate.part58_split_2 * estimate.part167_split_2 *"
-                        " estimate.part59_split_2 * estimate.part61_split_2 * 4.0"
+                        "estimate.part3_split_2 + max(max(max(max(estimate.part156_split_2 +"
+                        " float(estimate.part155_split_2 + estimate.part155_split_2) + fitted.nest_registers *"
+                        " float(estimate.part155_split_2), 0.0 +"
+                        " (1.0 if estimate.part150_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part159_split_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part160_split_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part161_split_2) + estimate.part163_split_2 +"
+                        " (1.0 if estimate.part164_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part159_split_2) + float(estimate.part159_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part159_split_2, estimate.part161_split_2))), estimate.part156_split_2 +"
+                        " 0.0 + fitted.nest_registers * float(estimate.part155_split_2)), 0.0 +"
+                        " estimate.part163_split_2 + (float(bytes_of(T)) / 4.0 if estimate.part165_split_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part161_split_2) +"
+                        " (1.0 if estimate.part166_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part161_split_2) + float(estimate.part161_split_2) + fitted.nest_registers *"
+                        " float(estimate.part161_split_2)), 0.0 +"
+                        " (1.0 if max(estimate.part52_split_2, min(estimate.part53_split_2, tile.h_2)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part167_split_2 +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part49_split_2,"
+                        " min(estimate.part50_split_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part167_split_2 + 0.0 + fitted.nest_registers * estimate.part167_split_2)"
                     ),
                 ),
-                (
-                    "estimate.part169_split_2",
-                    (
-                        "1.0 * estimate.part63_split_2 * estimate.part167_split_2 * estimate.part59_split_2 *"
-                        " estimate.part61_split_2"
-                    ),
-                ),
-                (
-                    "estimate.part170_split_2",
-                    "1.0 * estimate.part167_split_2 * estimate.part59_split_2 * estimate.part61_split_2",
-                ),
+                ("estimate.part169_split_2", "config.stages_2 if estimate.part151_split_2 > 1 else 1"),
+                ("estimate.part170_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
                 (
                     "estimate.part171_split_2",
                     (
-                        "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part165_split_2, 255.0), estimate.part56_split_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(estimate.part67_split_2, float(estimate.part166_split_2 - 1) *"
-                        " (0.0 + estimate.part168_split_2 + estimate.part169_split_2 * float(bytes_of(T)) +"
-                        " estimate.part169_split_2 * 4.0 + estimate.part168_split_2)),"
-                        " float(estimate.part166_split_2 - 1) *"
-                        " (0.0 + estimate.part169_split_2 * 4.0 + estimate.part169_split_2 * float(bytes_of(T)) +"
-                        " estimate.part169_split_2 * 4.0)), 0.0 *"
-                        " (0.0 + estimate.part170_split_2 * 4.0 + estimate.part170_split_2 * float(bytes_of(U)))),"
-                        " 0.0), 1.0)), 32.0), 1.0)"
+                        "1.0 * estimate.part65_split_2 * estimate.part56_split_2 * estimate.part170_split_2 *"
+                        " estimate.part58_split_2 * estimate.part60_split_2 * 4.0"
                     ),
                 ),
-                ("estimate.part172_split_2", "estimate.part71_split_2 * tiles(R, tile.h_2) * tiles(split.t_2, 1)"),
+                (
+                    "estimate.part172_split_2",
+                    (
+                        "1.0 * estimate.part65_split_2 * estimate.part170_split_2 * estimate.part58_split_2 *"
+                        " estimate.part60_split_2"
+                    ),
+                ),
                 (
                     "estimate.part173_split_2",
-                    "min(estimate.part171_split_2 / float(cdiv(estimate.part172_split_2, gpu.sms)), 1.0)",
+                    "1.0 * estimate.part170_split_2 * estimate.part58_split_2 * estimate.part60_split_2",
                 ),
                 (
                     "estimate.part174_split_2",
                     (
-                        "estimate.part144_split_2 * max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part144_split_2, 1.0), 0.0) + 1.0 * estimate.part144_split_2 *"
-                        " max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part144_split_2 * estimate.part173_split_2, 1.0), 0.0)"
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part168_split_2, 255.0), estimate.part55_split_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(estimate.part63_split_2, float(estimate.part169_split_2 - 1) *"
+                        " (0.0 + estimate.part171_split_2 + estimate.part172_split_2 * float(bytes_of(T)) +"
+                        " estimate.part172_split_2 * 4.0 + estimate.part171_split_2)),"
+                        " float(estimate.part169_split_2 - 1) *"
+                        " (0.0 + estimate.part172_split_2 * 4.0 + estimate.part172_split_2 * float(bytes_of(T)) +"
+                        " estimate.part172_split_2 * 4.0)), 0.0 *"
+                        " (0.0 + estimate.part173_split_2 * 4.0 + estimate.part173_split_2 * float(bytes_of(U)))),"
+                        " 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part175_split_2", "float(min(G * R * B * N * D * E, estimate.part75_split_2) * 4)"),
+                ("estimate.part175_split_2", "estimate.part70_split_2 * tiles(R, tile.h_2) * tiles(split.t_2, 1)"),
                 (
                     "estimate.part176_split_2",
+                    "min(estimate.part174_split_2 / float(cdiv(estimate.part175_split_2, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part177_split_2",
                     (
-                        "estimate.part175_split_2 * max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part175_split_2, 1.0), 0.0)"
+                        "estimate.part147_split_2 * max(1.0 - estimate.part2_split_2 /"
+                        " max(estimate.part147_split_2, 1.0), 0.0) + 1.0 * estimate.part147_split_2 *"
+                        " max(1.0 - estimate.part2_split_2 /"
+                        " max(estimate.part147_split_2 * estimate.part176_split_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part177_split_2", "min(G * R * N * E, estimate.part78_split_2)"),
+                ("estimate.part178_split_2", "float(min(G * R * B * N * D * E, estimate.part75_split_2) * 4)"),
                 (
-                    "estimate.part178_split_2",
+                    "estimate.part179_split_2",
                     (
-                        "float(estimate.part177_split_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part177_split_2 * bytes_of(T)), 1.0),"
+                        "estimate.part178_split_2 * max(1.0 - estimate.part2_split_2 /"
+                        " max(estimate.part178_split_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part180_split_2", "min(G * R * N * E, estimate.part78_split_2)"),
+                (
+                    "estimate.part181_split_2",
+                    (
+                        "float(estimate.part180_split_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part180_split_2 * bytes_of(T)), 1.0),"
                         " 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part179_split_2",
-                    (
-                        "float(estimate.part177_split_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part177_split_2 * 4), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part180_split_2", "min(G * R * N, N * G * R)"),
-                ("estimate.part181_split_2", "float(estimate.part84_split_2 * cdiv(D, tile.d_2))"),
-                (
                     "estimate.part182_split_2",
-                    "fitted.nest_l1_hit if estimate.part144_split_2 <= float(gpu.shared_bytes // 2) else 1.0",
-                ),
-                (
-                    "estimate.part183_split_2",
                     (
-                        "estimate.part181_split_2 * (0.0 + estimate.part86_split_2 * estimate.part182_split_2 / 1.0 +"
-                        " estimate.part87_split_2 * estimate.part182_split_2 / 1.0)"
+                        "float(estimate.part180_split_2 * 4) *"
+                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part180_split_2 * 4), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part184_split_2", "estimate.part84_split_2 * cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
+                ("estimate.part183_split_2", "min(G * R * N, N * G * R)"),
+                ("estimate.part184_split_2", "float(estimate.part83_split_2 * cdiv(D, tile.d_2))"),
                 (
                     "estimate.part185_split_2",
-                    (
-                        "estimate.part167_split_2 * (estimate.part59_split_2"
-                        " if estimate.part167_split_2 >= float(R) else 1.0)"
-                    ),
+                    "fitted.nest_l1_hit if estimate.part147_split_2 <= float(gpu.shared_bytes // 2) else 1.0",
                 ),
                 (
                     "estimate.part186_split_2",
                     (
-                        "estimate.part169_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part97_split_2, estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part63_split_2 *"
-                        " (estimate.part167_split_2 if estimate.part63_split_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "estimate.part184_split_2 * (0.0 + estimate.part89_split_2 * estimate.part185_split_2 / 1.0 +"
+                        " estimate.part90_split_2 * estimate.part185_split_2 / 1.0)"
                     ),
                 ),
-                ("estimate.part187_split_2", "float(estimate.part84_split_2 * cdiv(E, tile.e_2))"),
+                ("estimate.part187_split_2", "estimate.part83_split_2 * cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
                 (
                     "estimate.part188_split_2",
                     (
-                        "(0.0 + estimate.part183_split_2 + float(estimate.part184_split_2) *"
-                        " (0.0 + estimate.part168_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part91_split_2, estimate.part185_split_2"
-                        " * (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride4.ds_steps) else 1.0)"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part58_split_2 *"
-                        " (estimate.part167_split_2 if estimate.part58_split_2 >= float(stride3.ds_steps) else 1.0)"
-                        " if stride2.ds_steps == 1 else 1.0), estimate.part93_split_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part169_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part94_split_2, estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part63_split_2 *"
-                        " (estimate.part167_split_2 if estimate.part63_split_2 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part186_split_2 +"
-                        " estimate.part168_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(estimate.part98_split_2, estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride4.s_steps) else 1.0)"
-                        " if stride3.s_steps == 1 else 1.0), estimate.part58_split_2 *"
-                        " (estimate.part167_split_2 if estimate.part58_split_2 >= float(stride3.s_steps) else 1.0)"
-                        " if stride2.s_steps == 1 else 1.0), estimate.part99_split_2) * 4.0)) * 1.0 / 1.0) +"
-                        " estimate.part183_split_2 + estimate.part187_split_2 *"
-                        " (0.0 + estimate.part186_split_2 + estimate.part169_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_split_2, estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part63_split_2 *"
-                        " (estimate.part167_split_2 if estimate.part63_split_2 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part169_split_2 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part96_split_2, estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride3.readout_4) else 1.0)"
-                        " if stride2.readout_4 == 1 else 1.0), estimate.part63_split_2 *"
-                        " (estimate.part167_split_2 if estimate.part63_split_2 >= float(stride2.readout_4) else 1.0)"
-                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part84_split_2) *"
-                        " (0.0 + estimate.part170_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part104_split_2, estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part170_split_2 *"
-                        " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part103_split_2, estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride2.beta) else 1.0)"
-                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
-                        " (estimate.part170_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part61_split_2 if stride2.dg == 1"
-                        " else 1.0), estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride2.dg) else 1.0)"
-                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (estimate.part170_split_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part61_split_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part185_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part185_split_2 >= float(stride2.dbeta) else 1.0)"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part165_split_2 -"
-                        " min(min(estimate.part165_split_2, 255.0), estimate.part56_split_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part84_split_2 * cdiv(D, tile.d_2), estimate.part184_split_2,"
-                        " estimate.part84_split_2 * cdiv(E, tile.e_2), estimate.part84_split_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "estimate.part170_split_2 * (estimate.part58_split_2"
+                        " if estimate.part170_split_2 >= float(R) else 1.0)"
                     ),
                 ),
                 (
                     "estimate.part189_split_2",
-                    "float(cdiv(estimate.part172_split_2, gpu.sms)) * estimate.part188_split_2 / rate.clock",
+                    (
+                        "estimate.part172_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part98_split_2, estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride3.dchange) else 1.0)"
+                        " if stride2.dchange == 1 else 1.0), estimate.part65_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part65_split_2 >= float(stride2.dchange) else 1.0)"
+                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
                 ),
-                (
-                    "estimate.part190_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part152_split_2)",
-                ),
+                ("estimate.part190_split_2", "float(estimate.part83_split_2 * cdiv(E, tile.e_2))"),
                 (
                     "estimate.part191_split_2",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part152_split_2, estimate.part4_split_2)) +"
-                        " (0.0 if min(estimate.part4_split_2, estimate.part108_split_2) == 0"
-                        " else estimate.part190_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part152_split_2, estimate.part19_split_2)) +"
-                        " (0.0 if min(estimate.part19_split_2, estimate.part108_split_2) == 0"
-                        " else estimate.part190_split_2)) / 1.0"
+                        "(0.0 + estimate.part186_split_2 + float(estimate.part187_split_2) *"
+                        " (0.0 + estimate.part171_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part93_split_2, estimate.part188_split_2"
+                        " * (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part56_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part56_split_2 >= float(stride3.ds_steps) else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), estimate.part94_split_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part172_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_split_2, estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part65_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part65_split_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part189_split_2 +"
+                        " estimate.part171_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(estimate.part99_split_2, estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part56_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part56_split_2 >= float(stride3.s_steps) else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), estimate.part100_split_2) * 4.0)) * 1.0 / 1.0) +"
+                        " estimate.part186_split_2 + estimate.part190_split_2 *"
+                        " (0.0 + estimate.part189_split_2 + estimate.part172_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part96_split_2, estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part65_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part65_split_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part172_split_2 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part97_split_2, estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), estimate.part65_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part65_split_2 >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part83_split_2) *"
+                        " (0.0 + estimate.part173_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part103_split_2, estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part173_split_2 *"
+                        " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part102_split_2, estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
+                        " (estimate.part173_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part60_split_2 if stride2.dg == 1"
+                        " else 1.0), estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (estimate.part173_split_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part60_split_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part188_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part168_split_2 -"
+                        " min(min(estimate.part168_split_2, 255.0), estimate.part55_split_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part83_split_2 * cdiv(D, tile.d_2), estimate.part187_split_2,"
+                        " estimate.part83_split_2 * cdiv(E, tile.e_2), estimate.part83_split_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part192_split_2",
-                    "cdiv(tile.e_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "float(cdiv(estimate.part175_split_2, gpu.sms)) * estimate.part191_split_2 / rate.clock",
                 ),
                 (
                     "estimate.part193_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part158_split_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part155_split_2)",
                 ),
                 (
                     "estimate.part194_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part158_split_2, estimate.part159_split_2)) +"
-                        " (0.0 if min(estimate.part159_split_2, estimate.part192_split_2) == estimate.part148_split_2"
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part155_split_2, estimate.part19_split_2)) +"
+                        " (0.0 if min(estimate.part19_split_2, estimate.part110_split_2) == 0"
+                        " else estimate.part193_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part155_split_2, estimate.part22_split_2)) +"
+                        " (0.0 if min(estimate.part22_split_2, estimate.part110_split_2) == 0"
                         " else estimate.part193_split_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part195_split_2", "cdiv(tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                ("estimate.part196_split_2", "gcd(16, stride1.dg if want_dg else 0)"),
-                ("estimate.part197_split_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
-                    "estimate.part198_split_2",
+                    "estimate.part195_split_2",
+                    "cdiv(tile.e_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part196_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part161_split_2)",
+                ),
+                (
+                    "estimate.part197_split_2",
                     (
-                        "max(min(min(1 if estimate.part196_split_2 < 16 else estimate.part196_split_2, 16, 4)"
-                        " if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part197_split_2 < 16 else estimate.part197_split_2, gcd(16, R), 4)"
-                        " if stride1.dg == 1 else 1, tile.h_2))"
+                        "(fitted.nest_access * float(cdiv(estimate.part161_split_2, estimate.part162_split_2)) +"
+                        " (0.0 if min(estimate.part162_split_2, estimate.part195_split_2) == estimate.part151_split_2"
+                        " else estimate.part196_split_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part199_split_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part200_split_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                ("estimate.part198_split_2", "cdiv(tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part199_split_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part200_split_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
                     "estimate.part201_split_2",
                     (
-                        "max(min(min(1 if estimate.part199_split_2 < 16"
-                        " else estimate.part199_split_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part200_split_2 < 16"
-                        " else estimate.part200_split_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(1 if estimate.part199_split_2 < 16 else estimate.part199_split_2, 16, 4)"
+                        " if stride2.dg == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part200_split_2 < 16 else estimate.part200_split_2, gcd(16, R), 4)"
+                        " if stride1.dg == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                ("estimate.part202_split_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part203_split_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                (
+                    "estimate.part204_split_2",
+                    (
+                        "max(min(min(1 if estimate.part202_split_2 < 16"
+                        " else estimate.part202_split_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part203_split_2 < 16"
+                        " else estimate.part203_split_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, tile.h_2))"
                     ),
                 ),
-                ("estimate.part202_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part148_split_2, tile.e_2))"),
+                ("estimate.part205_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part151_split_2, tile.e_2))"),
                 (
-                    "estimate.part203_split_2",
+                    "estimate.part206_split_2",
                     (
-                        "float(estimate.part150_split_2 * estimate.part151_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part202_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part149_split_2 > estimate.part202_split_2 else 0.0))"
+                        "float(estimate.part153_split_2 * estimate.part154_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part205_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part152_split_2 > estimate.part205_split_2 else 0.0))"
                         " * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part204_split_2",
-                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part148_split_2)) * estimate.part202_split_2",
-                ),
-                (
-                    "estimate.part205_split_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part181_split_2 *"
-                        " (fitted.nest_issue * float(estimate.part152_split_2 * 8) + estimate.part191_split_2 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part184_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part156_split_2 * ((7 if want_dg else 0) + 2) +"
-                        " estimate.part158_split_2 * 4) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part156_split_2, estimate.part147_split_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part158_split_2,"
-                        " estimate.part157_split_2)) + (0.0"
-                        " if min(estimate.part157_split_2, estimate.part192_split_2) == estimate.part148_split_2"
-                        " else estimate.part193_split_2)) / 1.0 + estimate.part194_split_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part156_split_2, estimate.part161_split_2)) +"
-                        " (0.0 if min(estimate.part161_split_2,"
-                        " cdiv(tile.e_2 * tile.d_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part148_split_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part156_split_2))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part166_split_2 > 1"
-                        " else 0.0))) + estimate.part181_split_2 *"
-                        " (fitted.nest_issue * float(estimate.part152_split_2 *"
-                        " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 2)) +"
-                        " estimate.part191_split_2 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part187_split_2"
-                        " * (fitted.nest_issue * float(estimate.part158_split_2 * 7) +"
-                        " (0.0 + estimate.part194_split_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part158_split_2, estimate.part162_split_2)) +"
-                        " (0.0 if min(estimate.part162_split_2, estimate.part192_split_2) == estimate.part148_split_2"
-                        " else estimate.part193_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part158_split_2, estimate.part163_split_2)) +"
-                        " (0.0 if min(estimate.part163_split_2, estimate.part192_split_2) == estimate.part148_split_2"
-                        " else estimate.part193_split_2)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part166_split_2 > 1"
-                        " else 0.0))) + float(estimate.part84_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part151_split_2 * 3 + estimate.part155_split_2 *"
-                        " estimate.part150_split_2 * estimate.part151_split_2 * ((9 if want_dg else 0) + 2) +"
-                        " estimate.part150_split_2 * estimate.part151_split_2 *"
-                        " ((16 if want_dg and normalise else 0) + 2)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part155_split_2 * estimate.part150_split_2"
-                        " * estimate.part151_split_2, max(estimate.part53_split_2,"
-                        " min(estimate.part54_split_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part53_split_2, min(estimate.part54_split_2, tile.h_2)),"
-                        " estimate.part195_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part164_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part155_split_2 * estimate.part150_split_2 *"
-                        " estimate.part151_split_2, max(estimate.part51_split_2,"
-                        " min(estimate.part52_split_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part51_split_2, min(estimate.part52_split_2, tile.h_2)),"
-                        " estimate.part195_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part164_split_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part155_split_2 * estimate.part150_split_2 *"
-                        " estimate.part151_split_2, estimate.part198_split_2)) +"
-                        " (0.0 if min(estimate.part198_split_2, estimate.part195_split_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part164_split_2)) / 1.0"
-                        " if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part155_split_2 * estimate.part150_split_2 * estimate.part151_split_2,"
-                        " estimate.part201_split_2)) + (0.0"
-                        " if min(estimate.part201_split_2, estimate.part195_split_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part164_split_2)) / 1.0"
-                        " if want_dbeta else 0.0)) + (0.0 + estimate.part203_split_2 + estimate.part203_split_2 +"
-                        " estimate.part164_split_2 * (fitted.nest_shuffle * log2(float(estimate.part204_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part154_split_2 * estimate.part149_split_2 >"
-                        " estimate.part204_split_2 else 0.0)) * 1.0 + estimate.part164_split_2 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_2, estimate.part148_split_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part154_split_2 >"
-                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part148_split_2)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part150_split_2 + estimate.part155_split_2 *"
-                        " estimate.part150_split_2) + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part206_split_2",
-                    (
-                        "float(cdiv(estimate.part172_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part205_split_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
                     "estimate.part207_split_2",
-                    (
-                        "max(float(cdiv(estimate.part172_split_2, gpu.sms)) / estimate.part171_split_2,"
-                        " max(estimate.part136_split_2, 1.0))"
-                    ),
+                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part151_split_2)) * estimate.part205_split_2",
                 ),
                 (
                     "estimate.part208_split_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part166_split_2 - 1)))",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part184_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part155_split_2 * 8) + estimate.part194_split_2 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part187_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part159_split_2 * ((7 if want_dg else 0) + 2) +"
+                        " estimate.part161_split_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part159_split_2, estimate.part150_split_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part161_split_2,"
+                        " estimate.part160_split_2)) + (0.0"
+                        " if min(estimate.part160_split_2, estimate.part195_split_2) == estimate.part151_split_2"
+                        " else estimate.part196_split_2)) / 1.0 + estimate.part197_split_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part159_split_2, estimate.part164_split_2)) +"
+                        " (0.0 if min(estimate.part164_split_2,"
+                        " cdiv(tile.e_2 * tile.d_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part151_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part159_split_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part169_split_2 > 1"
+                        " else 0.0))) + estimate.part184_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part155_split_2 *"
+                        " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 2)) +"
+                        " estimate.part194_split_2 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part190_split_2"
+                        " * (fitted.nest_issue * float(estimate.part161_split_2 * 7) +"
+                        " (0.0 + estimate.part197_split_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part161_split_2, estimate.part165_split_2)) +"
+                        " (0.0 if min(estimate.part165_split_2, estimate.part195_split_2) == estimate.part151_split_2"
+                        " else estimate.part196_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part161_split_2, estimate.part166_split_2)) +"
+                        " (0.0 if min(estimate.part166_split_2, estimate.part195_split_2) == estimate.part151_split_2"
+                        " else estimate.part196_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part169_split_2 > 1"
+                        " else 0.0))) + float(estimate.part83_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part154_split_2 * 3 + estimate.part158_split_2 *"
+                        " estimate.part153_split_2 * estimate.part154_split_2 * ((9 if want_dg else 0) + 2) +"
+                        " estimate.part153_split_2 * estimate.part154_split_2 *"
+                        " ((16 if want_dg and normalise else 0) + 2)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2"
+                        " * estimate.part154_split_2, max(estimate.part52_split_2,"
+                        " min(estimate.part53_split_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part52_split_2, min(estimate.part53_split_2, tile.h_2)),"
+                        " estimate.part198_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part167_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2 *"
+                        " estimate.part154_split_2, max(estimate.part49_split_2,"
+                        " min(estimate.part50_split_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part49_split_2, min(estimate.part50_split_2, tile.h_2)),"
+                        " estimate.part198_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part167_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2 *"
+                        " estimate.part154_split_2, estimate.part201_split_2)) +"
+                        " (0.0 if min(estimate.part201_split_2, estimate.part198_split_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part167_split_2)) / 1.0"
+                        " if want_dg else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part158_split_2 * estimate.part153_split_2 * estimate.part154_split_2,"
+                        " estimate.part204_split_2)) + (0.0"
+                        " if min(estimate.part204_split_2, estimate.part198_split_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part167_split_2)) / 1.0"
+                        " if want_dbeta else 0.0)) + (0.0 + estimate.part206_split_2 + estimate.part206_split_2 +"
+                        " estimate.part167_split_2 * (fitted.nest_shuffle * log2(float(estimate.part207_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part157_split_2 * estimate.part152_split_2 >"
+                        " estimate.part207_split_2 else 0.0)) * 1.0 + estimate.part167_split_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_2, estimate.part151_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part157_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part151_split_2)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part153_split_2 + estimate.part158_split_2 *"
+                        " estimate.part153_split_2) + 0.0 + 0.0 + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part209_split_2",
                     (
-                        "0.0 + estimate.part181_split_2 * (2.0 / estimate.part139_split_2) +"
-                        " float(estimate.part184_split_2) * estimate.part208_split_2 + estimate.part181_split_2 *"
-                        " (2.0 / estimate.part139_split_2) + estimate.part187_split_2 * estimate.part208_split_2 +"
-                        " float(estimate.part84_split_2) * (2.0 / estimate.part139_split_2) + 1.0 *"
-                        " (0.0 / estimate.part139_split_2)"
+                        "float(cdiv(estimate.part175_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part208_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part210_split_2", "float(estimate.part172_split_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part210_split_2",
+                    (
+                        "max(float(cdiv(estimate.part175_split_2, gpu.sms)) / estimate.part174_split_2,"
+                        " max(estimate.part136_split_2, 1.0))"
+                    ),
+                ),
+                (
+                    "estimate.part211_split_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part169_split_2 - 1)))",
+                ),
+                (
+                    "estimate.part212_split_2",
+                    (
+                        "0.0 + estimate.part184_split_2 * (2.0 / estimate.part138_split_2) +"
+                        " float(estimate.part187_split_2) * estimate.part211_split_2 + estimate.part184_split_2 *"
+                        " (2.0 / estimate.part138_split_2) + estimate.part190_split_2 * estimate.part211_split_2 +"
+                        " float(estimate.part83_split_2) * (2.0 / estimate.part138_split_2) + 1.0 *"
+                        " (0.0 / estimate.part138_split_2)"
+                    ),
+                ),
+                ("estimate.part213_split_2", "float(estimate.part175_split_2) * fitted.nest_dispatch / rate.clock"),
                 (
                     "launch.elements_row_2",
                     "tile.t_2 * tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)",
@@ -7830,7 +7773,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part2_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
-                ("estimate.part3_row_2", "min(G * N * R, N * G * R)"),
+                ("estimate.part3_row_2", "min(G * N * R + G * N * R, N * G * R)"),
                 ("estimate.part4_row_2", "G * D * B * N"),
                 (
                     "estimate.part5_row_2",
@@ -7851,7 +7794,7 @@ DESCRIPTION = runtime.Description(
                         " max(1.0 - estimate.part1_row_2 / max(float(estimate.part7_row_2 * 4), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part9_row_2", "min(G * N * R + G * N * R, N * G * R)"),
+                ("estimate.part9_row_2", "min(G * N * R, N * G * R)"),
                 ("estimate.part10_row_2", "tiles(B, 1) * tiles(G, tile.g2_2) * tiles(split.t_2, 1)"),
                 ("estimate.part11_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
                 ("estimate.part12_row_2", "1.0 * float(max(D, 1))"),
@@ -7874,18 +7817,28 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12_row_2 * estimate.part13_row_2 * estimate.part15_row_2 * float(bytes_of(T))",
                 ),
                 ("estimate.part19_row_2", "1.0 * float(max(R, 1)) * estimate.part13_row_2 * estimate.part15_row_2"),
-                ("estimate.part20_row_2", "1.0 * float(max(E, 1))"),
                 (
-                    "estimate.part21_row_2",
+                    "estimate.part20_row_2",
                     (
-                        "estimate.part20_row_2 * float(max(D, 1)) * float(max(R, 1)) * estimate.part13_row_2 *"
+                        "estimate.part19_row_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part15_row_2 if stride2.beta == 1"
+                        " else 1.0), estimate.part17_row_2 *"
+                        " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part21_row_2", "1.0 * float(max(E, 1))"),
+                (
+                    "estimate.part22_row_2",
+                    (
+                        "estimate.part21_row_2 * float(max(D, 1)) * float(max(R, 1)) * estimate.part13_row_2 *"
                         " estimate.part15_row_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part22_row_2",
+                    "estimate.part23_row_2",
                     (
-                        "estimate.part21_row_2 * (1.0 + fitted.nest_load_run /"
+                        "estimate.part22_row_2 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, estimate.part15_row_2 if stride4.ds_steps == 1 else 1.0),"
                         " estimate.part17_row_2 * (estimate.part15_row_2"
                         " if estimate.part17_row_2 >= float(stride4.ds_steps) else 1.0) if stride3.ds_steps == 1"
@@ -7896,13 +7849,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part23_row_2",
-                    "estimate.part20_row_2 * float(max(R, 1)) * estimate.part13_row_2 * estimate.part15_row_2",
+                    "estimate.part24_row_2",
+                    "estimate.part21_row_2 * float(max(R, 1)) * estimate.part13_row_2 * estimate.part15_row_2",
                 ),
                 (
-                    "estimate.part24_row_2",
+                    "estimate.part25_row_2",
                     (
-                        "estimate.part23_row_2 * float(bytes_of(T)) *"
+                        "estimate.part24_row_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15_row_2"
                         " if stride3.do == 1 else 1.0), estimate.part17_row_2 *"
                         " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride3.do) else 1.0)"
@@ -7912,9 +7865,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part25_row_2",
+                    "estimate.part26_row_2",
                     (
-                        "estimate.part23_row_2 * float(bytes_of(T)) *"
+                        "estimate.part24_row_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15_row_2 if stride3.v == 1"
                         " else 1.0), estimate.part17_row_2 *"
                         " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride3.v) else 1.0)"
@@ -7924,21 +7877,21 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part26_row_2",
+                    "estimate.part27_row_2",
                     (
-                        "estimate.part23_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part15_row_2 if stride3.readout_4 == 1 else 1.0),"
+                        "estimate.part24_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part15_row_2 if stride3.readout_6 == 1 else 1.0),"
                         " estimate.part17_row_2 * (estimate.part15_row_2"
-                        " if estimate.part17_row_2 >= float(stride3.readout_4) else 1.0)"
-                        " if stride2.readout_4 == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(R, 1)) if float(max(E, 1)) >= float(stride2.readout_4) else 1.0)"
-                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        " if estimate.part17_row_2 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(R, 1)) if float(max(E, 1)) >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part27_row_2",
+                    "estimate.part28_row_2",
                     (
-                        "estimate.part23_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        "estimate.part24_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, estimate.part15_row_2 if stride3.dchange == 1 else 1.0),"
                         " estimate.part17_row_2 * (estimate.part15_row_2"
                         " if estimate.part17_row_2 >= float(stride3.dchange) else 1.0) if stride2.dchange == 1"
@@ -7948,7 +7901,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part28_row_2",
+                    "estimate.part29_row_2",
                     (
                         "estimate.part19_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part15_row_2 if stride2.g == 1 else 1.0), estimate.part17_row_2 *"
@@ -7957,9 +7910,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part29_row_2",
+                    "estimate.part30_row_2",
                     (
-                        "estimate.part21_row_2 * (1.0 + fitted.nest_load_run /"
+                        "estimate.part22_row_2 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, estimate.part15_row_2 if stride4.s_steps == 1 else 1.0),"
                         " estimate.part17_row_2 * (estimate.part15_row_2"
                         " if estimate.part17_row_2 >= float(stride4.s_steps) else 1.0) if stride3.s_steps == 1"
@@ -7970,24 +7923,15 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part30_row_2",
-                    (
-                        "estimate.part19_row_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part15_row_2 if stride2.beta == 1"
-                        " else 1.0), estimate.part17_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride2.beta) else 1.0)"
-                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
                     "estimate.part31_row_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.t5_2, stride1.t5_2) < 16"
-                        " else gcd(16, stride2.t5_2, stride1.t5_2), 16, 4) if stride3.t5_2 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride3.t5_2, stride1.t5_2, R) < 16"
-                        " else gcd(16, stride3.t5_2, stride1.t5_2, R), gcd(16, R), 4) if stride2.t5_2 == 1"
-                        " else 1, next_power_of_2(R)), min(min(1 if gcd(16, stride3.t5_2, stride2.t5_2, D) < 16"
-                        " else gcd(16, stride3.t5_2, stride2.t5_2, D), 16, 4) if stride1.t5_2 == 1"
+                        "max(min(min(1 if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 4) if stride3.readout_5 == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
+                        " if stride2.readout_5 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(1 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
@@ -7995,7 +7939,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part32_row_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                         " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
@@ -8003,7 +7947,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33_row_2",
                     (
                         "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                        " and stride1.readout_4 == 1 and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0"
+                        " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0"
                         " and E % 2 == 1 else estimate.part32_row_2 if estimate.part32_row_2 < 16 else 1, 1)"
                     ),
                 ),
@@ -8088,43 +8032,50 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part46_row_2",
                     (
-                        "max(min(min(1 if gcd(16, stride1.readout_3) < 16 else gcd(16, stride1.readout_3), 16, 4)"
-                        " if stride2.readout_3 == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.readout_3, R) < 16"
-                        " else gcd(16, stride2.readout_3, R), gcd(16, R), 4) if stride1.readout_3 == 1"
+                        "max(min(min(1 if gcd(16, stride1.beta) < 16"
+                        " else gcd(16, stride1.beta), 16, 16 // bytes_of(U)) if stride2.beta == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.beta, R) < 16"
+                        " else gcd(16, stride2.beta, R), gcd(16, R), 16 // bytes_of(U)) if stride1.beta == 1"
                         " else 1, next_power_of_2(R)))"
                     ),
                 ),
                 ("estimate.part47_row_2", "cdiv(next_power_of_2(R), estimate.part40_row_2) * estimate.part41_row_2"),
                 (
                     "estimate.part48_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))",
+                    (
+                        "(float(bytes_of(U)) / 4.0 if estimate.part46_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_row_2 * estimate.part42_row_2)"
+                    ),
                 ),
                 (
                     "estimate.part49_row_2",
-                    (
-                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E)"
-                        " else next_power_of_2(E), estimate.part48_row_2)"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))",
                 ),
                 (
                     "estimate.part50_row_2",
                     (
-                        "estimate.part49_row_2 * cdiv(next_power_of_2(D), estimate.part39_row_2) *"
-                        " cdiv(next_power_of_2(R), estimate.part40_row_2) * estimate.part41_row_2 *"
-                        " estimate.part42_row_2"
+                        "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
+                        " if next_power_of_2(E) >= 1024 and divides(64, E)"
+                        " else next_power_of_2(E), estimate.part49_row_2)"
                     ),
                 ),
                 (
                     "estimate.part51_row_2",
                     (
-                        "(1.0 if estimate.part37_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50_row_2)"
+                        "estimate.part50_row_2 * cdiv(next_power_of_2(D), estimate.part39_row_2) *"
+                        " cdiv(next_power_of_2(R), estimate.part40_row_2) * estimate.part41_row_2 *"
+                        " estimate.part42_row_2"
                     ),
                 ),
                 (
                     "estimate.part52_row_2",
+                    (
+                        "(1.0 if estimate.part37_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part53_row_2",
                     (
                         "max(min(min(estimate.part33_row_2 if gcd(16, stride2.do, stride1.do) < 16"
                         " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
@@ -8138,21 +8089,21 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part53_row_2",
+                    "estimate.part54_row_2",
                     (
-                        "estimate.part49_row_2 * cdiv(next_power_of_2(R), estimate.part40_row_2) *"
+                        "estimate.part50_row_2 * cdiv(next_power_of_2(R), estimate.part40_row_2) *"
                         " estimate.part41_row_2 * estimate.part42_row_2"
                     ),
                 ),
                 (
-                    "estimate.part54_row_2",
+                    "estimate.part55_row_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part52_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_row_2)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part53_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part55_row_2",
+                    "estimate.part56_row_2",
                     (
                         "max(min(min(estimate.part33_row_2 if gcd(16, stride2.v, stride1.v) < 16"
                         " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
@@ -8166,35 +8117,35 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part56_row_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part55_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_row_2)"
-                    ),
-                ),
-                (
                     "estimate.part57_row_2",
                     (
-                        "max(min(min(estimate.part33_row_2 if gcd(16, stride2.readout_4, stride1.readout_4) < 16"
-                        " else gcd(16, stride2.readout_4, stride1.readout_4), 16, 4) if stride3.readout_4 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part33_row_2"
-                        " if gcd(16, stride3.readout_4, stride1.readout_4, R) < 16"
-                        " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
-                        " if stride2.readout_4 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part33_row_2 if gcd(16, stride3.readout_4, stride2.readout_4, E) < 16"
-                        " else gcd(16, stride3.readout_4, stride2.readout_4, E), 16, 4) if stride1.readout_4 == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part56_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54_row_2)"
                     ),
                 ),
                 (
                     "estimate.part58_row_2",
                     (
-                        "(1.0 if estimate.part57_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_row_2)"
+                        "max(min(min(estimate.part33_row_2 if gcd(16, stride2.readout_6, stride1.readout_6) < 16"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 4) if stride3.readout_6 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part33_row_2"
+                        " if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
+                        " if stride2.readout_6 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part33_row_2 if gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part59_row_2",
+                    (
+                        "(1.0 if estimate.part58_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part60_row_2",
                     (
                         "max(min(min(estimate.part33_row_2 if gcd(16, stride2.dchange, stride1.dchange) < 16"
                         " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
@@ -8208,14 +8159,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part60_row_2",
+                    "estimate.part61_row_2",
                     (
-                        "(1.0 if estimate.part59_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_row_2)"
+                        "(1.0 if estimate.part60_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part61_row_2",
+                    "estimate.part62_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride1.g) < 16 else gcd(16, stride1.g), 16, 4)"
                         " if stride2.g == 1 else 1, tile.t_2),"
@@ -8224,57 +8175,40 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part62_row_2",
+                    "estimate.part63_row_2",
                     (
-                        "(1.0 if estimate.part61_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        "(1.0 if estimate.part62_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part47_row_2 * estimate.part42_row_2)"
                     ),
                 ),
-                ("estimate.part63_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part64_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part65_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                ("estimate.part64_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part65_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part66_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
-                    "estimate.part66_row_2",
+                    "estimate.part67_row_2",
                     (
                         "max(min(min(estimate.part33_row_2"
                         " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
                         " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
                         " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part33_row_2 if estimate.part63_row_2 < 16"
-                        " else estimate.part63_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
+                        " min(min(estimate.part33_row_2 if estimate.part64_row_2 < 16"
+                        " else estimate.part64_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
                         " else 1, next_power_of_2(R)), min(min(estimate.part33_row_2"
-                        " if estimate.part64_row_2 < 16 else estimate.part64_row_2, 16, 4)"
+                        " if estimate.part65_row_2 < 16 else estimate.part65_row_2, 16, 4)"
                         " if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part33_row_2 if estimate.part65_row_2 < 16"
-                        " else estimate.part65_row_2, 16, 4) if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part67_row_2",
-                    (
-                        "(1.0 if estimate.part66_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50_row_2)"
+                        " min(min(estimate.part33_row_2 if estimate.part66_row_2 < 16"
+                        " else estimate.part66_row_2, 16, 4) if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part68_row_2",
                     (
-                        "max(min(min(1 if gcd(16, stride1.beta) < 16"
-                        " else gcd(16, stride1.beta), 16, 16 // bytes_of(U)) if stride2.beta == 1 else 1, tile.t_2),"
-                        " min(min(1 if gcd(16, stride2.beta, R) < 16"
-                        " else gcd(16, stride2.beta, R), gcd(16, R), 16 // bytes_of(U)) if stride1.beta == 1"
-                        " else 1, next_power_of_2(R)))"
+                        "(1.0 if estimate.part67_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_row_2)"
                     ),
                 ),
                 (
                     "estimate.part69_row_2",
-                    (
-                        "(float(bytes_of(U)) / 4.0 if estimate.part68_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_row_2 * estimate.part42_row_2)"
-                    ),
-                ),
-                (
-                    "estimate.part70_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -8286,51 +8220,45 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part71_row_2",
+                    "estimate.part70_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
                         " (0.0 + (1.0 if estimate.part31_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part43_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part44_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) +"
-                        " (1.0 if estimate.part46_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_row_2 * estimate.part42_row_2) + estimate.part51_row_2 +"
-                        " estimate.part54_row_2 + estimate.part56_row_2 + estimate.part58_row_2 +"
-                        " estimate.part60_row_2 + estimate.part62_row_2 + estimate.part67_row_2 +"
-                        " estimate.part69_row_2 + (float(bytes_of(T)) / 4.0 if estimate.part70_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) + estimate.part51_row_2 +"
-                        " estimate.part54_row_2 + estimate.part60_row_2 + estimate.part69_row_2 +"
-                        " estimate.part67_row_2 + estimate.part62_row_2 + estimate.part56_row_2 +"
-                        " estimate.part58_row_2 + 0.0 + fitted.nest_registers *"
+                        " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) + estimate.part48_row_2 +"
+                        " estimate.part52_row_2 + estimate.part55_row_2 + estimate.part57_row_2 +"
+                        " estimate.part59_row_2 + estimate.part61_row_2 + estimate.part63_row_2 +"
+                        " estimate.part68_row_2 + (float(bytes_of(T)) / 4.0 if estimate.part69_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) + estimate.part52_row_2 +"
+                        " estimate.part55_row_2 + estimate.part61_row_2 + estimate.part48_row_2 +"
+                        " estimate.part68_row_2 + estimate.part63_row_2 + estimate.part57_row_2 +"
+                        " estimate.part59_row_2 + 0.0 + fitted.nest_registers *"
                         " float(max(estimate.part43_row_2, estimate.part45_row_2, estimate.part47_row_2 *"
-                        " estimate.part42_row_2, estimate.part50_row_2, estimate.part53_row_2)))"
+                        " estimate.part42_row_2, estimate.part51_row_2, estimate.part54_row_2)))"
                     ),
                 ),
                 (
-                    "estimate.part72_row_2",
-                    "min(min(estimate.part71_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part71_row_2",
+                    "min(min(estimate.part70_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part73_row_2",
+                    "estimate.part72_row_2",
                     (
                         "(0.0 + float(estimate.part11_row_2) *"
                         " (0.0 + estimate.part16_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part15_row_2 if stride3.t5_2 == 1 else 1.0),"
+                        " (max(max(max(1.0, estimate.part15_row_2 if stride3.readout_5 == 1 else 1.0),"
                         " estimate.part17_row_2 * (estimate.part15_row_2"
-                        " if estimate.part17_row_2 >= float(stride3.t5_2) else 1.0) if stride2.t5_2 == 1 else 1.0),"
-                        " float(max(D, 1)) * (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.t5_2) else 1.0)"
-                        " if stride1.t5_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part18_row_2 *"
+                        " if estimate.part17_row_2 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part18_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15_row_2 if stride3.q == 1"
                         " else 1.0), estimate.part13_row_2 *"
                         " (estimate.part15_row_2 if estimate.part13_row_2 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
                         " (estimate.part13_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part19_row_2 * 4.0"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part15_row_2 if stride2.readout_3 == 1 else 1.0),"
-                        " estimate.part17_row_2 * (estimate.part15_row_2"
-                        " if estimate.part17_row_2 >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22_row_2 +"
-                        " estimate.part24_row_2 + estimate.part25_row_2 + estimate.part26_row_2 +"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part20_row_2 +"
+                        " estimate.part23_row_2 + estimate.part25_row_2 + estimate.part26_row_2 +"
                         " estimate.part27_row_2 + estimate.part28_row_2 + estimate.part29_row_2 +"
                         " estimate.part30_row_2 + estimate.part18_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15_row_2 if stride3.k == 1"
@@ -8338,10 +8266,10 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part15_row_2 if estimate.part13_row_2 >= float(stride3.k) else 1.0)"
                         " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
                         " (estimate.part13_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part22_row_2 +"
-                        " estimate.part24_row_2 + estimate.part27_row_2 + estimate.part30_row_2 +"
-                        " estimate.part29_row_2 + estimate.part28_row_2 + estimate.part25_row_2 +"
-                        " estimate.part26_row_2 + (estimate.part18_row_2 *"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part23_row_2 +"
+                        " estimate.part25_row_2 + estimate.part28_row_2 + estimate.part20_row_2 +"
+                        " estimate.part30_row_2 + estimate.part29_row_2 + estimate.part26_row_2 +"
+                        " estimate.part27_row_2 + (estimate.part18_row_2 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part15_row_2"
                         " if stride3.dq == 1 else 1.0), estimate.part13_row_2 *"
                         " (estimate.part15_row_2 if estimate.part13_row_2 >= float(stride3.dq) else 1.0)"
@@ -8363,298 +8291,284 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dbeta == 1 else 1.0), estimate.part17_row_2 *"
                         " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part71_row_2 - estimate.part72_row_2) *"
+                        " fitted.nest_spill_bytes * ((estimate.part70_row_2 - estimate.part71_row_2) *"
                         " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part11_row_2, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part74_row_2",
-                    "float(cdiv(estimate.part10_row_2, gpu.sms)) * estimate.part73_row_2 / rate.clock",
+                    "estimate.part73_row_2",
+                    "float(cdiv(estimate.part10_row_2, gpu.sms)) * estimate.part72_row_2 / rate.clock",
                 ),
-                ("estimate.part75_row_2", "1 if want_dk and E > 0 else 0"),
                 (
-                    "estimate.part76_row_2",
+                    "estimate.part74_row_2",
                     "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part77_row_2",
+                    "estimate.part75_row_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_row_2)",
                 ),
                 (
-                    "estimate.part78_row_2",
+                    "estimate.part76_row_2",
                     "cdiv(next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part79_row_2",
+                    "estimate.part77_row_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part47_row_2 * estimate.part42_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part80_row_2",
-                    "fitted.nest_access * float(cdiv(estimate.part50_row_2, estimate.part37_row_2))",
+                    "estimate.part78_row_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
+                        " estimate.part46_row_2)) + (0.0 if min(estimate.part46_row_2, estimate.part76_row_2) == 0"
+                        " else estimate.part77_row_2)) / 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part81_row_2",
+                    "estimate.part79_row_2",
+                    "fitted.nest_access * float(cdiv(estimate.part51_row_2, estimate.part37_row_2))",
+                ),
+                (
+                    "estimate.part80_row_2",
                     (
                         "cdiv(next_power_of_2(E) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
                         " gpu.warp_size)"
                     ),
                 ),
                 (
+                    "estimate.part81_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part54_row_2)",
+                ),
+                (
                     "estimate.part82_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_row_2)",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part54_row_2, estimate.part53_row_2)) +"
+                        " (0.0 if min(estimate.part53_row_2, estimate.part80_row_2) == estimate.part38_row_2"
+                        " else estimate.part81_row_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part83_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part53_row_2, estimate.part52_row_2)) +"
-                        " (0.0 if min(estimate.part52_row_2, estimate.part81_row_2) == estimate.part38_row_2"
-                        " else estimate.part82_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part54_row_2, estimate.part56_row_2)) +"
+                        " (0.0 if min(estimate.part56_row_2, estimate.part80_row_2) == estimate.part38_row_2"
+                        " else estimate.part81_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part84_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part53_row_2, estimate.part55_row_2)) +"
-                        " (0.0 if min(estimate.part55_row_2, estimate.part81_row_2) == estimate.part38_row_2"
-                        " else estimate.part82_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part54_row_2, estimate.part58_row_2)) +"
+                        " (0.0 if min(estimate.part58_row_2, estimate.part80_row_2) == estimate.part38_row_2"
+                        " else estimate.part81_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part85_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part53_row_2, estimate.part57_row_2)) +"
-                        " (0.0 if min(estimate.part57_row_2, estimate.part81_row_2) == estimate.part38_row_2"
-                        " else estimate.part82_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part54_row_2, estimate.part60_row_2)) +"
+                        " (0.0 if min(estimate.part60_row_2, estimate.part80_row_2) == estimate.part38_row_2"
+                        " else estimate.part81_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part86_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part53_row_2, estimate.part59_row_2)) +"
-                        " (0.0 if min(estimate.part59_row_2, estimate.part81_row_2) == estimate.part38_row_2"
-                        " else estimate.part82_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
+                        " estimate.part62_row_2)) + (0.0 if min(estimate.part62_row_2, estimate.part76_row_2) == 0"
+                        " else estimate.part77_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part87_row_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
-                        " estimate.part61_row_2)) + (0.0 if min(estimate.part61_row_2, estimate.part78_row_2) == 0"
-                        " else estimate.part79_row_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part88_row_2",
                     (
                         "cdiv(next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2,"
                         " config.warps_2 * gpu.warp_size)"
                     ),
                 ),
                 (
+                    "estimate.part88_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51_row_2)",
+                ),
+                (
                     "estimate.part89_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50_row_2)",
-                ),
-                (
-                    "estimate.part90_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part50_row_2, estimate.part66_row_2)) +"
-                        " (0.0 if min(estimate.part66_row_2, estimate.part88_row_2) == estimate.part38_row_2"
-                        " else estimate.part89_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part51_row_2, estimate.part67_row_2)) +"
+                        " (0.0 if min(estimate.part67_row_2, estimate.part87_row_2) == estimate.part38_row_2"
+                        " else estimate.part88_row_2)) / 1.0"
                     ),
                 ),
+                ("estimate.part90_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part91_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part92_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part91_row_2",
+                    "estimate.part93_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
-                        " estimate.part68_row_2)) + (0.0 if min(estimate.part68_row_2, estimate.part78_row_2) == 0"
-                        " else estimate.part79_row_2)) / 1.0"
-                    ),
-                ),
-                ("estimate.part92_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part93_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part94_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part95_row_2",
-                    (
-                        "max(min(min(1 if estimate.part92_row_2 < 16"
-                        " else estimate.part92_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part93_row_2 < 16 else estimate.part93_row_2, 16, 16 // bytes_of(T))"
+                        "max(min(min(1 if estimate.part90_row_2 < 16"
+                        " else estimate.part90_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part91_row_2 < 16 else estimate.part91_row_2, 16, 16 // bytes_of(T))"
                         " if stride2.dq == 1 else 1, tile.g2_2),"
-                        " min(min(1 if estimate.part94_row_2 < 16 else estimate.part94_row_2, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part92_row_2 < 16 else estimate.part92_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dq == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part96_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part97_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part98_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part94_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part95_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part96_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part99_row_2",
+                    "estimate.part97_row_2",
                     (
-                        "max(min(min(1 if estimate.part96_row_2 < 16"
-                        " else estimate.part96_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part97_row_2 < 16 else estimate.part97_row_2, 16, 16 // bytes_of(T))"
+                        "max(min(min(1 if estimate.part94_row_2 < 16"
+                        " else estimate.part94_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part95_row_2 < 16 else estimate.part95_row_2, 16, 16 // bytes_of(T))"
                         " if stride2.dk == 1 else 1, tile.g2_2),"
-                        " min(min(1 if estimate.part98_row_2 < 16 else estimate.part98_row_2, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part96_row_2 < 16 else estimate.part96_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dk == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part100_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
-                ("estimate.part101_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                ("estimate.part98_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part99_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
-                    "estimate.part102_row_2",
+                    "estimate.part100_row_2",
                     (
-                        "max(min(min(1 if estimate.part100_row_2 < 16 else estimate.part100_row_2, 16, 4)"
+                        "max(min(min(1 if estimate.part98_row_2 < 16 else estimate.part98_row_2, 16, 4)"
                         " if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part101_row_2 < 16 else estimate.part101_row_2, gcd(16, R), 4)"
+                        " min(min(1 if estimate.part99_row_2 < 16 else estimate.part99_row_2, gcd(16, R), 4)"
                         " if stride1.dg == 1 else 1, next_power_of_2(R)))"
                     ),
                 ),
-                ("estimate.part103_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part104_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                ("estimate.part101_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part102_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
                 (
-                    "estimate.part105_row_2",
+                    "estimate.part103_row_2",
                     (
-                        "max(min(min(1 if estimate.part103_row_2 < 16"
-                        " else estimate.part103_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part104_row_2 < 16"
-                        " else estimate.part104_row_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(1 if estimate.part101_row_2 < 16"
+                        " else estimate.part101_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part102_row_2 < 16"
+                        " else estimate.part102_row_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, next_power_of_2(R)))"
                     ),
                 ),
                 (
-                    "estimate.part106_row_2",
+                    "estimate.part104_row_2",
                     (
                         "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part38_row_2, next_power_of_2(D) *"
                         " next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part107_row_2",
-                    (
-                        "float(estimate.part45_row_2) * (fitted.nest_shuffle * log2(float(estimate.part106_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part40_row_2 > estimate.part106_row_2 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part108_row_2",
+                    "estimate.part105_row_2",
                     "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part38_row_2, next_power_of_2(E)))",
                 ),
                 (
+                    "estimate.part106_row_2",
+                    (
+                        "float(estimate.part41_row_2 * estimate.part42_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part105_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part39_row_2 > estimate.part105_row_2 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part107_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))"),
+                ("estimate.part108_row_2", "config.stages_2 if estimate.part38_row_2 > 1 else 1"),
+                (
                     "estimate.part109_row_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part108_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part39_row_2 > estimate.part108_row_2 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part110_row_2",
-                    "float(estimate.part41_row_2 * estimate.part42_row_2) * estimate.part109_row_2 * 1.0",
-                ),
-                ("estimate.part111_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))"),
-                (
-                    "estimate.part112_row_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part111_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part48_row_2 > estimate.part111_row_2 else 0.0)"
-                    ),
-                ),
-                ("estimate.part113_row_2", "config.stages_2 if estimate.part38_row_2 > 1 else 1"),
-                (
-                    "estimate.part114_row_2",
-                    (
                         "fitted.nest_prologue + (0.0 + float(estimate.part11_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part42_row_2 * 3 + estimate.part43_row_2 *"
-                        " ((4 if want_dq else 0) + (4 if want_dq and normalise else 0) + 2 + (6 if want_dk else 0) +"
-                        " (6 if want_dk and normalise else 0) + estimate.part75_row_2) + estimate.part41_row_2 *"
-                        " estimate.part42_row_2 * ((16 if normalise else 0) + 2) + estimate.part45_row_2 *"
-                        " (11 + (1 if normalise else 0) + (1 if want_dg else 0) + (1 if want_dg and normalise else 0))"
-                        " + estimate.part47_row_2 * estimate.part42_row_2 *"
-                        " ((3 if want_dq and normalise else 0) + 7 + (4 if want_dk and normalise else 0) +"
-                        " (8 if want_dk and E > 0 else 0) + (9 if want_dg else 0)) + estimate.part50_row_2 *"
-                        " ((7 if want_dk and E > 0 else 0) + 4 + (7 if want_dg else 0)) + estimate.part53_row_2 *"
-                        " (16 + estimate.part75_row_2)) +"
+                        " (fitted.nest_issue * float(estimate.part42_row_2 * 3 + estimate.part45_row_2 *"
+                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 15 + (2 if want_dk else 0) +"
+                        " (7 if want_dk and normalise else 0) + (1 if normalise else 0) + (1 if want_dg else 0) +"
+                        " (1 if want_dg and normalise else 0)) + estimate.part43_row_2 * 3 + estimate.part41_row_2 *"
+                        " estimate.part42_row_2 * ((16 if normalise else 0) + 4 + (3 if want_dq and normalise else 0)"
+                        " + (4 if want_dk and normalise else 0)) + estimate.part51_row_2 *"
+                        " ((8 if want_dk else 0) + 4 + (7 if want_dg else 0)) + estimate.part47_row_2 *"
+                        " estimate.part42_row_2 * (4 + (8 if want_dk else 0) + (9 if want_dg else 0)) +"
+                        " estimate.part54_row_2 * (16 + (1 if want_dk else 0))) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43_row_2, estimate.part31_row_2)) +"
                         " (0.0 if min(estimate.part31_row_2,"
                         " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
                         " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part43_row_2))) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part44_row_2)) +"
-                        " (0.0 if min(estimate.part44_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
-                        " estimate.part46_row_2)) + (0.0 if min(estimate.part46_row_2, estimate.part78_row_2) == 0"
-                        " else estimate.part79_row_2)) / 1.0 + estimate.part80_row_2 / 1.0 + estimate.part83_row_2 +"
-                        " estimate.part84_row_2 + estimate.part85_row_2 + estimate.part86_row_2 +"
-                        " estimate.part87_row_2 + estimate.part90_row_2 + estimate.part91_row_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part70_row_2)) +"
-                        " (0.0 if min(estimate.part70_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
-                        " / 1.0 + (estimate.part80_row_2 +"
-                        " (0.0 if min(estimate.part37_row_2, estimate.part88_row_2) == estimate.part38_row_2"
-                        " else estimate.part89_row_2)) / 1.0 + estimate.part83_row_2 + estimate.part86_row_2 +"
-                        " estimate.part91_row_2 + estimate.part90_row_2 + estimate.part87_row_2 +"
-                        " estimate.part84_row_2 + estimate.part85_row_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part95_row_2)) +"
-                        " (0.0 if min(estimate.part95_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
+                        " (0.0 if min(estimate.part44_row_2, estimate.part74_row_2) == 0 else estimate.part75_row_2))"
+                        " / 1.0 + estimate.part78_row_2 + estimate.part79_row_2 / 1.0 + estimate.part82_row_2 +"
+                        " estimate.part83_row_2 + estimate.part84_row_2 + estimate.part85_row_2 +"
+                        " estimate.part86_row_2 + estimate.part89_row_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part69_row_2)) +"
+                        " (0.0 if min(estimate.part69_row_2, estimate.part74_row_2) == 0 else estimate.part75_row_2))"
+                        " / 1.0 + (estimate.part79_row_2 +"
+                        " (0.0 if min(estimate.part37_row_2, estimate.part87_row_2) == estimate.part38_row_2"
+                        " else estimate.part88_row_2)) / 1.0 + estimate.part82_row_2 + estimate.part85_row_2 +"
+                        " estimate.part78_row_2 + estimate.part89_row_2 + estimate.part86_row_2 +"
+                        " estimate.part83_row_2 + estimate.part84_row_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part93_row_2)) +"
+                        " (0.0 if min(estimate.part93_row_2, estimate.part74_row_2) == 0 else estimate.part75_row_2))"
                         " / 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part45_row_2, estimate.part99_row_2)) +"
-                        " (0.0 if min(estimate.part99_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
+                        " float(cdiv(estimate.part45_row_2, estimate.part97_row_2)) +"
+                        " (0.0 if min(estimate.part97_row_2, estimate.part74_row_2) == 0 else estimate.part75_row_2))"
                         " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part102_row_2)) +"
-                        " (0.0 if min(estimate.part102_row_2, estimate.part78_row_2) == 0 else estimate.part79_row_2))"
+                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part100_row_2)) +"
+                        " (0.0 if min(estimate.part100_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
                         " / 1.0 if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part105_row_2)) +"
-                        " (0.0 if min(estimate.part105_row_2, estimate.part78_row_2) == 0 else estimate.part79_row_2))"
+                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part103_row_2)) +"
+                        " (0.0 if min(estimate.part103_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
                         " / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + estimate.part107_row_2 + estimate.part110_row_2 + estimate.part107_row_2 +"
-                        " float(estimate.part47_row_2 * estimate.part42_row_2) * estimate.part109_row_2 * 1.0 +"
-                        " float(estimate.part43_row_2) * estimate.part112_row_2 * 1.0 + estimate.part110_row_2 +"
+                        " (0.0 + float(estimate.part45_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part104_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part40_row_2 > estimate.part104_row_2 else 0.0)) * 1.0"
+                        " + estimate.part106_row_2 + estimate.part106_row_2 + float(estimate.part45_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part107_row_2 * estimate.part104_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part49_row_2 * estimate.part40_row_2 >"
+                        " estimate.part107_row_2 * estimate.part104_row_2 else 0.0)) * 1.0 + estimate.part106_row_2 +"
+                        " estimate.part106_row_2 + float(estimate.part47_row_2 * estimate.part42_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part107_row_2 * estimate.part105_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part49_row_2 * estimate.part39_row_2 >"
+                        " estimate.part107_row_2 * estimate.part105_row_2 else 0.0)) * 1.0 +"
                         " float(estimate.part47_row_2 * estimate.part42_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part111_row_2 * estimate.part108_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part48_row_2 * estimate.part39_row_2 >"
-                        " estimate.part111_row_2 * estimate.part108_row_2 else 0.0)) * 1.0 +"
-                        " float(estimate.part47_row_2 * estimate.part42_row_2) * estimate.part112_row_2 * 1.0) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 20.0 if estimate.part113_row_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part41_row_2 + estimate.part47_row_2 * 2) + 0.0 + 0.0 + 0.0))"
+                        " (fitted.nest_shuffle * log2(float(estimate.part107_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part49_row_2 > estimate.part107_row_2 else 0.0)) *"
+                        " 1.0) + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 19.0 if estimate.part108_row_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part41_row_2 + estimate.part47_row_2 * 2) + 0.0 + 0.0 +"
+                        " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part115_row_2",
+                    "estimate.part110_row_2",
                     (
                         "float(cdiv(estimate.part10_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part114_row_2 / rate.lanes / rate.clock"
+                        " estimate.part109_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part116_row_2",
+                    "estimate.part111_row_2",
                     (
                         "max(float(cdiv(estimate.part10_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part72_row_2, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part71_row_2, rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part113_row_2 - 1) *"
-                        " (0.0 + estimate.part16_row_2 + estimate.part18_row_2 + estimate.part19_row_2 * 4.0 +"
-                        " estimate.part21_row_2 + estimate.part23_row_2 * float(bytes_of(T)) + estimate.part23_row_2 *"
-                        " float(bytes_of(T)) + estimate.part23_row_2 * 4.0 + estimate.part23_row_2 * 4.0 +"
-                        " estimate.part19_row_2 * 4.0 + estimate.part21_row_2 + estimate.part19_row_2 *"
-                        " float(bytes_of(U)) + estimate.part18_row_2 + estimate.part21_row_2 + estimate.part23_row_2 *"
-                        " float(bytes_of(T)) + estimate.part23_row_2 * 4.0 + estimate.part19_row_2 *"
-                        " float(bytes_of(U)) + estimate.part21_row_2 + estimate.part19_row_2 * 4.0 +"
-                        " estimate.part23_row_2 * float(bytes_of(T)) + estimate.part23_row_2 * 4.0), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                        " max(max(float(estimate.part108_row_2 - 1) *"
+                        " (0.0 + estimate.part16_row_2 + estimate.part18_row_2 + estimate.part19_row_2 *"
+                        " float(bytes_of(U)) + estimate.part22_row_2 + estimate.part24_row_2 * float(bytes_of(T)) +"
+                        " estimate.part24_row_2 * float(bytes_of(T)) + estimate.part24_row_2 * 4.0 +"
+                        " estimate.part24_row_2 * 4.0 + estimate.part19_row_2 * 4.0 + estimate.part22_row_2 +"
+                        " estimate.part18_row_2 + estimate.part22_row_2 + estimate.part24_row_2 * float(bytes_of(T)) +"
+                        " estimate.part24_row_2 * 4.0 + estimate.part19_row_2 * float(bytes_of(U)) +"
+                        " estimate.part22_row_2 + estimate.part19_row_2 * 4.0 + estimate.part24_row_2 *"
+                        " float(bytes_of(T)) + estimate.part24_row_2 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
+                        " log(float(max(B, 1))) / 2.0)"
                     ),
                 ),
                 (
-                    "estimate.part117_row_2",
+                    "estimate.part112_row_2",
                     (
                         "0.0 + float(estimate.part11_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part113_row_2 - 1)))) + 1.0 *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part108_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part118_row_2", "float(estimate.part10_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part113_row_2", "float(estimate.part10_row_2) * fitted.nest_dispatch / rate.clock"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -8752,9 +8666,8 @@ DESCRIPTION = runtime.Description(
             ),
             scratch=(
                 runtime.Tensor("s_steps", "f32", ("N + B + 1", "G * R", "D", "E"), role="scratch"),
-                runtime.Tensor("t5_2", "f32", ("N", "G * R", "D"), role="scratch"),
-                runtime.Tensor("readout_3", "f32", ("N", "G * R"), role="scratch"),
-                runtime.Tensor("readout_4", "f32", ("N", "G * R", "E"), role="scratch"),
+                runtime.Tensor("readout_5", "f32", ("N", "G * R", "D"), role="scratch"),
+                runtime.Tensor("readout_6", "f32", ("N", "G * R", "E"), role="scratch"),
                 runtime.Tensor("ds_steps", "f32", ("N + B + 1", "G * R", "D", "E"), role="scratch"),
                 runtime.Tensor("dchange", "f32", ("N", "G * R", "E"), role="scratch"),
                 runtime.Tensor("s_copies_1", "f32", ("2", "B", "G * R", "D", "E"), role="scratch"),
@@ -8767,8 +8680,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "first", "s_copies_1", "s_steps", "t5_2", "readout_3",
-                        "readout_4",
+                        "do", "k", "v", "g", "beta", "cu", "first", "s_copies_1", "s_steps", "readout_5", "readout_6",
                     ),
                     scalars=(),
                     values=(
@@ -8806,7 +8718,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "t5_2", "readout_3", "readout_4", "dchange",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_5", "readout_6", "dchange",
                         "ds_steps", "s_steps",
                     ),
                     scalars=("scale",),
@@ -8828,13 +8740,13 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(E)",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_4 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                            " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
                         ),
                         (
@@ -8864,7 +8776,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "dchange", "readout_4", "ds_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "dchange", "readout_6", "ds_steps",
                         "s_steps",
                     ),
                     scalars=("scale",),
@@ -8886,14 +8798,14 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(E)",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange == 1"
-                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_4 == 1 and E > 0"
+                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_6 == 1 and E > 0"
                             " and E % 2 == 1 else gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
                             " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_4,"
-                            " stride2.readout_4) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
+                            " stride2.readout_6) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
                             " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_4,"
-                            " stride2.readout_4) < 16 else 1"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
+                            " stride2.readout_6) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
@@ -8922,7 +8834,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "t5_2", "readout_3", "readout_4", "dchange",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_5", "readout_6", "dchange",
                         "ds_steps", "s_steps",
                     ),
                     scalars=("scale",),
@@ -8939,23 +8851,23 @@ DESCRIPTION = runtime.Description(
                         "tile.g2_2",
                         "config.overlap_2",
                         "tile.d_2",
-                        "config.stages_2",
                         "tile.r_2",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "config.stages_2",
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_4 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                            " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "normalise",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dq",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -8972,7 +8884,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
                         "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "dchange", "ds_steps", "s_steps",
-                        "readout_4",
+                        "readout_6",
                     ),
                     scalars=("scale",),
                     values=(
@@ -8995,14 +8907,14 @@ DESCRIPTION = runtime.Description(
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange == 1"
-                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_4 == 1 and E > 0"
+                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_6 == 1 and E > 0"
                             " and E % 2 == 1 else gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
                             " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_4,"
-                            " stride2.readout_4) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
+                            " stride2.readout_6) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
                             " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_4,"
-                            " stride2.readout_4) < 16 else 1"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
+                            " stride2.readout_6) < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "normalise",
@@ -9021,8 +8933,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "t5_2", "readout_3", "ds_steps",
-                        "readout_4", "dchange", "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_5", "ds_steps", "readout_6",
+                        "dchange", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
@@ -9039,19 +8951,19 @@ DESCRIPTION = runtime.Description(
                         "config.overlap_2",
                         "tile.d_2",
                         "tile.t_2",
-                        "config.stages_2",
-                        "tile.r_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "tile.r_2",
+                        "config.stages_2",
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_4 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                            " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
@@ -9072,7 +8984,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
                         "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "ds_steps", "dchange", "s_steps",
-                        "readout_4",
+                        "readout_6",
                     ),
                     scalars=("scale",),
                     values=(
@@ -9096,14 +9008,14 @@ DESCRIPTION = runtime.Description(
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange == 1"
-                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_4 == 1 and E > 0"
+                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_6 == 1 and E > 0"
                             " and E % 2 == 1 else gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
                             " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_4,"
-                            " stride2.readout_4) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
+                            " stride2.readout_6) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
                             " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_4,"
-                            " stride2.readout_4) < 16 else 1"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
+                            " stride2.readout_6) < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "normalise",
@@ -9122,8 +9034,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "dg", "dbeta", "t5_2", "readout_3",
-                        "ds_steps", "readout_4", "dchange", "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "dg", "dbeta", "readout_5", "ds_steps",
+                        "readout_6", "dchange", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
@@ -9144,13 +9056,13 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(E)",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_4 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                            " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_4, stride2.readout_4, stride3.dchange,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
                             " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
                         ),
                         (

@@ -87,7 +87,7 @@ def group_quant_backward_split_partials(
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
         x = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
-        # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
+        # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
         dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT), INT)
 
@@ -155,7 +155,7 @@ def group_quant_backward_split(
     # let t = g * group + i
     t = g * group + i
 
-    # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
+    # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
     dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
     dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT), INT)
     partial_max_ptrs = (
@@ -172,7 +172,7 @@ def group_quant_backward_split(
     x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
     x = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
-    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) - t3
+    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) + (-t3 if 0 < group else 0.0)
     dscale = tl.load(dscale_ptr + m * dscale_stride_0 + g * dscale_stride_1, m_mask & g_mask) if HAS_DSCALE else 0.0
     partial_sum_ptrs = (
         partial_sum_ptr + i_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + g * partial_sum_stride_2
@@ -187,23 +187,25 @@ def group_quant_backward_split(
     mask = i_parts_mask & ((partial_max == t2) | (partial_max != partial_max))
     partial_first_at_max_term = tl.where(mask, tl.cast(partial_first_at_max, INT), kl.highest(INT))
     row_min = kl.min(partial_first_at_max_term, 2, keep_dims=True)
-    dscale_term = dscale * (1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32))
+    mask = (t2 > 1e-10) & (i == (row_min if group > 0 else -1))
+    dscale_term = dscale * (1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32)) if HAS_DSCALE else 0.0
     total = tl.sum(tl.where(i_parts_mask, partial_sum, 0.0), 2, keep_dims=True)
 
     # let t3 = sum(i < group: dy[m, t] * (x[m, t] / s) / s) * (1.0 / (448.0 if Q == e4m3 else 127.0))
     t3 = total / s / s if group > 0 else 0.0
     t3 *= 1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32)
 
-    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) - t3
-    t4 = (dscale_term if HAS_DSCALE else 0.0) - t3
+    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) + (-t3 if 0 < group else 0.0)
+    t4 = dscale_term + -t3 if 0 < group else dscale_term
 
-    # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if i == argmax(i < group: abs(x[m, t])) else 0.0
-    t5 = tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0))
-    t5 = tl.where(i == (row_min if group > 0 else -1), t5, 0.0)
+    # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if t2 > 1e-10 and i == argmax(i < group:
+    # abs(x[m, t])) else 0.0
+    t5 = tl.where(mask, tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0)), 0.0)
 
-    # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
+    # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
     dx_ptrs = dx_ptr + kl.multiple_of(m * dx_stride_0, ALIGN) + t * dx_stride_1
-    dx_out = (dy.to(tl.float32) / s + tl.where(t2 > 1e-10, t5, 0.0)).to(T)
+    dx = dy.to(tl.float32) / s
+    dx_out = (dx + t5 if HAS_DSCALE or 0 < group else dx).to(T)
     tl.store(dx_ptrs, dx_out, m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
@@ -242,7 +244,7 @@ def group_quant_backward_row(
     # let t = g * group + i
     t = g * group + i
 
-    # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
+    # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
     dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
     dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT), INT)
 
@@ -250,7 +252,7 @@ def group_quant_backward_row(
     x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
     x = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
-    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) - t3
+    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) + (-t3 if 0 < group else 0.0)
     if HAS_DSCALE:
         dscale = tl.load(dscale_ptr + m * dscale_stride_0 + g * dscale_stride_1, m_mask & g_mask, eviction_policy=EVICT)
     else:
@@ -263,23 +265,25 @@ def group_quant_backward_row(
     s = kl.maximum(t2, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
     mask = i_mask & ((tl.abs(x) == t2) | (tl.abs(x) != tl.abs(x)))
     row_min = kl.min(tl.where(mask, tl.cast(i, INT), kl.highest(INT)), 2, keep_dims=True)
-    dscale_term = dscale * (1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32))
+    mask = (t2 > 1e-10) & (i == (row_min if group > 0 else -1))
+    dscale_term = dscale * (1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32)) if HAS_DSCALE else 0.0
     total = tl.sum(tl.where(i_mask, dy.to(tl.float32) * x, 0.0), 2, keep_dims=True)
 
     # let t3 = sum(i < group: dy[m, t] * (x[m, t] / s) / s) * (1.0 / (448.0 if Q == e4m3 else 127.0))
     t3 = total / s / s if group > 0 else 0.0
     t3 *= 1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32)
 
-    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) - t3
-    t4 = (dscale_term if HAS_DSCALE else 0.0) - t3
+    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) + (-t3 if 0 < group else 0.0)
+    t4 = dscale_term + -t3 if 0 < group else dscale_term
 
-    # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if i == argmax(i < group: abs(x[m, t])) else 0.0
-    t5 = tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0))
-    t5 = tl.where(i == (row_min if group > 0 else -1), t5, 0.0)
+    # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if t2 > 1e-10 and i == argmax(i < group:
+    # abs(x[m, t])) else 0.0
+    t5 = tl.where(mask, tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0)), 0.0)
 
-    # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
+    # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
     dx_ptrs = dx_ptr + kl.multiple_of(m * dx_stride_0, ALIGN) + t * dx_stride_1
-    dx_out = (dy.to(tl.float32) / s + tl.where(t2 > 1e-10, t5, 0.0)).to(T)
+    dx = dy.to(tl.float32) / s
+    dx_out = (dx + t5 if HAS_DSCALE or 0 < group else dx).to(T)
     tl.store(dx_ptrs, dx_out, m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
@@ -325,7 +329,7 @@ def group_quant_backward_looped(
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
         x = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
 
-        # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
+        # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
         dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask), INT)
 
@@ -337,7 +341,7 @@ def group_quant_backward_looped(
     position = kl.first_best(best, position_acc, 2)
     total = tl.sum(total_acc, 2, keep_dims=True)
 
-    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) - t3
+    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) + (-t3 if 0 < group else 0.0)
     if HAS_DSCALE:
         dscale = tl.load(dscale_ptr + m * dscale_stride_0 + g * dscale_stride_1, m_mask & g_mask, eviction_policy=EVICT)
     else:
@@ -347,12 +351,12 @@ def group_quant_backward_looped(
     s = kl.maximum(t2, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
 
     # let t3 = sum(i < group: dy[m, t] * (x[m, t] / s) / s) * (1.0 / (448.0 if Q == e4m3 else 127.0))
-    dscale_term = dscale * (1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32))
+    dscale_term = dscale * (1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32)) if HAS_DSCALE else 0.0
     t3 = total / s / s if group > 0 else 0.0
     t3 *= 1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32)
 
-    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) - t3
-    t4 = (dscale_term if HAS_DSCALE else 0.0) - t3
+    # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) + (-t3 if 0 < group else 0.0)
+    t4 = dscale_term + -t3 if 0 < group else dscale_term
     for i_start in tl.range(0, group, BLOCK_I, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
         i_mask = (i < group) | EVEN_I
@@ -360,7 +364,7 @@ def group_quant_backward_looped(
         # let t = g * group + i
         t = g * group + i
 
-        # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
+        # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
         dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT), INT)
 
@@ -368,15 +372,16 @@ def group_quant_backward_looped(
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
         x = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
-        # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if i == argmax(i < group: abs(x[m, t])) else
-        # 0.0
-        t5 = tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0))
-        t5 = tl.where(i == (position if group > 0 else -1), t5, 0.0)
+        # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if t2 > 1e-10 and i == argmax(i < group:
+        # abs(x[m, t])) else 0.0
+        mask = (t2 > 1e-10) & (i == (position if group > 0 else -1))
+        t5 = tl.where(mask, tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0)), 0.0)
 
-        # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
+        # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
         dx_ptrs = dx_ptr + kl.multiple_of(m * dx_stride_0, ALIGN) + t * dx_stride_1
-        dx_out = (dy.to(tl.float32) / s + tl.where(t2 > 1e-10, t5, 0.0)).to(T)
+        dx = dy.to(tl.float32) / s
+        dx_out = (dx + t5 if HAS_DSCALE or 0 < group else dx).to(T)
         tl.store(dx_ptrs, dx_out, m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant_backward, DESCRIPTION, digest="4c69f273cd4b")
+KERNEL = runtime.Kernel(group_quant_backward, DESCRIPTION, digest="16498536552f")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant_backward",
-    digest="4c69f273cd4b",
+    digest="16498536552f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -34,7 +34,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="e478ebed4b1e",
+            digest="e37a26947a6e",
             preferred="M * (N / group) < 4 * gpu.sms and group > 8192",
             knobs=(
                 runtime.Knob(
@@ -114,13 +114,13 @@ DESCRIPTION = runtime.Description(
                 " estimate.part58 + estimate.part58 + float(estimate.part1 * bytes_of(T)) *"
                 " max(1.0 - estimate.part4 / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0) +"
                 " (estimate.part59 if given.dscale else 0.0) + estimate.part58 + estimate.part2) / rate.memory,"
-                " estimate.part81, estimate.part89,"
-                " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
+                " estimate.part81, estimate.part90,"
+                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part71)) * 1.0 + log2(float(estimate.part71)) * 1.0 +"
-                " log2(float(estimate.part71)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part88 *"
-                " estimate.part55 + estimate.part80) + max(estimate.part90 * estimate.part91 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part81 + estimate.part89 + estimate.part92))"
+                " log2(float(estimate.part71)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part89 *"
+                " estimate.part55 + estimate.part80) + max(estimate.part91 * estimate.part92 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part93) + fitted.nest_not_overlapped *"
+                " (estimate.part81 + estimate.part90 + estimate.part93))"
             ),
             terms=(
                 ("stride3.partial_max", "M * (N / group) if split.i > 1 else 0"),
@@ -533,14 +533,15 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part81", "float(estimate.part60) * estimate.part80 / rate.clock"),
-                ("estimate.part82", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
-                ("estimate.part83", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part72)"),
+                ("estimate.part82", "(given.dscale or 0 < group) and 0 < group"),
+                ("estimate.part83", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
+                ("estimate.part84", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part72)"),
                 (
-                    "estimate.part84",
+                    "estimate.part85",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68 * estimate.part69)",
                 ),
                 (
-                    "estimate.part85",
+                    "estimate.part86",
                     (
                         "max(min(min(estimate.part64 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.m),"
@@ -550,48 +551,50 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part86",
-                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part66, tile.m * tile.g))",
-                ),
-                (
                     "estimate.part87",
-                    (
-                        "float(estimate.part67 * estimate.part69) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if estimate.part71 > estimate.part86 else 0.0)) * 1.0"
-                    ),
+                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part66, tile.m * tile.g))",
                 ),
                 (
                     "estimate.part88",
                     (
+                        "float(estimate.part67 * estimate.part69) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+                        " (fitted.nest_across_warps if estimate.part71 > estimate.part87 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part67 + estimate.part68 + estimate.part68 *"
-                        " estimate.part69 * 19 + estimate.part67 * estimate.part69 * (18 + (16 if group > 0 else 0)) +"
+                        " estimate.part69 * (16 + (4 if given.dscale or 0 < group else 0)) + estimate.part67 *"
+                        " estimate.part69 * (14 + (2 if given.dscale or 0 < group else 0) +"
+                        " (4 if estimate.part82 else 0) + (16 if estimate.part82 and group > 0 else 0)) +"
                         " estimate.part72 * 12) + (0.0 + fitted.nest_access *"
                         " float(cdiv(estimate.part68 * estimate.part69, estimate.part65)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
+                        " (0.0 if min(estimate.part70, estimate.part83) == 0 else estimate.part84)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part73)) +"
-                        " (0.0 if min(estimate.part73, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
+                        " (0.0 if min(estimate.part73, estimate.part83) == 0 else estimate.part84)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part68 * estimate.part69, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, estimate.part36) == estimate.part66 else estimate.part84)) /"
+                        " (0.0 if min(estimate.part74, estimate.part36) == estimate.part66 else estimate.part85)) /"
                         " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part67 * estimate.part69, estimate.part77))"
                         " + (0.0 if min(estimate.part77, estimate.part41) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part67 * estimate.part69))) / 1.0 if given.dscale else 0.0) +"
                         " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part68 * estimate.part69, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, estimate.part36) == estimate.part66 else estimate.part84)) /"
-                        " 1.0) + (0.0 + estimate.part87 + estimate.part87 + estimate.part87) + 0.0))"
+                        " (0.0 if min(estimate.part78, estimate.part83) == 0 else estimate.part84)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part68 * estimate.part69, estimate.part86)) +"
+                        " (0.0 if min(estimate.part86, estimate.part36) == estimate.part66 else estimate.part85)) /"
+                        " 1.0) + (0.0 + estimate.part88 + estimate.part88 + estimate.part88) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part89",
-                    "float(estimate.part60 * config.warps * gpu.warp_size) * estimate.part88 / rate.lanes / rate.clock",
+                    "estimate.part90",
+                    "float(estimate.part60 * config.warps * gpu.warp_size) * estimate.part89 / rate.lanes / rate.clock",
                 ),
                 (
-                    "estimate.part90",
+                    "estimate.part91",
                     (
                         "max(float(estimate.part60) / max(min(min(min(rate.registers /"
                         " min(min(estimate.part79, 255.0), estimate.part33), rate.threads) /"
@@ -601,8 +604,8 @@ DESCRIPTION = runtime.Description(
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part91", "0.0 + 1.0 * (1.0 / estimate.part53)"),
-                ("estimate.part92", "float(estimate.part6 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part92", "0.0 + 1.0 * (1.0 / estimate.part53)"),
+                ("estimate.part93", "float(estimate.part6 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -724,7 +727,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="2fd6d36b4614",
+            digest="d3771f8749e8",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -783,14 +786,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0) + float(estimate.part0 * bytes_of(T)) +"
                 " (float(M * (N / group) * 4) if given.dscale else 0.0) + (0.0 + float(estimate.part0 * bytes_of(T))))"
-                " / rate.memory, estimate.part22, estimate.part29,"
-                " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+                " / rate.memory, estimate.part22, estimate.part30,"
+                " (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0 +"
-                " log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part28 *"
+                " log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part29 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part29 + estimate.part32))"
+                " max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part22 + estimate.part30 + estimate.part33))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
@@ -913,13 +916,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part22", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part23", "(given.dscale or 0 < group) and 0 < group"),
+                ("estimate.part24", "cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part24",
+                    "estimate.part25",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14)",
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part26",
                     (
                         "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.m),"
@@ -928,43 +932,44 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(group)))"
                     ),
                 ),
-                ("estimate.part26", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part10))"),
-                (
-                    "estimate.part27",
-                    (
-                        "float(estimate.part12 * estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part26 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part27", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part10))"),
                 (
                     "estimate.part28",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 + estimate.part13 + estimate.part13 *"
-                        " estimate.part14 * 30 + estimate.part12 * estimate.part14 * (18 + (16 if group > 0 else 0)))"
-                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part9))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14,"
-                        " estimate.part15)) + (0.0 if min(estimate.part15, estimate.part23) == estimate.part10"
-                        " else estimate.part24)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part12 * estimate.part14, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part14))) / 1.0 if given.dscale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part23) == estimate.part10 else estimate.part24)) /"
-                        " 1.0) + (0.0 + estimate.part27 + estimate.part27 + estimate.part27) + 0.0))"
+                        "float(estimate.part12 * estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part27 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 + estimate.part13 + estimate.part13 *"
+                        " estimate.part14 * (27 + (4 if given.dscale or 0 < group else 0)) + estimate.part12 *"
+                        " estimate.part14 * (14 + (2 if given.dscale or 0 < group else 0) +"
+                        " (4 if estimate.part23 else 0) + (16 if estimate.part23 and group > 0 else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part9)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part15))"
+                        " + (0.0 if min(estimate.part15, estimate.part24) == estimate.part10 else estimate.part25)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part12 * estimate.part14, estimate.part18))"
+                        " + (0.0 if min(estimate.part18, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12 * estimate.part14))) / 1.0 if given.dscale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part24) == estimate.part10 else estimate.part25)) /"
+                        " 1.0) + (0.0 + estimate.part28 + estimate.part28 + estimate.part28) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part30",
+                    (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part31",
                     (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
@@ -973,8 +978,8 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part6 if given.dscale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part31", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part32", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part32", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part33", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1058,7 +1063,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="0891c6f51aac",
+            digest="381cb8c3d96c",
             preferred="group > 8192",
             knobs=(
                 runtime.Knob(
@@ -1129,14 +1134,14 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part0) + 1.0 * float(estimate.part0) *"
                 " max(1.0 - estimate.part1 / max(float(estimate.part0) * estimate.part26, 1.0), 0.0)) +"
                 " (float(M * (N / group) * 4) if given.dscale else 0.0) + (0.0 + float(estimate.part0 * bytes_of(T))))"
-                " / rate.memory, estimate.part31, estimate.part40,"
-                " (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency +"
+                " / rate.memory, estimate.part31, estimate.part41,"
+                " (estimate.part42 * (estimate.part44 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0 +"
-                " log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part39 *"
+                " log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part40 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
-                " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part40 + estimate.part44))"
+                " max(estimate.part42 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part31 + estimate.part41 + estimate.part45))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
@@ -1307,8 +1312,9 @@ DESCRIPTION = runtime.Description(
                         " else 1, tile.i))"
                     ),
                 ),
+                ("estimate.part38", "(given.dscale or 0 < group) and 0 < group"),
                 (
-                    "estimate.part38",
+                    "estimate.part39",
                     (
                         "float(estimate.part9 * estimate.part10) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part8)))) +"
@@ -1317,49 +1323,51 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part40",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
                         " (fitted.nest_issue * float(estimate.part13 * 15 + cdiv(tile.i, estimate.part12) *"
                         " estimate.part9) + (0.0 + estimate.part34 + estimate.part35) + 0.0 + estimate.part36) +"
                         " float(cdiv(group, tile.i)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.i, estimate.part12) * estimate.part9 + estimate.part13 * 19) +"
+                        " float(cdiv(tile.i, estimate.part12) * estimate.part9 + estimate.part13 *"
+                        " (16 + (4 if given.dscale or 0 < group else 0))) +"
                         " (0.0 + estimate.part35 + estimate.part34 +"
                         " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part37)) +"
                         " (0.0 if min(estimate.part37, estimate.part32) == estimate.part8 else estimate.part33)) /"
                         " 1.0) + 0.0 + estimate.part36) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part9 + estimate.part9 * estimate.part10 *"
-                        " (18 + (16 if group > 0 else 0))) +"
+                        " (14 + (2 if given.dscale or 0 < group else 0) + (4 if estimate.part38 else 0) +"
+                        " (16 if estimate.part38 and group > 0 else 0))) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part9 * estimate.part10, estimate.part4))"
                         " + (0.0 if min(estimate.part4, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part9 * estimate.part10))) / 1.0 if given.dscale else 0.0)) +"
-                        " (0.0 + estimate.part38 + estimate.part38 + estimate.part38) + 0.0))"
+                        " (0.0 + estimate.part39 + estimate.part39 + estimate.part39) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
-                        "float(cdiv(estimate.part25, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
+                        "float(cdiv(estimate.part25, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part41", "max(float(cdiv(estimate.part25, gpu.sms)) / estimate.part24, 1.0)"),
+                ("estimate.part42", "max(float(cdiv(estimate.part25, gpu.sms)) / estimate.part24, 1.0)"),
                 (
-                    "estimate.part42",
+                    "estimate.part43",
                     (
                         "float(cdiv(group, tile.i)) * (1.0 /"
                         " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1))))"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part44",
                     (
-                        "0.0 + estimate.part42 + estimate.part42 + 1.0 *"
+                        "0.0 + estimate.part43 + estimate.part43 + 1.0 *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part44", "float(estimate.part25) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "float(estimate.part25) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),

@@ -105,7 +105,7 @@ def grouped_routing_row(
     keys = tl.cast(2147483647 - i, tl.int64) << 1 | keys
     keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
     keys = tl.where(i_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, BLOCK_G, BEST))
+    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, BLOCK_G, BEST), 2)
     if RANKS_3 > 0:
         selected = kl.extract(keys, None, q_2, 2, RANKS_3)
     else:
@@ -118,7 +118,7 @@ def grouped_routing_row(
     strength_int = (strength.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
     keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST_2, 1))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST_2, 1), 1)
     if RANKS_2 > 0:
         selected = kl.extract(keys, None, q, 1, RANKS_2)
     else:
@@ -139,7 +139,7 @@ def grouped_routing_row(
     e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score_int
     keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
     keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, 1, BEST_3))
+    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, 1, BEST_3), 2)
     if RANKS > 0:
         selected = kl.extract(keys, None, r, 2, RANKS)
     else:
@@ -168,4 +168,4 @@ def grouped_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing, DESCRIPTION, digest="466a9da33569")
+KERNEL = runtime.Kernel(grouped_routing, DESCRIPTION, digest="7e6985c0e388")

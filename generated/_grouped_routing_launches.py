@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing",
-    digest="466a9da33569",
+    digest="7e6985c0e388",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,6 +32,9 @@ DESCRIPTION = runtime.Description(
             ("2 * groups <= E", "it requires 2 * groups <= E"),
             ("K <= E and E <= 1024", "it requires K <= E <= 1024"),
             ("groups != 0 and E % groups == 0", "E must be a multiple of groups"),
+            ("E // groups <= 2147483648", "'top' takes at most 2 ** 31 values of 'i'"),
+            ("groups <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'g'"),
+            ("E <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'e'"),
         ),
         magnitudes=(
             "abs(K)",
@@ -40,10 +43,23 @@ DESCRIPTION = runtime.Description(
             "abs(E // groups)",
         ),
     ),
+    sources=(
+        ("ids", ()),
+        ("gates", ("logits",)),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="grouped_routing_forward",
+        switches=(),
+        upstream=(("gates", "dgates"),),
+        results=(("logits", "dlogits"),),
+        steps=(
+            runtime.BackwardStep("grouped_routing_backward", (), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="row",
-            digest="62b0cc808502",
+            digest="8bcb1ac2962f",
             applies=(
                 "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
                 " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"

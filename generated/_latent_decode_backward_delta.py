@@ -83,7 +83,7 @@ def latent_decode_backward_delta_split_partials(
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
         e_mask, e_tile = kl.peel((e < E) | EVEN_E, e_start, e_lanes, e_shift, E, PEEL)
 
-        # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e])
+        # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
         do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_2) + e_lanes * do_stride_2
         do = kl.load_row(do_ptrs, b_mask & h_mask, e_tile, EVICT).to(tl.float32)
         o_ptrs = o_ptr + (kl.multiple_of(o_offset, ROW_ALIGN) + e_start * o_stride_2) + e_lanes * o_stride_2
@@ -103,7 +103,7 @@ def latent_decode_backward_delta_split_merge(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     h_tiles, B, H, split_e,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_E_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, E: tl.constexpr,
 ):
     """Merges the partial results. Writes delta."""
     pid = tl.program_id(0).to(INT)
@@ -121,9 +121,10 @@ def latent_decode_backward_delta_split_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_mask & h_mask)
 
-    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e])
+    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
     total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-    tl.store(delta_ptr + b * delta_stride_0 + h * delta_stride_1, total, b_mask & h_mask)
+    delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1
+    tl.store(delta_ptrs, tl.cast(total if 0 < E else 0.0, tl.float32), b_mask & h_mask)
 
 
 @triton.jit(do_not_specialize=["B", "H", "delta_stride_0"])
@@ -158,7 +159,7 @@ def latent_decode_backward_delta_row(
         kl.prefetch(o_ptrs, b_mask & h_mask & (e_sector < E))
     kl.pdl_wait(OVERLAP)
 
-    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e])
+    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
     do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_2
     do = kl.load_row(do_ptrs, b_mask & h_mask, e_tile, EVICT).to(tl.float32)
     o_offset = b * o_stride_0 + h * o_stride_1
@@ -166,7 +167,8 @@ def latent_decode_backward_delta_row(
     o = kl.load_row(o_ptrs, b_mask & h_mask, e_tile, EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * o, 0.0), 2, keep_dims=True)
     delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1
-    tl.store(delta_ptrs, total, b_mask & h_mask, eviction_policy=EVICT_STORES)
+    delta = tl.cast(total if 0 < E else 0.0, tl.float32)
+    tl.store(delta_ptrs, delta, b_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "H", "delta_stride_0"])
@@ -206,7 +208,7 @@ def latent_decode_backward_delta_looped(
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
         e_mask, e_tile = kl.peel((e < E) | EVEN_E, e_start, e_lanes, e_shift, E, PEEL)
 
-        # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e])
+        # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
         do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_2) + e_lanes * do_stride_2
         do = kl.load_row(do_ptrs, b_mask & h_mask, e_tile, EVICT).to(tl.float32)
         o_ptrs = o_ptr + (kl.multiple_of(o_offset, ROW_ALIGN) + e_start * o_stride_2) + e_lanes * o_stride_2
@@ -214,9 +216,10 @@ def latent_decode_backward_delta_looped(
         total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
     total = tl.sum(total_acc, 2, keep_dims=True)
 
-    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e])
+    # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
     delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1
-    tl.store(delta_ptrs, total, b_mask & h_mask, eviction_policy=EVICT_STORES)
+    delta = tl.cast(total if 0 < E else 0.0, tl.float32)
+    tl.store(delta_ptrs, delta, b_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_backward_delta, DESCRIPTION, digest="76f418a2b971")
+KERNEL = runtime.Kernel(latent_decode_backward_delta, DESCRIPTION, digest="22a54773aa7a")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_backward_delta",
-    digest="76f418a2b971",
+    digest="22a54773aa7a",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="b7b5ff90b0fd",
+            digest="943cdce5ca5c",
             preferred="B * H < 4 * gpu.sms and E > 8192",
             knobs=(
                 runtime.Knob(
@@ -395,7 +395,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part54",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47 * 3) +"
+                        " (fitted.nest_issue * float(estimate.part45 + estimate.part47 * 3) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part42)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part52)) +"
                         " (0.0 if min(estimate.part52, cdiv(estimate.part33 * estimate.part34, estimate.part43)) =="
@@ -572,13 +572,14 @@ DESCRIPTION = runtime.Description(
                         "divides(fit(H, min(4096 // next_power_of_2(split.e), config.merge)), H)",
                         "next_power_of_2(split.e)",
                         "config.overlap",
+                        "E",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="row",
-            digest="7b19f5aac631",
+            digest="0d12df2338e5",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -770,7 +771,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 * 5) +"
+                        " (fitted.nest_issue * float(estimate.part11 * estimate.part12 + estimate.part13 * 5) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) + estimate.part19)"
                         " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
                         " estimate.part19 + (0.0 if min(estimate.part14,"
@@ -932,7 +933,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="c606cb2fe479",
+            digest="a56ec255d9e2",
             preferred="E > 8192",
             knobs=(
                 runtime.Knob(
@@ -1134,7 +1135,7 @@ DESCRIPTION = runtime.Description(
                         " cdiv(tile.e * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part11"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) + 0.0"
                         " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
+                        " 1.0 * (fitted.nest_issue * float(estimate.part12 * estimate.part13) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part23))"
                         " + (0.0 if min(estimate.part23, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"

@@ -11,13 +11,13 @@ from ._latent_decode_backward_dq_launches import DESCRIPTION
 
 def latent_decode_backward_dq(
     do: torch.Tensor,
-    saved_lse: torch.Tensor,
-    delta: torch.Tensor,
-    q: torch.Tensor,
-    cache: torch.Tensor,
-    lens: torch.Tensor,
-    table: torch.Tensor,
-    scale: float,
+    saved_lse: torch.Tensor | None = None,
+    delta: torch.Tensor | None = None,
+    q: torch.Tensor | None = None,
+    cache: torch.Tensor | None = None,
+    lens: torch.Tensor | None = None,
+    table: torch.Tensor | None = None,
+    scale: float | None = None,
     E: int = 512,
     *,
     dq: torch.Tensor | None = None,
@@ -26,7 +26,7 @@ def latent_decode_backward_dq(
 
     Args:
         do: T[B, H, E]
-        saved_lse: f32[B, H]
+        saved_lse: f32[B, H], optional
         delta: f32[B, H]
         q: T[B, H, D]
         cache: T[P, S, D]
@@ -138,7 +138,8 @@ def latent_decode_backward_dq_stream(
     HEAD_MULTIPLE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
     BLOCK_E_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_D_2: tl.constexpr,
-    STAGES: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr,
+    STAGES: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr,
+    T: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes dq, partial_sum."""
     checker = tl.program_id(0).to(INT)
@@ -150,7 +151,7 @@ def latent_decode_backward_dq_stream(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
 
-            # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+            # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
             in_range = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
             kl.require(
@@ -165,7 +166,7 @@ def latent_decode_backward_dq_stream(
             j_block = point // b_count
             b = point % b_count
 
-            # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+            # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
             lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
             is_outside = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (0 < lens)
             table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
@@ -224,19 +225,26 @@ def latent_decode_backward_dq_stream(
         do_rest = tl.load(do_ptrs, h_mask & e_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
 
-    # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+    # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-    j_hi = tl.cast(tl.maximum(lens, 0), INT)
+    j_hi = tl.cast(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps // split_j if SPLIT else steps
+    unmasked_hi = tl.minimum(lens, -2147483647) if 0 >= E else lens
     acc = tl.zeros((BLOCK_H, BLOCK_D_2), tl.float32)
 
-    # let shift = 0.0 if saved_lse[b, h] == -inf else saved_lse[b, h]
-    saved_lse = tl.load(saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1), h_mask)
-    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+    # let t = saved_lse[b, h] ?? 0.0
+    if HAS_SAVED_LSE:
+        saved_lse = tl.load(saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1), h_mask)
+    else:
+        saved_lse = 0.0
+    t = saved_lse if HAS_SAVED_LSE else 0.0
 
-    # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+    # let shift = 0.0 if t == -inf else t
+    shift = tl.where(t == float("-inf"), 0.0, t)
+
+    # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
     delta = tl.load(delta_ptr + (b * delta_stride_0 + h * delta_stride_1), h_mask)
     d_2 = tl.arange(0, BLOCK_D_2).to(INT)[None, :]
     d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
@@ -282,11 +290,13 @@ def latent_decode_backward_dq_stream(
         # let p = exp(s - shift)
         p = tl.exp2((s - shift) * 1.4426950408889634)
 
-        # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+        # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
         weight = p * (dp - delta)
-        if start + BLOCK_J > lens:
+        if start + BLOCK_J > unmasked_hi:
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            mask = j < tl.minimum(tl.maximum(lens, 0), j_hi)
+
+            # dq[b, h, d] = t2 * scale if 0 < E else 0.0
+            mask = j < tl.minimum(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), j_hi)
             weight = tl.where(mask, weight, 0.0)
         weight = kl.depend_on(weight, qk, start)
         cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1 + d_2 * cache_stride_2)
@@ -303,9 +313,9 @@ def latent_decode_backward_dq_stream(
         )
         tl.store(partial_sum_ptrs, acc, h_mask & d_mask_2)
     else:
-        # dq[b, h, d] = t * scale
+        # dq[b, h, d] = t2 * scale if 0 < E else 0.0
         dq_ptrs = dq_ptr + (b * dq_stride_0 + h * dq_stride_1 + d_2 * dq_stride_2)
-        tl.store(dq_ptrs, (acc * scale).to(T), h_mask & d_mask_2)
+        tl.store(dq_ptrs, tl.cast(acc * scale if 0 < E else 0.0, tl.float32).to(T), h_mask & d_mask_2)
 
 
 @triton.jit(do_not_specialize=["B", "split_j"])
@@ -316,7 +326,7 @@ def latent_decode_backward_dq_stream_merge(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     d_tiles, h_tiles, H, D, B, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, E: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes dq."""
     pid = tl.program_id(0).to(INT)
@@ -338,12 +348,13 @@ def latent_decode_backward_dq_stream_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & b_mask & h_mask & d_mask)
 
-    # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
-    t = tl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+    t2 = tl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
 
-    # dq[b, h, d] = t * scale
+    # dq[b, h, d] = t2 * scale if 0 < E else 0.0
     dq_ptrs = dq_ptr + b * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
-    tl.store(dq_ptrs, (t * scale).to(T), b_mask & h_mask & d_mask)
+    dq_out = tl.cast(t2 * scale if 0 < E else 0.0, tl.float32).to(T)
+    tl.store(dq_ptrs, dq_out, b_mask & h_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "W", "P", "table_stride_0"])
@@ -358,9 +369,9 @@ def latent_decode_backward_dq_looped(
     dq_stride_0, dq_stride_1, dq_stride_2,
     d_tiles, h_tiles, H, D, checkers, points, W, P,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_J: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_CHECK: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr, E: tl.constexpr, BLOCK_J: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    HAS_CHECK: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dq."""
     checker = tl.program_id(0).to(INT)
@@ -372,7 +383,7 @@ def latent_decode_backward_dq_looped(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
 
-            # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+            # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
             in_range = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
             tl.device_assert(
@@ -390,19 +401,26 @@ def latent_decode_backward_dq_looped(
     d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
     kl.pdl_wait(OVERLAP)
 
-    # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+    # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-    t_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+    j_end = kl.loop_end(0, lens, 0 < E, INT)
+    t2_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
 
-    # let shift = 0.0 if saved_lse[b, h] == -inf else saved_lse[b, h]
-    saved_lse = tl.load(saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1, h_mask)
+    # let t = saved_lse[b, h] ?? 0.0
+    if HAS_SAVED_LSE:
+        saved_lse = tl.load(saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1, h_mask)
+    else:
+        saved_lse = 0.0
 
-    # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+    # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
     delta = tl.load(delta_ptr + b * delta_stride_0 + h * delta_stride_1, h_mask)
 
-    # let shift = 0.0 if saved_lse[b, h] == -inf else saved_lse[b, h]
-    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
-    for j_start in range(0, lens, BLOCK_J):
+    # let t = saved_lse[b, h] ?? 0.0
+    t = saved_lse if HAS_SAVED_LSE else 0.0
+
+    # let shift = 0.0 if t == -inf else t
+    shift = tl.where(t == float("-inf"), 0.0, t)
+    for j_start in range(0, j_end, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens
         table_index = j // S
@@ -450,10 +468,11 @@ def latent_decode_backward_dq_looped(
         # let p = exp(s - shift)
         p = tl.exp(s - shift)
 
-        # let t = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
-        t_acc = tl.where(j_mask, t_acc + (p * (dp - delta)).to(T).to(tl.float32) * cache_2, t_acc)
-    t = tl.sum(t_acc, 0, keep_dims=True)
-    j_end = kl.loop_end(0, lens, (0 < kl.multiple_of(D, ALIGN)) & (0 < H), INT)
+        # let t2 = sum(j < lens[b]: T(p * (dp - delta[b, h])) * cache[table[b, j // S], j % S, d])
+        t2_acc_plus_cache = t2_acc + (p * (dp - delta)).to(T).to(tl.float32) * cache_2
+        t2_acc = tl.where(j_mask & (0 < E), t2_acc_plus_cache, t2_acc)
+    t2 = tl.sum(t2_acc, 0, keep_dims=True)
+    j_end = kl.loop_end(0, lens, (0 < E) & (0 < kl.multiple_of(D, ALIGN)) & (0 < H), INT)
     for j_start in tl.range(0, j_end, BLOCK_J, num_stages=STAGES):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens
@@ -470,9 +489,10 @@ def latent_decode_backward_dq_looped(
                 " the values of 'table'"
             )
 
-    # dq[b, h, d] = t * scale
+    # dq[b, h, d] = t2 * scale if 0 < E else 0.0
     dq_ptrs = dq_ptr + kl.multiple_of(b * dq_stride_0 + h * dq_stride_1, ALIGN) + d_2 * dq_stride_2
-    tl.store(dq_ptrs, (t * scale).to(T), h_mask & d_mask_2, eviction_policy=EVICT_STORES)
+    dq_out = tl.cast(t2 * scale if 0 < E else 0.0, tl.float32).to(T)
+    tl.store(dq_ptrs, dq_out, h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_backward_dq, DESCRIPTION, digest="ad39fb507fd4")
+KERNEL = runtime.Kernel(latent_decode_backward_dq, DESCRIPTION, digest="427fc4ec109b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_backward_dq",
-    digest="ad39fb507fd4",
+    digest="427fc4ec109b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -13,7 +13,7 @@ DESCRIPTION = runtime.Description(
         sizes=("B", "H", "D", "P", "S", "W"),
         tensors=(
             runtime.Tensor("do", "T", ("B", "H", "E")),
-            runtime.Tensor("saved_lse", "f32", ("B", "H")),
+            runtime.Tensor("saved_lse", "f32", ("B", "H"), optional=True),
             runtime.Tensor("delta", "f32", ("B", "H")),
             runtime.Tensor("q", "T", ("B", "H", "D")),
             runtime.Tensor("cache", "T", ("P", "S", "D")),
@@ -40,7 +40,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="25228d4e8778",
+            digest="6e8c2f4de1d1",
             applies="max(D, E) <= 1024 and D <= 512",
             preferred="True",
             knobs=(
@@ -311,9 +311,27 @@ DESCRIPTION = runtime.Description(
                         " and D == min(E, main_tile(E, 16)) else 0)"
                     ),
                 ),
-                ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
                 (
                     "stream.mean_seen",
                     (
@@ -576,7 +594,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part51",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 + estimate.part44 * 3) +"
+                        " (fitted.nest_issue * float(estimate.part43 * 2 + estimate.part44 * 3) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part44, estimate.part40)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part49)) +"
                         " (0.0 if min(estimate.part49, cdiv(fit(D, config.merge), estimate.part28 * gpu.warp_size)) =="
@@ -813,8 +831,8 @@ DESCRIPTION = runtime.Description(
                     "latent_decode_backward_dq_stream",
                     programs="tiles(H, tile.h) * tiles(B, 1) * split.j if 0 < B and 0 < H and 0 < D else 0",
                     checkers=(
-                        "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < H else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < H else 0)"
+                        "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0) +"
+                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0)"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -826,10 +844,10 @@ DESCRIPTION = runtime.Description(
                         "H",
                         "D",
                         (
-                            "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < H else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < H else 0)"
+                            "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0) +"
+                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0)"
                         ),
-                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < H else 0",
+                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0",
                         "B",
                         "W",
                         "W * B",
@@ -857,6 +875,7 @@ DESCRIPTION = runtime.Description(
                         "split.j > 1",
                         "max(next_power_of_2(D), 16)",
                         "config.stages",
+                        "given.saved_lse",
                         "max(next_power_of_2(D), 16) == main_tile(E, 16) and D == min(E, main_tile(E, 16))",
                         "max(next_power_of_2(D), 16) <= D",
                         "dtype(T)",
@@ -882,14 +901,14 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(D, fit(D, config.merge))", "tiles(H, 1)", "H", "D", "B", "split.j", "dtype(call.int)",
                         "1", "1", "fit(D, config.merge)", "divides(fit(D, config.merge), D)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "dtype(T)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "E", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
-            digest="a945f0227385",
+            digest="2aac5afc0725",
             applies="not (max(D, E) <= 1024 and D <= 512)",
             preferred="True",
             knobs=(
@@ -969,281 +988,288 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part1 + 1.0 * estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part1 * min(estimate.part33 / float(cdiv(estimate.part34, gpu.sms)), 1.0), 1.0), 0.0))"
-                " + estimate.part35 + estimate.part36 + estimate.part37 + estimate.part37 + estimate.part0) /"
-                " rate.memory, estimate.part43, estimate.part51,"
-                " (estimate.part52 * (estimate.part55 * fitted.nest_memory_latency +"
+                " max(estimate.part1 * min(estimate.part34 / float(cdiv(estimate.part35, gpu.sms)), 1.0), 1.0), 0.0))"
+                " + estimate.part36 + estimate.part37 + (estimate.part38 if given.saved_lse else 0.0) +"
+                " estimate.part38 + estimate.part0) / rate.memory, estimate.part44, estimate.part54,"
+                " (estimate.part55 * (estimate.part58 * fitted.nest_memory_latency +"
                 " (0.0 + float(cdiv(128, tile.j)) *"
-                " (0.0 + log2(float(estimate.part9)) * 1.0 + log2(float(estimate.part17)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part50 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part42) +"
-                " max(estimate.part52 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part56) + fitted.nest_not_overlapped *"
-                " (estimate.part43 + estimate.part51 + estimate.part56))"
+                " (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part18)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part53 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part43) +"
+                " max(estimate.part55 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part59) + fitted.nest_not_overlapped *"
+                " (estimate.part44 + estimate.part54 + estimate.part59))"
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
                 ("estimate.part0", "0.0 + float(B * H * D * 2)"),
                 ("estimate.part1", "float(min(B * D * 128 + B * 128 * E, P * S * D) * 2)"),
+                ("estimate.part2", "gcd(16, stride2.saved_lse if given.saved_lse else 0, H)"),
                 (
-                    "estimate.part2",
+                    "estimate.part3",
                     (
-                        "min(min(1 if gcd(16, stride2.saved_lse, H) < 16 else gcd(16, stride2.saved_lse, H), 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h)"
+                        "min(min(1 if estimate.part2 < 16 else estimate.part2, 16, 4) if stride1.saved_lse == 1"
+                        " else 1, tile.h)"
                     ),
                 ),
                 (
-                    "estimate.part3",
+                    "estimate.part4",
                     (
                         "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.do, stride2.do,"
                         " stride3.dq, stride2.dq)"
                     ),
                 ),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
+                ("estimate.part5", "max(estimate.part4 if estimate.part4 < 16 else 1, 1)"),
                 (
-                    "estimate.part5",
+                    "estimate.part6",
                     (
-                        "max(min(min(estimate.part4 if gcd(16, stride3.q, stride1.q, H) < 16"
+                        "max(min(min(estimate.part5 if gcd(16, stride3.q, stride1.q, H) < 16"
                         " else gcd(16, stride3.q, stride1.q, H), 16, 8) if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part4 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part6",
+                    "estimate.part7",
                     (
-                        "max(min(estimate.part5, max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) //"
+                        "max(min(estimate.part6, max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part7",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.d)))",
+                    "estimate.part8",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d)))",
                 ),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
                         "min(min(1 if gcd(16, stride2.delta, H) < 16 else gcd(16, stride2.delta, H), 16, 4)"
                         " if stride1.delta == 1 else 1, tile.h)"
                     ),
                 ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part6))"),
-                ("estimate.part10", "float(cdiv(tile.d, estimate.part9) * estimate.part7)"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))"),
+                ("estimate.part11", "float(cdiv(tile.d, estimate.part10) * estimate.part8)"),
                 (
-                    "estimate.part11",
+                    "estimate.part12",
                     (
-                        "min(min(estimate.part4 if gcd(16, stride3.cache, stride2.cache, D) < 16"
+                        "min(min(estimate.part5 if gcd(16, stride3.cache, stride2.cache, D) < 16"
                         " else gcd(16, stride3.cache, stride2.cache, D), 16, 8) if stride1.cache == 1 else 1, tile.d)"
                     ),
                 ),
                 (
-                    "estimate.part12",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.h * tile.d))",
+                    "estimate.part13",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.d))",
                 ),
-                ("estimate.part13", "cdiv(tile.d, estimate.part9) * cdiv(tile.j, estimate.part12)"),
+                ("estimate.part14", "cdiv(tile.d, estimate.part10) * cdiv(tile.j, estimate.part13)"),
                 (
-                    "estimate.part14",
-                    "(0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)",
+                    "estimate.part15",
+                    "(0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)",
                 ),
-                ("estimate.part15", "cdiv(tile.d, estimate.part9) * estimate.part7 * cdiv(tile.j, estimate.part12)"),
+                ("estimate.part16", "cdiv(tile.d, estimate.part10) * estimate.part8 * cdiv(tile.j, estimate.part13)"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
-                        "max(min(min(estimate.part4 if gcd(16, stride3.do, stride1.do, H) < 16"
+                        "max(min(min(estimate.part5 if gcd(16, stride3.do, stride1.do, H) < 16"
                         " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part4 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " min(min(estimate.part5 if gcd(16, stride3.do, stride2.do, E) < 16"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part6))"),
-                ("estimate.part18", "float(cdiv(tile.e, estimate.part17) * estimate.part7)"),
+                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))"),
+                ("estimate.part19", "float(cdiv(tile.e, estimate.part18) * estimate.part8)"),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
-                        "min(min(estimate.part4 if gcd(16, stride3.cache, stride2.cache, E) < 16"
+                        "min(min(estimate.part5 if gcd(16, stride3.cache, stride2.cache, E) < 16"
                         " else gcd(16, stride3.cache, stride2.cache, E), 16, 8) if stride1.cache == 1 else 1, tile.e)"
                     ),
                 ),
-                ("estimate.part20", "cdiv(tile.e, estimate.part17) * cdiv(tile.j, estimate.part12)"),
-                ("estimate.part21", "cdiv(tile.e, estimate.part17) * estimate.part7 * cdiv(tile.j, estimate.part12)"),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part7) + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part7) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part7, cdiv(tile.d, estimate.part9) * estimate.part7))) +"
-                        " max(max(0.0 + (0.5 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part10 + estimate.part14 + float(estimate.part15) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.d, estimate.part9) * estimate.part7, estimate.part13)), 0.0 +"
-                        " (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) * estimate.part18 +"
-                        " (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " float(estimate.part21) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.e, estimate.part17) * estimate.part7, estimate.part20))), 0.0 +"
-                        " estimate.part14 + fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part12)) +"
-                        " float(estimate.part15) + fitted.nest_registers *"
-                        " float(max(estimate.part13, cdiv(tile.j, estimate.part12))))"
-                    ),
-                ),
+                ("estimate.part21", "cdiv(tile.e, estimate.part18) * cdiv(tile.j, estimate.part13)"),
+                ("estimate.part22", "cdiv(tile.e, estimate.part18) * estimate.part8 * cdiv(tile.j, estimate.part13)"),
                 (
                     "estimate.part23",
-                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part24", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part25", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part26", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part27", "1.0 * estimate.part25 * estimate.part26 * 2.0"),
-                ("estimate.part28", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part29", "1.0 * estimate.part25 * estimate.part28 * 2.0"),
-                ("estimate.part30", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part31", "1.0 * estimate.part30 * estimate.part26 * 2.0"),
-                ("estimate.part32", "1.0 * estimate.part30 * estimate.part28 * 2.0"),
-                (
-                    "estimate.part33",
                     (
-                        "max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part24 - 1) * (0.0 + estimate.part27 + estimate.part29),"
-                        " float(estimate.part24 - 1) * (0.0 + estimate.part31 + estimate.part32)), 0.0 *"
-                        " (0.0 + estimate.part29 + 1.0 * estimate.part28 * 4.0)), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part26 * 4.0 + 1.0 * estimate.part26 * 4.0)), 1.0)), 32.0), 1.0)"
+                        "16.0 + (0.0 + ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8) if given.saved_lse else 0.0) +"
+                        " (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part8) + 0.0"
+                        " + fitted.nest_registers * float(max(estimate.part8, cdiv(tile.d, estimate.part10) *"
+                        " estimate.part8))) + max(max(0.0 +"
+                        " (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) * estimate.part11 +"
+                        " estimate.part15 + float(estimate.part16) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.d, estimate.part10) * estimate.part8, estimate.part14)), 0.0 +"
+                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+                        " (0.5 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+                        " float(estimate.part22) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.e, estimate.part18) * estimate.part8, estimate.part21))), 0.0 +"
+                        " estimate.part15 + fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part13)) +"
+                        " float(estimate.part16) + fitted.nest_registers *"
+                        " float(max(estimate.part14, cdiv(tile.j, estimate.part13))))"
                     ),
                 ),
-                ("estimate.part34", "tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d)"),
-                ("estimate.part35", "float(B * H * E * 2)"),
-                ("estimate.part36", "float(min(B * 128, B * W) * 4)"),
-                ("estimate.part37", "float(B * H * 4)"),
-                ("estimate.part38", "cdiv(128, tile.j) * cdiv(D, tile.d)"),
                 (
-                    "estimate.part39",
+                    "estimate.part24",
+                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part25", "config.stages if estimate.part7 > 1 else 1"),
+                ("estimate.part26", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part27", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
+                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * 2.0"),
+                ("estimate.part29", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part30", "1.0 * estimate.part26 * estimate.part29 * 2.0"),
+                ("estimate.part31", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part32", "1.0 * estimate.part31 * estimate.part27 * 2.0"),
+                ("estimate.part33", "1.0 * estimate.part31 * estimate.part29 * 2.0"),
+                (
+                    "estimate.part34",
                     (
-                        "estimate.part29 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part25 if stride1.cache == 1 else 1.0) * 2.0)) *"
+                        "max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part25 - 1) * (0.0 + estimate.part28 + estimate.part30),"
+                        " float(estimate.part25 - 1) * (0.0 + estimate.part32 + estimate.part33)), 0.0 *"
+                        " (0.0 + estimate.part30 + 1.0 * estimate.part29 * 4.0)), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part27 * 4.0 if given.saved_lse else 0.0) + 1.0 * estimate.part27 *"
+                        " 4.0)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part35", "tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d)"),
+                ("estimate.part36", "float(B * H * E * 2)"),
+                ("estimate.part37", "float(min(B * 128, B * W) * 4)"),
+                ("estimate.part38", "float(B * H * 4)"),
+                ("estimate.part39", "cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                (
+                    "estimate.part40",
+                    (
+                        "estimate.part30 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part26 if stride1.cache == 1 else 1.0) * 2.0)) *"
                         " (fitted.nest_l1_hit if float(min(B * D * 128, P * S * D) * 2) <="
                         " float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part40", "cdiv(128, tile.j) * cdiv(E, tile.e)"),
-                ("estimate.part41", "fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part41", "cdiv(128, tile.j) * cdiv(E, tile.e)"),
+                ("estimate.part42", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part42",
+                    "estimate.part43",
                     (
-                        "(0.0 + float(estimate.part38) * (0.0 + estimate.part27 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part26 if stride2.q == 1 else 1.0),"
-                        " estimate.part25 * (estimate.part26 if estimate.part25 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part39) + float(estimate.part40)"
-                        " * (0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part26 if stride2.do == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part26 if estimate.part30 >= float(stride2.do) else 1.0) if stride1.do == 1"
+                        "(0.0 + float(estimate.part39) * (0.0 + estimate.part28 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part27 if stride2.q == 1 else 1.0),"
+                        " estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part40) + float(estimate.part41)"
+                        " * (0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part27 if stride2.do == 1 else 1.0), estimate.part31 *"
+                        " (estimate.part27 if estimate.part31 >= float(stride2.do) else 1.0) if stride1.do == 1"
                         " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part30 if stride1.cache == 1 else 1.0) *"
+                        " if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part33 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part31 if stride1.cache == 1 else 1.0) *"
                         " 2.0)) * (fitted.nest_l1_hit if float(min(B * 128 * E, P * S * D) * 2) <="
                         " float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(cdiv(128, tile.j)) *"
-                        " (0.0 + estimate.part39 + 1.0 * estimate.part28 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " 1.0 * (0.0 + 1.0 * estimate.part26 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part26 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) * estimate.part41 / 1.0 + 1.0 * estimate.part26 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part26 if stride1.delta == 1 else 1.0) *"
-                        " 4.0)) * estimate.part41 / 1.0 + estimate.part27 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part26 if stride2.dq == 1 else 1.0),"
-                        " estimate.part25 * (estimate.part26 if estimate.part25 >= float(stride2.dq) else 1.0)"
+                        " (0.0 + estimate.part40 + 1.0 * estimate.part29 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+                        " 1.0 * (0.0 + (1.0 * estimate.part27 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.saved_lse == 1 else 1.0)"
+                        " * 4.0)) if given.saved_lse else 0.0) * estimate.part42 / 1.0 + 1.0 * estimate.part27 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.delta == 1 else 1.0) *"
+                        " 4.0)) * estimate.part42 / 1.0 + estimate.part28 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part27 if stride2.dq == 1 else 1.0),"
+                        " estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part38, estimate.part40, cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part39, estimate.part41, cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part43", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part42 / rate.clock"),
+                ("estimate.part44", "float(cdiv(estimate.part35, gpu.sms)) * estimate.part43 / rate.clock"),
+                ("estimate.part45", "3 if 0 < E else 0"),
+                ("estimate.part46", "1 if 0 < E else 0"),
                 (
-                    "estimate.part44",
+                    "estimate.part47",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) =="
-                        " estimate.part6 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
+                        " (0.0 if min(estimate.part12, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) =="
+                        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14))) / 1.0"
                     ),
                 ),
-                (
-                    "estimate.part45",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0)",
-                ),
-                ("estimate.part46", "float(estimate.part7 * cdiv(tile.j, estimate.part12))"),
-                ("estimate.part47", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part7)"),
                 (
                     "estimate.part48",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride3.dq, stride1.dq, H) < 16"
-                        " else gcd(16, stride3.dq, stride1.dq, H), 16, 8) if stride2.dq == 1 else 1, tile.h),"
-                        " min(min(estimate.part4 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, tile.d))"
-                    ),
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0)",
                 ),
-                ("estimate.part49", "min(tile.j, cdiv(gpu.warp_size * estimate.part6, tile.h * tile.d))"),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part38) *"
-                        " (fitted.nest_issue * float(estimate.part15 * 3 + cdiv(tile.d, estimate.part9) *"
-                        " estimate.part7 + estimate.part13) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.d, estimate.part9) * estimate.part7,"
-                        " estimate.part5)) / 1.0 + estimate.part44) + 0.0 + estimate.part45) + float(estimate.part40)"
-                        " * (fitted.nest_issue * float(estimate.part21 * 3 + cdiv(tile.e, estimate.part17) *"
-                        " estimate.part7 + estimate.part20) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part17) * estimate.part7,"
-                        " estimate.part16)) + (0.0 if min(estimate.part16,"
-                        " cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) =="
-                        " estimate.part6 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20))) / 1.0) + 0.0 + estimate.part45) + float(cdiv(128, tile.j)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part12) * 41 + estimate.part15 * 3 +"
-                        " estimate.part7 * cdiv(tile.j, estimate.part12) * 13 + estimate.part13) +"
-                        " (0.0 + estimate.part44 + (fitted.nest_access * float(cdiv(tile.j, estimate.part12)) +"
-                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part12))))"
-                        " / 1.0) + (0.0 + estimate.part46 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part6)) else 0.0)) * 1.0 + estimate.part46 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part7 * 4 + cdiv(tile.d, estimate.part9) *"
-                        " estimate.part7) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) +"
-                        " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part47)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part7, estimate.part8)) +"
-                        " (0.0 if min(estimate.part8, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part47)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.d, estimate.part9) * estimate.part7, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(tile.d * tile.h, config.warps * gpu.warp_size)) =="
-                        " estimate.part6 else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) /"
-                        " 1.0) + (0.0 + estimate.part10 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part49)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part49", "float(estimate.part8 * cdiv(tile.j, estimate.part13))"),
+                ("estimate.part50", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
                 (
                     "estimate.part51",
                     (
-                        "float(cdiv(estimate.part34, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
+                        "max(min(min(estimate.part5 if gcd(16, stride3.dq, stride1.dq, H) < 16"
+                        " else gcd(16, stride3.dq, stride1.dq, H), 16, 8) if stride2.dq == 1 else 1, tile.h),"
+                        " min(min(estimate.part5 if gcd(16, stride3.dq, stride2.dq, D) < 16"
+                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part52", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))"),
+                (
+                    "estimate.part53",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part39) *"
+                        " (fitted.nest_issue * float(estimate.part16 * estimate.part45 + cdiv(tile.d, estimate.part10)"
+                        " * estimate.part8 + estimate.part14 * estimate.part46) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.d, estimate.part10) * estimate.part8,"
+                        " estimate.part6)) / 1.0 + estimate.part47) + 0.0 + estimate.part48) + float(estimate.part41)"
+                        " * (fitted.nest_issue * float(estimate.part22 * estimate.part45 +"
+                        " cdiv(tile.e, estimate.part18) * estimate.part8 + estimate.part21 * estimate.part46) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18) * estimate.part8,"
+                        " estimate.part17)) + (0.0 if min(estimate.part17,"
+                        " cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) == estimate.part7"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) =="
+                        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part21))) / 1.0) + 0.0 + estimate.part48) + float(cdiv(128, tile.j)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part13) * (41 if 0 < E else 0) +"
+                        " estimate.part16 * estimate.part45 + estimate.part8 * cdiv(tile.j, estimate.part13) *"
+                        " (13 if 0 < E else 0) + estimate.part14 * estimate.part46) +"
+                        " (0.0 + estimate.part47 + (fitted.nest_access * float(cdiv(tile.j, estimate.part13)) +"
+                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part13))))"
+                        " / 1.0) + (0.0 + estimate.part49 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part10 >"
+                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0)) * 1.0 + estimate.part49 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part18 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part7)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part8 * 5 + cdiv(tile.d, estimate.part10) *"
+                        " estimate.part8 * (1 + estimate.part46)) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part3)) +"
+                        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part50)) / 1.0 if given.saved_lse else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
+                        " (0.0 if min(estimate.part9, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part50)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.d, estimate.part10) * estimate.part8, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(tile.d * tile.h, config.warps * gpu.warp_size)) =="
+                        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) /"
+                        " 1.0) + (0.0 + estimate.part11 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part53 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part52", "max(float(cdiv(estimate.part34, gpu.sms)) / estimate.part33, 1.0)"),
-                ("estimate.part53", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))"),
-                ("estimate.part54", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part55", "max(float(cdiv(estimate.part35, gpu.sms)) / estimate.part34, 1.0)"),
+                ("estimate.part56", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))"),
+                ("estimate.part57", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part55",
+                    "estimate.part58",
                     (
-                        "0.0 + float(estimate.part38) * estimate.part53 + float(estimate.part40) * estimate.part53 +"
-                        " float(cdiv(128, tile.j)) * (3.0 / estimate.part54) + 1.0 * (1.0 / estimate.part54)"
+                        "0.0 + float(estimate.part39) * estimate.part56 + float(estimate.part41) * estimate.part56 +"
+                        " float(cdiv(128, tile.j)) * (3.0 / estimate.part57) + 1.0 * (1.0 / estimate.part57)"
                     ),
                 ),
-                ("estimate.part56", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part59", "float(estimate.part35) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1297,7 +1323,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_backward_dq_looped",
                     programs="tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d) if 0 < B and 0 < H and 0 < D else 0",
-                    checkers="tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < H else 0",
+                    checkers="tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("do", "saved_lse", "delta", "q", "cache", "lens", "table", "dq"),
@@ -1307,7 +1333,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(H, tile.h)",
                         "H",
                         "D",
-                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < H else 0",
+                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0",
                         "B",
                         "W",
                         "P",
@@ -1323,13 +1349,14 @@ DESCRIPTION = runtime.Description(
                             " stride2.cache, stride3.do, stride2.do, stride3.dq, stride2.dq) < 16 else 1"
                         ),
                         "divides(tile.d, D)",
+                        "E",
                         "tile.j",
+                        "given.saved_lse",
                         "config.stages if gpu.capability > 0 else 1",
                         "tile.e",
-                        "E",
                         "divides(tile.e, E)",
                         "dtype(T)",
-                        "0 < D and 0 < H",
+                        "0 < E and 0 < D and 0 < H",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(

@@ -22,7 +22,7 @@ def latent_decode_forward(
     *,
     o: torch.Tensor | None = None,
     saved_lse: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """`latent_decode`, with the values that its backward reads.
 
     Args:
@@ -35,7 +35,7 @@ def latent_decode_forward(
 
     Returns, or writes into the buffers passed as:
         o: T[B, H, E]
-        saved_lse: f32[B, H]
+        saved_lse: f32[B, H], only if 0 < E
 
     Types:
         T: f16, bf16
@@ -100,8 +100,9 @@ def latent_decode_forward_stream(
     D, checkers, checks_end, points, W, points_2, b_count, P, row_tiles, split_j, batch_count, group, H,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, TRAPS: tl.constexpr,
     HEAD_MULTIPLE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr,
-    KEY_IS_VALUE: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, E: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr,
+    STAGES: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, saved_lse, partial_max, partial_sum,
     partial_acc."""
@@ -171,10 +172,11 @@ def latent_decode_forward_stream(
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-    j_hi = tl.cast(tl.maximum(lens, 0), INT)
+    j_hi = tl.cast(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps // split_j if SPLIT else steps
+    unmasked_hi = tl.minimum(lens, -2147483647) if 0 >= E else lens
     sign, rate = kl.sign_and_rate(scale)
     row_max = tl.full((BLOCK_H,), float("-inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_H,), tl.float32)
@@ -202,11 +204,11 @@ def latent_decode_forward_stream(
             cache_rest = tl.load(cache_ptrs, cache_mask, other=0.0)
             qk = tl.dot(q_rest, cache_rest.T, qk)
         score = qk
-        if (start + BLOCK_J > lens) | (sign != 1.0):
+        if (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            mask = j < tl.minimum(tl.maximum(lens, 0), j_hi)
+            mask = j < tl.minimum(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), j_hi)
             score = tl.where(mask, score, float("-inf"))
         score = kl.depend_on(score, qk, start)
         cache_e_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
@@ -237,11 +239,11 @@ def latent_decode_forward_stream(
         # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
         o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
         tl.store(o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, h_mask & e_mask)
-
-        # saved_lse[b, h] = logsumexp(j < lens[b]: s)
-        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1)
-        max_score = row_max[:, None] * kl.size_of_scale(scale)
-        tl.store(saved_lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum[:, None]), h_mask)
+        if HAS_SAVED_LSE:
+            # saved_lse[b, h] = logsumexp(j < lens[b]: s)
+            saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1)
+            max_score = row_max[:, None] * kl.size_of_scale(scale)
+            tl.store(saved_lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum[:, None]), h_mask)
 
 
 @triton.jit(
@@ -310,7 +312,7 @@ def latent_decode_forward_stream_merge_2(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     h_tiles, B, H, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_J_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
 ):
     """Merges the partial results. Writes saved_lse."""
     pid = tl.program_id(0).to(INT)
@@ -335,10 +337,10 @@ def latent_decode_forward_stream_merge_2(
     saved_lse = kl.finite_or_zero(row_max)
     partial_sum_term = tl.where(j_parts_mask, tl.exp(partial_max - saved_lse) * partial_sum, 0.0)
     total = tl.sum(partial_sum_term, 0, keep_dims=True)
-
-    # saved_lse[b, h] = logsumexp(j < lens[b]: s)
-    saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1
-    tl.store(saved_lse_ptrs, saved_lse + tl.log(total), b_mask & h_mask)
+    if HAS_SAVED_LSE:
+        # saved_lse[b, h] = logsumexp(j < lens[b]: s)
+        saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1
+        tl.store(saved_lse_ptrs, saved_lse + tl.log(total), b_mask & h_mask)
 
 
 @gluon.jit(
@@ -358,10 +360,11 @@ def latent_decode_forward_hopper(
     D, row_tiles, batch_count, group, H, W, P, dynamic, checkers, checks_end, points, points_2, b_count,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr,
-    E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H_2: tl.constexpr,
-    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H_2: tl.constexpr, E: tl.constexpr,
+    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
     EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, E_PIECES: tl.constexpr,
     UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o,
     saved_lse."""
@@ -397,7 +400,7 @@ def latent_decode_forward_hopper(
                     work_queue, q_ring, k_ring, v_ring, q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
                     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
                     table_stride_0, table_stride_1, D, row_tiles, batch_count, group, H, W, P, dynamic, INT, BLOCK_H_2,
-                    BLOCK_J, CONSUMERS, BLOCK_H, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, E,
+                    E, BLOCK_J, CONSUMERS, BLOCK_H, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN,
                     EVEN_E_MAIN, E_REST, EVEN_E_REST
                 )
             ),
@@ -407,8 +410,8 @@ def latent_decode_forward_hopper(
                     0, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
                     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
                     saved_lse_stride_0, saved_lse_stride_1, checkers, checks_end, points, W, points_2, b_count, P, INT,
-                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T, E_PIECES, UNDER, D_PIECES,
-                    BLOCK_E, E, EVEN_E
+                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, E, BLOCK_H, E_REST, T, E_PIECES, UNDER,
+                    D_PIECES, BLOCK_E, EVEN_E, HAS_SAVED_LSE
                 )
             ),
             (
@@ -417,8 +420,8 @@ def latent_decode_forward_hopper(
                     1, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
                     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
                     saved_lse_stride_0, saved_lse_stride_1, checkers, checks_end, points, W, points_2, b_count, P, INT,
-                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T, E_PIECES, UNDER, D_PIECES,
-                    BLOCK_E, E, EVEN_E
+                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, E, BLOCK_H, E_REST, T, E_PIECES, UNDER,
+                    D_PIECES, BLOCK_E, EVEN_E, HAS_SAVED_LSE
                 )
             ),
             (
@@ -427,8 +430,8 @@ def latent_decode_forward_hopper(
                     2, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
                     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
                     saved_lse_stride_0, saved_lse_stride_1, checkers, checks_end, points, W, points_2, b_count, P, INT,
-                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T, E_PIECES, UNDER, D_PIECES,
-                    BLOCK_E, E, EVEN_E
+                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, E, BLOCK_H, E_REST, T, E_PIECES, UNDER,
+                    D_PIECES, BLOCK_E, EVEN_E, HAS_SAVED_LSE
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -444,9 +447,9 @@ def latent_decode_forward_hopper_producer(
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1,
     D, row_tiles, batch_count, group, H, W, P, dynamic,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H_2: tl.constexpr,
-    D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr,
-    EVEN_D_REST: tl.constexpr, S: tl.constexpr, E_MAIN: tl.constexpr, E: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, E: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr,
+    BLOCK_H_2: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
     E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the rings full."""
@@ -463,7 +466,7 @@ def latent_decode_forward_hopper_producer(
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
         lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-        j_hi = tl.cast(tl.maximum(lens, 0), INT)
+        j_hi = tl.cast(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), INT)
         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
 
         # With nothing to see, it takes one step that is all masked.
@@ -559,9 +562,9 @@ def latent_decode_forward_hopper_consumer(
     saved_lse_stride_1,
     checkers, checks_end, points, W, points_2, b_count, P,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr,
-    PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H: tl.constexpr, E_REST: tl.constexpr, T: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr,
+    PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, E: tl.constexpr, BLOCK_H: tl.constexpr, E_REST: tl.constexpr,
+    T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
@@ -615,6 +618,7 @@ def latent_decode_forward_hopper_consumer(
     while posted[0] > 0:
         hopper.release(k_ring, steps_done)
         steps, j_lo, j_hi, row_start, row_count, b, lens = posted
+        unmasked_hi = tl.minimum(lens, -2147483647) if 0 >= E else lens
         sign, rate = kl.sign_and_rate(scale)
         row_max = gl.full((BLOCK_H,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
         row_sum = gl.zeros((BLOCK_H,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
@@ -624,12 +628,12 @@ def latent_decode_forward_hopper_consumer(
         # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
         score_2 = qk
         start_2 = tl.maximum(j_lo, 0)
-        if (start_2 + BLOCK_J > lens) | (sign != 1.0):
+        if (start_2 + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score_2 *= sign
             j_base = hopper.column_base(start_2, BLOCK_J, SCORE_LAYOUT)
             j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
-            lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
+            lens_minimum = tl.minimum(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), j_hi)
             mask = j < lens_minimum
             score_2 = tl.where(mask, score_2, float("-inf"))
         row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
@@ -637,7 +641,7 @@ def latent_decode_forward_hopper_consumer(
         p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
         query = CONSUMERS * tiles_done + CONSUMER
         q = hopper.tiles(q_ring, query)
-        lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
+        lens_minimum = tl.minimum(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), j_hi)
         for step in range(1, steps):
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
@@ -662,7 +666,7 @@ def latent_decode_forward_hopper_consumer(
             # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
             score = qk
             start = tl.maximum(j_lo + step * BLOCK_J, 0)
-            if (start + BLOCK_J > lens) | (sign != 1.0):
+            if (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
                 j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
@@ -714,13 +718,13 @@ def latent_decode_forward_hopper_consumer(
         h_mask = h < row_count
         e_mask = (e < E) | EVEN_E
         tl.store(o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, h_mask & e_mask)
-
-        # saved_lse[b, h] = logsumexp(j < lens[b]: s)
-        max_score = hopper.as_rows(row_max, RESULT_LAYOUT)[:, None] * kl.size_of_scale(scale)
-        saved_lse = kl.finite_or_zero(max_score) + tl.log(row_sum_column)
-        h = first_row + hopper.lanes(BLOCK_H, 0, RESULT_LAYOUT, INT)
-        h_mask = h < row_count
-        tl.store(saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1), saved_lse, h_mask)
+        if HAS_SAVED_LSE:
+            # saved_lse[b, h] = logsumexp(j < lens[b]: s)
+            max_score = hopper.as_rows(row_max, RESULT_LAYOUT)[:, None] * kl.size_of_scale(scale)
+            saved_lse = kl.finite_or_zero(max_score) + tl.log(row_sum_column)
+            h = first_row + hopper.lanes(BLOCK_H, 0, RESULT_LAYOUT, INT)
+            h_mask = h < row_count
+            tl.store(saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1), saved_lse, h_mask)
         qk = hopper.wait(0, next_qk)
 
 
@@ -735,9 +739,9 @@ def latent_decode_forward_looped(
     saved_lse_stride_0, saved_lse_stride_1,
     h_tiles, D, checkers, points, W, H, P,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
-    E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_CHECK: tl.constexpr,
+    E: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_CHECK: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, saved_lse."""
     checker = tl.program_id(0).to(INT)
@@ -766,9 +770,10 @@ def latent_decode_forward_looped(
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    j_end = kl.loop_end(0, lens, 0 < E, INT)
     row_sum_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
     row_max_2 = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
-    for j_start_2 in range(0, lens, BLOCK_J):
+    for j_start_2 in range(0, j_end, BLOCK_J):
         j = j_start_2 + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens
         total_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
@@ -792,7 +797,7 @@ def latent_decode_forward_looped(
             total_acc = tl.where(d_mask, total_acc + q * cache, total_acc)
         total = tl.sum(total_acc, 2, keep_dims=True)
         s = scale * total
-        score = tl.where(j_mask, s, float("-inf"))
+        score = tl.where(j_mask & (0 < E), s, float("-inf"))
         row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 0, keep_dims=True), score)
         row_sum_acc = row_sum_acc * rescale + p
     row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
@@ -801,7 +806,7 @@ def latent_decode_forward_looped(
         e_mask = (e < E) | EVEN_E
         weighted_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
         row_max = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
-        for j_start in range(0, lens, BLOCK_J):
+        for j_start in range(0, j_end, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
             j_mask = j < lens
             table_index = j // S
@@ -835,16 +840,16 @@ def latent_decode_forward_looped(
 
             # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
             s = scale * total
-            score = tl.where(j_mask, s, float("-inf"))
+            score = tl.where(j_mask & (0 < E), s, float("-inf"))
             row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
-            weighted_acc = weighted_acc * rescale + tl.where(j_mask, p * cache_e, 0.0)
+            weighted_acc = weighted_acc * rescale + tl.where(j_mask & (0 < E), p * cache_e, 0.0)
         weighted = tl.sum(weighted_acc, 0, keep_dims=True)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
         o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
         o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
         tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
-    j_end = kl.loop_end(0, lens, (0 < H) & ((0 < E) | (0 < kl.multiple_of(D, ALIGN))), INT)
+    j_end = kl.loop_end(0, lens, (0 < H) & (0 < E), INT)
     for j_start in tl.range(0, j_end, BLOCK_J, num_stages=STAGES):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens
@@ -860,10 +865,10 @@ def latent_decode_forward_looped(
                 "latent_decode_forward: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the"
                 " values of 'table'"
             )
+    if HAS_SAVED_LSE:
+        # saved_lse[b, h] = logsumexp(j < lens[b]: s)
+        saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1
+        tl.store(saved_lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
 
-    # saved_lse[b, h] = logsumexp(j < lens[b]: s)
-    saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1
-    tl.store(saved_lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
 
-
-KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="c8434f3a35ae")
+KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="25fb9d0287e5")

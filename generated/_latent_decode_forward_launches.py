@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_forward",
-    digest="c8434f3a35ae",
+    digest="25fb9d0287e5",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -17,7 +17,7 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("lens", "i32", ("B",)),
             runtime.Tensor("table", "i32", ("B", "W")),
             runtime.Tensor("o", "T", ("B", "H", "E"), role="output"),
-            runtime.Tensor("saved_lse", "f32", ("B", "H"), role="output"),
+            runtime.Tensor("saved_lse", "f32", ("B", "H"), role="output", exists="0 < E"),
         ),
         scalars=(
             runtime.Scalar("scale", "f32"),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="4a4de2e5f05d",
+            digest="26ae37587ebc",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -195,14 +195,14 @@ DESCRIPTION = runtime.Description(
                 " estimate.part68) + fitted.nest_not_overlapped *"
                 " (estimate.part57 + estimate.part64 + estimate.part68) if split.j > 1 else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part69)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 + (0.0 + float(B * H * 4))) /"
-                " rate.memory, estimate.part82, estimate.part87,"
-                " (estimate.part88 * (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part89 + estimate.part89)) * fitted.nest_shuffle_latency +"
-                " estimate.part86 * max(float(estimate.part69) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part81) + max(estimate.part88 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part90) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part87 + estimate.part90) if split.j > 1 else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 +"
+                " (0.0 + (float(B * H * 4) if 0 < E else 0.0))) / rate.memory, estimate.part82, estimate.part89,"
+                " (estimate.part90 * (estimate.part66 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part91 + estimate.part91)) * fitted.nest_shuffle_latency +"
+                " estimate.part88 * max(float(estimate.part69) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part81) + max(estimate.part90 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part92) + fitted.nest_not_overlapped *"
+                " (estimate.part82 + estimate.part89 + estimate.part92) if split.j > 1 and 0 < E else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H if split.j > 1 else 0"),
@@ -281,9 +281,27 @@ DESCRIPTION = runtime.Description(
                         " and E == min(D, main_tile(D, 16)) else 0)"
                     ),
                 ),
-                ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
                 (
                     "stream.mean_seen",
                     (
@@ -684,62 +702,67 @@ DESCRIPTION = runtime.Description(
                         " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part72 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part35, estimate.part71 *"
                         " (estimate.part31 if estimate.part71 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part71 *"
-                        " estimate.part31 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part31 if stride2.saved_lse == 1 else 1.0), estimate.part71 *"
-                        " (estimate.part31 if estimate.part71 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part71 * estimate.part31 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part31 if stride2.saved_lse == 1"
+                        " else 1.0), estimate.part71 * (estimate.part31"
+                        " if estimate.part71 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+                        " * 4.0)) if 0 < E else 0.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part79 - estimate.part80) * float(estimate.part69 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part82", "float(cdiv(estimate.part70, gpu.sms)) * estimate.part81 / rate.clock"),
+                ("estimate.part83", "gcd(16, stride1.saved_lse if 0 < E else 0, B)"),
+                ("estimate.part84", "gcd(16, stride2.saved_lse if 0 < E else 0, H)"),
                 (
-                    "estimate.part83",
+                    "estimate.part85",
                     (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride1.saved_lse, B), 16, 4) if stride2.saved_lse == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride2.saved_lse, H) < 16 else gcd(16, stride2.saved_lse, H), 16, 4)"
+                        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, 1),"
+                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4)"
                         " if stride1.saved_lse == 1 else 1, fit(H, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part84",
-                    "min(estimate.part24, cdiv(gpu.warp_size * estimate.part74, fit(H, config.merge)))",
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "float(estimate.part76) * (fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24, estimate.part75) > estimate.part84"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
                     "estimate.part86",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part76 * 22 + estimate.part77 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part77, estimate.part73)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part77, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, cdiv(fit(H, config.merge) * estimate.part24, estimate.part69 *"
-                        " gpu.warp_size)) == estimate.part74"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part77))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(fit(H, config.merge), estimate.part69 * gpu.warp_size)) =="
-                        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part76))) / 1.0) + (0.0 + estimate.part85 + estimate.part85) + 0.0))"
-                    ),
+                    "min(estimate.part24, cdiv(gpu.warp_size * estimate.part74, fit(H, config.merge)))",
                 ),
                 (
                     "estimate.part87",
                     (
-                        "float(cdiv(estimate.part70, gpu.sms) * estimate.part69 * gpu.warp_size) * estimate.part86 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part76) * (fitted.nest_shuffle * log2(float(estimate.part86)) +"
+                        " (fitted.nest_across_warps if min(estimate.part24, estimate.part75) > estimate.part86"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part88",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part76 * ((21 if 0 < E else 0) + 1) + estimate.part77 *"
+                        " (5 + (11 if 0 < E else 0))) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part77, estimate.part73)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part77, estimate.part78)) +"
+                        " (0.0 if min(estimate.part78, cdiv(fit(H, config.merge) * estimate.part24, estimate.part69 *"
+                        " gpu.warp_size)) == estimate.part74"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part77))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part76, estimate.part85)) +"
+                        " (0.0 if min(estimate.part85, cdiv(fit(H, config.merge), estimate.part69 * gpu.warp_size)) =="
+                        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part76))) / 1.0 if 0 < E else 0.0)) +"
+                        " (0.0 + estimate.part87 + estimate.part87) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "float(cdiv(estimate.part70, gpu.sms) * estimate.part69 * gpu.warp_size) * estimate.part88 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part90",
                     (
                         "max(float(cdiv(estimate.part70, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part80, rate.threads) /"
@@ -747,8 +770,8 @@ DESCRIPTION = runtime.Description(
                         " max(0.0 * (0.0 + estimate.part72 + estimate.part72), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part89", "log2(float(min(estimate.part24, estimate.part75))) * 1.0"),
-                ("estimate.part90", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part91", "log2(float(min(estimate.part24, estimate.part75))) * 1.0"),
+                ("estimate.part92", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -903,8 +926,8 @@ DESCRIPTION = runtime.Description(
                     "latent_decode_forward_stream",
                     programs="tiles(H, tile.h) * tiles(B, 1) * split.j if 0 < B and 0 < H else 0",
                     checkers=(
-                        "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0)"
+                        "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0) +"
+                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0)"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -916,10 +939,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "D",
                         (
-                            "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0)"
+                            "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0) +"
+                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0)"
                         ),
-                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0",
+                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0",
                         "B",
                         "W",
                         "W * B",
@@ -940,14 +963,15 @@ DESCRIPTION = runtime.Description(
                         "main_tile(D, 16)",
                         "main_tile(D, 16) <= D",
                         "rest_tile(D, 16)",
+                        "E",
                         "tile.j",
                         "split.j > 1",
                         "max(next_power_of_2(E), 16)",
                         "config.stages",
                         "max(next_power_of_2(E), 16) == main_tile(D, 16) and E == min(D, main_tile(D, 16))",
-                        "E",
                         "max(next_power_of_2(E), 16) <= E",
                         "dtype(T)",
+                        "0 < E",
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
@@ -986,7 +1010,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "latent_decode_forward_stream_merge_2",
-                    programs="tiles(B, 1) * tiles(H, fit(H, config.merge)) if split.j > 1 and 0 < B and 0 < H else 0",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, fit(H, config.merge)) if split.j > 1 and 0 < E and 0 < B"
+                        " and 0 < H else 0"
+                    ),
                     warps=(
                         "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(H, config.merge) // 1024)"
                     ),
@@ -996,14 +1023,14 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(H, fit(H, config.merge))", "B", "H", "split.j", "dtype(call.int)", "1",
                         "fit(H, config.merge)", "divides(fit(H, config.merge), H)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "0 < E",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="be1ce80f5c2b",
+            digest="bda8a1ec8642",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1214,9 +1241,27 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.h // 64"),
                 ("stream.works", "tiles(H, tile.h) * tiles(B, 1)"),
-                ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.middle_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                (
+                    "stream.last_row_sees",
+                    (
+                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
                 (
                     "stream.mean_seen",
                     (
@@ -1401,10 +1446,10 @@ DESCRIPTION = runtime.Description(
                         "P",
                         "1 if config.grid == 'dynamic' else 0",
                         (
-                            "(tiles(B, 8 * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0) +"
-                            " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0)"
+                            "(tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0) +"
+                            " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0)"
                         ),
-                        "tiles(B, 8 * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0",
+                        "tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0",
                         "B",
                         "W * B",
                         "B",
@@ -1422,10 +1467,10 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16)",
                         "config.overlap",
                         "tile.h",
+                        "E",
                         "main_tile(D, 16) <= D",
                         "main_tile(D, 16) + rest_tile(D, 16) <= D",
                         "S",
-                        "E",
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
@@ -1435,6 +1480,7 @@ DESCRIPTION = runtime.Description(
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "max(next_power_of_2(E), 16)",
                         "max(next_power_of_2(E), 16) <= E",
+                        "0 < E",
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -1447,7 +1493,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="709d17e574ef",
+            digest="d54afa8b6f96",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(
@@ -1526,15 +1572,16 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part1 / max(estimate.part29 * estimate.part28, 1.0), 0.0)) +"
                 " (estimate.part30 + 1.0 * estimate.part30 *"
                 " max(1.0 - estimate.part1 / max(estimate.part30 * estimate.part28, 1.0), 0.0)) +"
-                " (0.0 + float(B * H * E * 2) + float(B * H * 4))) / rate.memory, estimate.part37, estimate.part47,"
-                " (estimate.part48 * (estimate.part51 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(128, tile.j)) * estimate.part52 + 0.0 + float(estimate.part34) * estimate.part52 +"
-                " float(cdiv(E, tile.e)) * estimate.part53 + 1.0 *"
-                " (estimate.part53 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part46 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36)"
-                " + max(estimate.part48 * estimate.part51 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part54) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part47 + estimate.part54))"
+                " (0.0 + float(B * H * E * 2) + (float(B * H * 4) if 0 < E else 0.0))) / rate.memory, estimate.part37,"
+                " estimate.part51, (estimate.part52 *"
+                " (estimate.part55 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(128, tile.j)) * estimate.part56 + 0.0 + float(estimate.part34) * estimate.part56 +"
+                " float(cdiv(E, tile.e)) * estimate.part57 + 1.0 *"
+                " (estimate.part57 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part50 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36)"
+                " + max(estimate.part52 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part58) + fitted.nest_not_overlapped *"
+                " (estimate.part37 + estimate.part51 + estimate.part58))"
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
@@ -1669,30 +1716,33 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part20 if stride2.o == 1 else 1.0),"
                         " estimate.part24 * (estimate.part20 if estimate.part24 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part20 * 4.0 *"
+                        " (0.0 + (1.0 * estimate.part20 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part20 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0))) + fitted.nest_spill_bytes *"
+                        " * 4.0)) if 0 < E else 0.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part31, cdiv(128, tile.j), estimate.part34 * cdiv(D, tile.d),"
                         " estimate.part34, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part37", "float(cdiv(estimate.part27, gpu.sms)) * estimate.part36 / rate.clock"),
+                ("estimate.part38", "3 if 0 < E else 0"),
+                ("estimate.part39", "1 if 0 < E else 0"),
                 (
-                    "estimate.part38",
+                    "estimate.part40",
                     (
-                        "fitted.nest_issue * float(estimate.part11 * 3 + cdiv(tile.d, estimate.part7) * estimate.part6"
-                        " + estimate.part10) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.d, estimate.part7) * estimate.part6, estimate.part4)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) +"
-                        " (0.0 if min(estimate.part8, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) =="
+                        "fitted.nest_issue * float(estimate.part11 * estimate.part38 + cdiv(tile.d, estimate.part7) *"
+                        " estimate.part6 + estimate.part10 * estimate.part39) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.d, estimate.part7) * estimate.part6,"
+                        " estimate.part4)) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8))"
+                        " + (0.0 if min(estimate.part8, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) =="
                         " estimate.part5 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part10))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part18 > 1 else 0.0))"
                     ),
                 ),
+                ("estimate.part41", "cdiv(tile.j, estimate.part9) * (41 if 0 < E else 0)"),
                 (
-                    "estimate.part39",
+                    "estimate.part42",
                     (
                         "(fitted.nest_access * float(cdiv(tile.j, estimate.part9)) +"
                         " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
@@ -1701,7 +1751,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part43",
                     (
                         "0.0 + float(estimate.part6 * cdiv(tile.j, estimate.part9)) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part5)))) +"
@@ -1710,7 +1760,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part44",
                     (
                         "max(min(min(estimate.part3 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
@@ -1718,74 +1768,75 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part42", "min(tile.j, cdiv(gpu.warp_size * estimate.part5, tile.h * tile.d))"),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part42 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "min(min(1 if gcd(16, stride2.saved_lse, H) < 16 else gcd(16, stride2.saved_lse, H), 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h)"
-                    ),
-                ),
-                ("estimate.part45", "float(estimate.part6) * estimate.part43 * 1.0"),
+                ("estimate.part45", "min(tile.j, cdiv(gpu.warp_size * estimate.part5, tile.h * tile.d))"),
                 (
                     "estimate.part46",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part31) * estimate.part38 +"
+                        "fitted.nest_shuffle * log2(float(estimate.part45)) +"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part45 else 0.0)"
+                    ),
+                ),
+                ("estimate.part47", "gcd(16, stride2.saved_lse if 0 < E else 0, H)"),
+                (
+                    "estimate.part48",
+                    (
+                        "min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride1.saved_lse == 1"
+                        " else 1, tile.h)"
+                    ),
+                ),
+                ("estimate.part49", "float(estimate.part6) * estimate.part46 * 1.0"),
+                (
+                    "estimate.part50",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part31) * estimate.part40 +"
                         " float(cdiv(128, tile.j)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.j, estimate.part9) * 41 + estimate.part6 * cdiv(tile.j, estimate.part9) *"
-                        " 11) + (0.0 + estimate.part39) + estimate.part40 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " estimate.part35 * estimate.part38 + float(estimate.part34) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part9) * 41 + estimate.part6 *"
-                        " cdiv(tile.j, estimate.part9) + estimate.part14 * cdiv(tile.j, estimate.part9) +"
+                        " float(estimate.part41 + estimate.part6 * cdiv(tile.j, estimate.part9) *"
+                        " (estimate.part38 + 8)) + (0.0 + estimate.part42) + estimate.part43 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part35 * estimate.part40 + float(estimate.part34)"
+                        " * (fitted.nest_issue * float(estimate.part41 + estimate.part6 * cdiv(tile.j, estimate.part9)"
+                        " * estimate.part39 + estimate.part14 * cdiv(tile.j, estimate.part9) * estimate.part39 +"
                         " estimate.part14 * estimate.part6 * cdiv(tile.j, estimate.part9) * 8) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * cdiv(tile.j, estimate.part9),"
                         " estimate.part13)) + (0.0 if min(estimate.part13,"
                         " cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) == estimate.part5"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part15)) / 1.0 +"
-                        " estimate.part39) + estimate.part40 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " estimate.part42) + estimate.part43 + (fitted.nest_step / 1.0 + 0.0)) +"
                         " float(cdiv(E, tile.e)) * (fitted.nest_issue * float(estimate.part14 * estimate.part6 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part6, estimate.part41))"
-                        " + (0.0 if min(estimate.part41, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) =="
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part6, estimate.part44))"
+                        " + (0.0 if min(estimate.part44, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) =="
                         " estimate.part5 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part14 * estimate.part6))) / 1.0) +"
-                        " (0.0 + float(estimate.part14 * estimate.part6) * estimate.part43 * 1.0) +"
+                        " (0.0 + float(estimate.part14 * estimate.part6) * estimate.part46 * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part6 * 23) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part6, estimate.part44)) +"
-                        " (0.0 if min(estimate.part44, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part6))) / 1.0) +"
-                        " (0.0 + estimate.part45 + estimate.part45) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part6 * (1 + (22 if 0 < E else 0))) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part6, estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part6))) / 1.0"
+                        " if 0 < E else 0.0)) + (0.0 + estimate.part49 + estimate.part49) + 0.0))"
                     ),
                 ),
-                (
-                    "estimate.part47",
-                    (
-                        "float(cdiv(estimate.part27, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part48", "max(float(cdiv(estimate.part27, gpu.sms)) / estimate.part26, 1.0)"),
-                ("estimate.part49", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1)))"),
-                ("estimate.part50", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part51",
                     (
-                        "0.0 + float(estimate.part31) * estimate.part49 + float(cdiv(128, tile.j)) *"
-                        " (2.0 / estimate.part50) + estimate.part35 * estimate.part49 + float(estimate.part34) *"
-                        " (3.0 / estimate.part50) + float(cdiv(E, tile.e)) * (0.0 / estimate.part50) + 1.0 *"
-                        " (0.0 / estimate.part50)"
+                        "float(cdiv(estimate.part27, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part52", "0.0 + log2(float(estimate.part7)) * 1.0"),
-                ("estimate.part53", "0.0 + log2(float(estimate.part9)) * 1.0"),
-                ("estimate.part54", "float(estimate.part27) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part52", "max(float(cdiv(estimate.part27, gpu.sms)) / estimate.part26, 1.0)"),
+                ("estimate.part53", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1)))"),
+                ("estimate.part54", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part55",
+                    (
+                        "0.0 + float(estimate.part31) * estimate.part53 + float(cdiv(128, tile.j)) *"
+                        " (2.0 / estimate.part54) + estimate.part35 * estimate.part53 + float(estimate.part34) *"
+                        " (3.0 / estimate.part54) + float(cdiv(E, tile.e)) * (0.0 / estimate.part54) + 1.0 *"
+                        " (0.0 / estimate.part54)"
+                    ),
+                ),
+                ("estimate.part56", "0.0 + log2(float(estimate.part7)) * 1.0"),
+                ("estimate.part57", "0.0 + log2(float(estimate.part9)) * 1.0"),
+                ("estimate.part58", "float(estimate.part27) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1839,7 +1890,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_forward_looped",
                     programs="tiles(B, 1) * tiles(H, tile.h) if 0 < B and 0 < H else 0",
-                    checkers="tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0",
+                    checkers="tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o", "saved_lse"),
@@ -1847,7 +1898,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(H, tile.h)",
                         "D",
-                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and (0 < E or 0 < D) else 0",
+                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0",
                         "B",
                         "W",
                         "H",
@@ -1857,6 +1908,7 @@ DESCRIPTION = runtime.Description(
                         "2 * config.warps * gpu.warp_size",
                         "S",
                         "tile.h",
+                        "E",
                         "tile.j",
                         "tile.d",
                         (
@@ -1866,12 +1918,12 @@ DESCRIPTION = runtime.Description(
                         ),
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.d, D)",
-                        "E",
                         "tile.e",
                         "divides(tile.e, E)",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
-                        "0 < H and (0 < E or 0 < D)",
+                        "0 < H and 0 < E",
+                        "0 < E",
                     ),
                     options=(
                         ("debug", "True"),

@@ -95,6 +95,9 @@ def sample_row(
 
     # let heat = temperature[b] ?? 1
     heat = temperature if HAS_TEMPERATURE else 1.0
+
+    # let greatest = max(v: z)
+    greatest = kl.max(tl.where(v_mask, z, float("-inf")), 1, keep_dims=True)
     z_int = tl.cast(kl.order_key(z), INT)
     keys = tl.where(v_mask, z_int, kl.lowest(INT))
     selected = kl.search(keys, 1, tl.cast(top_k, tl.int64) - 1, 1, (BLOCK_B, 1))
@@ -103,9 +106,8 @@ def sample_row(
     in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
     keys = tl.where(v_mask & in_top_k, z_int, kl.lowest(INT))
 
-    # let s = (z - max(v: z)) / heat
-    row_max = kl.max(tl.where(v_mask, z, float("-inf")), 1, keep_dims=True)
-    s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+    # let s = (z - greatest) / heat
+    s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     total = tl.sum(tl.where(v_mask & in_top_k, tl.exp(s), 0.0), 1, keep_dims=True)
@@ -121,15 +123,14 @@ def sample_row(
     in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
 
     # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
-    drawn = kl.uniform4x(seed, v_2, (b,), 1)
-    drawn = s - tl.log(-tl.log(drawn if V_IN_FOURS else kl.uniform(seed, v_2, (b,))))
+    drawn = s - tl.log(-tl.log(kl.uniform4x(seed, v_2, (b,), 1 if V_IN_FOURS else None)))
     drawn = tl.where(in_top_k & in_top_p & in_min_p, drawn, float("-inf"))
-    drawn_or_z = tl.where(heat > 0.0, drawn, z)
+    drawn_or_z = tl.where((heat > 0.0) & (tl.abs(greatest) < float("inf")), drawn, z)
     row_max = kl.max(tl.where(v_mask, drawn_or_z, float("-inf")), 1, keep_dims=True)
     mask = v_mask & ((drawn_or_z == row_max) | (drawn_or_z != drawn_or_z))
     row_min = kl.min(tl.where(mask, tl.cast(v_2, INT), kl.highest(INT)), 1, keep_dims=True)
 
-    # token[b] = argmax(v: drawn if heat > 0 else z)
+    # token[b] = argmax(v: drawn if heat > 0 and abs(greatest) < inf else z)
     token_out = tl.where(kl.multiple_of(V, ALIGN) > 0, row_min, -1).to(tl.int64)
     tl.store(token_ptr + b * token_stride_0, token_out, b_mask, eviction_policy=EVICT_STORES)
 
@@ -465,7 +466,7 @@ def sample_radix_partials(
     v_first = v_part * BLOCK_V
     v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN) + (PEEL - 1)
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
-    row_max_acc = tl.full((BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
+    greatest_acc = tl.full((BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
     v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
     logits_offset = b * logits_stride_0
     v_shift = logits_offset % PEEL
@@ -481,11 +482,11 @@ def sample_radix_partials(
         )
         z = kl.load_row(logits_ptrs, b_mask, v_tile, EVICT).to(tl.float32)
 
-        # let s = (z - max(v: z)) / heat
-        row_max_acc = tl.where(v_mask, kl.maximum(row_max_acc, z), row_max_acc)
-    row_max = kl.max(row_max_acc, 1, keep_dims=True)
+        # let greatest = max(v: z)
+        greatest_acc = tl.where(v_mask, kl.maximum(greatest_acc, z), greatest_acc)
+    greatest = kl.max(greatest_acc, 1, keep_dims=True)
     partial_max_ptrs = partial_max_ptr + v_part * partial_max_stride_0 + b * partial_max_stride_1
-    tl.store(partial_max_ptrs, row_max, b_mask)
+    tl.store(partial_max_ptrs, greatest, b_mask)
 
 
 @triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
@@ -534,9 +535,9 @@ def sample_radix_partials_2(
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
 
-    # let s = (z - max(v: z)) / heat
+    # let greatest = max(v: z)
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
-    row_max = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1, keep_dims=True)
+    greatest = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1, keep_dims=True)
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
@@ -552,8 +553,8 @@ def sample_radix_partials_2(
         # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
         in_top_k = z >= kl.from_order_key(prefix_3_term) if HAS_TOP_K else True
 
-        # let s = (z - max(v: z)) / heat
-        s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
         # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
         total_acc = tl.where(v_mask & in_top_k, total_acc + tl.exp(s), total_acc)
@@ -564,14 +565,14 @@ def sample_radix_partials_2(
 
 @triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
 def sample_radix_merge_5(
-    partial_max_ptr, partial_sum_ptr, row_max_ptr, row_sum_ptr,
-    partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1, row_max_stride_0,
+    partial_max_ptr, partial_sum_ptr, greatest_ptr, row_sum_ptr,
+    partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1, greatest_stride_0,
     row_sum_stride_0,
     B, split_v,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
-    HAS_ROW_MAX: tl.constexpr, HAS_ROW_SUM: tl.constexpr,
+    HAS_GREATEST: tl.constexpr, HAS_ROW_SUM: tl.constexpr,
 ):
-    """Merges the partial results. Writes row_max, row_sum."""
+    """Merges the partial results. Writes greatest, row_sum."""
     pid_b = tl.program_id(0).to(INT)
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :]
     b_mask = (b < B) | EVEN_B
@@ -583,28 +584,28 @@ def sample_radix_merge_5(
     partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + b * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, v_parts_mask & b_mask)
 
-    # let s = (z - max(v: z)) / heat
-    row_max = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    # let greatest = max(v: z)
+    greatest = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     total = tl.sum(tl.where(v_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-    if HAS_ROW_MAX:
-        tl.store(row_max_ptr + b * row_max_stride_0, row_max, b_mask)
+    if HAS_GREATEST:
+        tl.store(greatest_ptr + b * greatest_stride_0, greatest, b_mask)
     if HAS_ROW_SUM:
         tl.store(row_sum_ptr + b * row_sum_stride_0, total, b_mask)
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
 def sample_radix_5(
-    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, row_max_ptr, row_sum_ptr, histograms_2_ptr,
+    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_ptr, row_sum_ptr, histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
-    row_max_stride_0, row_sum_stride_0,
+    greatest_stride_0, row_sum_stride_0,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
     v_tiles, B, V,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
     OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr,
     HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
-    HAS_ROW_MAX: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
+    HAS_GREATEST: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
 ):
     """Programs share each row, and find the key at a rank one digit at a time. Writes histograms_2."""
     pid = tl.program_id(0).to(INT)
@@ -635,8 +636,8 @@ def sample_radix_5(
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
     prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
 
-    # let s = (z - max(v: z)) / heat
-    row_max = tl.load(row_max_ptr + b * row_max_stride_0, b_mask) if HAS_ROW_MAX else 0.0
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask) if HAS_GREATEST else 0.0
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
@@ -645,8 +646,8 @@ def sample_radix_5(
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
     row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
 
-    # let s = (z - max(v: z)) / heat
-    s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+    # let s = (z - greatest) / heat
+    s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
@@ -714,16 +715,16 @@ def sample_radix_merge_6(
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
 def sample_radix_6(
-    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, row_max_ptr, row_sum_ptr, prefix_4_ptr,
+    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_ptr, row_sum_ptr, prefix_4_ptr,
     histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
-    row_max_stride_0, row_sum_stride_0, prefix_4_stride_0,
+    greatest_stride_0, row_sum_stride_0, prefix_4_stride_0,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
     v_tiles, B, V,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
     OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr,
     HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
-    HAS_ROW_MAX: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_4: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
+    HAS_GREATEST: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_4: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
 ):
     """Programs share each row, and find the key at a rank one digit at a time. Writes histograms_2."""
     pid = tl.program_id(0).to(INT)
@@ -754,8 +755,8 @@ def sample_radix_6(
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
     prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
 
-    # let s = (z - max(v: z)) / heat
-    row_max = tl.load(row_max_ptr + b * row_max_stride_0, b_mask) if HAS_ROW_MAX else 0.0
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask) if HAS_GREATEST else 0.0
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
@@ -765,8 +766,8 @@ def sample_radix_6(
     row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
     prefix_4 = tl.load(prefix_4_ptr + b * prefix_4_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_4 else 0
 
-    # let s = (z - max(v: z)) / heat
-    s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+    # let s = (z - greatest) / heat
+    s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
@@ -823,16 +824,16 @@ def sample_radix_merge_7(
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
 def sample_radix_7(
-    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, row_max_ptr, row_sum_ptr, prefix_5_ptr,
+    logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_ptr, row_sum_ptr, prefix_5_ptr,
     histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
-    row_max_stride_0, row_sum_stride_0, prefix_5_stride_0,
+    greatest_stride_0, row_sum_stride_0, prefix_5_stride_0,
     histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
     v_tiles, B, V,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
     OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr,
     HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
-    HAS_ROW_MAX: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_5: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
+    HAS_GREATEST: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_5: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr,
 ):
     """Programs share each row, and find the key at a rank one digit at a time. Writes histograms_2."""
     pid = tl.program_id(0).to(INT)
@@ -863,8 +864,8 @@ def sample_radix_7(
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
     prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
 
-    # let s = (z - max(v: z)) / heat
-    row_max = tl.load(row_max_ptr + b * row_max_stride_0, b_mask) if HAS_ROW_MAX else 0.0
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask) if HAS_GREATEST else 0.0
 
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
@@ -874,8 +875,8 @@ def sample_radix_7(
     row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
     prefix_5 = tl.load(prefix_5_ptr + b * prefix_5_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_5 else 0
 
-    # let s = (z - max(v: z)) / heat
-    s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+    # let s = (z - greatest) / heat
+    s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
@@ -929,17 +930,17 @@ def sample_radix_merge_8(
 
 @triton.jit(do_not_specialize=["B", "split_v", "partial_max_2_stride_0", "partial_first_at_max_stride_0"])
 def sample_radix_partials_3(
-    logits_ptr, seed_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, prefix_3_ptr, row_sum_ptr, prefix_6_ptr,
-    row_max_ptr, partial_max_2_ptr, partial_first_at_max_ptr,
+    logits_ptr, seed_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, greatest_ptr, prefix_3_ptr, row_sum_ptr,
+    prefix_6_ptr, partial_max_2_ptr, partial_first_at_max_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, min_p_stride_0,
-    prefix_3_stride_0, row_sum_stride_0, prefix_6_stride_0, row_max_stride_0, partial_max_2_stride_0,
+    greatest_stride_0, prefix_3_stride_0, row_sum_stride_0, prefix_6_stride_0, partial_max_2_stride_0,
     partial_max_2_stride_1, partial_first_at_max_stride_0, partial_first_at_max_stride_1,
     v_part_tiles, V, B, split_v,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_V: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr,
     HAS_MIN_P: tl.constexpr, ONE_V_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr, HAS_ROW_SUM: tl.constexpr,
-    HAS_PREFIX_6: tl.constexpr, HAS_ROW_MAX: tl.constexpr, V_IN_FOURS: tl.constexpr,
+    HAS_GREATEST: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_PREFIX_3: tl.constexpr,
+    HAS_ROW_SUM: tl.constexpr, HAS_PREFIX_6: tl.constexpr, V_IN_FOURS: tl.constexpr,
 ):
     """Programs share each row, and find the key at a rank one digit at a time. Writes partial_max_2,
     partial_first_at_max."""
@@ -976,6 +977,9 @@ def sample_radix_partials_3(
     # let heat = temperature[b] ?? 1
     temperature = tl.load(temperature_ptr + b * temperature_stride_0, b_mask) if HAS_TEMPERATURE else 0.0
 
+    # let greatest = max(v: z)
+    greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask) if HAS_GREATEST else 0.0
+
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
     prefix_3 = tl.load(prefix_3_ptr + b * prefix_3_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_3 else 0
@@ -984,9 +988,6 @@ def sample_radix_partials_3(
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
     row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
     prefix_6 = tl.load(prefix_6_ptr + b * prefix_6_stride_0, b_mask, other=0).to(INT) if HAS_PREFIX_6 else 0
-
-    # let s = (z - max(v: z)) / heat
-    row_max = tl.load(row_max_ptr + b * row_max_stride_0, b_mask) if HAS_ROW_MAX else 0.0
 
     # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
     min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
@@ -1018,17 +1019,16 @@ def sample_radix_partials_3(
         # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
         in_top_p = z >= kl.from_order_key(tl.where(top_p_test, prefix_6, -2147483648)) if HAS_TOP_P else True
 
-        # let s = (z - max(v: z)) / heat
-        s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
         # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
         in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
 
         # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
-        drawn = kl.uniform4x(seed, v_2, (b,), 1)
-        drawn = s - tl.log(-tl.log(drawn if V_IN_FOURS else kl.uniform(seed, v_2, (b,))))
+        drawn = s - tl.log(-tl.log(kl.uniform4x(seed, v_2, (b,), 1 if V_IN_FOURS else None)))
         drawn = tl.where(in_top_k & in_top_p & in_min_p, drawn, float("-inf"))
-        drawn_or_z = tl.where(heat > 0.0, drawn, z)
+        drawn_or_z = tl.where((heat > 0.0) & (tl.abs(greatest) < float("inf")), drawn, z)
         row_max_acc = tl.where(v_mask, kl.maximum(row_max_acc, drawn_or_z), row_max_acc)
         best, position_acc = kl.keep_best(best, position_acc, drawn_or_z, v_2, v_mask)
     row_max = kl.max(row_max_acc, 1, keep_dims=True)
@@ -1067,7 +1067,7 @@ def sample_radix_merge_9(
     partial_first_at_max_term = tl.where(mask, tl.cast(partial_first_at_max, INT), kl.highest(INT))
     row_min = kl.min(partial_first_at_max_term, 0, keep_dims=True)
 
-    # token[b] = argmax(v: drawn if heat > 0 else z)
+    # token[b] = argmax(v: drawn if heat > 0 and abs(greatest) < inf else z)
     tl.store(token_ptr + b * token_stride_0, tl.where(V > 0, row_min, -1).to(tl.int64), b_mask)
 
 
@@ -1078,8 +1078,8 @@ def sample_looped(
     token_stride_0,
     V, B,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, V_SECTORS: tl.constexpr,
-    HAS_TOP_K: tl.constexpr, BLOCK_V: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_V: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    HAS_TOP_K: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, HAS_TOP_P: tl.constexpr, EVICT: tl.constexpr,
     HAS_MIN_P: tl.constexpr, V_IN_FOURS: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes token."""
@@ -1091,9 +1091,25 @@ def sample_looped(
         v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
         logits_ptrs_2 = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + v_sector * logits_stride_1
         kl.prefetch(logits_ptrs_2, b_mask & (v_sector < kl.multiple_of(V, ALIGN)))
-        if HAS_TOP_K:
-            kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
     kl.pdl_wait(OVERLAP)
+    greatest_acc = tl.full((BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
+    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
+    logits_offset = b * logits_stride_0
+    v_shift = logits_offset % PEEL
+    b_multiple_of = kl.multiple_of(logits_offset, ROW_ALIGN)
+    logits_offset = v_lanes * logits_stride_1
+    for v_start_2 in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
+        v = v_start_2 + tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
+        v_mask, v_tile = kl.peel(v_test, v_start_2, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+
+        # let z = logits[b, v]
+        logits_ptrs = logits_ptr + (b_multiple_of + v_start_2 * logits_stride_1) + logits_offset
+        z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
+
+        # let greatest = max(v: z)
+        greatest_acc = tl.where(v_mask, kl.maximum(greatest_acc, z), greatest_acc)
+    greatest = kl.max(greatest_acc, 1, keep_dims=True)
 
     # The key that is wanted lies between these two.
     low = tl.full((BLOCK_B, 1), kl.lowest(INT), INT)
@@ -1109,42 +1125,19 @@ def sample_looped(
         weight = tl.zeros((BLOCK_B, BLOCK_V), INT)
         above = tl.full((BLOCK_B, BLOCK_V), kl.highest(INT), INT)
         below = tl.full((BLOCK_B, BLOCK_V), kl.lowest(INT), INT)
-        v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
-        logits_offset = b * logits_stride_0
-        v_shift = logits_offset % PEEL
-        b_multiple_of = kl.multiple_of(logits_offset, ROW_ALIGN)
-        logits_offset_2 = v_lanes * logits_stride_1
         for v_start in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
             v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
             v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
             v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
             # let z = logits[b, v]
-            logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset_2
+            logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset
             z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
             keys = tl.where(v_mask, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
             weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
         weight_test = tl.sum(weight, 1, keep_dims=True) > top_k_term
         above_min = tl.min(above, 1, keep_dims=True)
         low, high = kl.narrowed_bounds(low, high, weight_test, above_min, tl.max(below, 1, keep_dims=True))
-    row_max_acc = tl.full((BLOCK_B, BLOCK_V), float("-inf"), tl.float32)
-    v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    logits_offset = b * logits_stride_0
-    v_shift = logits_offset % PEEL
-    b_multiple_of = kl.multiple_of(logits_offset, ROW_ALIGN)
-    logits_offset_2 = v_lanes * logits_stride_1
-    for v_start_2 in tl.range(0, kl.multiple_of(V, ALIGN) + (PEEL - 1), BLOCK_V, num_stages=STAGES):
-        v = v_start_2 + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_test = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
-        v_mask, v_tile = kl.peel(v_test, v_start_2, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
-
-        # let z = logits[b, v]
-        logits_ptrs = logits_ptr + (b_multiple_of + v_start_2 * logits_stride_1) + logits_offset_2
-        z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
-
-        # let s = (z - max(v: z)) / heat
-        row_max_acc = tl.where(v_mask, kl.maximum(row_max_acc, z), row_max_acc)
-    row_max = kl.max(row_max_acc, 1, keep_dims=True)
     total_acc = tl.zeros((BLOCK_B, BLOCK_V), tl.float32)
 
     # let heat = temperature[b] ?? 1
@@ -1156,14 +1149,14 @@ def sample_looped(
         v_mask, v_tile = kl.peel(v_test, v_start_2, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
         # let z = logits[b, v]
-        logits_ptrs = logits_ptr + (b_multiple_of + v_start_2 * logits_stride_1) + logits_offset_2
+        logits_ptrs = logits_ptr + (b_multiple_of + v_start_2 * logits_stride_1) + logits_offset
         z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
 
         # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
         in_top_k = z >= low_from_order_key if HAS_TOP_K else True
 
-        # let s = (z - max(v: z)) / heat
-        s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
         # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
         total_acc = tl.where(v_mask & in_top_k, total_acc + tl.exp(s), total_acc)
@@ -1190,15 +1183,15 @@ def sample_looped(
             v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
             # let z = logits[b, v]
-            logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset_2
+            logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset
             z = kl.load_row(logits_ptrs, b_mask, v_tile, "").to(tl.float32)
 
             # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
             in_top_k = z >= low_from_order_key if HAS_TOP_K else True
             keys = tl.where(v_mask & in_top_k, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
 
-            # let s = (z - max(v: z)) / heat
-            s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+            # let s = (z - greatest) / heat
+            s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
             weights = kl.fixed_point(tl.exp(s), mass)
             weight, above, below = kl.add_sides(weight, above, below, keys, weights, pivot)
         weight_test = tl.sum(weight, 1, keep_dims=True) > mass_term
@@ -1222,7 +1215,7 @@ def sample_looped(
         v_mask, v_tile = kl.peel(v_test, v_start, v_lanes, v_shift, kl.multiple_of(V, ALIGN), PEEL)
 
         # let z = logits[b, v]
-        logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset_2
+        logits_ptrs = logits_ptr + (b_multiple_of + v_start * logits_stride_1) + logits_offset
         z = kl.load_row(logits_ptrs, b_mask, v_tile, EVICT).to(tl.float32)
 
         # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
@@ -1231,22 +1224,22 @@ def sample_looped(
         # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
         in_top_p = z >= kl.from_order_key(low) if HAS_TOP_P else True
 
-        # let s = (z - max(v: z)) / heat
-        s = (z - row_max) / temperature if HAS_TEMPERATURE else z - row_max
+        # let s = (z - greatest) / heat
+        s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
 
         # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
         in_min_p = tl.exp(s) >= kl.minimum(min_p, 1.0) if HAS_MIN_P else True
 
         # let drawn = s - log(-log(uniform(seed, b, v))) if in_top_k and in_top_p and in_min_p else -inf
-        drawn = kl.uniform4x(seed, v_2, (b,), 1)
-        drawn = s - tl.log(-tl.log(drawn if V_IN_FOURS else kl.uniform(seed, v_2, (b,))))
+        drawn = s - tl.log(-tl.log(kl.uniform4x(seed, v_2, (b,), 1 if V_IN_FOURS else None)))
         drawn = tl.where(in_top_k & in_top_p & in_min_p, drawn, float("-inf"))
-        best, position_acc = kl.keep_best(best, position_acc, tl.where(heat > 0.0, drawn, z), v_2, v_mask)
+        drawn_or_z = tl.where((heat > 0.0) & (tl.abs(greatest) < float("inf")), drawn, z)
+        best, position_acc = kl.keep_best(best, position_acc, drawn_or_z, v_2, v_mask)
     position = kl.first_best(best, position_acc, 1)
 
-    # token[b] = argmax(v: drawn if heat > 0 else z)
+    # token[b] = argmax(v: drawn if heat > 0 and abs(greatest) < inf else z)
     token_out = tl.where(kl.multiple_of(V, ALIGN) > 0, position, -1).to(tl.int64)
     tl.store(token_ptr + b * token_stride_0, token_out, b_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="9fb5b7aa8fb4")
+KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="ed6813e38c0f")

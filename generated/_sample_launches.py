@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sample",
-    digest="9fb5b7aa8fb4",
+    digest="ed6813e38c0f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -20,11 +20,15 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("min_p", "f32", ("B",), optional=True),
             runtime.Tensor("token", "i64", ("B",), role="output"),
         ),
+        requirements=(
+            ("V <= 2147483648", "'top' takes at most 2 ** 31 values of 'v'"),
+            ("V <= 2147483648", "'cutoff' takes at most 2 ** 31 values of 'v'"),
+        ),
     ),
     variants=(
         runtime.Variant(
             name="row",
-            digest="31824de4273f",
+            digest="c3730a7c5f4d",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -69,8 +73,8 @@ DESCRIPTION = runtime.Description(
                 " (float(B * 4) if given.top_p else 0.0) + (float(B * 4) if given.min_p else 0.0) + float(8) +"
                 " (0.0 + float(B * 8))) / rate.memory, estimate.part0 * estimate.part17 / rate.clock, estimate.part23,"
                 " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 32.0 +"
-                " log2(float(estimate.part10)) * 32.0 + log2(float(estimate.part10)) * 1.0 +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0 +"
+                " log2(float(estimate.part10)) * 32.0 + log2(float(estimate.part10)) * 32.0 +"
                 " log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part22 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
@@ -191,8 +195,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part9 *"
-                        " (11 + (4 if V > 0 and given.top_k else 0) + (22 if V > 0 and given.top_p else 0)) + 1 +"
-                        " estimate.part11 * ((86 if V > 0 else 0) + (97 if V > 0 and given.top_k else 0) + 4 +"
+                        " (14 + (4 if V > 0 and given.top_k else 0) + (22 if V > 0 and given.top_p else 0)) + 1 +"
+                        " estimate.part11 * ((86 if V > 0 else 0) + 4 + (97 if V > 0 and given.top_k else 0) +"
                         " (113 if V > 0 and given.top_p else 0) + (8 if V > 0 and given.temperature else 0) +"
                         " (1 if V > 0 and given.min_p else 0))) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part4)) +"
@@ -212,8 +216,8 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part19)) +"
                         " (0.0 if min(estimate.part19, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part18)) / 1.0) +"
-                        " (0.0 + estimate.part21 * 1.0 + estimate.part21 * 32.0 + estimate.part21 * 32.0 +"
-                        " estimate.part21 * 1.0 + estimate.part21 * 1.0 + estimate.part21 * 1.0) + 0.0))"
+                        " (0.0 + estimate.part21 * 1.0 + estimate.part21 * 1.0 + estimate.part21 * 32.0 +"
+                        " estimate.part21 * 32.0 + estimate.part21 * 1.0 + estimate.part21 * 1.0) + 0.0))"
                     ),
                 ),
                 (
@@ -353,7 +357,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="radix",
-            digest="bec80e5ef42b",
+            digest="65f04b447df3",
             applies=(
                 "B * 10 * 2048 + B * 4096 + B + B + B + B + B + B + B + B + B * 10 * 2048 + B + B + B + B + B <= 16 *"
                 " max(B * V + 1 + B, 262144)"
@@ -447,176 +451,173 @@ DESCRIPTION = runtime.Description(
                 " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part35) + fitted.nest_not_overlapped *"
                 " (estimate.part24 + estimate.part30 + estimate.part35) if estimate.part0 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part38 + estimate.part41) / rate.memory, estimate.part42 *"
-                " estimate.part53 / rate.clock, estimate.part58,"
-                " (estimate.part59 * (estimate.part33 * fitted.nest_memory_latency +"
+                " if estimate.part0 else 0.0) + estimate.part37 + estimate.part40) / rate.memory, estimate.part41 *"
+                " estimate.part54 / rate.clock, estimate.part59,"
+                " (estimate.part61 * (estimate.part33 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 32.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part57 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part53) + max(estimate.part59 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part60) + fitted.nest_not_overlapped *"
-                " (estimate.part42 * estimate.part53 / rate.clock + estimate.part58 + estimate.part60)"
+                " estimate.part58 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part54) + max(estimate.part61 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part41 * estimate.part54 / rate.clock + estimate.part59 + estimate.part62)"
                 " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(fitted.nest_dram * (estimate.part63 + estimate.part65) / rate.memory, estimate.part84,"
-                " estimate.part92, (estimate.part94 *"
-                " (estimate.part95 + estimate.part91 * estimate.part34 + estimate.part83) +"
-                " max(estimate.part94 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part84 + estimate.part92 + estimate.part96) if estimate.part0 else 0.0) +"
+                " overlapped(fitted.nest_dram * (estimate.part65 + estimate.part67) / rate.memory, estimate.part86,"
+                " estimate.part94, (estimate.part96 *"
+                " (estimate.part97 + estimate.part93 * estimate.part34 + estimate.part85) +"
+                " max(estimate.part96 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part86 + estimate.part94 + estimate.part98) if estimate.part0 else 0.0) +"
                 " (estimate.part100 + overlapped(fitted.nest_dram *"
                 " (0.0 + (float(estimate.part101 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part101 * 4), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + (estimate.part40 if given.top_k else 0.0) +"
-                " (estimate.part41 + estimate.part102)) / rate.memory, estimate.part103 * estimate.part120 /"
-                " rate.clock, estimate.part129, (estimate.part130 *"
-                " (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part115)) * 1.0 +"
-                " log2(float(estimate.part114)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part128 *"
-                " max(estimate.part99 / 4.0, fitted.nest_instruction_latency) + estimate.part120) +"
-                " max(estimate.part130 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part131) + fitted.nest_not_overlapped *"
-                " (estimate.part103 * estimate.part120 / rate.clock + estimate.part129 + estimate.part131)"
+                " if estimate.part0 else 0.0) + estimate.part37 + (estimate.part40 + estimate.part102)) / rate.memory,"
+                " estimate.part41 * estimate.part121 / rate.clock, estimate.part130,"
+                " (estimate.part131 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part115)) * 1.0 + log2(float(estimate.part116)) * 1.0 +"
+                " log2(float(estimate.part115)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part129 *"
+                " estimate.part132 + estimate.part121) + max(estimate.part131 * estimate.part33 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part41 * estimate.part121 / rate.clock + estimate.part130 + estimate.part62)"
                 " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(estimate.part132, estimate.part135, estimate.part138,"
-                " (estimate.part140 * (estimate.part95 + estimate.part137 * estimate.part34 + estimate.part134) +"
-                " max(estimate.part140 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part135 + estimate.part138 + estimate.part96) if estimate.part0 else 0.0) +"
+                " overlapped(estimate.part133, estimate.part136, estimate.part139,"
+                " (estimate.part141 * (estimate.part97 + estimate.part138 * estimate.part34 + estimate.part135) +"
+                " max(estimate.part141 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part136 + estimate.part139 + estimate.part98) if estimate.part0 else 0.0) +"
                 " (estimate.part143 + overlapped(fitted.nest_dram *"
-                " (estimate.part41 + (float(estimate.part144 * 4) *"
+                " (estimate.part40 + (float(estimate.part144 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part144 * 4), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part102 + (estimate.part41 + estimate.part102)) /"
-                " rate.memory, estimate.part145 * estimate.part153 / rate.clock, estimate.part163,"
+                " if estimate.part0 else 0.0) + estimate.part102 + (estimate.part40 + estimate.part102)) /"
+                " rate.memory, estimate.part41 * estimate.part153 / rate.clock, estimate.part163,"
                 " (estimate.part166 * (estimate.part33 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part150)) * 1.0 + log2(float(estimate.part150)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part162 * estimate.part167 + estimate.part153) +"
                 " max(estimate.part166 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part168) + fitted.nest_not_overlapped *"
-                " (estimate.part145 * estimate.part153 / rate.clock + estimate.part163 + estimate.part168)"
+                " estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part41 * estimate.part153 / rate.clock + estimate.part163 + estimate.part62)"
                 " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(estimate.part132, estimate.part171, estimate.part173,"
-                " (estimate.part174 * (estimate.part95 + estimate.part172 * estimate.part34 + estimate.part170) +"
-                " max(estimate.part174 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part171 + estimate.part173 + estimate.part96) if estimate.part0 else 0.0) +"
-                " (estimate.part177 + overlapped(fitted.nest_dram *"
-                " (estimate.part41 + (float(estimate.part178 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part178 * 4), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part102 + estimate.part41) / rate.memory, estimate.part179 *"
-                " estimate.part190 / rate.clock, estimate.part198,"
-                " (estimate.part201 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part187)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part197 * estimate.part202 + estimate.part190) +"
-                " max(estimate.part201 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part203) + fitted.nest_not_overlapped *"
-                " (estimate.part179 * estimate.part190 / rate.clock + estimate.part198 + estimate.part203)"
+                " overlapped(estimate.part133, estimate.part170, estimate.part172,"
+                " (estimate.part173 * (estimate.part97 + estimate.part171 * estimate.part34 + estimate.part169) +"
+                " max(estimate.part173 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part170 + estimate.part172 + estimate.part98) if estimate.part0 else 0.0) +"
+                " (estimate.part175 + overlapped(fitted.nest_dram *"
+                " (estimate.part40 + (float(estimate.part176 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part176 * 4), 1.0), 0.0)"
+                " if estimate.part0 else 0.0) + estimate.part102 + estimate.part40) / rate.memory, estimate.part41 *"
+                " estimate.part186 / rate.clock, estimate.part194,"
+                " (estimate.part195 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part183)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part193 * estimate.part196 + estimate.part186) +"
+                " max(estimate.part195 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part41 * estimate.part186 / rate.clock + estimate.part194 + estimate.part62)"
                 " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(fitted.nest_dram * (estimate.part205 + (0.0 + estimate.part207)) / rate.memory,"
-                " estimate.part221, estimate.part230,"
-                " (estimate.part232 * (estimate.part234 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part235)) * fitted.nest_shuffle_latency + estimate.part229 *"
-                " estimate.part34 + estimate.part220) + max(estimate.part232 * estimate.part234 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part236) + fitted.nest_not_overlapped *"
-                " (estimate.part221 + estimate.part230 + estimate.part236) if estimate.part204 else 0.0) +"
+                " overlapped(fitted.nest_dram * (estimate.part198 + (0.0 + estimate.part200)) / rate.memory,"
+                " estimate.part214, estimate.part223,"
+                " (estimate.part225 * (estimate.part227 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part228)) * fitted.nest_shuffle_latency + estimate.part222 *"
+                " estimate.part34 + estimate.part213) + max(estimate.part225 * estimate.part227 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part229) + fitted.nest_not_overlapped *"
+                " (estimate.part214 + estimate.part223 + estimate.part229) if estimate.part197 else 0.0) +"
                 " (estimate.part1 + overlapped(fitted.nest_dram *"
-                " (estimate.part237 + estimate.part238 * max(1.0 - estimate.part3 / max(estimate.part238, 1.0), 0.0) +"
-                " estimate.part239 + (0.0 + estimate.part207)) / rate.memory, estimate.part258, estimate.part267,"
-                " (estimate.part270 * (estimate.part271 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part254)) * 1.0 + log2(float(estimate.part250)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part266 * estimate.part34 + estimate.part257) +"
-                " max(estimate.part270 * estimate.part271 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part236) + fitted.nest_not_overlapped *"
-                " (estimate.part258 + estimate.part267 + estimate.part236) if estimate.part204 else 0.0) +"
-                " (estimate.part274 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part275 + estimate.part275 +"
-                " (0.0 + (estimate.part40 if V > 0 else 0.0) + estimate.part276)) / rate.memory, estimate.part277 *"
-                " estimate.part288 / rate.clock, estimate.part297,"
-                " (estimate.part299 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part283)) * 1.0 + log2(float(estimate.part283)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part296 * estimate.part300 + estimate.part288) +"
-                " max(estimate.part299 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part301) + fitted.nest_not_overlapped *"
-                " (estimate.part277 * estimate.part288 / rate.clock + estimate.part297 + estimate.part301)"
-                " if estimate.part204 else 0.0) + (estimate.part1 +"
-                " overlapped(fitted.nest_dram * (estimate.part237 + estimate.part302 +"
-                " (estimate.part62 if given.temperature else 0.0) + estimate.part303 + estimate.part304 +"
-                " (0.0 + (estimate.part305 * max(1.0 - estimate.part3 / max(estimate.part305, 1.0), 0.0)"
-                " if estimate.part0 else 0.0))) / rate.memory, estimate.part318, estimate.part328,"
-                " (estimate.part333 * (estimate.part95 + estimate.part327 * estimate.part34 + estimate.part317) +"
-                " max(estimate.part333 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part318 + estimate.part328 + estimate.part96) if estimate.part0 else 0.0) +"
+                " (estimate.part230 + estimate.part231 * max(1.0 - estimate.part3 / max(estimate.part231, 1.0), 0.0) +"
+                " estimate.part232 + (0.0 + estimate.part200)) / rate.memory, estimate.part251, estimate.part260,"
+                " (estimate.part263 * (estimate.part264 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part247)) * 1.0 + log2(float(estimate.part243)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part259 * estimate.part34 + estimate.part250) +"
+                " max(estimate.part263 * estimate.part264 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part229) + fitted.nest_not_overlapped *"
+                " (estimate.part251 + estimate.part260 + estimate.part229) if estimate.part197 else 0.0) +"
+                " (estimate.part267 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part268 + estimate.part268 +"
+                " (0.0 + (estimate.part39 if V > 0 else 0.0) + estimate.part269)) / rate.memory, estimate.part270 *"
+                " estimate.part281 / rate.clock, estimate.part290,"
+                " (estimate.part292 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part276)) * 1.0 + log2(float(estimate.part276)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part289 * estimate.part293 + estimate.part281) +"
+                " max(estimate.part292 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part294) + fitted.nest_not_overlapped *"
+                " (estimate.part270 * estimate.part281 / rate.clock + estimate.part290 + estimate.part294)"
+                " if estimate.part197 else 0.0) + (estimate.part1 +"
+                " overlapped(fitted.nest_dram * (estimate.part230 + estimate.part295 +"
+                " (estimate.part64 if given.temperature else 0.0) + estimate.part296 + estimate.part297 +"
+                " (0.0 + (estimate.part298 * max(1.0 - estimate.part3 / max(estimate.part298, 1.0), 0.0)"
+                " if estimate.part0 else 0.0))) / rate.memory, estimate.part311, estimate.part321,"
+                " (estimate.part326 * (estimate.part97 + estimate.part320 * estimate.part34 + estimate.part310) +"
+                " max(estimate.part326 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part311 + estimate.part321 + estimate.part98) if estimate.part0 else 0.0) +"
                 " (estimate.part100 + overlapped(fitted.nest_dram *"
                 " (0.0 + (float(estimate.part101 * 8) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part101 * 8), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + (estimate.part40 if given.top_p else 0.0) + estimate.part276 +"
-                " (estimate.part41 + estimate.part102)) / rate.memory, estimate.part103 * estimate.part345 /"
-                " rate.clock, estimate.part353, (estimate.part354 *"
+                " if estimate.part0 else 0.0) + estimate.part296 + estimate.part269 +"
+                " (estimate.part40 + estimate.part102)) / rate.memory, estimate.part41 * estimate.part340 /"
+                " rate.clock, estimate.part348, (estimate.part349 *"
                 " (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part339)) * 1.0 + log2(float(estimate.part340)) * 1.0 +"
-                " log2(float(estimate.part339)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part352 *"
-                " max(estimate.part99 / 4.0, fitted.nest_instruction_latency) + estimate.part345) +"
-                " max(estimate.part354 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part131) + fitted.nest_not_overlapped *"
-                " (estimate.part103 * estimate.part345 / rate.clock + estimate.part353 + estimate.part131)"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part335)) * 1.0 + log2(float(estimate.part336)) * 1.0 +"
+                " log2(float(estimate.part335)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part347 *"
+                " estimate.part132 + estimate.part340) + max(estimate.part349 * estimate.part33 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part41 * estimate.part340 / rate.clock + estimate.part348 + estimate.part62)"
                 " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(estimate.part355, estimate.part359, estimate.part364,"
-                " (estimate.part366 * (estimate.part95 + estimate.part363 * estimate.part34 + estimate.part358) +"
-                " max(estimate.part366 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part359 + estimate.part364 + estimate.part96) if estimate.part0 else 0.0) +"
+                " overlapped(estimate.part350, estimate.part354, estimate.part359,"
+                " (estimate.part361 * (estimate.part97 + estimate.part358 * estimate.part34 + estimate.part353) +"
+                " max(estimate.part361 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part354 + estimate.part359 + estimate.part98) if estimate.part0 else 0.0) +"
                 " (estimate.part143 + overlapped(fitted.nest_dram *"
-                " (estimate.part41 + (float(estimate.part144 * 8) *"
+                " (estimate.part40 + (float(estimate.part144 * 8) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part144 * 8), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part102 + (estimate.part41 + estimate.part102)) /"
-                " rate.memory, estimate.part145 * estimate.part371 / rate.clock, estimate.part378,"
-                " (estimate.part379 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part369)) * 1.0 + log2(float(estimate.part369)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part377 * estimate.part167 + estimate.part371) +"
-                " max(estimate.part379 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part168) + fitted.nest_not_overlapped *"
-                " (estimate.part145 * estimate.part371 / rate.clock + estimate.part378 + estimate.part168)"
+                " if estimate.part0 else 0.0) + estimate.part102 + (estimate.part40 + estimate.part102)) /"
+                " rate.memory, estimate.part41 * estimate.part368 / rate.clock, estimate.part375,"
+                " (estimate.part376 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part366)) * 1.0 + log2(float(estimate.part366)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part374 * estimate.part167 + estimate.part368) +"
+                " max(estimate.part376 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part41 * estimate.part368 / rate.clock + estimate.part375 + estimate.part62)"
                 " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(estimate.part355, estimate.part382, estimate.part384,"
-                " (estimate.part385 * (estimate.part95 + estimate.part383 * estimate.part34 + estimate.part381) +"
-                " max(estimate.part385 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part382 + estimate.part384 + estimate.part96) if estimate.part0 else 0.0) +"
-                " (estimate.part177 + overlapped(fitted.nest_dram *"
-                " (estimate.part41 + (float(estimate.part178 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part178 * 8), 1.0), 0.0)"
-                " if estimate.part0 else 0.0) + estimate.part102 + estimate.part41) / rate.memory, estimate.part179 *"
-                " estimate.part392 / rate.clock, estimate.part397,"
-                " (estimate.part398 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part390)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part396 * estimate.part202 + estimate.part392) +"
-                " max(estimate.part398 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part203) + fitted.nest_not_overlapped *"
-                " (estimate.part179 * estimate.part392 / rate.clock + estimate.part397 + estimate.part203)"
+                " overlapped(estimate.part350, estimate.part379, estimate.part381,"
+                " (estimate.part382 * (estimate.part97 + estimate.part380 * estimate.part34 + estimate.part378) +"
+                " max(estimate.part382 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part379 + estimate.part381 + estimate.part98) if estimate.part0 else 0.0) +"
+                " (estimate.part175 + overlapped(fitted.nest_dram *"
+                " (estimate.part40 + (float(estimate.part176 * 8) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part176 * 8), 1.0), 0.0)"
+                " if estimate.part0 else 0.0) + estimate.part102 + estimate.part40) / rate.memory, estimate.part41 *"
+                " estimate.part389 / rate.clock, estimate.part394,"
+                " (estimate.part395 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part387)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part393 * estimate.part196 + estimate.part389) +"
+                " max(estimate.part395 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part41 * estimate.part389 / rate.clock + estimate.part394 + estimate.part62)"
                 " if estimate.part0 else 0.0) + (estimate.part1 +"
-                " overlapped(fitted.nest_dram * (estimate.part205 + (estimate.part62 if given.temperature else 0.0) +"
-                " (estimate.part62 if given.top_k else 0.0) + (estimate.part62 if estimate.part0 else 0.0) +"
-                " (estimate.part62 if given.top_p else 0.0) + estimate.part304 +"
-                " (estimate.part62 if estimate.part0 else 0.0) + estimate.part302 +"
-                " (float(B * 4) if given.min_p else 0.0) + float(8) + (0.0 + estimate.part207 + estimate.part207)) /"
-                " rate.memory, estimate.part402, estimate.part406,"
-                " (estimate.part407 * (estimate.part408 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part235 + estimate.part235)) * fitted.nest_shuffle_latency +"
-                " estimate.part405 * estimate.part34 + estimate.part401) +"
-                " max(estimate.part407 * estimate.part408 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part236) + fitted.nest_not_overlapped *"
-                " (estimate.part402 + estimate.part406 + estimate.part236)) +"
-                " (estimate.part274 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part275 + estimate.part275 + (0.0 + float(B * 8))) / rate.memory, estimate.part277 *"
-                " estimate.part415 / rate.clock, estimate.part420,"
-                " (estimate.part421 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part411)) * 1.0 + log2(float(estimate.part411)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part419 * estimate.part300 + estimate.part415) +"
-                " max(estimate.part421 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part301) + fitted.nest_not_overlapped *"
-                " (estimate.part277 * estimate.part415 / rate.clock + estimate.part420 + estimate.part301))"
+                " overlapped(fitted.nest_dram * (estimate.part198 + (estimate.part64 if given.temperature else 0.0) +"
+                " estimate.part295 + (estimate.part64 if given.top_k else 0.0) +"
+                " (estimate.part64 if estimate.part0 else 0.0) + (estimate.part64 if given.top_p else 0.0) +"
+                " estimate.part297 + (estimate.part64 if estimate.part0 else 0.0) +"
+                " (float(B * 4) if given.min_p else 0.0) + float(8) + (0.0 + estimate.part200 + estimate.part200)) /"
+                " rate.memory, estimate.part399, estimate.part403,"
+                " (estimate.part404 * (estimate.part405 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part228 + estimate.part228)) * fitted.nest_shuffle_latency +"
+                " estimate.part402 * estimate.part34 + estimate.part398) +"
+                " max(estimate.part404 * estimate.part405 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part229) + fitted.nest_not_overlapped *"
+                " (estimate.part399 + estimate.part403 + estimate.part229)) +"
+                " (estimate.part267 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part268 + estimate.part268 + (0.0 + float(B * 8))) / rate.memory, estimate.part270 *"
+                " estimate.part412 / rate.clock, estimate.part417,"
+                " (estimate.part418 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part408)) * 1.0 + log2(float(estimate.part408)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part416 * estimate.part293 + estimate.part412) +"
+                " max(estimate.part418 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part294) + fitted.nest_not_overlapped *"
+                " (estimate.part270 * estimate.part412 / rate.clock + estimate.part417 + estimate.part294))"
             ),
             terms=(
                 ("stride3.histograms", "20480 if B > 1 else 0"),
@@ -630,7 +631,7 @@ DESCRIPTION = runtime.Description(
                 ("stride1.prefix_2", "1 if B > 1 else 0"),
                 ("stride1.rank_left_2", "1 if B > 1 else 0"),
                 ("stride1.prefix_3", "1 if B > 1 else 0"),
-                ("stride1.row_max", "1 if B > 1 else 0"),
+                ("stride1.greatest", "1 if B > 1 else 0"),
                 ("stride1.row_sum", "1 if B > 1 else 0"),
                 ("stride2.partial_max", "B if split.v > 1 else 0"),
                 ("stride1.partial_max", "1 if B > 1 else 0"),
@@ -787,22 +788,29 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part33", "0.0 + 1.0 * (1.0 / estimate.part32)"),
                 ("estimate.part34", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part35", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part36", "fit(B, 4096 // next_power_of_2(4096))"),
-                ("estimate.part37", "fit(8, estimate.part36 * next_power_of_2(4096) // 512)"),
-                ("estimate.part38", "float(B * 4) if given.top_k else 0.0"),
-                ("estimate.part39", "max(float(B * 4), 1.0)"),
+                ("estimate.part36", "fit(8, next_power_of_2(4096) // 128)"),
+                ("estimate.part37", "float(B * 4) if given.top_k else 0.0"),
+                ("estimate.part38", "max(float(B * 4), 1.0)"),
                 (
-                    "estimate.part40",
-                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part39, 0.0)",
+                    "estimate.part39",
+                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part38, 0.0)",
                 ),
-                ("estimate.part41", "0.0 + (estimate.part40 if estimate.part0 else 0.0)"),
-                ("estimate.part42", "float(cdiv(tiles(B, estimate.part36), gpu.sms))"),
-                ("estimate.part43", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part36))"),
+                ("estimate.part40", "0.0 + (estimate.part39 if estimate.part0 else 0.0)"),
+                ("estimate.part41", "float(cdiv(tiles(B, 1), gpu.sms))"),
+                ("estimate.part42", "float(max(B, 1)) / float(max(B, 1))"),
+                (
+                    "estimate.part43",
+                    (
+                        "(1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part42 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
+                        " 1.0 / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part44",
                     (
                         "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.sample == 1 else 1, estimate.part36),"
+                        " if stride2.sample == 1 else 1, 1),"
                         " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.sample == 1"
                         " else 1, next_power_of_2(4096)))"
                     ),
@@ -811,19 +819,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.part45",
                     (
                         "max(min(estimate.part44 if estimate.part0"
-                        " else 0, estimate.part36 * next_power_of_2(4096) // (estimate.part37 * gpu.warp_size)), 1)"
+                        " else 0, next_power_of_2(4096) // (estimate.part36 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part46",
-                    "min(estimate.part37 * gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part45))",
+                    "min(estimate.part36 * gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part45))",
                 ),
                 (
                     "estimate.part47",
-                    (
-                        "cdiv(estimate.part36, min(estimate.part36,"
-                        " cdiv(estimate.part37 * gpu.warp_size * estimate.part45, next_power_of_2(4096))))"
-                    ),
+                    "cdiv(1, min(1, cdiv(estimate.part36 * gpu.warp_size * estimate.part45, next_power_of_2(4096))))",
                 ),
                 (
                     "estimate.part48",
@@ -835,110 +840,108 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part49", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
                 ("estimate.part50", "min(estimate.part49, 4) if stride1.top_k == 1 else 1"),
+                ("estimate.part51", "1.0 if min(estimate.part50, 1) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part51",
+                    "estimate.part52",
                     (
                         "16.0 + (0.0 + ((1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part48) if estimate.part0 else 0.0) +"
-                        " ((1.0 if min(estimate.part50, estimate.part36) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) if given.top_k else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part48, estimate.part47))) + 1.0"
+                        " (estimate.part51 * float(estimate.part47) if given.top_k else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part48, estimate.part47))) + 1.0"
                     ),
-                ),
-                (
-                    "estimate.part52",
-                    "min(min(estimate.part51, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part53",
+                    "min(min(estimate.part52, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part54",
                     (
-                        "(0.0 + 1.0 * (0.0 + (4096.0 * estimate.part43 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part43 if stride2.sample == 1"
-                        " else 1.0), 4096.0 * (estimate.part43 if 4096.0 >= float(stride2.sample) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + (4096.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part42 if stride2.sample == 1"
+                        " else 1.0), 4096.0 * (estimate.part42 if 4096.0 >= float(stride2.sample) else 1.0)"
                         " if stride1.sample == 1 else 1.0) * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part43 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part43 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part43 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part43 if stride1.bound == 1 else 1.0) *"
+                        " estimate.part43 + (1.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part42 if stride1.bound == 1 else 1.0) *"
                         " 4.0)) if estimate.part0 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part51 - estimate.part52) * float(estimate.part37 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part52 - estimate.part53) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47)"),
-                ("estimate.part55", "min(estimate.part49, 4) if stride1.bound == 1 else 1"),
-                ("estimate.part56", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part45))"),
+                ("estimate.part55", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47)"),
+                ("estimate.part56", "min(estimate.part49, 4) if stride1.bound == 1 else 1"),
+                ("estimate.part57", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part45))"),
                 (
-                    "estimate.part57",
+                    "estimate.part58",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part47 * 3 + estimate.part48 * 97) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part48, estimate.part44)) / 1.0"
                         " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47, min(estimate.part50, estimate.part36))) +"
-                        " (0.0 if min(estimate.part50, estimate.part36,"
-                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == 0 else estimate.part54)) / 1.0"
-                        " if given.top_k else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47, min(estimate.part55, estimate.part36))) +"
-                        " (0.0 if min(estimate.part55, estimate.part36,"
-                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == 0 else estimate.part54)) / 1.0"
-                        " if estimate.part0 else 0.0)) + (0.0 + float(estimate.part47) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part56 else 0.0)) * 32.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "float(cdiv(tiles(B, estimate.part36), gpu.sms) * estimate.part37 * gpu.warp_size) *"
-                        " estimate.part57 / rate.lanes / rate.clock"
+                        " float(cdiv(estimate.part47, min(estimate.part50, 1))) +"
+                        " (0.0 if min(estimate.part50, 1, cdiv(1, estimate.part36 * gpu.warp_size)) == 0"
+                        " else estimate.part55)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part47, min(estimate.part56, 1))) +"
+                        " (0.0 if min(estimate.part56, 1, cdiv(1, estimate.part36 * gpu.warp_size)) == 0"
+                        " else estimate.part55)) / 1.0 if estimate.part0 else 0.0)) +"
+                        " (0.0 + float(estimate.part47) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57)) +"
+                        " (fitted.nest_across_warps if estimate.part46 > estimate.part57 else 0.0)) * 32.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59",
                     (
-                        "max(estimate.part42 / max(min(min(min(rate.registers / estimate.part52, rate.threads) /"
-                        " float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (4096.0 * estimate.part43 * 4.0 if estimate.part0 else 0.0) +"
-                        " (1.0 * estimate.part43 * 4.0 if given.top_k else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part58 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part60", "float(tiles(B, estimate.part36)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part61", "float(B * V * bytes_of(T))"),
-                ("estimate.part62", "float(B * 4) * max(1.0 - estimate.part3 / estimate.part39, 0.0)"),
-                ("estimate.part63", "0.0 + estimate.part61 + (estimate.part62 if estimate.part0 else 0.0)"),
-                ("estimate.part64", "min(B, B * 10 * 2048)"),
+                ("estimate.part60", "1.0 * estimate.part42 * 4.0 if given.top_k else 0.0"),
                 (
-                    "estimate.part65",
+                    "estimate.part61",
                     (
-                        "0.0 + (float(estimate.part64 * 4) *"
-                        " max(1.0 - estimate.part3 / max(float(estimate.part64 * 4), 1.0), 0.0) if estimate.part0"
+                        "max(estimate.part41 / max(min(min(min(rate.registers / estimate.part53, rate.threads) /"
+                        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (4096.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0) +"
+                        " estimate.part60), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part62", "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part63", "float(B * V * bytes_of(T))"),
+                ("estimate.part64", "float(B * 4) * max(1.0 - estimate.part3 / estimate.part38, 0.0)"),
+                ("estimate.part65", "0.0 + estimate.part63 + (estimate.part64 if estimate.part0 else 0.0)"),
+                ("estimate.part66", "min(B, B * 10 * 2048)"),
+                (
+                    "estimate.part67",
+                    (
+                        "0.0 + (float(estimate.part66 * 4) *"
+                        " max(1.0 - estimate.part3 / max(float(estimate.part66 * 4), 1.0), 0.0) if estimate.part0"
                         " else 0.0)"
                     ),
                 ),
-                ("estimate.part66", "tiles(B, tile.b) * tiles(V, tile.v)"),
-                ("estimate.part67", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part68", "1.0 * estimate.part67 * estimate.part7 * float(bytes_of(T))"),
-                (
-                    "estimate.part69",
-                    (
-                        "0.0 + estimate.part68 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part9, estimate.part67 *"
-                        " (estimate.part7 if estimate.part67 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part70", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part68", "tiles(B, tile.b) * tiles(V, tile.v)"),
+                ("estimate.part69", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part70", "1.0 * estimate.part69 * estimate.part7 * float(bytes_of(T))"),
                 (
                     "estimate.part71",
                     (
-                        "estimate.part69 + (1.0 * estimate.part7 * 4.0 *"
+                        "0.0 + estimate.part70 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part9, estimate.part69 *"
+                        " (estimate.part7 if estimate.part69 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part72", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part73",
+                    (
+                        "estimate.part71 + (1.0 * estimate.part7 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.bound == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * estimate.part70 / 1.0"
+                        " 4.0)) if estimate.part0 else 0.0) * estimate.part72 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part74",
                     (
                         "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part7 if stride3.histograms == 1 else 1.0) * 4.0)) if estimate.part0"
@@ -946,115 +949,116 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part75",
                     (
                         "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
                         " if gcd(16, V, stride2.logits) < 16 else 1"
                     ),
                 ),
-                ("estimate.part74", "gcd(16, stride2.logits, V) < 16"),
+                ("estimate.part76", "gcd(16, stride2.logits, V) < 16"),
                 (
-                    "estimate.part75",
+                    "estimate.part77",
                     (
-                        "max(min(min(max(estimate.part73, 1) if estimate.part11"
+                        "max(min(min(max(estimate.part75, 1) if estimate.part11"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(max(estimate.part73, 1) if estimate.part74"
+                        " else 1, tile.b), min(min(max(estimate.part75, 1) if estimate.part76"
                         " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.v))"
                     ),
                 ),
-                ("estimate.part76", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part77",
-                    (
-                        "cdiv(tile.v, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part75, estimate.part76), 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part75, estimate.part76), 1), tile.v)))"
-                    ),
-                ),
+                ("estimate.part78", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
                 (
                     "estimate.part79",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part77 * estimate.part78)"
+                        "cdiv(tile.v, min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part77, estimate.part78), 1))))"
                     ),
                 ),
                 (
                     "estimate.part80",
                     (
-                        "estimate.part79 + ((1.0 if min(estimate.part55, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part78) if estimate.part0 else 0.0)"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part77, estimate.part78), 1), tile.v)))"
                     ),
                 ),
                 (
                     "estimate.part81",
-                    "fitted.nest_registers * float(max(estimate.part77 * estimate.part78, estimate.part78))",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part79 * estimate.part80)"
+                    ),
                 ),
-                ("estimate.part82", "16.0 + (estimate.part80 + 0.0 + estimate.part81) + 1.0"),
+                (
+                    "estimate.part82",
+                    (
+                        "estimate.part81 + ((1.0 if min(estimate.part56, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0)"
+                    ),
+                ),
                 (
                     "estimate.part83",
+                    "fitted.nest_registers * float(max(estimate.part79 * estimate.part80, estimate.part80))",
+                ),
+                ("estimate.part84", "16.0 + (estimate.part82 + 0.0 + estimate.part83) + 1.0"),
+                (
+                    "estimate.part85",
                     (
-                        "(0.0 + 1.0 * (estimate.part71 + estimate.part72) + fitted.nest_spill_bytes *"
-                        " ((estimate.part82 - min(min(estimate.part82, 255.0), estimate.part22)) *"
+                        "(0.0 + 1.0 * (estimate.part73 + estimate.part74) + fitted.nest_spill_bytes *"
+                        " ((estimate.part84 - min(min(estimate.part84, 255.0), estimate.part22)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part84", "float(cdiv(estimate.part66, gpu.sms)) * estimate.part83 / rate.clock"),
-                ("estimate.part85", "float(cdiv(estimate.part66, gpu.sms) * config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part86",
-                    "0.0 + fitted.nest_access * float(cdiv(estimate.part77 * estimate.part78, estimate.part75)) / 1.0",
-                ),
-                ("estimate.part87", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part78)"),
+                ("estimate.part86", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part85 / rate.clock"),
+                ("estimate.part87", "float(cdiv(estimate.part68, gpu.sms) * config.warps * gpu.warp_size)"),
                 (
                     "estimate.part88",
-                    (
-                        "estimate.part86 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part78, min(estimate.part55, tile.b))) +"
-                        " (0.0 if min(estimate.part55, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 if estimate.part0 else 0.0)"
-                    ),
+                    "0.0 + fitted.nest_access * float(cdiv(estimate.part79 * estimate.part80, estimate.part77)) / 1.0",
                 ),
-                ("estimate.part89", "min(min(estimate.part49, 4) if stride3.histograms == 1 else 1, tile.b)"),
+                ("estimate.part89", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part80)"),
                 (
                     "estimate.part90",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part78, estimate.part89)) +"
-                        " (0.0 if min(estimate.part89, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 if estimate.part0 else 0.0"
+                        "estimate.part88 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part80, min(estimate.part56, tile.b))) +"
+                        " (0.0 if min(estimate.part56, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0)"
+                    ),
+                ),
+                ("estimate.part91", "min(min(estimate.part49, 4) if stride3.histograms == 1 else 1, tile.b)"),
+                (
+                    "estimate.part92",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part80, estimate.part91)) +"
+                        " (0.0 if min(estimate.part91, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part91",
+                    "estimate.part93",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part78 + estimate.part77 * estimate.part78 *"
-                        " ((6 if estimate.part0 else 0) + 1)) + (estimate.part88 + estimate.part90) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part80 + estimate.part79 * estimate.part80 *"
+                        " ((6 if estimate.part0 else 0) + 1)) + (estimate.part90 + estimate.part92) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part92", "estimate.part85 * estimate.part91 / rate.lanes / rate.clock"),
-                ("estimate.part93", "1.0 * estimate.part7 * 4.0 if estimate.part0 else 0.0"),
+                ("estimate.part94", "estimate.part87 * estimate.part93 / rate.lanes / rate.clock"),
+                ("estimate.part95", "1.0 * estimate.part7 * 4.0 if estimate.part0 else 0.0"),
                 (
-                    "estimate.part94",
+                    "estimate.part96",
                     (
-                        "max(float(cdiv(estimate.part66, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part82, 255.0), estimate.part22),"
+                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part84, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part68 + estimate.part93), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + estimate.part70 + estimate.part95), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part95", "estimate.part33 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part96", "float(estimate.part66) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part97", "fit(B, 4096 // (next_power_of_2(8) * next_power_of_2(2048)))"),
-                ("estimate.part98", "estimate.part97 * next_power_of_2(8) * next_power_of_2(2048)"),
-                ("estimate.part99", "float(fit(8, estimate.part98 // 512))"),
-                ("estimate.part100", "(fitted.nest_launch + fitted.nest_warp_start * estimate.part99) / rate.clock"),
+                ("estimate.part97", "estimate.part33 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part98", "float(estimate.part68) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part99", "fit(8, next_power_of_2(8) * next_power_of_2(2048) // 128)"),
+                (
+                    "estimate.part100",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part99)) / rate.clock",
+                ),
                 ("estimate.part101", "min(B * 2048 * 8, B * 10 * 2048)"),
                 (
                     "estimate.part102",
@@ -1063,247 +1067,240 @@ DESCRIPTION = runtime.Description(
                         " if estimate.part0 else 0.0"
                     ),
                 ),
-                ("estimate.part103", "float(cdiv(tiles(B, estimate.part97), gpu.sms))"),
-                ("estimate.part104", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part97))"),
+                ("estimate.part103", "max(1.0, estimate.part42 if stride3.histograms == 1 else 1.0)"),
+                ("estimate.part104", "max(1.0, estimate.part42 if stride1.prefix == 1 else 1.0) * 4.0"),
+                ("estimate.part105", "max(1.0, estimate.part42 if stride1.rank_left == 1 else 1.0) * 8.0"),
                 (
-                    "estimate.part105",
+                    "estimate.part106",
                     (
                         "gcd(16, stride2.histograms if estimate.part0 else 0, stride1.histograms"
                         " if estimate.part0 else 0, B)"
                     ),
                 ),
                 (
-                    "estimate.part106",
-                    "min(1 if estimate.part105 < 16 else estimate.part105, 16, 4) if stride3.histograms == 1 else 1",
+                    "estimate.part107",
+                    (
+                        "min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
+                        " if stride3.histograms == 1 else 1, 1)"
+                    ),
                 ),
                 (
-                    "estimate.part107",
+                    "estimate.part108",
                     (
                         "gcd(16, stride3.histograms if estimate.part0 else 0, stride1.histograms"
                         " if estimate.part0 else 0, 8)"
                     ),
                 ),
                 (
-                    "estimate.part108",
+                    "estimate.part109",
                     (
                         "gcd(16, stride3.histograms if estimate.part0 else 0, stride2.histograms"
                         " if estimate.part0 else 0, 2048)"
                     ),
                 ),
                 (
-                    "estimate.part109",
-                    (
-                        "min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
-                        " if stride1.histograms == 1 else 1, next_power_of_2(2048))"
-                    ),
-                ),
-                (
                     "estimate.part110",
                     (
-                        "max(min(estimate.part106, estimate.part97),"
-                        " min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
-                        " if stride2.histograms == 1 else 1, next_power_of_2(8)), estimate.part109)"
+                        "min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 4)"
+                        " if stride1.histograms == 1 else 1, next_power_of_2(2048))"
                     ),
                 ),
                 (
                     "estimate.part111",
                     (
+                        "max(estimate.part107, min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
+                        " if stride2.histograms == 1 else 1, next_power_of_2(8)), estimate.part110)"
+                    ),
+                ),
+                (
+                    "estimate.part112",
+                    (
                         "cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
                         " if next_power_of_2(2048) >= 1024 and divides(64, 2048) else next_power_of_2(2048)"
                     ),
                 ),
-                ("estimate.part112", "fit(8, estimate.part98 // 512) * gpu.warp_size"),
-                (
-                    "estimate.part113",
-                    "max(min(estimate.part110 if estimate.part0 else 0, estimate.part98 // estimate.part112), 1)",
-                ),
-                ("estimate.part114", "min(estimate.part112, cdiv(next_power_of_2(2048), estimate.part113))"),
+                ("estimate.part113", "next_power_of_2(8) * next_power_of_2(2048) // (estimate.part99 * gpu.warp_size)"),
+                ("estimate.part114", "max(min(estimate.part111 if estimate.part0 else 0, estimate.part113), 1)"),
                 (
                     "estimate.part115",
-                    "min(next_power_of_2(8), cdiv(estimate.part112 * estimate.part113, next_power_of_2(2048)))",
+                    "min(estimate.part99 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part114))",
                 ),
                 (
                     "estimate.part116",
                     (
-                        "cdiv(estimate.part97, min(estimate.part97,"
-                        " cdiv(estimate.part112 * estimate.part113, next_power_of_2(8) * next_power_of_2(2048))))"
+                        "min(next_power_of_2(8), cdiv(estimate.part99 * gpu.warp_size * estimate.part114,"
+                        " next_power_of_2(2048)))"
                     ),
                 ),
                 (
                     "estimate.part117",
                     (
-                        "cdiv(estimate.part111, estimate.part114) * cdiv(next_power_of_2(8), estimate.part115) *"
-                        " estimate.part116"
+                        "cdiv(1, min(1, cdiv(estimate.part99 * gpu.warp_size * estimate.part114, next_power_of_2(8) *"
+                        " next_power_of_2(2048))))"
                     ),
                 ),
                 (
                     "estimate.part118",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part110 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part117) if estimate.part0 else 0.0) +"
-                        " ((1.0 if min(estimate.part50, estimate.part97) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part116) if given.top_k else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part117, estimate.part116))) + 1.0"
+                        "cdiv(estimate.part112, estimate.part115) * cdiv(next_power_of_2(8), estimate.part116) *"
+                        " estimate.part117"
                     ),
                 ),
-                ("estimate.part119", "min(min(estimate.part118, 255.0), rate.registers / float(estimate.part112))"),
                 (
-                    "estimate.part120",
+                    "estimate.part119",
                     (
-                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part104 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part104"
-                        " if stride3.histograms == 1 else 1.0), 8.0 *"
-                        " (estimate.part104 if 8.0 >= float(stride3.histograms) else 1.0)"
+                        "16.0 + (0.0 + ((1.0 if estimate.part111 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part118) if estimate.part0 else 0.0) +"
+                        " (estimate.part51 * float(estimate.part117) if given.top_k else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part118, estimate.part117))) + 1.0"
+                    ),
+                ),
+                ("estimate.part120", "rate.registers / float(estimate.part99 * gpu.warp_size)"),
+                (
+                    "estimate.part121",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part103, 8.0 *"
+                        " (estimate.part42 if 8.0 >= float(stride3.histograms) else 1.0)"
                         " if stride2.histograms == 1 else 1.0), 2048.0 *"
                         " (8.0 if 2048.0 >= float(stride2.histograms) else 1.0) if stride1.histograms == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part104 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part104 if stride1.top_k == 1 else 1.0) *"
-                        " 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part104 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part104 if stride1.prefix == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) +"
-                        " (1.0 * estimate.part104 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part104 if stride1.rank_left == 1"
-                        " else 1.0) * 8.0)) if estimate.part0 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part118 - estimate.part119) * float(estimate.part112) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 + estimate.part43 +"
+                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part104)"
+                        " if estimate.part0 else 0.0) + (1.0 * estimate.part42 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part105) if estimate.part0 else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part119 -"
+                        " min(min(estimate.part119, 255.0), estimate.part120)) *"
+                        " float(estimate.part99 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part121", "float(cdiv(tiles(B, estimate.part97), gpu.sms) * estimate.part112)"),
-                ("estimate.part122", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part116)"),
-                ("estimate.part123", "min(estimate.part49, 4) if stride1.prefix == 1 else 1"),
-                ("estimate.part124", "min(estimate.part49, 2) if stride1.rank_left == 1 else 1"),
-                ("estimate.part125", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part113))"),
-                (
-                    "estimate.part126",
-                    (
-                        "float(estimate.part116) * (fitted.nest_shuffle * log2(float(estimate.part125)) +"
-                        " (fitted.nest_across_warps if estimate.part114 > estimate.part125 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part122", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part99 * gpu.warp_size)"),
+                ("estimate.part123", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part117)"),
+                ("estimate.part124", "min(estimate.part49, 4) if stride1.prefix == 1 else 1"),
+                ("estimate.part125", "min(min(estimate.part49, 2) if stride1.rank_left == 1 else 1, 1)"),
+                ("estimate.part126", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part114))"),
                 (
                     "estimate.part127",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part113, next_power_of_2(2048)))",
+                    (
+                        "float(estimate.part117) * (fitted.nest_shuffle * log2(float(estimate.part126)) +"
+                        " (fitted.nest_across_warps if estimate.part115 > estimate.part126 else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part128",
+                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part114, next_power_of_2(2048)))",
+                ),
+                (
+                    "estimate.part129",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part116 * (3 + (2 if estimate.part0 else 0)) +"
-                        " cdiv(estimate.part111, estimate.part114) * estimate.part116 * (15 if estimate.part0 else 0)"
-                        " + cdiv(estimate.part111, estimate.part114) + estimate.part117 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part117, estimate.part110)) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part117 * (3 + (2 if estimate.part0 else 0)) +"
+                        " cdiv(estimate.part112, estimate.part115) * estimate.part117 * (15 if estimate.part0 else 0)"
+                        " + cdiv(estimate.part112, estimate.part115) + estimate.part118 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part118, estimate.part111)) / 1.0"
                         " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part116, min(estimate.part50, estimate.part97))) +"
-                        " (0.0 if min(estimate.part50, estimate.part97, cdiv(estimate.part97, estimate.part112)) == 0"
-                        " else estimate.part122)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part116, min(estimate.part123, estimate.part97)))"
-                        " + (0.0 if min(estimate.part123, estimate.part97, cdiv(estimate.part97, estimate.part112)) =="
-                        " 0 else estimate.part122)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part116, min(estimate.part124, estimate.part97)))"
-                        " + (0.0 if min(estimate.part124, estimate.part97, cdiv(estimate.part97, estimate.part112)) =="
-                        " 0 else estimate.part122)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + estimate.part126 + float(cdiv(estimate.part111, estimate.part114) * estimate.part116)"
-                        " * (fitted.nest_shuffle * log2(float(estimate.part127)) +"
-                        " (fitted.nest_across_warps if estimate.part115 > estimate.part127 else 0.0)) * 1.0 +"
-                        " estimate.part126) + 0.0))"
+                        " float(cdiv(estimate.part117, min(estimate.part50, 1))) +"
+                        " (0.0 if min(estimate.part50, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
+                        " else estimate.part123)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part117, min(estimate.part124, 1))) +"
+                        " (0.0 if min(estimate.part124, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
+                        " else estimate.part123)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part117, estimate.part125)) +"
+                        " (0.0 if min(estimate.part125, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
+                        " else estimate.part123)) / 1.0 if estimate.part0 else 0.0)) +"
+                        " (0.0 + estimate.part127 + float(cdiv(estimate.part112, estimate.part115) * estimate.part117)"
+                        " * (fitted.nest_shuffle * log2(float(estimate.part128)) +"
+                        " (fitted.nest_across_warps if estimate.part116 > estimate.part128 else 0.0)) * 1.0 +"
+                        " estimate.part127) + 0.0))"
                     ),
                 ),
-                ("estimate.part129", "estimate.part121 * estimate.part128 / rate.lanes / rate.clock"),
+                ("estimate.part130", "estimate.part122 * estimate.part129 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part130",
+                    "estimate.part131",
                     (
-                        "max(estimate.part103 / max(min(min(min(rate.registers / estimate.part119, rate.threads) /"
-                        " float(estimate.part112), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (16384.0 * estimate.part104 * 4.0 if estimate.part0 else 0.0) +"
-                        " (1.0 * estimate.part104 * 4.0 if given.top_k else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part41 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part119, 255.0), estimate.part120), rate.threads) /"
+                        " float(estimate.part99 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (16384.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0) +"
+                        " estimate.part60), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part131", "float(tiles(B, estimate.part97)) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part132",
-                    (
-                        "fitted.nest_dram * (estimate.part63 + (estimate.part62 if estimate.part0 else 0.0) +"
-                        " estimate.part65) / rate.memory"
-                    ),
-                ),
+                ("estimate.part132", "max(float(estimate.part99) / 4.0, fitted.nest_instruction_latency)"),
                 (
                     "estimate.part133",
                     (
-                        "16.0 + (estimate.part80 + ((1.0 if min(estimate.part123, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part78) if estimate.part0 else 0.0) +"
-                        " 0.0 + estimate.part81) + 1.0"
+                        "fitted.nest_dram * (estimate.part65 + (estimate.part64 if estimate.part0 else 0.0) +"
+                        " estimate.part67) / rate.memory"
                     ),
                 ),
                 (
                     "estimate.part134",
                     (
-                        "(0.0 + 1.0 * (estimate.part71 + (1.0 * estimate.part7 * 4.0 *"
+                        "16.0 + (estimate.part82 + ((1.0 if min(estimate.part124, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0) +"
+                        " 0.0 + estimate.part83) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part135",
+                    (
+                        "(0.0 + 1.0 * (estimate.part73 + (1.0 * estimate.part7 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.prefix == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * estimate.part70 / 1.0 + estimate.part72) +"
-                        " fitted.nest_spill_bytes * ((estimate.part133 -"
-                        " min(min(estimate.part133, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
+                        " 4.0)) if estimate.part0 else 0.0) * estimate.part72 / 1.0 + estimate.part74) +"
+                        " fitted.nest_spill_bytes * ((estimate.part134 -"
+                        " min(min(estimate.part134, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part135", "float(cdiv(estimate.part66, gpu.sms)) * estimate.part134 / rate.clock"),
+                ("estimate.part136", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part135 / rate.clock"),
                 (
-                    "estimate.part136",
+                    "estimate.part137",
                     (
-                        "fitted.nest_issue * float(estimate.part78 * 2 + estimate.part77 * estimate.part78 *"
+                        "fitted.nest_issue * float(estimate.part80 * 2 + estimate.part79 * estimate.part80 *"
                         " ((9 if estimate.part0 else 0) + 1))"
                     ),
                 ),
                 (
-                    "estimate.part137",
+                    "estimate.part138",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part136 + (estimate.part88 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, min(estimate.part123, tile.b))) +"
-                        " (0.0 if min(estimate.part123, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 if estimate.part0 else 0.0) + estimate.part90) + 0.0 + 0.0))"
+                        " (estimate.part137 + (estimate.part90 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part124, tile.b))) +"
+                        " (0.0 if min(estimate.part124, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0) + estimate.part92) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part138", "estimate.part85 * estimate.part137 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part139",
-                    (
-                        "float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part68 + estimate.part93 + estimate.part93), 1.0)"
-                    ),
-                ),
+                ("estimate.part139", "estimate.part87 * estimate.part138 / rate.lanes / rate.clock"),
                 (
                     "estimate.part140",
                     (
-                        "max(float(cdiv(estimate.part66, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part133, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part139), 32.0), 1.0), 1.0)"
+                        "float(gpu.shared_bytes) / max(0.0 *"
+                        " (0.0 + estimate.part70 + estimate.part95 + estimate.part95), 1.0)"
                     ),
                 ),
-                ("estimate.part141", "fit(B, 4096 // next_power_of_2(2048))"),
-                ("estimate.part142", "fit(8, estimate.part141 * next_power_of_2(2048) // 512)"),
+                (
+                    "estimate.part141",
+                    (
+                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part134, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part140), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part142", "fit(8, next_power_of_2(2048) // 128)"),
                 (
                     "estimate.part143",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part142)) / rate.clock",
                 ),
                 ("estimate.part144", "min(B * 2048, B * 10 * 2048)"),
-                ("estimate.part145", "float(cdiv(tiles(B, estimate.part141), gpu.sms))"),
-                ("estimate.part146", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part141))"),
-                ("estimate.part147", "estimate.part141 * next_power_of_2(2048) // (estimate.part142 * gpu.warp_size)"),
+                ("estimate.part145", "max(1.0, estimate.part42 if stride1.prefix_2 == 1 else 1.0) * 4.0"),
+                ("estimate.part146", "max(1.0, estimate.part42 if stride1.rank_left_2 == 1 else 1.0) * 8.0"),
+                ("estimate.part147", "next_power_of_2(2048) // (estimate.part142 * gpu.warp_size)"),
                 (
                     "estimate.part148",
-                    (
-                        "max(min(max(min(estimate.part106, estimate.part141), estimate.part109) if estimate.part0"
-                        " else 0, estimate.part147), 1)"
-                    ),
+                    "max(min(max(estimate.part107, estimate.part110) if estimate.part0 else 0, estimate.part147), 1)",
                 ),
                 (
                     "estimate.part149",
-                    (
-                        "cdiv(estimate.part141, min(estimate.part141,"
-                        " cdiv(estimate.part142 * gpu.warp_size * estimate.part148, next_power_of_2(2048))))"
-                    ),
+                    "cdiv(1, min(1, cdiv(estimate.part142 * gpu.warp_size * estimate.part148, next_power_of_2(2048))))",
                 ),
                 (
                     "estimate.part150",
@@ -1312,49 +1309,41 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part151",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part123, estimate.part141) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part149) if estimate.part0 else 0.0) +"
-                        " ((1.0 if max(min(estimate.part106, estimate.part141), estimate.part109) > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part111, estimate.part150) * estimate.part149) if estimate.part0"
-                        " else 0.0) + ((2.0 if min(estimate.part124, estimate.part141) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part149) if estimate.part0 else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part149,"
-                        " cdiv(estimate.part111, estimate.part150) * estimate.part149))) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part124, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part149) if estimate.part0 else 0.0) +"
+                        " ((1.0 if max(estimate.part107, estimate.part110) > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(estimate.part112, estimate.part150) * estimate.part149) if estimate.part0"
+                        " else 0.0) + ((2.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part149) if estimate.part0 else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part149, cdiv(estimate.part112, estimate.part150) * estimate.part149))) +"
+                        " 1.0"
                     ),
                 ),
                 ("estimate.part152", "rate.registers / float(estimate.part142 * gpu.warp_size)"),
                 (
                     "estimate.part153",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part146 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part146 if stride1.prefix == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (2048.0 * estimate.part146 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part146 if stride3.histograms == 1"
-                        " else 1.0), 2048.0 if stride1.histograms == 1 else 1.0) * 4.0)) if estimate.part0 else 0.0) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part146 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part146 if stride1.rank_left == 1 else 1.0)"
-                        " * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part146 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part146 if stride1.prefix_2 == 1 else 1.0)"
-                        " * 4.0)) if estimate.part0 else 0.0) +"
-                        " (1.0 * estimate.part146 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part146 if stride1.rank_left_2 == 1"
-                        " else 1.0) * 8.0)) if estimate.part0 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part151 - min(min(estimate.part151, 255.0), estimate.part152)) *"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part104) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (2048.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part103, 2048.0 if stride1.histograms == 1"
+                        " else 1.0) * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part42 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part105)"
+                        " if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part145)"
+                        " if estimate.part0 else 0.0) + (1.0 * estimate.part42 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part146) if estimate.part0 else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part151 -"
+                        " min(min(estimate.part151, 255.0), estimate.part152)) *"
                         " float(estimate.part142 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                (
-                    "estimate.part154",
-                    "float(cdiv(tiles(B, estimate.part141), gpu.sms) * estimate.part142 * gpu.warp_size)",
-                ),
+                ("estimate.part154", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part142 * gpu.warp_size)"),
                 ("estimate.part155", "4 + (2 if estimate.part0 else 0)"),
                 ("estimate.part156", "(15 if estimate.part0 else 0) + 1"),
                 ("estimate.part157", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part149)"),
                 ("estimate.part158", "min(estimate.part49, 4) if stride1.prefix_2 == 1 else 1"),
-                ("estimate.part159", "min(estimate.part49, 2) if stride1.rank_left_2 == 1 else 1"),
+                ("estimate.part159", "min(min(estimate.part49, 2) if stride1.rank_left_2 == 1 else 1, 1)"),
                 ("estimate.part160", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part148))"),
                 (
                     "estimate.part161",
@@ -1368,392 +1357,367 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part149 * estimate.part155 +"
-                        " cdiv(estimate.part111, estimate.part150) * estimate.part149 * estimate.part156 +"
-                        " cdiv(estimate.part111, estimate.part150)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part149,"
-                        " min(estimate.part123, estimate.part141))) +"
-                        " (0.0 if min(estimate.part123, estimate.part141,"
-                        " cdiv(estimate.part141, estimate.part142 * gpu.warp_size)) == 0 else estimate.part157)) / 1.0"
-                        " if estimate.part0 else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(cdiv(estimate.part111, estimate.part150) * estimate.part149,"
-                        " max(min(estimate.part106, estimate.part141), estimate.part109))) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part149, min(estimate.part124, estimate.part141))) +"
-                        " (0.0 if min(estimate.part124, estimate.part141,"
-                        " cdiv(estimate.part141, estimate.part142 * gpu.warp_size)) == 0 else estimate.part157)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part149, min(estimate.part158, estimate.part141))) +"
-                        " (0.0 if min(estimate.part158, estimate.part141,"
-                        " cdiv(estimate.part141, estimate.part142 * gpu.warp_size)) == 0 else estimate.part157)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part149, min(estimate.part159, estimate.part141))) +"
-                        " (0.0 if min(estimate.part159, estimate.part141,"
-                        " cdiv(estimate.part141, estimate.part142 * gpu.warp_size)) == 0 else estimate.part157)) / 1.0"
-                        " if estimate.part0 else 0.0)) + (0.0 + estimate.part161 + estimate.part161) + 0.0))"
+                        " cdiv(estimate.part112, estimate.part150) * estimate.part149 * estimate.part156 +"
+                        " cdiv(estimate.part112, estimate.part150)) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part149, min(estimate.part124, 1))) +"
+                        " (0.0 if min(estimate.part124, 1, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
+                        " else estimate.part157)) / 1.0 if estimate.part0 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part112, estimate.part150) *"
+                        " estimate.part149, max(estimate.part107, estimate.part110))) / 1.0 if estimate.part0"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part149, estimate.part125)) +"
+                        " (0.0 if min(estimate.part125, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
+                        " else estimate.part157)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part149, min(estimate.part158, 1))) +"
+                        " (0.0 if min(estimate.part158, 1, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
+                        " else estimate.part157)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part149, estimate.part159)) +"
+                        " (0.0 if min(estimate.part159, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
+                        " else estimate.part157)) / 1.0 if estimate.part0 else 0.0)) +"
+                        " (0.0 + estimate.part161 + estimate.part161) + 0.0))"
                     ),
                 ),
                 ("estimate.part163", "estimate.part154 * estimate.part162 / rate.lanes / rate.clock"),
-                ("estimate.part164", "0.0 + (1.0 * estimate.part146 * 4.0 if estimate.part0 else 0.0)"),
-                ("estimate.part165", "1.0 * estimate.part146 * 8.0 if estimate.part0 else 0.0"),
+                ("estimate.part164", "0.0 + (1.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0)"),
+                ("estimate.part165", "1.0 * estimate.part42 * 8.0 if estimate.part0 else 0.0"),
                 (
                     "estimate.part166",
                     (
-                        "max(estimate.part145 / max(min(min(min(rate.registers /"
+                        "max(estimate.part41 / max(min(min(min(rate.registers /"
                         " min(min(estimate.part151, 255.0), estimate.part152), rate.threads) /"
                         " float(estimate.part142 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part164 + (2048.0 * estimate.part146 * 4.0 if estimate.part0 else 0.0) +"
+                        " max(0.0 * (estimate.part164 + (2048.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0) +"
                         " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part167", "max(float(estimate.part142) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part168", "float(tiles(B, estimate.part141)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part168",
+                    (
+                        "16.0 + (estimate.part82 + ((1.0 if min(estimate.part158, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0) +"
+                        " 0.0 + estimate.part83) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part169",
                     (
-                        "16.0 + (estimate.part80 + ((1.0 if min(estimate.part158, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part78) if estimate.part0 else 0.0) +"
-                        " 0.0 + estimate.part81) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part170",
-                    (
-                        "(0.0 + 1.0 * (estimate.part71 + (1.0 * estimate.part7 * 4.0 *"
+                        "(0.0 + 1.0 * (estimate.part73 + (1.0 * estimate.part7 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.prefix_2 == 1 else 1.0) *"
-                        " 4.0)) if estimate.part0 else 0.0) * estimate.part70 / 1.0 + estimate.part72) +"
-                        " fitted.nest_spill_bytes * ((estimate.part169 -"
-                        " min(min(estimate.part169, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
+                        " 4.0)) if estimate.part0 else 0.0) * estimate.part72 / 1.0 + estimate.part74) +"
+                        " fitted.nest_spill_bytes * ((estimate.part168 -"
+                        " min(min(estimate.part168, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part171", "float(cdiv(estimate.part66, gpu.sms)) * estimate.part170 / rate.clock"),
+                ("estimate.part170", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part169 / rate.clock"),
                 (
-                    "estimate.part172",
+                    "estimate.part171",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part136 + (estimate.part88 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, min(estimate.part158, tile.b))) +"
+                        " (estimate.part137 + (estimate.part90 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part158, tile.b))) +"
                         " (0.0 if min(estimate.part158, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 if estimate.part0 else 0.0) + estimate.part90) + 0.0 + 0.0))"
+                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0) + estimate.part92) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part173", "estimate.part85 * estimate.part172 / rate.lanes / rate.clock"),
+                ("estimate.part172", "estimate.part87 * estimate.part171 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part174",
+                    "estimate.part173",
                     (
-                        "max(float(cdiv(estimate.part66, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part169, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part139), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part168, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part140), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part175", "fit(B, 4096 // next_power_of_2(1024))"),
-                ("estimate.part176", "fit(8, estimate.part175 * next_power_of_2(1024) // 512)"),
+                ("estimate.part174", "fit(8, next_power_of_2(1024) // 128)"),
+                (
+                    "estimate.part175",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part174)) / rate.clock",
+                ),
+                ("estimate.part176", "min(B * 1024, B * 10 * 2048)"),
                 (
                     "estimate.part177",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part176)) / rate.clock",
-                ),
-                ("estimate.part178", "min(B * 1024, B * 10 * 2048)"),
-                ("estimate.part179", "float(cdiv(tiles(B, estimate.part175), gpu.sms))"),
-                ("estimate.part180", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part175))"),
-                (
-                    "estimate.part181",
                     (
                         "gcd(16, stride3.histograms if estimate.part0 else 0, stride2.histograms"
                         " if estimate.part0 else 0, 1024)"
                     ),
                 ),
                 (
-                    "estimate.part182",
+                    "estimate.part178",
                     (
-                        "max(min(estimate.part106, estimate.part175),"
-                        " min(min(1 if estimate.part181 < 16 else estimate.part181, 16, 4)"
+                        "max(estimate.part107, min(min(1 if estimate.part177 < 16 else estimate.part177, 16, 4)"
                         " if stride1.histograms == 1 else 1, next_power_of_2(1024)))"
                     ),
                 ),
-                ("estimate.part183", "estimate.part175 * next_power_of_2(1024) // (estimate.part176 * gpu.warp_size)"),
-                ("estimate.part184", "max(min(estimate.part182 if estimate.part0 else 0, estimate.part183), 1)"),
+                ("estimate.part179", "next_power_of_2(1024) // (estimate.part174 * gpu.warp_size)"),
+                ("estimate.part180", "max(min(estimate.part178 if estimate.part0 else 0, estimate.part179), 1)"),
                 (
-                    "estimate.part185",
-                    (
-                        "cdiv(estimate.part175, min(estimate.part175,"
-                        " cdiv(estimate.part176 * gpu.warp_size * estimate.part184, next_power_of_2(1024))))"
-                    ),
+                    "estimate.part181",
+                    "cdiv(1, min(1, cdiv(estimate.part174 * gpu.warp_size * estimate.part180, next_power_of_2(1024))))",
                 ),
                 (
-                    "estimate.part186",
+                    "estimate.part182",
                     (
                         "cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
                         " if next_power_of_2(1024) >= 1024 and divides(64, 1024) else next_power_of_2(1024)"
                     ),
                 ),
                 (
-                    "estimate.part187",
-                    "min(estimate.part176 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part184))",
+                    "estimate.part183",
+                    "min(estimate.part174 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part180))",
                 ),
                 (
-                    "estimate.part188",
+                    "estimate.part184",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part158, estimate.part175) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part185) if estimate.part0 else 0.0) +"
-                        " ((1.0 if estimate.part182 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part186, estimate.part187) * estimate.part185) if estimate.part0"
-                        " else 0.0) + ((2.0 if min(estimate.part159, estimate.part175) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part185) if estimate.part0 else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part185,"
-                        " cdiv(estimate.part186, estimate.part187) * estimate.part185))) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part158, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part181) if estimate.part0 else 0.0) +"
+                        " ((1.0 if estimate.part178 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(estimate.part182, estimate.part183) * estimate.part181) if estimate.part0"
+                        " else 0.0) + ((2.0 if estimate.part159 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part181) if estimate.part0 else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part181, cdiv(estimate.part182, estimate.part183) * estimate.part181))) +"
+                        " 1.0"
                     ),
                 ),
-                ("estimate.part189", "rate.registers / float(estimate.part176 * gpu.warp_size)"),
+                ("estimate.part185", "rate.registers / float(estimate.part174 * gpu.warp_size)"),
                 (
-                    "estimate.part190",
+                    "estimate.part186",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part180 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part180 if stride1.prefix_2 == 1 else 1.0)"
-                        " * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1024.0 * estimate.part180 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part180 if stride3.histograms == 1"
-                        " else 1.0), 1024.0 if stride1.histograms == 1 else 1.0) * 4.0)) if estimate.part0 else 0.0) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part180 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part180 if stride1.rank_left_2 == 1"
-                        " else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part180 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part180 if stride1.prefix_3 == 1 else 1.0)"
-                        " * 4.0)) if estimate.part0 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part188 - min(min(estimate.part188, 255.0), estimate.part189)) *"
-                        " float(estimate.part176 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part145) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1024.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part103, 1024.0 if stride1.histograms == 1"
+                        " else 1.0) * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part42 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part146)"
+                        " if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part42 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if estimate.part0"
+                        " else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part184 - min(min(estimate.part184, 255.0), estimate.part185)) *"
+                        " float(estimate.part174 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part187", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part174 * gpu.warp_size)"),
+                ("estimate.part188", "4 + (1 if estimate.part0 else 0)"),
+                ("estimate.part189", "(13 if estimate.part0 else 0) + 1"),
+                ("estimate.part190", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part181)"),
+                ("estimate.part191", "min(estimate.part49, 4) if stride1.prefix_3 == 1 else 1"),
+                ("estimate.part192", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part180))"),
                 (
-                    "estimate.part191",
-                    "float(cdiv(tiles(B, estimate.part175), gpu.sms) * estimate.part176 * gpu.warp_size)",
-                ),
-                ("estimate.part192", "4 + (1 if estimate.part0 else 0)"),
-                ("estimate.part193", "(13 if estimate.part0 else 0) + 1"),
-                ("estimate.part194", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part185)"),
-                ("estimate.part195", "min(estimate.part49, 4) if stride1.prefix_3 == 1 else 1"),
-                ("estimate.part196", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part184))"),
-                (
-                    "estimate.part197",
+                    "estimate.part193",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part185 * estimate.part192 +"
-                        " cdiv(estimate.part186, estimate.part187) * estimate.part185 * estimate.part193 +"
-                        " cdiv(estimate.part186, estimate.part187)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part185,"
-                        " min(estimate.part158, estimate.part175))) +"
-                        " (0.0 if min(estimate.part158, estimate.part175,"
-                        " cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) == 0 else estimate.part194)) / 1.0"
-                        " if estimate.part0 else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(cdiv(estimate.part186, estimate.part187) * estimate.part185, estimate.part182)) /"
-                        " 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part185,"
-                        " min(estimate.part159, estimate.part175))) +"
-                        " (0.0 if min(estimate.part159, estimate.part175,"
-                        " cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) == 0 else estimate.part194)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part185, min(estimate.part195, estimate.part175))) +"
-                        " (0.0 if min(estimate.part195, estimate.part175,"
-                        " cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) == 0 else estimate.part194)) / 1.0"
-                        " if estimate.part0 else 0.0)) + (0.0 + float(estimate.part185) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part196)) +"
-                        " (fitted.nest_across_warps if estimate.part187 > estimate.part196 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part181 * estimate.part188 +"
+                        " cdiv(estimate.part182, estimate.part183) * estimate.part181 * estimate.part189 +"
+                        " cdiv(estimate.part182, estimate.part183)) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part181, min(estimate.part158, 1))) +"
+                        " (0.0 if min(estimate.part158, 1, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
+                        " else estimate.part190)) / 1.0 if estimate.part0 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part182, estimate.part183) *"
+                        " estimate.part181, estimate.part178)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part181, estimate.part159)) +"
+                        " (0.0 if min(estimate.part159, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
+                        " else estimate.part190)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part181, min(estimate.part191, 1))) +"
+                        " (0.0 if min(estimate.part191, 1, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
+                        " else estimate.part190)) / 1.0 if estimate.part0 else 0.0)) +"
+                        " (0.0 + float(estimate.part181) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part192)) +"
+                        " (fitted.nest_across_warps if estimate.part183 > estimate.part192 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part198", "estimate.part191 * estimate.part197 / rate.lanes / rate.clock"),
-                ("estimate.part199", "0.0 + (1.0 * estimate.part180 * 4.0 if estimate.part0 else 0.0)"),
-                ("estimate.part200", "1.0 * estimate.part180 * 8.0 if estimate.part0 else 0.0"),
+                ("estimate.part194", "estimate.part187 * estimate.part193 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part201",
+                    "estimate.part195",
                     (
-                        "max(estimate.part179 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part188, 255.0), estimate.part189), rate.threads) /"
-                        " float(estimate.part176 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part199 + (1024.0 * estimate.part180 * 4.0 if estimate.part0 else 0.0) +"
-                        " estimate.part200), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part41 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part184, 255.0), estimate.part185), rate.threads) /"
+                        " float(estimate.part174 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part164 + (1024.0 * estimate.part42 * 4.0 if estimate.part0 else 0.0) +"
+                        " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part202", "max(float(estimate.part176) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part203", "float(tiles(B, estimate.part175)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part204", "V > 0 or V > 0 and given.top_p"),
+                ("estimate.part196", "max(float(estimate.part174) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part197", "V > 0 or V > 0 and given.top_p"),
                 (
-                    "estimate.part205",
-                    "0.0 + estimate.part61 * max(1.0 - estimate.part3 / max(estimate.part61, 1.0), 0.0)",
+                    "estimate.part198",
+                    "0.0 + estimate.part63 * max(1.0 - estimate.part3 / max(estimate.part63, 1.0), 0.0)",
                 ),
-                ("estimate.part206", "float(split.v * B * 4)"),
-                ("estimate.part207", "estimate.part206 * max(1.0 - estimate.part3 / max(estimate.part206, 1.0), 0.0)"),
-                ("estimate.part208", "tiles(B, tile.b) * tiles(split.v, 1)"),
+                ("estimate.part199", "float(split.v * B * 4)"),
+                ("estimate.part200", "estimate.part199 * max(1.0 - estimate.part3 / max(estimate.part199, 1.0), 0.0)"),
+                ("estimate.part201", "tiles(B, tile.b) * tiles(split.v, 1)"),
                 (
-                    "estimate.part209",
+                    "estimate.part202",
                     (
                         "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
                         " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
                         " and aligned.logits > 0 and stride2.logits >= 0 else 1"
                     ),
                 ),
-                ("estimate.part210", "cdiv(cdiv(V + (estimate.part209 - 1), tile.v), split.v)"),
-                ("estimate.part211", "0.0 + float(estimate.part210) * estimate.part69"),
-                ("estimate.part212", "max(1 if estimate.part209 > 1 else estimate.part73, 1)"),
+                ("estimate.part203", "cdiv(cdiv(V + (estimate.part202 - 1), tile.v), split.v)"),
+                ("estimate.part204", "0.0 + float(estimate.part203) * estimate.part71"),
+                ("estimate.part205", "max(1 if estimate.part202 > 1 else estimate.part75, 1)"),
+                (
+                    "estimate.part206",
+                    (
+                        "max(min(min(estimate.part205 if estimate.part11"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.b), min(min(estimate.part205 if estimate.part76"
+                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v), min(estimate.part202, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part207",
+                    (
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part206, estimate.part78), 1), tile.v)))"
+                    ),
+                ),
+                (
+                    "estimate.part208",
+                    "float(bytes_of(T)) / 4.0 if estimate.part206 > 1 else fitted.nest_scalar_registers",
+                ),
+                ("estimate.part209", "cdiv(tile.v, max(min(estimate.part206, estimate.part78), 1))"),
+                (
+                    "estimate.part210",
+                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part209)) * estimate.part207",
+                ),
+                ("estimate.part211", "0.0 + estimate.part208 * float(estimate.part210)"),
+                (
+                    "estimate.part212",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part207)) +"
+                        " (estimate.part211 + 0.0 + fitted.nest_registers * float(estimate.part210))"
+                    ),
+                ),
                 (
                     "estimate.part213",
                     (
-                        "max(min(min(estimate.part212 if estimate.part11"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part212 if estimate.part74"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part209, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part214",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part213, estimate.part76), 1), tile.v)))"
-                    ),
-                ),
-                (
-                    "estimate.part215",
-                    "float(bytes_of(T)) / 4.0 if estimate.part213 > 1 else fitted.nest_scalar_registers",
-                ),
-                ("estimate.part216", "cdiv(tile.v, max(min(estimate.part213, estimate.part76), 1))"),
-                (
-                    "estimate.part217",
-                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part216)) * estimate.part214",
-                ),
-                ("estimate.part218", "0.0 + estimate.part215 * float(estimate.part217)"),
-                (
-                    "estimate.part219",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part214)) +"
-                        " (estimate.part218 + 0.0 + fitted.nest_registers * float(estimate.part217))"
-                    ),
-                ),
-                (
-                    "estimate.part220",
-                    (
-                        "(estimate.part211 + 1.0 * (0.0 + 1.0 * estimate.part7 * 4.0 *"
+                        "(estimate.part204 + 1.0 * (0.0 + 1.0 * estimate.part7 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_max == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part219 - min(min(estimate.part219, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part210, 1)))) /"
+                        " ((estimate.part212 - min(min(estimate.part212, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part203, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part221", "float(cdiv(estimate.part208, gpu.sms)) * estimate.part220 / rate.clock"),
-                ("estimate.part222", "float(cdiv(estimate.part208, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part214", "float(cdiv(estimate.part201, gpu.sms)) * estimate.part213 / rate.clock"),
+                ("estimate.part215", "float(cdiv(estimate.part201, gpu.sms) * config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part223",
+                    "estimate.part216",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part217, estimate.part213)) +"
-                        " (fitted.nest_peeled * float(estimate.part217) if estimate.part209 > 1 else 0.0)) / 1.0"
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part210, estimate.part206)) +"
+                        " (fitted.nest_peeled * float(estimate.part210) if estimate.part202 > 1 else 0.0)) / 1.0"
                     ),
                 ),
-                ("estimate.part224", "config.stages if max(min(estimate.part213, estimate.part76), 1) > 1 else 1"),
+                ("estimate.part217", "config.stages if max(min(estimate.part206, estimate.part78), 1) > 1 else 1"),
                 (
-                    "estimate.part225",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part224 > 1 else 0.0)",
+                    "estimate.part218",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part217 > 1 else 0.0)",
                 ),
                 (
-                    "estimate.part226",
+                    "estimate.part219",
                     (
                         "min(1 if gcd(16, stride2.partial_max, B) < 16 else gcd(16, stride2.partial_max, B), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part227", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part214)"),
+                ("estimate.part220", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part207)"),
                 (
-                    "estimate.part228",
+                    "estimate.part221",
                     (
-                        "float(estimate.part214) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part216))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part216) >"
-                        " min(gpu.warp_size, estimate.part216) else 0.0)) * 1.0"
+                        "float(estimate.part207) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, estimate.part209))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part209) >"
+                        " min(gpu.warp_size, estimate.part209) else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part229",
+                    "estimate.part222",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part210) *"
-                        " (fitted.nest_issue * float(estimate.part217 * 3) + estimate.part223 + 0.0 +"
-                        " estimate.part225) + 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part226, tile.b))) +"
-                        " (0.0 if min(estimate.part226, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part227)) / 1.0) + (0.0 + estimate.part228) + 0.0))"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part203) *"
+                        " (fitted.nest_issue * float(estimate.part210 * 3) + estimate.part216 + 0.0 +"
+                        " estimate.part218) + 1.0 * (fitted.nest_issue * 0.0 +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part219, tile.b))) +"
+                        " (0.0 if min(estimate.part219, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part220)) / 1.0) + (0.0 + estimate.part221) + 0.0))"
                     ),
                 ),
-                ("estimate.part230", "estimate.part222 * estimate.part229 / rate.lanes / rate.clock"),
-                ("estimate.part231", "float(estimate.part224 - 1) * (0.0 + estimate.part68)"),
+                ("estimate.part223", "estimate.part215 * estimate.part222 / rate.lanes / rate.clock"),
+                ("estimate.part224", "float(estimate.part217 - 1) * (0.0 + estimate.part70)"),
                 (
-                    "estimate.part232",
+                    "estimate.part225",
                     (
-                        "max(float(cdiv(estimate.part208, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part219, 255.0), estimate.part22),"
+                        "max(float(cdiv(estimate.part201, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part212, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(estimate.part231, 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(estimate.part224, 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
+                (
+                    "estimate.part226",
+                    (
+                        "0.0 + float(estimate.part203) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part217 - 1))))"
+                    ),
+                ),
+                ("estimate.part227", "estimate.part226 + 1.0 * (0.0 / estimate.part32)"),
+                ("estimate.part228", "log2(float(min(config.warps * gpu.warp_size, estimate.part209))) * 1.0"),
+                ("estimate.part229", "float(estimate.part201) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part230",
+                    (
+                        "estimate.part198 + (estimate.part64 if given.top_k else 0.0) +"
+                        " (estimate.part64 if estimate.part0 else 0.0)"
+                    ),
+                ),
+                ("estimate.part231", "float(min(B * split.v, split.v * B) * 4)"),
+                ("estimate.part232", "float(B * 4) if given.temperature else 0.0"),
                 (
                     "estimate.part233",
                     (
-                        "0.0 + float(estimate.part210) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part224 - 1))))"
-                    ),
-                ),
-                ("estimate.part234", "estimate.part233 + 1.0 * (0.0 / estimate.part32)"),
-                ("estimate.part235", "log2(float(min(config.warps * gpu.warp_size, estimate.part216))) * 1.0"),
-                ("estimate.part236", "float(estimate.part208) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part237",
-                    (
-                        "estimate.part205 + (estimate.part62 if given.top_k else 0.0) +"
-                        " (estimate.part62 if estimate.part0 else 0.0)"
-                    ),
-                ),
-                ("estimate.part238", "float(min(B * split.v, split.v * B) * 4)"),
-                ("estimate.part239", "float(B * 4) if given.temperature else 0.0"),
-                (
-                    "estimate.part240",
-                    (
                         "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " estimate.part70 / 1.0"
+                        " estimate.part72 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part241",
+                    "estimate.part234",
                     (
                         "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0) * estimate.part70 / 1.0"
+                        " else 0.0) * estimate.part72 / 1.0"
                     ),
                 ),
-                ("estimate.part242", "1.0 * float(max(split.v, 1)) * estimate.part7 * 4.0"),
-                ("estimate.part243", "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"),
+                ("estimate.part235", "1.0 * float(max(split.v, 1)) * estimate.part7 * 4.0"),
+                ("estimate.part236", "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"),
                 (
-                    "estimate.part244",
+                    "estimate.part237",
                     (
                         "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * estimate.part70 / 1.0"
+                        " if given.temperature else 0.0) * estimate.part72 / 1.0"
                     ),
                 ),
-                ("estimate.part245", "1.0 if min(estimate.part50, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part238", "1.0 if min(estimate.part50, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part246",
+                    "estimate.part239",
                     (
-                        "max(min(estimate.part213, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
+                        "max(min(estimate.part206, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part247",
+                    "estimate.part240",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part246,"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part239,"
                         " next_power_of_2(split.v))))"
                     ),
                 ),
-                ("estimate.part248", "1.0 if min(estimate.part195, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part241", "1.0 if min(estimate.part191, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part249",
+                    "estimate.part242",
                     (
                         "min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
                         " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
@@ -1761,899 +1725,880 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part250",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part246))",
+                    "estimate.part243",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part239))",
                 ),
-                ("estimate.part251", "cdiv(next_power_of_2(split.v), estimate.part250) * estimate.part247"),
-                ("estimate.part252", "min(min(estimate.part49, 4) if stride1.temperature == 1 else 1, tile.b)"),
-                ("estimate.part253", "1.0 if estimate.part252 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part254", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part246))"),
-                ("estimate.part255", "float(cdiv(tile.v, estimate.part254) * estimate.part247)"),
+                ("estimate.part244", "cdiv(next_power_of_2(split.v), estimate.part243) * estimate.part240"),
+                ("estimate.part245", "min(min(estimate.part49, 4) if stride1.temperature == 1 else 1, tile.b)"),
+                ("estimate.part246", "1.0 if estimate.part245 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part247", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part239))"),
+                ("estimate.part248", "float(cdiv(tile.v, estimate.part247) * estimate.part240)"),
                 (
-                    "estimate.part256",
+                    "estimate.part249",
                     (
-                        "16.0 + (0.0 + (estimate.part245 * float(estimate.part247) if given.top_k else 0.0) +"
-                        " (estimate.part248 * float(estimate.part247) if estimate.part0 else 0.0) +"
-                        " (1.0 if max(estimate.part249, min(estimate.part226, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part251) +"
-                        " (estimate.part253 * float(estimate.part247) if given.temperature else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part247, estimate.part251))) +"
-                        " (0.0 + estimate.part215 * estimate.part255 + estimate.part255 + fitted.nest_registers *"
-                        " estimate.part255)"
+                        "16.0 + (0.0 + (estimate.part238 * float(estimate.part240) if given.top_k else 0.0) +"
+                        " (estimate.part241 * float(estimate.part240) if estimate.part0 else 0.0) +"
+                        " (1.0 if max(estimate.part242, min(estimate.part219, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part244) +"
+                        " (estimate.part246 * float(estimate.part240) if given.temperature else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part240, estimate.part244))) +"
+                        " (0.0 + estimate.part208 * estimate.part248 + estimate.part248 + fitted.nest_registers *"
+                        " estimate.part248)"
                     ),
                 ),
                 (
-                    "estimate.part257",
+                    "estimate.part250",
                     (
-                        "(estimate.part211 + 1.0 * (0.0 + estimate.part240 + estimate.part241 + estimate.part242 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part243, estimate.part7 *"
+                        "(estimate.part204 + 1.0 * (0.0 + estimate.part233 + estimate.part234 + estimate.part235 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part236, estimate.part7 *"
                         " (float(max(split.v, 1)) if estimate.part7 >= float(stride2.partial_max) else 1.0)"
                         " if stride1.partial_max == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part238 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part244 + 1.0 * estimate.part7 * 4.0 *"
+                        " (fitted.nest_l1_hit if estimate.part231 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part237 + 1.0 * estimate.part7 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part256 - min(min(estimate.part256, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part210, 1)))) /"
+                        " ((estimate.part249 - min(min(estimate.part249, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part203, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part258", "float(cdiv(estimate.part208, gpu.sms)) * estimate.part257 / rate.clock"),
-                ("estimate.part259", "config.stages if estimate.part246 > 1 else 1"),
-                ("estimate.part260", "min(estimate.part50, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part261", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part247)"),
-                ("estimate.part262", "min(estimate.part195, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part263", "min(estimate.part252, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part251", "float(cdiv(estimate.part201, gpu.sms)) * estimate.part250 / rate.clock"),
+                ("estimate.part252", "config.stages if estimate.part239 > 1 else 1"),
+                ("estimate.part253", "min(estimate.part50, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part254", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part240)"),
+                ("estimate.part255", "min(estimate.part191, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part256", "min(estimate.part245, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part264",
+                    "estimate.part257",
                     (
                         "min(1 if gcd(16, stride2.partial_sum, B) < 16 else gcd(16, stride2.partial_sum, B), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part265", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part246))"),
+                ("estimate.part258", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part239))"),
                 (
-                    "estimate.part266",
+                    "estimate.part259",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part210) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part254) * estimate.part247 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part203) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part247) * estimate.part240 *"
                         " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part254) * estimate.part247,"
-                        " estimate.part213)) + (fitted.nest_peeled * estimate.part255 if estimate.part209 > 1"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part247) * estimate.part240,"
+                        " estimate.part206)) + (fitted.nest_peeled * estimate.part248 if estimate.part202 > 1"
                         " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part259 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part247 * (7 + (4 if given.top_k else 0)) +"
-                        " estimate.part251 * 3) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part247, min(estimate.part50, tile.b))) +"
-                        " (0.0 if estimate.part260 else estimate.part261)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part247, min(estimate.part195, tile.b))) +"
-                        " (0.0 if estimate.part262 else estimate.part261)) / 1.0 if estimate.part0 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part251,"
-                        " max(estimate.part249, min(estimate.part226, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part249, min(estimate.part226, tile.b)),"
+                        " (fitted.nest_staged * 1.0 if estimate.part252 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part240 * (7 + (4 if given.top_k else 0)) +"
+                        " estimate.part244 * 3) + (0.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part240, min(estimate.part50, tile.b))) +"
+                        " (0.0 if estimate.part253 else estimate.part254)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part191, tile.b))) +"
+                        " (0.0 if estimate.part255 else estimate.part254)) / 1.0 if estimate.part0 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part244,"
+                        " max(estimate.part242, min(estimate.part219, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part242, min(estimate.part219, tile.b)),"
                         " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part251))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part247, estimate.part252)) +"
-                        " (0.0 if estimate.part263 else estimate.part261)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part247, min(estimate.part264, tile.b))) +"
-                        " (0.0 if min(estimate.part264, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0) +"
-                        " (0.0 + float(estimate.part247) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part246)))) +"
-                        " (fitted.nest_across_warps if estimate.part254 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part246)) else 0.0)) * 1.0 +"
-                        " float(estimate.part247) * (fitted.nest_shuffle * log2(float(estimate.part265)) +"
-                        " (fitted.nest_across_warps if estimate.part250 > estimate.part265 else 0.0)) * 1.0) + 0.0))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part244))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, estimate.part245)) +"
+                        " (0.0 if estimate.part256 else estimate.part254)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part257, tile.b))) +"
+                        " (0.0 if min(estimate.part257, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part254)) / 1.0) +"
+                        " (0.0 + float(estimate.part240) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part239)))) +"
+                        " (fitted.nest_across_warps if estimate.part247 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part239)) else 0.0)) * 1.0 +"
+                        " float(estimate.part240) * (fitted.nest_shuffle * log2(float(estimate.part258)) +"
+                        " (fitted.nest_across_warps if estimate.part243 > estimate.part258 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part267", "estimate.part222 * estimate.part266 / rate.lanes / rate.clock"),
-                ("estimate.part268", "1.0 * estimate.part7 * 4.0 if given.top_k else 0.0"),
-                ("estimate.part269", "1.0 * estimate.part7 * 4.0 if given.temperature else 0.0"),
+                ("estimate.part260", "estimate.part215 * estimate.part259 / rate.lanes / rate.clock"),
+                ("estimate.part261", "1.0 * estimate.part7 * 4.0 if given.top_k else 0.0"),
+                ("estimate.part262", "1.0 * estimate.part7 * 4.0 if given.temperature else 0.0"),
                 (
-                    "estimate.part270",
+                    "estimate.part263",
                     (
-                        "max(float(cdiv(estimate.part208, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part256, 255.0), estimate.part22),"
+                        "max(float(cdiv(estimate.part201, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part249, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part259 - 1) * (0.0 + estimate.part68), 0.0 *"
-                        " (0.0 + estimate.part268 + estimate.part93 + estimate.part242 + estimate.part269)), 1.0)),"
+                        " max(max(float(estimate.part252 - 1) * (0.0 + estimate.part70), 0.0 *"
+                        " (0.0 + estimate.part261 + estimate.part95 + estimate.part235 + estimate.part262)), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part271",
+                    "estimate.part264",
                     (
-                        "0.0 + float(estimate.part210) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part259 - 1)))) + 1.0 *"
+                        "0.0 + float(estimate.part203) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part252 - 1)))) + 1.0 *"
                         " (1.0 / estimate.part32)"
                     ),
                 ),
-                ("estimate.part272", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part273", "fit(8, next_power_of_2(split.v) * estimate.part272 // 512)"),
+                ("estimate.part265", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part266", "fit(8, next_power_of_2(split.v) * estimate.part265 // 512)"),
+                (
+                    "estimate.part267",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part266)) / rate.clock",
+                ),
+                (
+                    "estimate.part268",
+                    (
+                        "estimate.part231 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part231, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part269", "estimate.part39 if V > 0 and given.top_p else 0.0"),
+                ("estimate.part270", "float(cdiv(tiles(B, estimate.part265), gpu.sms))"),
+                ("estimate.part271", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part265))"),
+                ("estimate.part272", "1.0 * estimate.part271 * float(max(split.v, 1)) * 4.0"),
+                (
+                    "estimate.part273",
+                    "next_power_of_2(split.v) * estimate.part265 // (estimate.part266 * gpu.warp_size)",
+                ),
                 (
                     "estimate.part274",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part273)) / rate.clock",
+                    "max(min(max(estimate.part242, min(estimate.part219, estimate.part265)), estimate.part273), 1)",
                 ),
                 (
                     "estimate.part275",
                     (
-                        "estimate.part238 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part238, 1.0), 0.0)"
+                        "cdiv(estimate.part265, min(estimate.part266 * gpu.warp_size,"
+                        " cdiv(estimate.part265, estimate.part274)))"
                     ),
                 ),
-                ("estimate.part276", "estimate.part40 if V > 0 and given.top_p else 0.0"),
-                ("estimate.part277", "float(cdiv(tiles(B, estimate.part272), gpu.sms))"),
-                ("estimate.part278", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part272))"),
-                ("estimate.part279", "1.0 * estimate.part278 * float(max(split.v, 1)) * 4.0"),
                 (
-                    "estimate.part280",
-                    "next_power_of_2(split.v) * estimate.part272 // (estimate.part273 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part281",
-                    "max(min(max(estimate.part249, min(estimate.part226, estimate.part272)), estimate.part280), 1)",
-                ),
-                (
-                    "estimate.part282",
+                    "estimate.part276",
                     (
-                        "cdiv(estimate.part272, min(estimate.part273 * gpu.warp_size,"
-                        " cdiv(estimate.part272, estimate.part281)))"
+                        "min(next_power_of_2(split.v), cdiv(estimate.part266 * gpu.warp_size * estimate.part274,"
+                        " estimate.part265))"
                     ),
                 ),
+                ("estimate.part277", "estimate.part275 * cdiv(next_power_of_2(split.v), estimate.part276)"),
                 (
-                    "estimate.part283",
-                    (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part273 * gpu.warp_size * estimate.part281,"
-                        " estimate.part272))"
-                    ),
-                ),
-                ("estimate.part284", "estimate.part282 * cdiv(next_power_of_2(split.v), estimate.part283)"),
-                (
-                    "estimate.part285",
+                    "estimate.part278",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
                         " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part264, estimate.part272))"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part257, estimate.part265))"
                     ),
                 ),
                 (
-                    "estimate.part286",
+                    "estimate.part279",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part249, min(estimate.part226, estimate.part272)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part284) +"
-                        " (1.0 if estimate.part285 > 1 else fitted.nest_scalar_registers) * float(estimate.part284) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part284, estimate.part282))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part242, min(estimate.part219, estimate.part265)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part277) +"
+                        " (1.0 if estimate.part278 > 1 else fitted.nest_scalar_registers) * float(estimate.part277) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part277, estimate.part275))) + 1.0"
                     ),
                 ),
-                ("estimate.part287", "rate.registers / float(estimate.part273 * gpu.warp_size)"),
+                ("estimate.part280", "rate.registers / float(estimate.part266 * gpu.warp_size)"),
+                (
+                    "estimate.part281",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part272 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part236, estimate.part271 *"
+                        " (float(max(split.v, 1)) if estimate.part271 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part272 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part271 *"
+                        " (float(max(split.v, 1)) if estimate.part271 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part271 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part271 if stride1.greatest == 1 else 1.0)"
+                        " * 4.0)) if V > 0 else 0.0) + (1.0 * estimate.part271 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part271 if stride1.row_sum == 1 else 1.0)"
+                        " * 4.0)) if V > 0 and given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part279 - min(min(estimate.part279, 255.0), estimate.part280)) *"
+                        " float(estimate.part266 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part282",
+                    "float(cdiv(tiles(B, estimate.part265), gpu.sms) * estimate.part266 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part283",
+                    "cdiv(estimate.part265 * next_power_of_2(split.v), estimate.part266 * gpu.warp_size)",
+                ),
+                ("estimate.part284", "min(estimate.part49, 4) if stride1.greatest == 1 else 1"),
+                ("estimate.part285", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part275)"),
+                ("estimate.part286", "min(estimate.part49, 4) if stride1.row_sum == 1 else 1"),
+                (
+                    "estimate.part287",
+                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part274, estimate.part265))",
+                ),
                 (
                     "estimate.part288",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part279 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part243, estimate.part278 *"
-                        " (float(max(split.v, 1)) if estimate.part278 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part279 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part278 *"
-                        " (float(max(split.v, 1)) if estimate.part278 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part278 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part278 if stride1.row_max == 1 else 1.0)"
-                        " * 4.0)) if V > 0 else 0.0) + (1.0 * estimate.part278 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part278 if stride1.row_sum == 1 else 1.0)"
-                        " * 4.0)) if V > 0 and given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part287)) *"
-                        " float(estimate.part273 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "float(estimate.part275) * (fitted.nest_shuffle * log2(float(estimate.part287)) +"
+                        " (fitted.nest_across_warps if estimate.part276 > estimate.part287 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part289",
-                    "float(cdiv(tiles(B, estimate.part272), gpu.sms) * estimate.part273 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part290",
-                    "cdiv(estimate.part272 * next_power_of_2(split.v), estimate.part273 * gpu.warp_size)",
-                ),
-                ("estimate.part291", "min(estimate.part49, 4) if stride1.row_max == 1 else 1"),
-                ("estimate.part292", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part282)"),
-                ("estimate.part293", "min(estimate.part49, 4) if stride1.row_sum == 1 else 1"),
-                (
-                    "estimate.part294",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part281, estimate.part272))",
-                ),
-                (
-                    "estimate.part295",
-                    (
-                        "float(estimate.part282) * (fitted.nest_shuffle * log2(float(estimate.part294)) +"
-                        " (fitted.nest_across_warps if estimate.part283 > estimate.part294 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part296",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part284 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part284,"
-                        " max(estimate.part249, min(estimate.part226, estimate.part272)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part284, estimate.part285)) +"
-                        " (0.0 if min(estimate.part285, estimate.part290) == estimate.part281"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part284))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part282,"
-                        " min(estimate.part291, estimate.part272))) +"
-                        " (0.0 if min(estimate.part291, estimate.part272,"
-                        " cdiv(estimate.part272, estimate.part273 * gpu.warp_size)) == estimate.part281"
-                        " else estimate.part292)) / 1.0 if V > 0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part282,"
-                        " min(estimate.part293, estimate.part272))) +"
-                        " (0.0 if min(estimate.part293, estimate.part272,"
-                        " cdiv(estimate.part272, estimate.part273 * gpu.warp_size)) == estimate.part281"
-                        " else estimate.part292)) / 1.0 if V > 0 and given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part295 + estimate.part295) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part277 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part277,"
+                        " max(estimate.part242, min(estimate.part219, estimate.part265)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part277, estimate.part278)) +"
+                        " (0.0 if min(estimate.part278, estimate.part283) == estimate.part274"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part277))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part275,"
+                        " min(estimate.part284, estimate.part265))) +"
+                        " (0.0 if min(estimate.part284, estimate.part265,"
+                        " cdiv(estimate.part265, estimate.part266 * gpu.warp_size)) == estimate.part274"
+                        " else estimate.part285)) / 1.0 if V > 0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part275,"
+                        " min(estimate.part286, estimate.part265))) +"
+                        " (0.0 if min(estimate.part286, estimate.part265,"
+                        " cdiv(estimate.part265, estimate.part266 * gpu.warp_size)) == estimate.part274"
+                        " else estimate.part285)) / 1.0 if V > 0 and given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part288 + estimate.part288) + 0.0))"
                     ),
                 ),
-                ("estimate.part297", "estimate.part289 * estimate.part296 / rate.lanes / rate.clock"),
+                ("estimate.part290", "estimate.part282 * estimate.part289 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part298",
-                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part279 + estimate.part279), 1.0)",
+                    "estimate.part291",
+                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part272 + estimate.part272), 1.0)",
                 ),
+                (
+                    "estimate.part292",
+                    (
+                        "max(estimate.part270 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part279, 255.0), estimate.part280), rate.threads) /"
+                        " float(estimate.part266 * gpu.warp_size), estimate.part291), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part293", "max(float(estimate.part266) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part294", "float(tiles(B, estimate.part265)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part295", "estimate.part64 if V > 0 else 0.0"),
+                ("estimate.part296", "float(B * 4) if given.top_p else 0.0"),
+                ("estimate.part297", "estimate.part64 if V > 0 and given.top_p else 0.0"),
+                ("estimate.part298", "float(min(B * V, B * 10 * 2048) * 8)"),
                 (
                     "estimate.part299",
                     (
-                        "max(estimate.part277 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part286, 255.0), estimate.part287), rate.threads) /"
-                        " float(estimate.part273 * gpu.warp_size), estimate.part298), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part300", "max(float(estimate.part273) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part301", "float(tiles(B, estimate.part272)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part302", "estimate.part62 if V > 0 else 0.0"),
-                ("estimate.part303", "float(B * 4) if given.top_p else 0.0"),
-                ("estimate.part304", "estimate.part62 if V > 0 and given.top_p else 0.0"),
-                ("estimate.part305", "float(min(B * V, B * 10 * 2048) * 8)"),
-                (
-                    "estimate.part306",
-                    (
                         "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.row_max == 1 else 1.0) * 4.0)) if V > 0 else 0.0) *"
-                        " estimate.part70 / 1.0"
+                        " (max(1.0, estimate.part7 if stride1.greatest == 1 else 1.0) * 4.0)) if V > 0 else 0.0) *"
+                        " estimate.part72 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part307",
+                    "estimate.part300",
                     (
                         "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " estimate.part70 / 1.0"
+                        " estimate.part72 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part308",
+                    "estimate.part301",
                     (
                         "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.row_sum == 1 else 1.0) * 4.0)) if V > 0"
-                        " and given.top_p else 0.0) * estimate.part70 / 1.0"
+                        " and given.top_p else 0.0) * estimate.part72 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part309",
+                    "estimate.part302",
                     (
-                        "estimate.part69 + estimate.part240 + estimate.part241 + estimate.part306 + estimate.part244 +"
-                        " estimate.part307 + estimate.part308"
+                        "estimate.part71 + estimate.part233 + estimate.part234 + estimate.part299 + estimate.part237 +"
+                        " estimate.part300 + estimate.part301"
                     ),
                 ),
                 (
-                    "estimate.part310",
+                    "estimate.part303",
                     (
                         "1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride3.histograms_2 == 1 else 1.0)"
                         " * 8.0)"
                     ),
                 ),
-                ("estimate.part311", "1.0 if min(estimate.part291, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part312", "min(estimate.part49, 4) if stride1.top_p == 1 else 1"),
-                ("estimate.part313", "1.0 if min(estimate.part312, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part314", "1.0 if min(estimate.part293, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part304", "1.0 if min(estimate.part284, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part305", "min(estimate.part49, 4) if stride1.top_p == 1 else 1"),
+                ("estimate.part306", "1.0 if min(estimate.part305, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part307", "1.0 if min(estimate.part286, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part315",
+                    "estimate.part308",
                     (
-                        "estimate.part79 + (estimate.part245 * float(estimate.part78) if given.top_k else 0.0) +"
-                        " (estimate.part248 * float(estimate.part78) if estimate.part0 else 0.0) +"
-                        " (estimate.part311 * float(estimate.part78) if V > 0 else 0.0) +"
-                        " (estimate.part253 * float(estimate.part78) if given.temperature else 0.0) +"
-                        " (estimate.part313 * float(estimate.part78) if given.top_p else 0.0) +"
-                        " (estimate.part314 * float(estimate.part78) if V > 0 and given.top_p else 0.0)"
+                        "estimate.part81 + (estimate.part238 * float(estimate.part80) if given.top_k else 0.0) +"
+                        " (estimate.part241 * float(estimate.part80) if estimate.part0 else 0.0) +"
+                        " (estimate.part304 * float(estimate.part80) if V > 0 else 0.0) +"
+                        " (estimate.part246 * float(estimate.part80) if given.temperature else 0.0) +"
+                        " (estimate.part306 * float(estimate.part80) if given.top_p else 0.0) +"
+                        " (estimate.part307 * float(estimate.part80) if V > 0 and given.top_p else 0.0)"
                     ),
                 ),
-                ("estimate.part316", "16.0 + (estimate.part315 + 0.0 + estimate.part81) + 1.0"),
+                ("estimate.part309", "16.0 + (estimate.part308 + 0.0 + estimate.part83) + 1.0"),
                 (
-                    "estimate.part317",
+                    "estimate.part310",
                     (
-                        "(0.0 + 1.0 * (estimate.part309 +"
-                        " (1.0 * estimate.part67 * estimate.part7 * 8.0 * estimate.part310 if estimate.part0"
+                        "(0.0 + 1.0 * (estimate.part302 +"
+                        " (1.0 * estimate.part69 * estimate.part7 * 8.0 * estimate.part303 if estimate.part0"
                         " else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part316 - min(min(estimate.part316, 255.0), estimate.part22)) *"
+                        " ((estimate.part309 - min(min(estimate.part309, 255.0), estimate.part22)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part318", "float(cdiv(estimate.part66, gpu.sms)) * estimate.part317 / rate.clock"),
-                ("estimate.part319", "4 if estimate.part0 and given.top_k else 0"),
+                ("estimate.part311", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part310 / rate.clock"),
+                ("estimate.part312", "4 if estimate.part0 and given.top_k else 0"),
                 (
-                    "estimate.part320",
+                    "estimate.part313",
                     (
-                        "estimate.part77 * estimate.part78 *"
+                        "estimate.part79 * estimate.part80 *"
                         " ((34 if estimate.part0 else 0) + (1 if estimate.part0 and given.top_k else 0) + 2 +"
                         " (8 if estimate.part0 and given.temperature else 0))"
                     ),
                 ),
-                ("estimate.part321", "min(estimate.part291, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part322", "min(estimate.part312, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part323", "min(estimate.part293, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part314", "min(estimate.part284, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part315", "min(estimate.part305, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part316", "min(estimate.part286, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part324",
+                    "estimate.part317",
                     (
-                        "estimate.part86 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part78, min(estimate.part50, tile.b))) +"
-                        " (0.0 if estimate.part260 else estimate.part87)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, min(estimate.part195, tile.b))) +"
-                        " (0.0 if estimate.part262 else estimate.part87)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, min(estimate.part291, tile.b))) +"
-                        " (0.0 if estimate.part321 else estimate.part87)) / 1.0 if V > 0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, estimate.part252)) +"
-                        " (0.0 if estimate.part263 else estimate.part87)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, min(estimate.part312, tile.b))) +"
-                        " (0.0 if estimate.part322 else estimate.part87)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, min(estimate.part293, tile.b))) +"
-                        " (0.0 if estimate.part323 else estimate.part87)) / 1.0 if V > 0 and given.top_p else 0.0)"
+                        "estimate.part88 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part80, min(estimate.part50, tile.b))) +"
+                        " (0.0 if estimate.part253 else estimate.part89)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part191, tile.b))) +"
+                        " (0.0 if estimate.part255 else estimate.part89)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part284, tile.b))) +"
+                        " (0.0 if estimate.part314 else estimate.part89)) / 1.0 if V > 0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, estimate.part245)) +"
+                        " (0.0 if estimate.part256 else estimate.part89)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part305, tile.b))) +"
+                        " (0.0 if estimate.part315 else estimate.part89)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part286, tile.b))) +"
+                        " (0.0 if estimate.part316 else estimate.part89)) / 1.0 if V > 0 and given.top_p else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part325",
+                    "estimate.part318",
                     (
                         "gcd(16, stride2.histograms_2 if estimate.part0 else 0, stride1.histograms_2"
                         " if estimate.part0 else 0, B)"
                     ),
                 ),
                 (
-                    "estimate.part326",
-                    "min(1 if estimate.part325 < 16 else estimate.part325, 16, 2) if stride3.histograms_2 == 1 else 1",
+                    "estimate.part319",
+                    "min(1 if estimate.part318 < 16 else estimate.part318, 16, 2) if stride3.histograms_2 == 1 else 1",
                 ),
                 (
-                    "estimate.part327",
+                    "estimate.part320",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part78 * (13 + estimate.part319) + estimate.part77 +"
-                        " estimate.part320) + (estimate.part324 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part77 * estimate.part78,"
-                        " min(estimate.part326, tile.b))) +"
-                        " (0.0 if min(estimate.part326, tile.b, cdiv(tile.v * tile.b, config.warps * gpu.warp_size))"
+                        " (fitted.nest_issue * float(estimate.part80 * (13 + estimate.part312) + estimate.part79 +"
+                        " estimate.part313) + (estimate.part317 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part79 * estimate.part80,"
+                        " min(estimate.part319, tile.b))) +"
+                        " (0.0 if min(estimate.part319, tile.b, cdiv(tile.v * tile.b, config.warps * gpu.warp_size))"
                         " == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part77 * estimate.part78))) / 1.0 if estimate.part0 else 0.0)) + 0.0 + 0.0))"
+                        " float(estimate.part79 * estimate.part80))) / 1.0 if estimate.part0 else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part328", "estimate.part85 * estimate.part327 / rate.lanes / rate.clock"),
-                ("estimate.part329", "1.0 * estimate.part7 * 4.0 if V > 0 else 0.0"),
-                ("estimate.part330", "1.0 * estimate.part7 * 4.0 if given.top_p else 0.0"),
-                ("estimate.part331", "1.0 * estimate.part7 * 4.0 if V > 0 and given.top_p else 0.0"),
+                ("estimate.part321", "estimate.part87 * estimate.part320 / rate.lanes / rate.clock"),
+                ("estimate.part322", "1.0 * estimate.part7 * 4.0 if V > 0 else 0.0"),
+                ("estimate.part323", "1.0 * estimate.part7 * 4.0 if given.top_p else 0.0"),
+                ("estimate.part324", "1.0 * estimate.part7 * 4.0 if V > 0 and given.top_p else 0.0"),
                 (
-                    "estimate.part332",
+                    "estimate.part325",
                     (
-                        "0.0 + estimate.part68 + estimate.part268 + estimate.part93 + estimate.part329 +"
-                        " estimate.part269 + estimate.part330 + estimate.part331"
+                        "0.0 + estimate.part70 + estimate.part261 + estimate.part95 + estimate.part322 +"
+                        " estimate.part262 + estimate.part323 + estimate.part324"
                     ),
                 ),
                 (
-                    "estimate.part333",
+                    "estimate.part326",
                     (
-                        "max(float(cdiv(estimate.part66, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part316, 255.0), estimate.part22),"
+                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part309, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * estimate.part332, 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * estimate.part325, 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
+                ("estimate.part327", "max(1.0, estimate.part42 if stride3.histograms_2 == 1 else 1.0)"),
+                ("estimate.part328", "max(1.0, estimate.part42 if stride1.prefix_4 == 1 else 1.0) * 4.0"),
+                ("estimate.part329", "max(1.0, estimate.part42 if stride1.rank_left_3 == 1 else 1.0) * 8.0"),
                 (
-                    "estimate.part334",
+                    "estimate.part330",
                     (
                         "gcd(16, stride3.histograms_2 if estimate.part0 else 0, stride1.histograms_2"
                         " if estimate.part0 else 0, 8)"
                     ),
                 ),
                 (
-                    "estimate.part335",
+                    "estimate.part331",
                     (
                         "gcd(16, stride3.histograms_2 if estimate.part0 else 0, stride2.histograms_2"
                         " if estimate.part0 else 0, 2048)"
                     ),
                 ),
                 (
+                    "estimate.part332",
+                    (
+                        "min(min(1 if estimate.part331 < 16 else estimate.part331, 16, 2)"
+                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(2048))"
+                    ),
+                ),
+                (
+                    "estimate.part333",
+                    (
+                        "max(min(estimate.part319, 1), min(min(1 if estimate.part330 < 16"
+                        " else estimate.part330, 16, 2) if stride2.histograms_2 == 1 else 1, next_power_of_2(8)),"
+                        " estimate.part332)"
+                    ),
+                ),
+                ("estimate.part334", "max(min(estimate.part333 if estimate.part0 else 0, estimate.part113), 1)"),
+                (
+                    "estimate.part335",
+                    "min(estimate.part99 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part334))",
+                ),
+                (
                     "estimate.part336",
                     (
-                        "min(min(1 if estimate.part335 < 16 else estimate.part335, 16, 2)"
-                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(2048))"
+                        "min(next_power_of_2(8), cdiv(estimate.part99 * gpu.warp_size * estimate.part334,"
+                        " next_power_of_2(2048)))"
                     ),
                 ),
                 (
                     "estimate.part337",
                     (
-                        "max(min(estimate.part326, estimate.part97),"
-                        " min(min(1 if estimate.part334 < 16 else estimate.part334, 16, 2)"
-                        " if stride2.histograms_2 == 1 else 1, next_power_of_2(8)), estimate.part336)"
+                        "cdiv(1, min(1, cdiv(estimate.part99 * gpu.warp_size * estimate.part334, next_power_of_2(8) *"
+                        " next_power_of_2(2048))))"
                     ),
                 ),
                 (
                     "estimate.part338",
-                    "max(min(estimate.part337 if estimate.part0 else 0, estimate.part98 // estimate.part112), 1)",
+                    (
+                        "cdiv(estimate.part112, estimate.part335) * cdiv(next_power_of_2(8), estimate.part336) *"
+                        " estimate.part337"
+                    ),
                 ),
-                ("estimate.part339", "min(estimate.part112, cdiv(next_power_of_2(2048), estimate.part338))"),
+                (
+                    "estimate.part339",
+                    (
+                        "16.0 + (0.0 + ((2.0 if estimate.part333 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part338) if estimate.part0 else 0.0) +"
+                        " ((1.0 if min(estimate.part305, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part337) if given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part286, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part337) if V > 0 and given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part338, estimate.part337))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part340",
-                    "min(next_power_of_2(8), cdiv(estimate.part112 * estimate.part338, next_power_of_2(2048)))",
-                ),
-                (
-                    "estimate.part341",
                     (
-                        "cdiv(estimate.part97, min(estimate.part97,"
-                        " cdiv(estimate.part112 * estimate.part338, next_power_of_2(8) * next_power_of_2(2048))))"
-                    ),
-                ),
-                (
-                    "estimate.part342",
-                    (
-                        "cdiv(estimate.part111, estimate.part339) * cdiv(next_power_of_2(8), estimate.part340) *"
-                        " estimate.part341"
-                    ),
-                ),
-                (
-                    "estimate.part343",
-                    (
-                        "16.0 + (0.0 + ((2.0 if estimate.part337 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part342) if estimate.part0 else 0.0) +"
-                        " ((1.0 if min(estimate.part312, estimate.part97) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part341) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part293, estimate.part97) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part341) if V > 0 and given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part342, estimate.part341))) + 1.0"
-                    ),
-                ),
-                ("estimate.part344", "min(min(estimate.part343, 255.0), rate.registers / float(estimate.part112))"),
-                (
-                    "estimate.part345",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part104 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part104"
-                        " if stride3.histograms_2 == 1 else 1.0), 8.0 *"
-                        " (estimate.part104 if 8.0 >= float(stride3.histograms_2) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part42 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part327, 8.0 *"
+                        " (estimate.part42 if 8.0 >= float(stride3.histograms_2) else 1.0)"
                         " if stride2.histograms_2 == 1 else 1.0), 2048.0 *"
                         " (8.0 if 2048.0 >= float(stride2.histograms_2) else 1.0) if stride1.histograms_2 == 1"
                         " else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part104 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part104 if stride1.top_p == 1 else 1.0) *"
-                        " 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part104 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part104 if stride1.row_sum == 1 else 1.0) *"
+                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part42 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + (1.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42 if stride1.row_sum == 1 else 1.0) *"
                         " 4.0)) if V > 0 and given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part104 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part104 if stride1.prefix_4 == 1 else 1.0)"
-                        " * 4.0)) if estimate.part0 else 0.0) +"
-                        " (1.0 * estimate.part104 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part104 if stride1.rank_left_3 == 1"
-                        " else 1.0) * 8.0)) if estimate.part0 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part343 - estimate.part344) * float(estimate.part112) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part328)"
+                        " if estimate.part0 else 0.0) + (1.0 * estimate.part42 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part329) if estimate.part0 else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part339 -"
+                        " min(min(estimate.part339, 255.0), estimate.part120)) *"
+                        " float(estimate.part99 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part346", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part341)"),
-                ("estimate.part347", "min(estimate.part49, 4) if stride1.prefix_4 == 1 else 1"),
-                ("estimate.part348", "min(estimate.part49, 2) if stride1.rank_left_3 == 1 else 1"),
-                ("estimate.part349", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part338))"),
+                ("estimate.part341", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part337)"),
+                ("estimate.part342", "min(estimate.part49, 4) if stride1.prefix_4 == 1 else 1"),
+                ("estimate.part343", "min(min(estimate.part49, 2) if stride1.rank_left_3 == 1 else 1, 1)"),
+                ("estimate.part344", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part334))"),
+                (
+                    "estimate.part345",
+                    (
+                        "float(estimate.part337) * (fitted.nest_shuffle * log2(float(estimate.part344)) +"
+                        " (fitted.nest_across_warps if estimate.part335 > estimate.part344 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part346",
+                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part334, next_power_of_2(2048)))",
+                ),
+                (
+                    "estimate.part347",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part337 * (5 + (18 if estimate.part0 else 0)) +"
+                        " cdiv(estimate.part112, estimate.part335) * estimate.part337 * (15 if estimate.part0 else 0)"
+                        " + cdiv(estimate.part112, estimate.part335) + estimate.part338 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part338, estimate.part333)) / 1.0"
+                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part337, min(estimate.part305, 1))) +"
+                        " (0.0 if min(estimate.part305, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
+                        " else estimate.part341)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part337, min(estimate.part286, 1))) +"
+                        " (0.0 if min(estimate.part286, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
+                        " else estimate.part341)) / 1.0 if V > 0 and given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part337, min(estimate.part342, 1))) +"
+                        " (0.0 if min(estimate.part342, 1, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
+                        " else estimate.part341)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part337, estimate.part343)) +"
+                        " (0.0 if min(estimate.part343, cdiv(1, estimate.part99 * gpu.warp_size)) == 0"
+                        " else estimate.part341)) / 1.0 if estimate.part0 else 0.0)) +"
+                        " (0.0 + estimate.part345 + float(cdiv(estimate.part112, estimate.part335) * estimate.part337)"
+                        " * (fitted.nest_shuffle * log2(float(estimate.part346)) +"
+                        " (fitted.nest_across_warps if estimate.part336 > estimate.part346 else 0.0)) * 1.0 +"
+                        " estimate.part345) + 0.0))"
+                    ),
+                ),
+                ("estimate.part348", "estimate.part122 * estimate.part347 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part349",
+                    (
+                        "max(estimate.part41 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part339, 255.0), estimate.part120), rate.threads) /"
+                        " float(estimate.part99 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (16384.0 * estimate.part42 * 8.0 if estimate.part0 else 0.0) +"
+                        " (1.0 * estimate.part42 * 4.0 if given.top_p else 0.0) +"
+                        " (1.0 * estimate.part42 * 4.0 if V > 0 and given.top_p else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part350",
                     (
-                        "float(estimate.part341) * (fitted.nest_shuffle * log2(float(estimate.part349)) +"
-                        " (fitted.nest_across_warps if estimate.part339 > estimate.part349 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part351",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part338, next_power_of_2(2048)))",
-                ),
-                (
-                    "estimate.part352",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part341 * (5 + (18 if estimate.part0 else 0)) +"
-                        " cdiv(estimate.part111, estimate.part339) * estimate.part341 * (15 if estimate.part0 else 0)"
-                        " + cdiv(estimate.part111, estimate.part339) + estimate.part342 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part342, estimate.part337)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part341, min(estimate.part312, estimate.part97))) +"
-                        " (0.0 if min(estimate.part312, estimate.part97, cdiv(estimate.part97, estimate.part112)) == 0"
-                        " else estimate.part346)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part341, min(estimate.part293, estimate.part97)))"
-                        " + (0.0 if min(estimate.part293, estimate.part97, cdiv(estimate.part97, estimate.part112)) =="
-                        " 0 else estimate.part346)) / 1.0 if V > 0 and given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part341, min(estimate.part347, estimate.part97)))"
-                        " + (0.0 if min(estimate.part347, estimate.part97, cdiv(estimate.part97, estimate.part112)) =="
-                        " 0 else estimate.part346)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part341, min(estimate.part348, estimate.part97)))"
-                        " + (0.0 if min(estimate.part348, estimate.part97, cdiv(estimate.part97, estimate.part112)) =="
-                        " 0 else estimate.part346)) / 1.0 if estimate.part0 else 0.0)) +"
-                        " (0.0 + estimate.part350 + float(cdiv(estimate.part111, estimate.part339) * estimate.part341)"
-                        " * (fitted.nest_shuffle * log2(float(estimate.part351)) +"
-                        " (fitted.nest_across_warps if estimate.part340 > estimate.part351 else 0.0)) * 1.0 +"
-                        " estimate.part350) + 0.0))"
-                    ),
-                ),
-                ("estimate.part353", "estimate.part121 * estimate.part352 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part354",
-                    (
-                        "max(estimate.part103 / max(min(min(min(rate.registers / estimate.part344, rate.threads) /"
-                        " float(estimate.part112), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (16384.0 * estimate.part104 * 8.0 if estimate.part0 else 0.0) +"
-                        " (1.0 * estimate.part104 * 4.0 if given.top_p else 0.0) +"
-                        " (1.0 * estimate.part104 * 4.0 if V > 0 and given.top_p else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part355",
-                    (
-                        "fitted.nest_dram * (0.0 + estimate.part61 + estimate.part38 +"
-                        " (estimate.part62 if estimate.part0 else 0.0) + estimate.part302 + estimate.part239 +"
-                        " estimate.part303 + estimate.part304 + (estimate.part62 if estimate.part0 else 0.0) +"
-                        " (0.0 + (float(estimate.part64 * 8) *"
-                        " max(1.0 - estimate.part3 / max(float(estimate.part64 * 8), 1.0), 0.0) if estimate.part0"
+                        "fitted.nest_dram * (0.0 + estimate.part63 + estimate.part37 +"
+                        " (estimate.part64 if estimate.part0 else 0.0) + estimate.part295 + estimate.part232 +"
+                        " estimate.part296 + estimate.part297 + (estimate.part64 if estimate.part0 else 0.0) +"
+                        " (0.0 + (float(estimate.part66 * 8) *"
+                        " max(1.0 - estimate.part3 / max(float(estimate.part66 * 8), 1.0), 0.0) if estimate.part0"
                         " else 0.0))) / rate.memory"
                     ),
                 ),
-                ("estimate.part356", "1.0 * estimate.part7 * 8.0 * estimate.part310 if estimate.part0 else 0.0"),
+                ("estimate.part351", "1.0 * estimate.part7 * 8.0 * estimate.part303 if estimate.part0 else 0.0"),
+                (
+                    "estimate.part352",
+                    (
+                        "16.0 + (estimate.part308 + ((1.0 if min(estimate.part342, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0) +"
+                        " 0.0 + estimate.part83) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part353",
+                    (
+                        "(0.0 + 1.0 * (estimate.part302 +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part7 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if estimate.part0"
+                        " else 0.0) * estimate.part72 / 1.0 + estimate.part351) + fitted.nest_spill_bytes *"
+                        " ((estimate.part352 - min(min(estimate.part352, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part354", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part353 / rate.clock"),
+                (
+                    "estimate.part355",
+                    "fitted.nest_issue * float(estimate.part80 * (14 + estimate.part312) + estimate.part313)",
+                ),
+                ("estimate.part356", "min(min(estimate.part49, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
                 (
                     "estimate.part357",
                     (
-                        "16.0 + (estimate.part315 + ((1.0 if min(estimate.part347, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part78) if estimate.part0 else 0.0) +"
-                        " 0.0 + estimate.part81) + 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part80, estimate.part356)) +"
+                        " (0.0 if min(estimate.part356, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0"
                     ),
                 ),
                 (
                     "estimate.part358",
                     (
-                        "(0.0 + 1.0 * (estimate.part309 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0) * estimate.part70 / 1.0 + estimate.part356) + fitted.nest_spill_bytes *"
-                        " ((estimate.part357 - min(min(estimate.part357, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part359", "float(cdiv(estimate.part66, gpu.sms)) * estimate.part358 / rate.clock"),
-                (
-                    "estimate.part360",
-                    "fitted.nest_issue * float(estimate.part78 * (14 + estimate.part319) + estimate.part320)",
-                ),
-                ("estimate.part361", "min(min(estimate.part49, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
-                (
-                    "estimate.part362",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part78, estimate.part361)) +"
-                        " (0.0 if min(estimate.part361, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 if estimate.part0 else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part363",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part360 + (estimate.part324 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, min(estimate.part347, tile.b))) +"
-                        " (0.0 if min(estimate.part347, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 if estimate.part0 else 0.0) + estimate.part362) + 0.0 + 0.0))"
+                        " (estimate.part355 + (estimate.part317 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part342, tile.b))) +"
+                        " (0.0 if min(estimate.part342, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0) + estimate.part357) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part364", "estimate.part85 * estimate.part363 / rate.lanes / rate.clock"),
-                ("estimate.part365", "float(gpu.shared_bytes) / max(0.0 * (estimate.part332 + estimate.part93), 1.0)"),
+                ("estimate.part359", "estimate.part87 * estimate.part358 / rate.lanes / rate.clock"),
+                ("estimate.part360", "float(gpu.shared_bytes) / max(0.0 * (estimate.part325 + estimate.part95), 1.0)"),
+                (
+                    "estimate.part361",
+                    (
+                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part352, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part360), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part362", "max(1.0, estimate.part42 if stride1.prefix_5 == 1 else 1.0) * 4.0"),
+                ("estimate.part363", "max(1.0, estimate.part42 if stride1.rank_left_4 == 1 else 1.0) * 8.0"),
+                (
+                    "estimate.part364",
+                    (
+                        "max(min(max(min(estimate.part319, 1), estimate.part332) if estimate.part0"
+                        " else 0, estimate.part147), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part365",
+                    "cdiv(1, min(1, cdiv(estimate.part142 * gpu.warp_size * estimate.part364, next_power_of_2(2048))))",
+                ),
                 (
                     "estimate.part366",
-                    (
-                        "max(float(cdiv(estimate.part66, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part357, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part365), 32.0), 1.0), 1.0)"
-                    ),
+                    "min(estimate.part142 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part364))",
                 ),
                 (
                     "estimate.part367",
                     (
-                        "max(min(max(min(estimate.part326, estimate.part141), estimate.part336) if estimate.part0"
-                        " else 0, estimate.part147), 1)"
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part342, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part365) if estimate.part0 else 0.0) +"
+                        " ((2.0 if max(min(estimate.part319, 1), estimate.part332) > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(cdiv(estimate.part112, estimate.part366) * estimate.part365) if estimate.part0"
+                        " else 0.0) + ((2.0 if estimate.part343 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part365) if estimate.part0 else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part365, cdiv(estimate.part112, estimate.part366) * estimate.part365))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part368",
                     (
-                        "cdiv(estimate.part141, min(estimate.part141,"
-                        " cdiv(estimate.part142 * gpu.warp_size * estimate.part367, next_power_of_2(2048))))"
-                    ),
-                ),
-                (
-                    "estimate.part369",
-                    "min(estimate.part142 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part367))",
-                ),
-                (
-                    "estimate.part370",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part347, estimate.part141) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part368) if estimate.part0 else 0.0) +"
-                        " ((2.0 if max(min(estimate.part326, estimate.part141), estimate.part336) > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part111, estimate.part369) * estimate.part368) if estimate.part0"
-                        " else 0.0) + ((2.0 if min(estimate.part348, estimate.part141) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part368) if estimate.part0 else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part368,"
-                        " cdiv(estimate.part111, estimate.part369) * estimate.part368))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part371",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part146 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part146 if stride1.prefix_4 == 1 else 1.0)"
-                        " * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (2048.0 * estimate.part146 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part146"
-                        " if stride3.histograms_2 == 1 else 1.0), 2048.0 if stride1.histograms_2 == 1 else 1.0) *"
-                        " 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part146 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part146 if stride1.rank_left_3 == 1"
-                        " else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part146 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part146 if stride1.prefix_5 == 1 else 1.0)"
-                        " * 4.0)) if estimate.part0 else 0.0) +"
-                        " (1.0 * estimate.part146 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part146 if stride1.rank_left_4 == 1"
-                        " else 1.0) * 8.0)) if estimate.part0 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part370 - min(min(estimate.part370, 255.0), estimate.part152)) *"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part328) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (2048.0 * estimate.part42 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part327, 2048.0"
+                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part42 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part329)"
+                        " if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part362)"
+                        " if estimate.part0 else 0.0) + (1.0 * estimate.part42 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part363) if estimate.part0 else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part367 -"
+                        " min(min(estimate.part367, 255.0), estimate.part152)) *"
                         " float(estimate.part142 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part372", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part368)"),
-                ("estimate.part373", "min(estimate.part49, 4) if stride1.prefix_5 == 1 else 1"),
-                ("estimate.part374", "min(estimate.part49, 2) if stride1.rank_left_4 == 1 else 1"),
-                ("estimate.part375", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part367))"),
+                ("estimate.part369", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part365)"),
+                ("estimate.part370", "min(estimate.part49, 4) if stride1.prefix_5 == 1 else 1"),
+                ("estimate.part371", "min(min(estimate.part49, 2) if stride1.rank_left_4 == 1 else 1, 1)"),
+                ("estimate.part372", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part364))"),
+                (
+                    "estimate.part373",
+                    (
+                        "float(estimate.part365) * (fitted.nest_shuffle * log2(float(estimate.part372)) +"
+                        " (fitted.nest_across_warps if estimate.part366 > estimate.part372 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part374",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part365 * estimate.part155 +"
+                        " cdiv(estimate.part112, estimate.part366) * estimate.part365 * estimate.part156 +"
+                        " cdiv(estimate.part112, estimate.part366)) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part365, min(estimate.part342, 1))) +"
+                        " (0.0 if min(estimate.part342, 1, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
+                        " else estimate.part369)) / 1.0 if estimate.part0 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part112, estimate.part366) *"
+                        " estimate.part365, max(min(estimate.part319, 1), estimate.part332))) / 1.0"
+                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part365, estimate.part343)) +"
+                        " (0.0 if min(estimate.part343, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
+                        " else estimate.part369)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part365, min(estimate.part370, 1))) +"
+                        " (0.0 if min(estimate.part370, 1, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
+                        " else estimate.part369)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part365, estimate.part371)) +"
+                        " (0.0 if min(estimate.part371, cdiv(1, estimate.part142 * gpu.warp_size)) == 0"
+                        " else estimate.part369)) / 1.0 if estimate.part0 else 0.0)) +"
+                        " (0.0 + estimate.part373 + estimate.part373) + 0.0))"
+                    ),
+                ),
+                ("estimate.part375", "estimate.part154 * estimate.part374 / rate.lanes / rate.clock"),
                 (
                     "estimate.part376",
                     (
-                        "float(estimate.part368) * (fitted.nest_shuffle * log2(float(estimate.part375)) +"
-                        " (fitted.nest_across_warps if estimate.part369 > estimate.part375 else 0.0)) * 1.0"
+                        "max(estimate.part41 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part367, 255.0), estimate.part152), rate.threads) /"
+                        " float(estimate.part142 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part164 + (2048.0 * estimate.part42 * 8.0 if estimate.part0 else 0.0) +"
+                        " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part377",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part368 * estimate.part155 +"
-                        " cdiv(estimate.part111, estimate.part369) * estimate.part368 * estimate.part156 +"
-                        " cdiv(estimate.part111, estimate.part369)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part368,"
-                        " min(estimate.part347, estimate.part141))) +"
-                        " (0.0 if min(estimate.part347, estimate.part141,"
-                        " cdiv(estimate.part141, estimate.part142 * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if estimate.part0 else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(cdiv(estimate.part111, estimate.part369) * estimate.part368,"
-                        " max(min(estimate.part326, estimate.part141), estimate.part336))) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part368, min(estimate.part348, estimate.part141))) +"
-                        " (0.0 if min(estimate.part348, estimate.part141,"
-                        " cdiv(estimate.part141, estimate.part142 * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part368, min(estimate.part373, estimate.part141))) +"
-                        " (0.0 if min(estimate.part373, estimate.part141,"
-                        " cdiv(estimate.part141, estimate.part142 * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part368, min(estimate.part374, estimate.part141))) +"
-                        " (0.0 if min(estimate.part374, estimate.part141,"
-                        " cdiv(estimate.part141, estimate.part142 * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if estimate.part0 else 0.0)) + (0.0 + estimate.part376 + estimate.part376) + 0.0))"
-                    ),
-                ),
-                ("estimate.part378", "estimate.part154 * estimate.part377 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part379",
-                    (
-                        "max(estimate.part145 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part370, 255.0), estimate.part152), rate.threads) /"
-                        " float(estimate.part142 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part164 + (2048.0 * estimate.part146 * 8.0 if estimate.part0 else 0.0) +"
-                        " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
+                        "16.0 + (estimate.part308 + ((1.0 if min(estimate.part370, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part80) if estimate.part0 else 0.0) +"
+                        " 0.0 + estimate.part83) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part380",
+                    "estimate.part378",
                     (
-                        "16.0 + (estimate.part315 + ((1.0 if min(estimate.part373, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part78) if estimate.part0 else 0.0) +"
-                        " 0.0 + estimate.part81) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part381",
-                    (
-                        "(0.0 + 1.0 * (estimate.part309 +"
+                        "(0.0 + 1.0 * (estimate.part302 +"
                         " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.prefix_5 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0) * estimate.part70 / 1.0 + estimate.part356) + fitted.nest_spill_bytes *"
-                        " ((estimate.part380 - min(min(estimate.part380, 255.0), estimate.part22)) *"
+                        " else 0.0) * estimate.part72 / 1.0 + estimate.part351) + fitted.nest_spill_bytes *"
+                        " ((estimate.part377 - min(min(estimate.part377, 255.0), estimate.part22)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part382", "float(cdiv(estimate.part66, gpu.sms)) * estimate.part381 / rate.clock"),
+                ("estimate.part379", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part378 / rate.clock"),
                 (
-                    "estimate.part383",
+                    "estimate.part380",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part360 + (estimate.part324 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part78, min(estimate.part373, tile.b))) +"
-                        " (0.0 if min(estimate.part373, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 if estimate.part0 else 0.0) + estimate.part362) + 0.0 + 0.0))"
+                        " (estimate.part355 + (estimate.part317 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part80, min(estimate.part370, tile.b))) +"
+                        " (0.0 if min(estimate.part370, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part89)) / 1.0 if estimate.part0 else 0.0) + estimate.part357) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part384", "estimate.part85 * estimate.part383 / rate.lanes / rate.clock"),
+                ("estimate.part381", "estimate.part87 * estimate.part380 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part385",
+                    "estimate.part382",
                     (
-                        "max(float(cdiv(estimate.part66, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part380, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part365), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part377, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part360), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part386",
+                    "estimate.part383",
                     (
                         "gcd(16, stride3.histograms_2 if estimate.part0 else 0, stride2.histograms_2"
                         " if estimate.part0 else 0, 1024)"
                     ),
                 ),
                 (
-                    "estimate.part387",
+                    "estimate.part384",
                     (
-                        "max(min(estimate.part326, estimate.part175),"
-                        " min(min(1 if estimate.part386 < 16 else estimate.part386, 16, 2)"
-                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(1024)))"
+                        "max(min(estimate.part319, 1), min(min(1 if estimate.part383 < 16"
+                        " else estimate.part383, 16, 2) if stride1.histograms_2 == 1 else 1, next_power_of_2(1024)))"
                     ),
                 ),
-                ("estimate.part388", "max(min(estimate.part387 if estimate.part0 else 0, estimate.part183), 1)"),
+                ("estimate.part385", "max(min(estimate.part384 if estimate.part0 else 0, estimate.part179), 1)"),
+                (
+                    "estimate.part386",
+                    "cdiv(1, min(1, cdiv(estimate.part174 * gpu.warp_size * estimate.part385, next_power_of_2(1024))))",
+                ),
+                (
+                    "estimate.part387",
+                    "min(estimate.part174 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part385))",
+                ),
+                (
+                    "estimate.part388",
+                    (
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part370, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part386) if estimate.part0 else 0.0) +"
+                        " ((2.0 if estimate.part384 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(estimate.part182, estimate.part387) * estimate.part386) if estimate.part0"
+                        " else 0.0) + ((2.0 if estimate.part371 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part386) if estimate.part0 else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part386, cdiv(estimate.part182, estimate.part387) * estimate.part386))) +"
+                        " 1.0"
+                    ),
+                ),
                 (
                     "estimate.part389",
                     (
-                        "cdiv(estimate.part175, min(estimate.part175,"
-                        " cdiv(estimate.part176 * gpu.warp_size * estimate.part388, next_power_of_2(1024))))"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part42 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part362) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1024.0 * estimate.part42 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part327, 1024.0"
+                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part42 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part363)"
+                        " if estimate.part0 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part42 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part42 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if estimate.part0"
+                        " else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part388 - min(min(estimate.part388, 255.0), estimate.part185)) *"
+                        " float(estimate.part174 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part390", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part386)"),
+                ("estimate.part391", "min(estimate.part49, 4) if stride1.prefix_6 == 1 else 1"),
+                ("estimate.part392", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part385))"),
                 (
-                    "estimate.part390",
-                    "min(estimate.part176 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part388))",
-                ),
-                (
-                    "estimate.part391",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part373, estimate.part175) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part389) if estimate.part0 else 0.0) +"
-                        " ((2.0 if estimate.part387 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part186, estimate.part390) * estimate.part389) if estimate.part0"
-                        " else 0.0) + ((2.0 if min(estimate.part374, estimate.part175) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part389) if estimate.part0 else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part389,"
-                        " cdiv(estimate.part186, estimate.part390) * estimate.part389))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part392",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part180 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part180 if stride1.prefix_5 == 1 else 1.0)"
-                        " * 4.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1024.0 * estimate.part180 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part180"
-                        " if stride3.histograms_2 == 1 else 1.0), 1024.0 if stride1.histograms_2 == 1 else 1.0) *"
-                        " 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part180 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part180 if stride1.rank_left_4 == 1"
-                        " else 1.0) * 8.0)) if estimate.part0 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part180 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part180 if stride1.prefix_6 == 1 else 1.0)"
-                        " * 4.0)) if estimate.part0 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part391 - min(min(estimate.part391, 255.0), estimate.part189)) *"
-                        " float(estimate.part176 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part393", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part389)"),
-                ("estimate.part394", "min(estimate.part49, 4) if stride1.prefix_6 == 1 else 1"),
-                ("estimate.part395", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part388))"),
-                (
-                    "estimate.part396",
+                    "estimate.part393",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part389 * estimate.part192 +"
-                        " cdiv(estimate.part186, estimate.part390) * estimate.part389 * estimate.part193 +"
-                        " cdiv(estimate.part186, estimate.part390)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part389,"
-                        " min(estimate.part373, estimate.part175))) +"
-                        " (0.0 if min(estimate.part373, estimate.part175,"
-                        " cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) == 0 else estimate.part393)) / 1.0"
-                        " if estimate.part0 else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(cdiv(estimate.part186, estimate.part390) * estimate.part389, estimate.part387)) /"
-                        " 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part389,"
-                        " min(estimate.part374, estimate.part175))) +"
-                        " (0.0 if min(estimate.part374, estimate.part175,"
-                        " cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) == 0 else estimate.part393)) / 1.0"
-                        " if estimate.part0 else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part389, min(estimate.part394, estimate.part175))) +"
-                        " (0.0 if min(estimate.part394, estimate.part175,"
-                        " cdiv(estimate.part175, estimate.part176 * gpu.warp_size)) == 0 else estimate.part393)) / 1.0"
-                        " if estimate.part0 else 0.0)) + (0.0 + float(estimate.part389) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part395)) +"
-                        " (fitted.nest_across_warps if estimate.part390 > estimate.part395 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part386 * estimate.part188 +"
+                        " cdiv(estimate.part182, estimate.part387) * estimate.part386 * estimate.part189 +"
+                        " cdiv(estimate.part182, estimate.part387)) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part386, min(estimate.part370, 1))) +"
+                        " (0.0 if min(estimate.part370, 1, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
+                        " else estimate.part390)) / 1.0 if estimate.part0 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part182, estimate.part387) *"
+                        " estimate.part386, estimate.part384)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part386, estimate.part371)) +"
+                        " (0.0 if min(estimate.part371, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
+                        " else estimate.part390)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part386, min(estimate.part391, 1))) +"
+                        " (0.0 if min(estimate.part391, 1, cdiv(1, estimate.part174 * gpu.warp_size)) == 0"
+                        " else estimate.part390)) / 1.0 if estimate.part0 else 0.0)) +"
+                        " (0.0 + float(estimate.part386) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part392)) +"
+                        " (fitted.nest_across_warps if estimate.part387 > estimate.part392 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part397", "estimate.part191 * estimate.part396 / rate.lanes / rate.clock"),
+                ("estimate.part394", "estimate.part187 * estimate.part393 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part395",
+                    (
+                        "max(estimate.part41 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part388, 255.0), estimate.part185), rate.threads) /"
+                        " float(estimate.part174 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part164 + (1024.0 * estimate.part42 * 8.0 if estimate.part0 else 0.0) +"
+                        " estimate.part165), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part396", "min(min(estimate.part49, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                (
+                    "estimate.part397",
+                    (
+                        "16.0 + (0.0 + (estimate.part246 * float(estimate.part207) if given.temperature else 0.0) +"
+                        " (estimate.part304 * float(estimate.part207) if V > 0 else 0.0) +"
+                        " (estimate.part238 * float(estimate.part207) if given.top_k else 0.0) +"
+                        " (estimate.part241 * float(estimate.part207) if estimate.part0 else 0.0) +"
+                        " (estimate.part306 * float(estimate.part207) if given.top_p else 0.0) +"
+                        " (estimate.part307 * float(estimate.part207) if V > 0 and given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part391, tile.b) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part207) if estimate.part0 else 0.0) +"
+                        " ((1.0 if estimate.part396 > 1 else fitted.nest_scalar_registers) * float(estimate.part207)"
+                        " if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part207, 1))) +"
+                        " (estimate.part211 + float(estimate.part210) + fitted.nest_registers *"
+                        " float(estimate.part210))"
+                    ),
+                ),
                 (
                     "estimate.part398",
                     (
-                        "max(estimate.part179 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part391, 255.0), estimate.part189), rate.threads) /"
-                        " float(estimate.part176 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part199 + (1024.0 * estimate.part180 * 8.0 if estimate.part0 else 0.0) +"
-                        " estimate.part200), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part399", "min(min(estimate.part49, 4) if stride1.min_p == 1 else 1, tile.b)"),
-                (
-                    "estimate.part400",
-                    (
-                        "16.0 + (0.0 + (estimate.part253 * float(estimate.part214) if given.temperature else 0.0) +"
-                        " (estimate.part245 * float(estimate.part214) if given.top_k else 0.0) +"
-                        " (estimate.part248 * float(estimate.part214) if estimate.part0 else 0.0) +"
-                        " (estimate.part313 * float(estimate.part214) if given.top_p else 0.0) +"
-                        " (estimate.part314 * float(estimate.part214) if V > 0 and given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part394, tile.b) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part214) if estimate.part0 else 0.0) +"
-                        " (estimate.part311 * float(estimate.part214) if V > 0 else 0.0) +"
-                        " ((1.0 if estimate.part399 > 1 else fitted.nest_scalar_registers) * float(estimate.part214)"
-                        " if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part214, 1))) +"
-                        " (estimate.part218 + float(estimate.part217) + fitted.nest_registers *"
-                        " float(estimate.part217))"
-                    ),
-                ),
-                (
-                    "estimate.part401",
-                    (
-                        "(estimate.part211 + 1.0 * (0.0 + estimate.part244 + estimate.part240 + estimate.part241 +"
-                        " estimate.part307 + estimate.part308 +"
+                        "(estimate.part204 + 1.0 * (0.0 + estimate.part237 + estimate.part299 + estimate.part233 +"
+                        " estimate.part234 + estimate.part300 + estimate.part301 +"
                         " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if estimate.part0"
-                        " else 0.0) * estimate.part70 / 1.0 + estimate.part306 +"
+                        " else 0.0) * estimate.part72 / 1.0 +"
                         " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
-                        " estimate.part70 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
+                        " estimate.part72 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
                         " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
                         " estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part7 if stride1.partial_max_2 == 1 else 1.0) * 4.0)) + 1.0 *"
                         " estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part7 if stride1.partial_first_at_max == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part400 -"
-                        " min(min(estimate.part400, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part210, 1)))) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part397 -"
+                        " min(min(estimate.part397, 255.0), estimate.part22)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part203, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part402", "float(cdiv(estimate.part208, gpu.sms)) * estimate.part401 / rate.clock"),
+                ("estimate.part399", "float(cdiv(estimate.part201, gpu.sms)) * estimate.part398 / rate.clock"),
                 (
-                    "estimate.part403",
+                    "estimate.part400",
                     (
                         "min(1 if gcd(16, stride2.partial_max_2, B) < 16"
                         " else gcd(16, stride2.partial_max_2, B), 16, 4) if stride1.partial_max_2 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part404",
+                    "estimate.part401",
                     (
                         "min(1 if gcd(16, stride2.partial_first_at_max, B) < 16"
                         " else gcd(16, stride2.partial_first_at_max, B), 16, 4)"
@@ -2661,153 +2606,153 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part405",
+                    "estimate.part402",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part210) *"
-                        " (fitted.nest_issue * float(estimate.part217 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part203) *"
+                        " (fitted.nest_issue * float(estimate.part210 *"
                         " (76 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (9 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) + estimate.part223 + 0.0 + estimate.part225) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part214 *"
-                        " (18 + (4 if given.top_k else 0) + (22 if given.top_p else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part214, estimate.part252)) +"
-                        " (0.0 if estimate.part263 else estimate.part227)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part50, tile.b))) +"
-                        " (0.0 if estimate.part260 else estimate.part227)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part195, tile.b))) +"
-                        " (0.0 if estimate.part262 else estimate.part227)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part312, tile.b))) +"
-                        " (0.0 if estimate.part322 else estimate.part227)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part293, tile.b))) +"
-                        " (0.0 if estimate.part323 else estimate.part227)) / 1.0 if V > 0 and given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part394, tile.b))) +"
-                        " (0.0 if min(estimate.part394, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part227)) / 1.0 if estimate.part0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part291, tile.b))) +"
-                        " (0.0 if estimate.part321 else estimate.part227)) / 1.0 if V > 0 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part214, estimate.part399)) +"
-                        " (0.0 if min(estimate.part399, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part227)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part403, tile.b))) +"
-                        " (0.0 if min(estimate.part403, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part227)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part214, min(estimate.part404, tile.b))) +"
-                        " (0.0 if min(estimate.part404, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part227)) / 1.0) + (0.0 + estimate.part228 + estimate.part228) + 0.0))"
+                        " (8 if given.temperature else 0))) + estimate.part216 + 0.0 + estimate.part218) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part207 *"
+                        " (21 + (4 if given.top_k else 0) + (22 if given.top_p else 0))) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part207, estimate.part245)) +"
+                        " (0.0 if estimate.part256 else estimate.part220)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part284, tile.b))) +"
+                        " (0.0 if estimate.part314 else estimate.part220)) / 1.0 if V > 0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part50, tile.b))) +"
+                        " (0.0 if estimate.part253 else estimate.part220)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part191, tile.b))) +"
+                        " (0.0 if estimate.part255 else estimate.part220)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part305, tile.b))) +"
+                        " (0.0 if estimate.part315 else estimate.part220)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part286, tile.b))) +"
+                        " (0.0 if estimate.part316 else estimate.part220)) / 1.0 if V > 0 and given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part391, tile.b))) +"
+                        " (0.0 if min(estimate.part391, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part220)) / 1.0 if estimate.part0 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part207, estimate.part396)) +"
+                        " (0.0 if min(estimate.part396, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part220)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part400, tile.b))) +"
+                        " (0.0 if min(estimate.part400, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part220)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part207, min(estimate.part401, tile.b))) +"
+                        " (0.0 if min(estimate.part401, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part220)) / 1.0) + (0.0 + estimate.part221 + estimate.part221) + 0.0))"
                     ),
                 ),
-                ("estimate.part406", "estimate.part222 * estimate.part405 / rate.lanes / rate.clock"),
+                ("estimate.part403", "estimate.part215 * estimate.part402 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part407",
+                    "estimate.part404",
                     (
-                        "max(float(cdiv(estimate.part208, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part400, 255.0), estimate.part22),"
+                        "max(float(cdiv(estimate.part201, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part397, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(estimate.part231, 0.0 *"
-                        " (0.0 + estimate.part269 + estimate.part268 + estimate.part93 + estimate.part330 +"
-                        " estimate.part331 + estimate.part93 + estimate.part329 +"
+                        " max(max(estimate.part224, 0.0 *"
+                        " (0.0 + estimate.part262 + estimate.part322 + estimate.part261 + estimate.part95 +"
+                        " estimate.part323 + estimate.part324 + estimate.part95 +"
                         " (1.0 * estimate.part7 * 4.0 if given.min_p else 0.0) + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part408", "estimate.part233 + 1.0 * (1.0 / estimate.part32)"),
+                ("estimate.part405", "estimate.part226 + 1.0 * (1.0 / estimate.part32)"),
                 (
-                    "estimate.part409",
+                    "estimate.part406",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_max_2, split.v) < 16"
                         " else gcd(16, stride1.partial_max_2, split.v), 16, 4) if stride2.partial_max_2 == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part403, estimate.part272))"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part400, estimate.part265))"
                     ),
                 ),
                 (
+                    "estimate.part407",
+                    (
+                        "cdiv(estimate.part265, min(estimate.part266 * gpu.warp_size,"
+                        " cdiv(estimate.part265, max(min(estimate.part406, estimate.part273), 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part408",
+                    (
+                        "min(next_power_of_2(split.v), cdiv(estimate.part266 * gpu.warp_size *"
+                        " max(min(estimate.part406, estimate.part273), 1), estimate.part265))"
+                    ),
+                ),
+                ("estimate.part409", "estimate.part407 * cdiv(next_power_of_2(split.v), estimate.part408)"),
+                (
                     "estimate.part410",
                     (
-                        "cdiv(estimate.part272, min(estimate.part273 * gpu.warp_size,"
-                        " cdiv(estimate.part272, max(min(estimate.part409, estimate.part280), 1))))"
+                        "max(min(min(1 if gcd(16, stride1.partial_first_at_max, split.v) < 16"
+                        " else gcd(16, stride1.partial_first_at_max, split.v), 16, 4)"
+                        " if stride2.partial_first_at_max == 1 else 1, next_power_of_2(split.v)),"
+                        " min(estimate.part401, estimate.part265))"
                     ),
                 ),
                 (
                     "estimate.part411",
                     (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part273 * gpu.warp_size *"
-                        " max(min(estimate.part409, estimate.part280), 1), estimate.part272))"
+                        "16.0 + (0.0 + (1.0 if estimate.part406 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part409) + (1.0 if estimate.part410 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part409) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part409, estimate.part407))) + 1.0"
                     ),
                 ),
-                ("estimate.part412", "estimate.part410 * cdiv(next_power_of_2(split.v), estimate.part411)"),
                 (
-                    "estimate.part413",
+                    "estimate.part412",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_first_at_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_first_at_max, split.v), 16, 4)"
-                        " if stride2.partial_first_at_max == 1 else 1, next_power_of_2(split.v)),"
-                        " min(estimate.part404, estimate.part272))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part272 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part271 *"
+                        " (float(max(split.v, 1)) if estimate.part271 >= float(stride2.partial_max_2) else 1.0)"
+                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part272 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_first_at_max == 1 else 1.0), estimate.part271 *"
+                        " (float(max(split.v, 1)) if estimate.part271 >= float(stride2.partial_first_at_max) else 1.0)"
+                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part271"
+                        " * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part271 if stride1.token == 1 else 1.0) * 8.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part411 -"
+                        " min(min(estimate.part411, 255.0), estimate.part280)) *"
+                        " float(estimate.part266 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part413", "min(min(estimate.part49, 2) if stride1.token == 1 else 1, estimate.part265)"),
                 (
                     "estimate.part414",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part409 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part412) + (1.0 if estimate.part413 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part412) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part412, estimate.part410))) + 1.0"
+                        "min(next_power_of_2(split.v), cdiv(gpu.warp_size *"
+                        " max(min(estimate.part406, estimate.part273), 1), estimate.part265))"
                     ),
                 ),
                 (
                     "estimate.part415",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part279 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part278 *"
-                        " (float(max(split.v, 1)) if estimate.part278 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part279 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_first_at_max == 1 else 1.0), estimate.part278 *"
-                        " (float(max(split.v, 1)) if estimate.part278 >= float(stride2.partial_first_at_max) else 1.0)"
-                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part278"
-                        " * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part278 if stride1.token == 1 else 1.0) * 8.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part414 -"
-                        " min(min(estimate.part414, 255.0), estimate.part287)) *"
-                        " float(estimate.part273 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "float(estimate.part407) * (fitted.nest_shuffle * log2(float(estimate.part414)) +"
+                        " (fitted.nest_across_warps if estimate.part408 > estimate.part414 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part416", "min(min(estimate.part49, 2) if stride1.token == 1 else 1, estimate.part272)"),
                 (
-                    "estimate.part417",
+                    "estimate.part416",
                     (
-                        "min(next_power_of_2(split.v), cdiv(gpu.warp_size *"
-                        " max(min(estimate.part409, estimate.part280), 1), estimate.part272))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part407 + estimate.part409 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part409, estimate.part406)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part409, estimate.part410)) +"
+                        " (0.0 if min(estimate.part410, estimate.part283) =="
+                        " max(min(estimate.part406, estimate.part273), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part409))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part407, estimate.part413)) +"
+                        " (0.0 if min(estimate.part413, cdiv(estimate.part265, estimate.part266 * gpu.warp_size)) =="
+                        " max(min(estimate.part406, estimate.part273), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part407))) / 1.0) +"
+                        " (0.0 + estimate.part415 + estimate.part415) + 0.0))"
                     ),
                 ),
+                ("estimate.part417", "estimate.part282 * estimate.part416 / rate.lanes / rate.clock"),
                 (
                     "estimate.part418",
                     (
-                        "float(estimate.part410) * (fitted.nest_shuffle * log2(float(estimate.part417)) +"
-                        " (fitted.nest_across_warps if estimate.part411 > estimate.part417 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part419",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part410 + estimate.part412 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part412, estimate.part409)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part412, estimate.part413)) +"
-                        " (0.0 if min(estimate.part413, estimate.part290) =="
-                        " max(min(estimate.part409, estimate.part280), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part412))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part410, estimate.part416)) +"
-                        " (0.0 if min(estimate.part416, cdiv(estimate.part272, estimate.part273 * gpu.warp_size)) =="
-                        " max(min(estimate.part409, estimate.part280), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part410))) / 1.0) +"
-                        " (0.0 + estimate.part418 + estimate.part418) + 0.0))"
-                    ),
-                ),
-                ("estimate.part420", "estimate.part289 * estimate.part419 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part421",
-                    (
-                        "max(estimate.part277 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part414, 255.0), estimate.part287), rate.threads) /"
-                        " float(estimate.part273 * gpu.warp_size), estimate.part298), 32.0), 1.0), 1.0)"
+                        "max(estimate.part270 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part411, 255.0), estimate.part280), rate.threads) /"
+                        " float(estimate.part266 * gpu.warp_size), estimate.part291), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("fitted.nest_dram", "1.08"),
@@ -2918,7 +2863,7 @@ DESCRIPTION = runtime.Description(
                     role="scratch",
                     exists="V > 0 and given.top_k or V > 0 and given.top_p",
                 ),
-                runtime.Tensor("row_max", "f32", ("B",), role="scratch", exists="V > 0"),
+                runtime.Tensor("greatest", "f32", ("B",), role="scratch", exists="V > 0"),
                 runtime.Tensor("row_sum", "f32", ("B",), role="scratch", exists="V > 0 and given.top_p"),
                 runtime.Tensor("partial_max", "f32", ("split.v", "B"), role="scratch"),
                 runtime.Tensor("partial_sum", "f32", ("split.v", "B"), role="scratch"),
@@ -3002,18 +2947,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // next_power_of_2(4096))) if V > 0 and given.top_k or V > 0"
-                        " and given.top_p else 0"
-                    ),
-                    warps="fit(8, fit(B, 4096 // next_power_of_2(4096)) * next_power_of_2(4096) // 512)",
+                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
+                    warps="fit(8, next_power_of_2(4096) // 128)",
                     pdl="config.overlap != 'none'",
                     tensors=("top_k", "sample", "bound"),
                     scalars=(),
                     values=(
                         "B",
                         "dtype(call.int)",
-                        "fit(B, 4096 // next_power_of_2(4096))",
+                        "1",
                         "next_power_of_2(4096)",
                         (
                             "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8)) * cdiv(next_power_of_2(4096), 8)"
@@ -3060,21 +3002,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_merge_2",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(8) * next_power_of_2(2048)))) if V > 0"
-                        " and given.top_k or V > 0 and given.top_p else 0"
-                    ),
-                    warps=(
-                        "fit(8, fit(B, 4096 // (next_power_of_2(8) * next_power_of_2(2048))) * next_power_of_2(8) *"
-                        " next_power_of_2(2048) // 512)"
-                    ),
+                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
+                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // 128)",
                     pdl="config.overlap != 'none'",
                     tensors=("top_k", "histograms", "prefix", "rank_left"),
                     scalars=(),
                     values=(
                         "B",
                         "dtype(call.int)",
-                        "fit(B, 4096 // (next_power_of_2(8) * next_power_of_2(2048)))",
+                        "1",
                         "next_power_of_2(2048)",
                         (
                             "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
@@ -3125,18 +3061,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_merge_3",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // next_power_of_2(2048))) if V > 0 and given.top_k or V > 0"
-                        " and given.top_p else 0"
-                    ),
-                    warps="fit(8, fit(B, 4096 // next_power_of_2(2048)) * next_power_of_2(2048) // 512)",
+                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
+                    warps="fit(8, next_power_of_2(2048) // 128)",
                     pdl="config.overlap != 'none'",
                     tensors=("prefix", "histograms", "rank_left", "prefix_2", "rank_left_2"),
                     scalars=(),
                     values=(
                         "B",
                         "dtype(call.int)",
-                        "fit(B, 4096 // next_power_of_2(2048))",
+                        "1",
                         "next_power_of_2(2048)",
                         (
                             "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
@@ -3186,18 +3119,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_merge_4",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // next_power_of_2(1024))) if V > 0 and given.top_k or V > 0"
-                        " and given.top_p else 0"
-                    ),
-                    warps="fit(8, fit(B, 4096 // next_power_of_2(1024)) * next_power_of_2(1024) // 512)",
+                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
+                    warps="fit(8, next_power_of_2(1024) // 128)",
                     pdl="config.overlap != 'none'",
                     tensors=("prefix_2", "histograms", "rank_left_2", "prefix_3"),
                     scalars=(),
                     values=(
                         "B",
                         "dtype(call.int)",
-                        "fit(B, 4096 // next_power_of_2(1024))",
+                        "1",
                         "next_power_of_2(1024)",
                         (
                             "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
@@ -3333,7 +3263,7 @@ DESCRIPTION = runtime.Description(
                         " // 512)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("partial_max", "partial_sum", "row_max", "row_sum"),
+                    tensors=("partial_max", "partial_sum", "greatest", "row_sum"),
                     scalars=(),
                     values=(
                         "B",
@@ -3355,7 +3285,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "row_max", "row_sum", "histograms_2",
+                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest", "row_sum", "histograms_2",
                     ),
                     scalars=(),
                     values=(
@@ -3385,21 +3315,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_merge_6",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(8) * next_power_of_2(2048)))) if V > 0"
-                        " and given.top_k or V > 0 and given.top_p else 0"
-                    ),
-                    warps=(
-                        "fit(8, fit(B, 4096 // (next_power_of_2(8) * next_power_of_2(2048))) * next_power_of_2(8) *"
-                        " next_power_of_2(2048) // 512)"
-                    ),
+                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
+                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // 128)",
                     pdl="config.overlap != 'none'",
                     tensors=("top_p", "histograms_2", "row_sum", "prefix_4", "rank_left_3"),
                     scalars=(),
                     values=(
                         "B",
                         "dtype(call.int)",
-                        "fit(B, 4096 // (next_power_of_2(8) * next_power_of_2(2048)))",
+                        "1",
                         "next_power_of_2(2048)",
                         (
                             "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
@@ -3427,7 +3351,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "row_max", "row_sum", "prefix_4",
+                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest", "row_sum", "prefix_4",
                         "histograms_2",
                     ),
                     scalars=(),
@@ -3459,18 +3383,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_merge_7",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // next_power_of_2(2048))) if V > 0 and given.top_k or V > 0"
-                        " and given.top_p else 0"
-                    ),
-                    warps="fit(8, fit(B, 4096 // next_power_of_2(2048)) * next_power_of_2(2048) // 512)",
+                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
+                    warps="fit(8, next_power_of_2(2048) // 128)",
                     pdl="config.overlap != 'none'",
                     tensors=("prefix_4", "histograms_2", "rank_left_3", "prefix_5", "rank_left_4"),
                     scalars=(),
                     values=(
                         "B",
                         "dtype(call.int)",
-                        "fit(B, 4096 // next_power_of_2(2048))",
+                        "1",
                         "next_power_of_2(2048)",
                         (
                             "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8)) * cdiv(next_power_of_2(2048), 8)"
@@ -3496,7 +3417,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "row_max", "row_sum", "prefix_5",
+                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest", "row_sum", "prefix_5",
                         "histograms_2",
                     ),
                     scalars=(),
@@ -3528,18 +3449,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_merge_8",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // next_power_of_2(1024))) if V > 0 and given.top_k or V > 0"
-                        " and given.top_p else 0"
-                    ),
-                    warps="fit(8, fit(B, 4096 // next_power_of_2(1024)) * next_power_of_2(1024) // 512)",
+                    programs="tiles(B, 1) if V > 0 and given.top_k or V > 0 and given.top_p else 0",
+                    warps="fit(8, next_power_of_2(1024) // 128)",
                     pdl="config.overlap != 'none'",
                     tensors=("prefix_5", "histograms_2", "rank_left_4", "prefix_6"),
                     scalars=(),
                     values=(
                         "B",
                         "dtype(call.int)",
-                        "fit(B, 4096 // next_power_of_2(1024))",
+                        "1",
                         "next_power_of_2(1024)",
                         (
                             "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8)) * cdiv(next_power_of_2(1024), 8)"
@@ -3562,8 +3480,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "logits", "seed", "temperature", "top_k", "top_p", "min_p", "prefix_3", "row_sum", "prefix_6",
-                        "row_max", "partial_max_2", "partial_first_at_max",
+                        "logits", "seed", "temperature", "top_k", "top_p", "min_p", "greatest", "prefix_3", "row_sum",
+                        "prefix_6", "partial_max_2", "partial_first_at_max",
                     ),
                     scalars=(),
                     values=(
@@ -3599,6 +3517,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "config.stages",
                         "divides(tile.v, V)",
+                        "V > 0",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
@@ -3616,7 +3535,6 @@ DESCRIPTION = runtime.Description(
                         "V > 0 and given.top_k or V > 0 and given.top_p",
                         "V > 0 and given.top_p",
                         "V > 0 and given.top_k or V > 0 and given.top_p",
-                        "V > 0",
                         (
                             "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
                             " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
@@ -3649,7 +3567,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="7c1960fe7203",
+            digest="d0dd61718e3b",
             preferred="not (V <= 4096 and next_power_of_2(V) <= 16384)",
             knobs=(
                 runtime.Knob(
@@ -3721,7 +3639,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(B * 8))) / rate.memory, estimate.part21 * estimate.part25 / rate.clock,"
                 " estimate.part34, (max(estimate.part21 / estimate.part20, 1.0) *"
                 " (estimate.part37 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 72.0 + log2(float(estimate.part11)) * 1.0 +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 72.0 +"
                 " log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 72.0 +"
                 " log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part33 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
@@ -3787,8 +3705,8 @@ DESCRIPTION = runtime.Description(
                         " if given.top_p else 0.0) + ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part7) if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 +"
                         " fitted.nest_registers * float(max(estimate.part7, 1))) +"
-                        " max(estimate.part13 + estimate.part12 + fitted.nest_registers * estimate.part12,"
-                        " estimate.part13 + 0.0 + fitted.nest_registers * estimate.part12)"
+                        " max(estimate.part13 + 0.0 + fitted.nest_registers * estimate.part12, estimate.part13 +"
+                        " estimate.part12 + fitted.nest_registers * estimate.part12)"
                     ),
                 ),
                 (
@@ -3826,7 +3744,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25",
                     (
-                        "(0.0 + estimate.part24 + float(estimate.part22) * estimate.part23 + float(estimate.part22) *"
+                        "(0.0 + float(estimate.part22) * estimate.part23 + estimate.part24 + float(estimate.part22) *"
                         " estimate.part23 + estimate.part24 + float(estimate.part22) * estimate.part23 + 1.0 *"
                         " (0.0 + (1.0 * estimate.part18 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part18 if stride1.top_k == 1 else 1.0) *"
@@ -3843,7 +3761,7 @@ DESCRIPTION = runtime.Description(
                         " estimate.part18 * 8.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part18 if stride1.token == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes"
                         " * ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part22 * 24, estimate.part22, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part22, estimate.part22 * 24, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -3874,12 +3792,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part33",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part22 * 24) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part22) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part11) * estimate.part7 * 3) +"
+                        " estimate.part26 + 0.0 + estimate.part27) + float(estimate.part22 * 24) *"
                         " (fitted.nest_issue * float(cdiv(tile.v, estimate.part11) * estimate.part7 *"
                         " ((5 if V > 0 else 0) + 1 + (6 if V > 0 and given.top_k else 0))) + estimate.part26 + 0.0 +"
                         " estimate.part27) + float(estimate.part22) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part11) * estimate.part7 * 3) +"
-                        " estimate.part26 + 0.0 + estimate.part27) + float(estimate.part22) *"
                         " (fitted.nest_issue * float(cdiv(tile.v, estimate.part11) * estimate.part7 *"
                         " ((10 if V > 0 else 0) + estimate.part28 + 2 + estimate.part29 +"
                         " (2 if V > 0 and given.top_p else 0))) + estimate.part26 + 0.0 + estimate.part27) +"
@@ -3891,7 +3809,7 @@ DESCRIPTION = runtime.Description(
                         " ((80 if V > 0 else 0) + estimate.part28 + 2 + (1 if V > 0 and given.top_p else 0) +"
                         " (1 if V > 0 and given.min_p else 0) + estimate.part29)) + estimate.part26 + 0.0 +"
                         " estimate.part27) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part7 * (11 + (4 if V > 0 and given.top_k else 0) +"
+                        " float(estimate.part7 * (14 + (4 if V > 0 and given.top_k else 0) +"
                         " (22 if V > 0 and given.top_p else 0)) + 1) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) +"
                         " (0.0 if min(estimate.part2, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
@@ -3908,7 +3826,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(estimate.part7, estimate.part31)) +"
                         " (0.0 if min(estimate.part31, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
                         " else estimate.part30)) / 1.0) +"
-                        " (0.0 + estimate.part32 * 72.0 + estimate.part32 * 1.0 + estimate.part32 * 1.0 +"
+                        " (0.0 + estimate.part32 * 1.0 + estimate.part32 * 72.0 + estimate.part32 * 1.0 +"
                         " estimate.part32 * 72.0 + estimate.part32 * 1.0) + 0.0))"
                     ),
                 ),
@@ -3924,7 +3842,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "0.0 + estimate.part36 + float(estimate.part22) * estimate.part35 + float(estimate.part22) *"
+                        "0.0 + float(estimate.part22) * estimate.part35 + estimate.part36 + float(estimate.part22) *"
                         " estimate.part35 + estimate.part36 + float(estimate.part22) * estimate.part35 + 1.0 *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
@@ -3996,7 +3914,6 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, V, stride2.logits) < 16 else 1"
                         ),
                         "cdiv(tile.v, 16)",
-                        "given.top_k",
                         "tile.v",
                         (
                             "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
@@ -4018,6 +3935,7 @@ DESCRIPTION = runtime.Description(
                             " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
                             " if gcd(16, V, stride2.logits) < 16 else 1"
                         ),
+                        "given.top_k",
                         "given.temperature",
                         "given.top_p",
                         "'' if config.cache == 'default' else 'evict_first'",

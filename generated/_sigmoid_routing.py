@@ -77,7 +77,7 @@ def sigmoid_routing_row(
     e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
     keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
     keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST), 1)
     if RANKS > 0:
         selected = kl.extract(keys, None, r, 1, RANKS)
     else:
@@ -104,4 +104,4 @@ def sigmoid_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_routing, DESCRIPTION, digest="36e326c9bbbd")
+KERNEL = runtime.Kernel(sigmoid_routing, DESCRIPTION, digest="023a495961a9")

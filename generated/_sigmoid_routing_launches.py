@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_routing",
-    digest="36e326c9bbbd",
+    digest="023a495961a9",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,15 +27,29 @@ DESCRIPTION = runtime.Description(
         requirements=(
             ("K >= 0", "K must be at least 0"),
             ("K <= E and E <= 4096", "it requires K <= E <= 4096"),
+            ("E <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'e'"),
         ),
         magnitudes=(
             "abs(K)",
         ),
     ),
+    sources=(
+        ("ids", ()),
+        ("gates", ("logits",)),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="sigmoid_routing_forward",
+        switches=(),
+        upstream=(("gates", "dgates"),),
+        results=(("logits", "dlogits"),),
+        steps=(
+            runtime.BackwardStep("sigmoid_routing_backward", (), ()),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="row",
-            digest="aea28cb4d4d2",
+            digest="98b723fdb557",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
             knobs=(

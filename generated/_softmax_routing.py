@@ -34,11 +34,11 @@ def softmax_routing(
     return KERNEL((logits, ids, gates), (), (K, normalise))
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "E", "logits_stride_0"])
 def softmax_routing_row(
     logits_ptr, ids_ptr, gates_ptr,
     logits_stride_0, logits_stride_1, ids_stride_0, ids_stride_1, gates_stride_0, gates_stride_1,
-    E, M,
+    M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, USED_E: tl.constexpr,
     OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
@@ -53,26 +53,32 @@ def softmax_routing_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E) & (e < USED_E)
     if OVERLAP == "prefetch":
+        logits_offset = m * logits_stride_0
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + e_sector * logits_stride_1
+        logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
         kl.prefetch(logits_ptrs, m_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
-    # ids[m, r] = argtop(e: logits[m, e], r)
-    logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + e * logits_stride_1
+    # let expert = argtop(e: logits[m, e], r)
+    logits_offset = m * logits_stride_0
+    logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     keys = tl.cast(kl.order_key(logits), tl.int64) << 32
     logits_int = (logits.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
     keys = tl.cast(keys | (tl.cast(2147483647 - e, tl.int64) << 1 | logits_int), tl.int64)
     keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST), 1)
     if RANKS > 0:
         selected = kl.extract(keys, None, r, 1, RANKS)
     else:
         selected = kl.at_rank(keys_best_of, None if ALL_RANKS else r, 1, (BLOCK_M, BLOCK_R))
+    selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
+    expert = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
 
-    # let best = top(e: logits[m, e], r)
-    best = kl.from_order_key(selected >> 32) * tl.where(selected & 1 == 0, 1.0, -1.0)
+    # let best = logits[m, expert]
+    logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+    logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
+    best = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
     row_max = kl.as_scalar_if_one(kl.max(tl.where(r_mask, best, float("-inf")), 1, keep_dims=True))
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     best_term = tl.where(r_mask, tl.exp(best - row_max_finite_or_zero), 0.0)
@@ -82,11 +88,9 @@ def softmax_routing_row(
     logits_term = tl.where(e_mask, tl.exp(logits - row_max_finite_or_zero_2), 0.0)
     total_2 = tl.sum(logits_term, 1, keep_dims=True)
 
-    # ids[m, r] = argtop(e: logits[m, e], r)
+    # ids[m, r] = expert
     ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
-    selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-    ids = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
-    tl.store(ids_ptrs, ids.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
+    tl.store(ids_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
     # gates[m, r] = exp(best - (logsumexp(r: best) if normalise else logsumexp(e: logits[m, e])))
     gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
@@ -96,4 +100,4 @@ def softmax_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_routing, DESCRIPTION, digest="6274791ffc6f")
+KERNEL = runtime.Kernel(softmax_routing, DESCRIPTION, digest="7aa0d0b63b00")

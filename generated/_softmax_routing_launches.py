@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing",
-    digest="6274791ffc6f",
+    digest="7aa0d0b63b00",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -23,15 +23,29 @@ DESCRIPTION = runtime.Description(
         requirements=(
             ("K >= 0", "K must be at least 0"),
             ("K <= E and E <= 4096", "it requires K <= E <= 4096"),
+            ("E <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'e'"),
         ),
         magnitudes=(
             "abs(K)",
         ),
     ),
+    sources=(
+        ("ids", ()),
+        ("gates", ("logits",)),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="softmax_routing_forward",
+        switches=(),
+        upstream=(("gates", "dgates"),),
+        results=(("logits", "dlogits"),),
+        steps=(
+            runtime.BackwardStep("softmax_routing_backward", (), (), scatters=True),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="row",
-            digest="8b38b4770701",
+            digest="292c3a7895cf",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
             knobs=(
@@ -77,17 +91,17 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * E * bytes_of(T)) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part16 /"
-                " rate.clock, estimate.part31, (estimate.part32 *"
-                " (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * estimate.part26 + log2(float(estimate.part12)) *"
-                " 1.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part9)) * 1.0 +"
-                " log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part30 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16) +"
-                " max(estimate.part32 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part34) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part16 / rate.clock + estimate.part31 + estimate.part34))"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
+                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part19 /"
+                " rate.clock, estimate.part34, (estimate.part35 *"
+                " (estimate.part36 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * estimate.part29 + log2(float(estimate.part15)) *"
+                " 1.0 + log2(float(estimate.part15)) * 1.0 + log2(float(estimate.part11)) * 1.0 +"
+                " log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part33 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(estimate.part35 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part37) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part19 / rate.clock + estimate.part34 + estimate.part37))"
             ),
             terms=(
                 ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
@@ -95,169 +109,185 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part3", "1.0 * float(max(E, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "1.0 * float(max(K, 1)) * estimate.part2 * 4.0"),
-                ("estimate.part5", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates)"),
-                ("estimate.part6", "max(estimate.part5 if estimate.part5 < 16 else 1, 1)"),
+                ("estimate.part4", "max(1.0, estimate.part2 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part5", "1.0 * float(max(K, 1)) * estimate.part2"),
+                ("estimate.part6", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part7", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates)"),
+                ("estimate.part8", "max(estimate.part7 if estimate.part7 < 16 else 1, 1)"),
                 (
-                    "estimate.part7",
+                    "estimate.part9",
                     (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.logits, M) < 16"
+                        "max(min(min(estimate.part8 if estimate.part6"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part6 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part8 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part8",
+                    "estimate.part10",
                     (
-                        "max(min(estimate.part7, max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) //"
+                        "max(min(estimate.part9, max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part8))"),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
                 (
-                    "estimate.part10",
+                    "estimate.part12",
                     (
                         "cdiv(cdiv(E, cdiv(next_power_of_2(E), 8)) * cdiv(next_power_of_2(E), 8)"
-                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part9)"
+                        " if next_power_of_2(E) >= 1024 and divides(64, E) else next_power_of_2(E), estimate.part11)"
                     ),
                 ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part8))"),
                 (
                     "estimate.part13",
                     (
-                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
-                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part12) *"
-                        " estimate.part11"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        " next_power_of_2(K))))"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10 * estimate.part11) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part10 * estimate.part11, estimate.part13))) + 1.0"
+                        "min(min(1 if estimate.part6 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
                 (
                     "estimate.part16",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if stride2.logits == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.ids == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part2 if float(max(K, 1)) >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part4 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.gates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part2 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        "cdiv(cdiv(K, cdiv(next_power_of_2(K), 8)) * cdiv(next_power_of_2(K), 8)"
+                        " if next_power_of_2(K) >= 1024 and divides(64, K) else next_power_of_2(K), estimate.part15) *"
+                        " estimate.part13"
                     ),
                 ),
-                ("estimate.part17", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part18", "next_power_of_2(max(min(K, E), 1))"),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12 * estimate.part13, estimate.part16))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
                 (
                     "estimate.part19",
                     (
-                        "(log2(float(estimate.part18)) * (log2(float(estimate.part18)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part18)) + 1.0 if next_power_of_2(E) > estimate.part18 else 0.0)) *"
-                        " max(float(estimate.part18) / float(next_power_of_2(E)), 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part4, float(max(E, 1)) *"
+                        " (estimate.part2 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run / (estimate.part4 * float(bytes_of(T)))) *"
+                        " 1.0 / 1.0 + estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.ids == 1 else 1.0),"
+                        " float(max(K, 1)) * (estimate.part2 if float(max(K, 1)) >= float(stride2.ids) else 1.0)"
+                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.gates == 1 else 1.0),"
+                        " float(max(K, 1)) * (estimate.part2 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
+                        " if stride1.gates == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part20", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part21", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part20",
+                    "estimate.part22",
                     (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
+                        "(log2(float(estimate.part21)) * (log2(float(estimate.part21)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part21)) + 1.0 if next_power_of_2(E) > estimate.part21 else 0.0)) *"
+                        " max(float(estimate.part21) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
-                ("estimate.part21", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part8))"),
+                ("estimate.part23", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part24", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
                 (
                     "estimate.part25",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part24 else 0.0)"
+                        "max(min(min(estimate.part8 if gcd(16, stride1.ids, M) < 16"
+                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+                        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "float(estimate.part17 * 2) if estimate.part17 > 0"
-                        " else estimate.part19 / log2(float(max(next_power_of_2(E), 2)))"
+                        "max(min(min(estimate.part8 if gcd(16, stride1.gates, M) < 16"
+                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, stride2.gates, K) < 16"
+                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part27", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part8))"),
+                ("estimate.part27", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
                 (
                     "estimate.part28",
                     (
-                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part27 else 0.0)) * 1.0"
+                        "fitted.nest_shuffle * log2(float(estimate.part27)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part27 else 0.0)"
                     ),
                 ),
-                ("estimate.part29", "float(estimate.part11) * estimate.part25 * 1.0"),
                 (
-                    "estimate.part30",
+                    "estimate.part29",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part11 *"
-                        " (2 + (22 if normalise else 0) + (21 if not normalise else 0)) + estimate.part13 *"
-                        " (24 + (13 if normalise else 0))) + float(estimate.part10 * estimate.part11) *"
-                        " (0.0 + (0.0 + (float(3 * estimate.part17) if estimate.part17 > 0 else 6.0 * estimate.part19)"
-                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0 + 2.0 + 1.0) +"
-                        " (10.0 if not normalise else 0.0)) + float(estimate.part10 * 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part7)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part21) == estimate.part8 else estimate.part22)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part21) == estimate.part8 else estimate.part22)) /"
-                        " 1.0) + (0.0 + float(estimate.part13) * estimate.part25 * estimate.part26 + estimate.part28 +"
-                        " estimate.part28 + estimate.part29 + estimate.part29) + 0.0))"
+                        "float(estimate.part20 * 2) if estimate.part20 > 0"
+                        " else estimate.part22 / log2(float(max(next_power_of_2(E), 2)))"
                     ),
                 ),
+                ("estimate.part30", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
                 (
                     "estimate.part31",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        "float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part30)) +"
+                        " (fitted.nest_across_warps if estimate.part15 > estimate.part30 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part32", "float(estimate.part13) * estimate.part28 * 1.0"),
+                (
+                    "estimate.part33",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part13 *"
+                        " (2 + (22 if normalise else 0) + (21 if not normalise else 0)) + estimate.part16 *"
+                        " (16 + (13 if normalise else 0))) + float(estimate.part12 * estimate.part13) *"
+                        " (0.0 + (0.0 + (float(3 * estimate.part20) if estimate.part20 > 0 else 6.0 * estimate.part22)"
+                        " * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0 + 2.0 + 1.0) +"
+                        " (10.0 if not normalise else 0.0)) + float(estimate.part12 * 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part9)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, estimate.part23) == 0 else estimate.part24)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, estimate.part23) == estimate.part10 else estimate.part24)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part23) == estimate.part10 else estimate.part24)) /"
+                        " 1.0) + (0.0 + float(estimate.part16) * estimate.part28 * estimate.part29 + estimate.part31 +"
+                        " estimate.part31 + estimate.part32 + estimate.part32) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part35",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + estimate.part3 + estimate.part5 * float(bytes_of(T))), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
                     ),
                 ),
-                ("estimate.part33", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part34", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part36", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part37", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -304,8 +334,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "ids", "gates"),
                     scalars=(),
                     values=(
-                        "E",
                         "M",
+                        "E",
                         "dtype(call.int)",
                         "tile.m",
                         "next_power_of_2(K)",

@@ -62,7 +62,7 @@ def sort_by_expert_row(
     if RANKS > 0:
         selected = kl.extract(keys, None, r, 0, RANKS)
     else:
-        selected = kl.at_rank(kl.best_of(keys, 0, (BEST,)), None if ALL_RANKS else r, 0, (BLOCK_R,))
+        selected = kl.at_rank(kl.best_of(keys, 0, (BEST,), 0), None if ALL_RANKS else r, 0, (BLOCK_R,))
 
     # let row = argtop(p < P: -expert[p], r)
     selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
@@ -372,7 +372,7 @@ def sort_by_expert_merged(
     expert = kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), tl.int32).to(INT)
     keys = tl.cast(-tl.cast(expert, tl.int64), tl.int64) << 31
     keys = tl.where(mask, tl.cast(keys | 2147483647 - ids_index, tl.int64), kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 1, (BLOCK_P_RUN, BEST))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_P_RUN, BEST), 1)
     selected_if_all_ranks = None if ALL_RANKS else rank_in_run
     if RANKS > 0:
         selected = kl.extract(keys, None, rank_in_run, 1, RANKS)
@@ -594,4 +594,4 @@ def sort_by_expert_looped_2(
     tl.store(starts_ptr + e * starts_stride_0, total.to(tl.int32), e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="d85c9c950ea5")
+KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="66b750c1e3be")

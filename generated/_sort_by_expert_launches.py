@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sort_by_expert",
-    digest="d85c9c950ea5",
+    digest="66b750c1e3be",
     signature=runtime.Signature(
         types=(
             ("I", ("i32", "i64")),
@@ -22,6 +22,7 @@ DESCRIPTION = runtime.Description(
         ),
         requirements=(
             ("E >= 0", "E must be at least 0"),
+            ("P <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'p'"),
         ),
         magnitudes=(
             "abs(E + 1)",
@@ -30,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="8d7eefa6ca84",
+            digest="93675921c667",
             applies="next_power_of_2(max(P, 1)) <= 4096",
             preferred="next_power_of_2(P) <= 16384",
             knobs=(
@@ -1443,7 +1444,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="1a96d5c2e2af",
+            digest="e48f720ee329",
             applies="P + P <= 16 * max(P + P + P + E + 1, 262144)",
             preferred="P > 4096",
             knobs=(

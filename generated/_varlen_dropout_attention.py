@@ -376,8 +376,7 @@ def varlen_dropout_attention_stream(
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
         # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-        seed_uniform4x = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-        kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+        kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
         p_kept = tl.where(kept, p_2, 0.0)
         acc = tl.dot(p_kept.to(T), v, acc * rescale[:, None])
 
@@ -530,8 +529,7 @@ def varlen_dropout_attention_stream_redo_exactly(
         row_sum = row_sum * rescale + tl.sum(p_2, 1)
 
         # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-        seed_uniform4x = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-        kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+        kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
         p_kept = tl.where(kept, p_2, 0.0)
         finite = kl.finite_values(v)
         acc = tl.dot(p_kept.to(T), finite, acc * rescale[:, None])
@@ -693,8 +691,7 @@ def varlen_dropout_attention_stream_redo_runs(
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
             # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-            seed_uniform4x = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-            kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+            kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
             p_kept = tl.where(kept, p_2, 0.0)
             acc = tl.dot(p_kept.to(T), v, acc * rescale[:, None])
         if SPLIT:
@@ -883,8 +880,7 @@ def varlen_dropout_attention_stream_redo(
                     row_sum = row_sum * rescale + tl.sum(p_2, 1)
 
                     # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-                    seed_uniform4x = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-                    kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+                    kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
                     p_kept = tl.where(kept, p_2, 0.0)
                     finite = kl.finite_values(v)
                     acc = tl.dot(p_kept.to(T), finite, acc * rescale[:, None])
@@ -1436,8 +1432,7 @@ def varlen_dropout_attention_hopper_consumer(
             # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
             seed = tl.load(seed_ptr)
             j_2 = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
-            seed_uniform4x_2 = hopper.uniform4x(seed, j_2 - cu_k, (t - cu_q, h, b), 1)
-            kept_2 = (seed_uniform4x_2 if J_IN_FOURS else kl.uniform(seed, j_2 - cu_k, (t - cu_q, h, b))) >= p
+            kept_2 = hopper.uniform4x(seed, j_2 - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
             p_kept_2 = tl.where(kept_2, p_3, 0.0)
             p_operand = hopper.as_operand(p_kept_2, T, ACC_LAYOUT)
             query = CONSUMERS * tiles_done + CONSUMER
@@ -1498,8 +1493,7 @@ def varlen_dropout_attention_hopper_consumer(
                 j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
 
                 # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-                seed_uniform4x = hopper.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-                kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+                kept = hopper.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
                 p_kept = tl.where(kept, p_2, 0.0)
                 p_operand = hopper.as_operand(p_kept, T, ACC_LAYOUT)
                 steps_done += 1
@@ -1771,4 +1765,4 @@ def varlen_dropout_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="772317d2c56d")
+KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="727cde5800a2")

@@ -134,7 +134,7 @@ def varlen_dropout_attention_backward_delta_tokens_row(
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
-    # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[h, t] ?? 0.0)
+    # delta[t, h] = sum(e: do[t, h, e] * (o[t, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[h, t] ?? 0.0)
     do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_2
     do = kl.load_row(do_ptrs, t_mask & h_mask & (t < cu_q), e_tile, EVICT).to(tl.float32)
     o_offset = t * o_stride_0 + h * o_stride_1
@@ -146,7 +146,7 @@ def varlen_dropout_attention_backward_delta_tokens_row(
         dlse = 0.0
     total = tl.sum(tl.where(e_mask, do * o, 0.0), 2, keep_dims=True)
     delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
-    delta = total * (1.0 / (1.0 - p)) * (1.0 - p)
+    delta = tl.where(kl.multiple_of(E, ALIGN) > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
     delta = tl.where(t < cu_q, delta - dlse if HAS_DLSE else delta, 0.0)
     tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
@@ -216,7 +216,7 @@ def varlen_dropout_attention_backward_delta_tokens(
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
-    # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[h, t] ?? 0.0)
+    # delta[t, h] = sum(e: do[t, h, e] * (o[t, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[h, t] ?? 0.0)
     if HAS_DLSE:
         dlse = tl.load(dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask, eviction_policy=EVICT)
     else:
@@ -231,7 +231,7 @@ def varlen_dropout_attention_backward_delta_tokens(
         e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
 
-        # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[h, t] ?? 0.0)
+        # delta[t, h] = sum(e: do[t, h, e] * (o[t, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[h, t] ?? 0.0)
         do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_2) + e_lanes * do_stride_2
         do = kl.load_row(do_ptrs, t_mask & h_mask & (t < cu_q), e_tile, EVICT).to(tl.float32)
         o_ptrs = o_ptr + (kl.multiple_of(o_offset, ROW_ALIGN) + e_start * o_stride_2) + e_lanes * o_stride_2
@@ -239,7 +239,7 @@ def varlen_dropout_attention_backward_delta_tokens(
         total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
     total = tl.sum(total_acc, 2, keep_dims=True)
     delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
-    delta = total * (1.0 / (1.0 - p)) * (1.0 - p)
+    delta = tl.where(kl.multiple_of(E, ALIGN) > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
     delta = tl.where(t < cu_q, delta - dlse if HAS_DLSE else delta, 0.0)
     tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
@@ -310,7 +310,7 @@ def varlen_dropout_attention_backward_delta_row(
             t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
             t_mask = t < t_hi
 
-            # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[h, t] ?? 0.0)
+            # delta[t, h] = sum(e: do[t, h, e] * (o[t, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[h, t] ?? 0.0)
             delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
             tl.store(delta_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask, eviction_policy=EVICT_STORES)
         return
@@ -324,7 +324,7 @@ def varlen_dropout_attention_backward_delta_row(
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
         t_mask = t < t_hi
 
-        # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[h, t] ?? 0.0)
+        # delta[t, h] = sum(e: do[t, h, e] * (o[t, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[h, t] ?? 0.0)
         do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
         do = tl.load(do_ptrs, t_mask & h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
         o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
@@ -335,7 +335,7 @@ def varlen_dropout_attention_backward_delta_row(
             dlse = 0.0
         total = tl.sum(tl.where(e_mask, do * o, 0.0), 2, keep_dims=True)
         delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
-        delta = total * (1.0 / (1.0 - p)) * (1.0 - p)
+        delta = tl.where(kl.multiple_of(E, ALIGN) > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
         delta = tl.where(b < B, delta - dlse if HAS_DLSE else delta, 0.0)
         tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
@@ -404,7 +404,7 @@ def varlen_dropout_attention_backward_delta_looped(
             t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
             t_mask = t < t_hi
 
-            # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[h, t] ?? 0.0)
+            # delta[t, h] = sum(e: do[t, h, e] * (o[t, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[h, t] ?? 0.0)
             delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
             tl.store(delta_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask, eviction_policy=EVICT_STORES)
         return
@@ -418,7 +418,7 @@ def varlen_dropout_attention_backward_delta_looped(
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
         t_mask = t < t_hi
 
-        # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[h, t] ?? 0.0)
+        # delta[t, h] = sum(e: do[t, h, e] * (o[t, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[h, t] ?? 0.0)
         if HAS_DLSE:
             dlse = tl.load(dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask, eviction_policy=EVICT)
         else:
@@ -428,7 +428,7 @@ def varlen_dropout_attention_backward_delta_looped(
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
-            # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) * (1.0 / (1.0 - p)) * (1.0 - p) - (dlse[h, t] ?? 0.0)
+            # delta[t, h] = sum(e: do[t, h, e] * (o[t, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[h, t] ?? 0.0)
             do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
             do = tl.load(do_ptrs, t_mask & h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
             o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
@@ -436,9 +436,9 @@ def varlen_dropout_attention_backward_delta_looped(
             total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
         total = tl.sum(total_acc, 2, keep_dims=True)
         delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
-        delta = total * (1.0 / (1.0 - p)) * (1.0 - p)
+        delta = tl.where(kl.multiple_of(E, ALIGN) > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
         delta = tl.where(b < B, delta - dlse if HAS_DLSE else delta, 0.0)
         tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention_backward_delta, DESCRIPTION, digest="bc3919265754")
+KERNEL = runtime.Kernel(varlen_dropout_attention_backward_delta, DESCRIPTION, digest="8993dd09d434")

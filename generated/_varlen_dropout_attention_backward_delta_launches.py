@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_delta",
-    digest="bc3919265754",
+    digest="8993dd09d434",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -43,7 +43,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tokens_row",
-            digest="71d6cfb09521",
+            digest="72a9296180d9",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -265,7 +265,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part15 + 10 + estimate.part14 * estimate.part15 *"
-                        " (5 + (1 if given.dlse else 0)) + estimate.part16 * 5) +"
+                        " (6 + (1 if given.dlse else 0)) + estimate.part16 * 5) +"
                         " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) + estimate.part26) / 1.0"
                         " + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) + estimate.part26 +"
@@ -450,7 +450,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="tokens",
-            digest="8cbf8ddab708",
+            digest="c7fbd3ced726",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -682,7 +682,7 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) + 0.0"
                         " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) +"
                         " 1.0 * (fitted.nest_issue * float(estimate.part19 + 10 + estimate.part18 * estimate.part19 *"
-                        " (5 + (1 if given.dlse else 0))) +"
+                        " (6 + (1 if given.dlse else 0))) +"
                         " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part12)) +"
                         " (0.0 if min(estimate.part12, estimate.part30) == 0 else estimate.part31)) / 1.0"
@@ -850,7 +850,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="c64eb7059562",
+            digest="4ca0632685e4",
             preferred="False",
             knobs=(
                 runtime.Knob(
@@ -1063,7 +1063,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
                         " (fitted.nest_issue * float(estimate.part14 * estimate.part15 *"
-                        " (5 + (1 if given.dlse else 0)) + estimate.part16 * 5) +"
+                        " (6 + (1 if given.dlse else 0)) + estimate.part16 * 5) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) +"
                         " (0.0 if min(estimate.part18, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
@@ -1211,7 +1211,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="49a942bb1375",
+            digest="7763fa4442fd",
             preferred="False",
             knobs=(
                 runtime.Knob(
@@ -1425,7 +1425,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part18))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) +"
                         " float(estimate.part2) * (fitted.nest_issue *"
-                        " float(estimate.part16 * estimate.part17 * (5 + (1 if given.dlse else 0))) +"
+                        " float(estimate.part16 * estimate.part17 * (6 + (1 if given.dlse else 0))) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17,"
                         " estimate.part23)) + (0.0 if min(estimate.part23, estimate.part29) == 0"
                         " else estimate.part30)) / 1.0 if given.dlse else 0.0) +"

@@ -1626,4 +1626,4 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                 tl.store(dv_ptrs, dv_out, j_mask & g_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dk_dv, DESCRIPTION, digest="48648eca0ff0")
+KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dk_dv, DESCRIPTION, digest="cb532bc42c56")

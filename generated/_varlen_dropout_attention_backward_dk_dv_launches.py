@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_dk_dv",
-    digest="48648eca0ff0",
+    digest="cb532bc42c56",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -50,7 +50,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="4b396eb55a0f",
+            digest="f59ea090781f",
             applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
             preferred="True",
             knobs=(
@@ -1540,7 +1540,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="98bb50a4d652",
+            digest="5850ee2f1602",
             applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0)",
             preferred="True",
             knobs=(

@@ -447,8 +447,7 @@ def varlen_dropout_attention_backward_dq_stream(
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
         # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-        seed_uniform4x = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-        kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+        kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
 
         # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
         dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
@@ -626,8 +625,7 @@ def varlen_dropout_attention_backward_dq_stream_redo_exactly(
         p2 = tl.exp2((s - shift) * 1.4426950408889634)
 
         # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-        seed_uniform4x = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-        kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+        kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
 
         # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
         dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
@@ -824,8 +822,7 @@ def varlen_dropout_attention_backward_dq_stream_redo_runs(
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
             # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-            seed_uniform4x = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-            kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+            kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
 
             # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
             dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
@@ -1043,8 +1040,7 @@ def varlen_dropout_attention_backward_dq_stream_redo(
                     p2 = tl.exp2((s - shift) * 1.4426950408889634)
 
                     # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-                    seed_uniform4x = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1)
-                    kept = (seed_uniform4x if J_IN_FOURS else kl.uniform(seed, j - cu_k, (t - cu_q, h, b))) >= p
+                    kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
 
                     # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
                     dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
@@ -1301,4 +1297,4 @@ def varlen_dropout_attention_backward_dq_looped(
         tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dq, DESCRIPTION, digest="ffb5ec70dac9")
+KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dq, DESCRIPTION, digest="0e14512cda66")

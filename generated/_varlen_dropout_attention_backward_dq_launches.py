@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_dq",
-    digest="ffb5ec70dac9",
+    digest="0e14512cda66",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -47,7 +47,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="7caa945889e6",
+            digest="064e3b76f8df",
             applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
             preferred="True",
             knobs=(
@@ -1354,7 +1354,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d10acb510606",
+            digest="1382217763a4",
             applies="not (max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0)",
             preferred="True",
             knobs=(

@@ -12,15 +12,17 @@ from ..._kdsl_device import language as kl
 @gluon.jit
 def uniform4x(seed: gl.tensor, last: gl.tensor, others: gl.tuple, AXIS: gl.constexpr) -> gl.tensor:
     """Each of two neighbouring threads makes every other call, and they swap half of what they get."""
-    gl.static_assert(AXIS == 1)
-    tile = seed + last
-    for at in gl.static_range(len(others)):
-        tile += others[at]
-    zeros, moved = gl.full(tile.shape, 0, gl.int32, _in_fours(tile.shape[0], tile.shape[1])), ()
-    for at in gl.static_range(len(others)):
-        moved += (_spread(others[at], zeros),)
-    numbers = kl.uniform4x(_spread(seed, zeros), _spread(last, zeros), moved, AXIS)
-    return gl.convert_layout(numbers, tile.type.layout)
+    if AXIS is None or AXIS == 0:
+        return kl.uniform(seed, last, others)
+    else:
+        tile = seed + last
+        for at in gl.static_range(len(others)):
+            tile += others[at]
+        zeros, moved = gl.full(tile.shape, 0, gl.int32, _in_fours(tile.shape[0], tile.shape[1])), ()
+        for at in gl.static_range(len(others)):
+            moved += (_spread(others[at], zeros),)
+        numbers = kl.uniform4x(_spread(seed, zeros), _spread(last, zeros), moved, AXIS)
+        return gl.convert_layout(numbers, tile.type.layout)
 
 
 @gluon.jit

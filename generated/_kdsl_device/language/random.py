@@ -19,16 +19,16 @@ def uniform(seed: tl.tensor, last: tl.tensor, others: tl.tuple) -> tl.tensor:
 @triton.jit
 def uniform4x(seed: tl.tensor, last: tl.tensor, others: tl.tuple, AXIS: tl.constexpr) -> tl.tensor:
     """One call for each four lanes along an axis. In them `last` counts up from a multiple of 4, and the rest stay."""
-    if last.shape[AXIS] < 4:
+    if AXIS is None or last.shape[AXIS] < 4:
         return uniform(seed, last, others)
     else:
         counter = (_every_fourth(last, AXIS) >> 2,)
         for at in tl.static_range(len(others)):
             counter += (_every_fourth(others[at], AXIS),)
         first, second, third, fourth = _philox(_every_fourth(seed, AXIS), counter)
-        words = tl.join(tl.join(first, third), tl.join(second, fourth))
-        words = tl.permute(words, _pairs_after(AXIS, len(first.shape)))
-        return _unit_interval(tl.reshape(words, _scaled(first.shape, AXIS, 4)))
+        # Words are paired in 64 bits. A join of two joins would go through shared memory.
+        high, low = _halves(_interleaved(_paired(first, second), _paired(third, fourth), AXIS))
+        return _unit_interval(_interleaved(low, high, AXIS))
 
 
 @triton.jit
@@ -64,31 +64,35 @@ def _unit_interval(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _paired(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return low.to(tl.uint64) | (high.to(tl.uint64) << 32)
+
+
+@triton.jit
+def _interleaved(even: tl.tensor, odd: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    both = tl.join(tl.reshape(even, _around(even.shape, AXIS)), tl.reshape(odd, _around(odd.shape, AXIS)))
+    return tl.reshape(tl.permute(both, 0, 2, 1), _scaled(even.shape, AXIS, 2))
+
+
+@triton.jit
 def _every_fourth(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     if len(x.shape) == 0 or x.shape[AXIS] == 1:
         return x
     else:
-        pairs = tl.permute(tl.reshape(x, _in_pairs(x.shape, AXIS)), _pairs_last(AXIS, len(x.shape)))
-        return tl.split(tl.split(pairs)[0])[0]
+        SHAPE: tl.constexpr = _around(x.shape, AXIS)
+        pairs = tl.permute(tl.reshape(x, SHAPE[0] // 4, 2, 2, SHAPE[1]), 0, 3, 1, 2)
+        return tl.reshape(tl.split(tl.split(pairs)[0])[0], _scaled(x.shape, AXIS, 0.25))
 
 
 @triton.constexpr_function
-def _scaled(shape: tuple[int, ...], axis: int, factor: int) -> list[int]:
-    return [int(extent) * factor if at == axis else int(extent) for at, extent in enumerate(shape)]
+def _scaled(shape: tuple[int, ...], axis: int, factor: float) -> list[int]:
+    return [int(int(extent) * factor) if at == axis else int(extent) for at, extent in enumerate(shape)]
 
 
 @triton.constexpr_function
-def _in_pairs(shape: tuple[int, ...], axis: int) -> list[int]:
-    """With each four along the axis as two pairs."""
-    extents = [int(extent) for extent in shape]
-    return [*extents[:axis], extents[axis] // 4, 2, 2, *extents[axis + 1 :]]
-
-
-@triton.constexpr_function
-def _pairs_last(axis: int, rank: int) -> list[int]:
-    return [*range(axis + 1), *range(axis + 3, rank + 2), axis + 1, axis + 2]
-
-
-@triton.constexpr_function
-def _pairs_after(axis: int, rank: int) -> list[int]:
-    return [*range(axis + 1), rank, rank + 1, *range(axis + 1, rank)]
+def _around(shape: tuple[int, ...], axis: int) -> list[int]:
+    """The dimensions up to the axis as one, and those after it as another."""
+    extents = [1, 1]
+    for at, extent in enumerate(shape):
+        extents[at > axis] *= int(extent)
+    return extents

@@ -7,6 +7,7 @@ from ..._kdsl_device.language.arithmetic import lowest
 
 INFINITY_BITS = tl.constexpr(0x7F800000)
 MAGNITUDE_BITS = tl.constexpr(0x7FFFFFFF)
+THREADS_SPAN = tl.constexpr(1024)  # the elements of a row that eight warps cover before the layout repeats
 
 
 @triton.jit
@@ -119,6 +120,13 @@ def _best_of_rows(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     if rows.shape[1] < COUNT:
         is_first = tl.arange(0, COUNT // rows.shape[1])[None, :, None] == 0
         rows = tl.where(is_first, rows[:, None, :], lowest(rows.dtype)).reshape(rows.shape[0], COUNT)
+    if rows.shape[1] > THREADS_SPAN:
+        # Any order will do, so a thread's own keys become neighbours, which the network compares most often.
+        rows = (
+            rows.reshape(rows.shape[0], rows.shape[1] // THREADS_SPAN, THREADS_SPAN)
+            .permute(0, 2, 1)
+            .reshape(rows.shape)
+        )
     if COUNT == 1:
         return tl.max(rows, 1, keep_dims=True)
     else:
@@ -126,9 +134,21 @@ def _best_of_rows(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def best_of(keys: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
-    """The greatest keys in descending order, as many as SHAPE has along the axis, by a bitonic network."""
-    return _from_rows(_best_of_rows(_as_rows(keys, axis), SHAPE[axis]), axis, SHAPE)
+def best_of(keys: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr, to_axis: tl.constexpr) -> tl.tensor:
+    """The greatest keys in descending order, as many as SHAPE has along `to_axis`, by a bitonic network."""
+    return _from_rows(_best_of_rows(_as_rows(keys, axis), SHAPE[to_axis]), to_axis, SHAPE)
+
+
+@triton.jit
+def merge_best(best: tl.tensor, best_axis: tl.constexpr, keys: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Takes in a tile. The greater of each pair of a falling and a rising row are the best of both, and bitonic."""
+    COUNT: tl.constexpr = best.shape[best_axis]
+    rows, more = _as_rows(best, best_axis), _best_of_rows(_as_rows(keys, axis), COUNT)
+    if COUNT == 1:
+        rows = tl.maximum(rows, more)
+    else:
+        rows = tl.bitonic_merge(tl.maximum(rows, tl.flip(more, 1)), descending=True)
+    return _from_rows(rows, best_axis, best.shape)
 
 
 @triton.jit
@@ -138,8 +158,11 @@ def at_rank(best: tl.tensor, rank: tl.tensor, axis: tl.constexpr, SHAPE: tl.cons
         return best
     else:
         is_inside = (rank >= 0) & (rank < best.shape[axis])
-        lanes = tl.broadcast_to(tl.where(is_inside, rank, 0).to(tl.int32), SHAPE)
-        return tl.where(is_inside, tl.gather(best, lanes, axis), lowest(best.dtype))
+        lanes = _as_rows(tl.broadcast_to(tl.where(is_inside, rank, 0).to(tl.int32), SHAPE), axis)
+        lanes += tl.arange(0, lanes.shape[0])[:, None] * best.shape[axis]
+        # With more than one dimension, Triton gathers by shuffles, as many as the product of a thread's two shares.
+        found = tl.gather(_as_rows(best, axis).reshape(best.numel), lanes.reshape(lanes.numel), 0)
+        return tl.where(is_inside, _from_rows(found.reshape(lanes.shape), axis, SHAPE), lowest(best.dtype))
 
 
 @triton.constexpr_function
