@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from kdsl.analysis.operands import stored
 from kdsl.diagnostics import error
 from kdsl.gradients.algebra import NOTHING, UNIT, is_scale, negated, over, product, times
 from kdsl.gradients.forward import Forward, logsumexp_of
@@ -15,7 +16,8 @@ from kdsl.gradients.rules import FLAT, RULES, picks_first
 from kdsl.gradients.scores import in_two_steps
 from kdsl.gradients.sharing import Picks, by_groups
 from kdsl.gradients.storage import Storage
-from kdsl.gradients.terms import Term, added, guarded, has_points, merged, summed
+from kdsl.gradients.terms import Term, added, guarded, has_points, is_safe_anywhere, merged, summed
+from kdsl.schedules.stream.factors import split_value
 from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import (
@@ -37,6 +39,7 @@ from kdsl.semantics.expr import (
     walk,
 )
 from kdsl.semantics.graph import descend
+from kdsl.semantics.guards import Conditions
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.printing import show
@@ -198,13 +201,22 @@ class ReversePass:
         assert node.value is not None
         total, inside = logsumexp_of(node), replace(term.inside(node), rounding=dot_type(node))
         weights = self._forward.weights(total)
-        yield node.value, replace(inside, value=times(weights, term.value))
+        value, kept, scale = self._without_dropout(node.value, node.reach - total.reach)
+        yield value, replace(inside, value=product((guarded(kept, weights), scale, term.value)))
         yield total, replace(term, value=negated(times(term.value, node)), rounding=None)
-        of_weights = replace(inside, value=times(term.value, node.value))
+        of_weights = replace(inside, value=times(term.value, value))
         scored = total.reach.union(node.indices)
         of_weights = summed(of_weights, scored, self._forward.prover, self._names, must_know_if_empty=True)
-        dp = self._names.named(of_weights.value, "dp")
+        dp = self._names.named(guarded(kept, times(of_weights.value, scale)), "dp")
         yield node.body, replace(of_weights, value=times(weights, dp), rounding=None)
+
+    def _without_dropout(self, value: Expr, features: frozenset[Index]) -> tuple[Expr, Conditions, Expr]:
+        """A stored value, the weights that are kept, and their scale. As a guard, dropout would be taken for a mask."""
+        parts = split_value(value, features)
+        if parts.kept is None or not stored(parts.operand) or not is_safe_anywhere(parts.operand):
+            return value, (), UNIT
+        scale = parts.scale or UNIT
+        return (value, (), UNIT) if self._is_active(scale) else (parts.operand, conjuncts(parts.kept), scale)
 
 
 def _without_tests_of(node: Expr, condition: Expr) -> Expr:

@@ -116,7 +116,7 @@ class Inverter:
         term = self._summed(solver)
         changes: dict[Expr, Expr] = {}
         for index in solver.outer:
-            plain = self._names.substituted(replace(index, tag=0), changes)
+            plain = Index(index.name, substitute(index.lo, changes), substitute(index.hi, changes))
             place = (found.index(index) if index in found else None, plain.children)
             changes[index] = outer.setdefault(place, unlike(plain, *outer.values()))
         indices = tuple(each for each in changes.values() if isinstance(each, Index))

@@ -26,6 +26,10 @@ VARIANTS = {
     "a mask of -inf": {"domain": "j", "score": "z if j <= i else -inf"},
     "documents": {"domain": "j <= i if doc[b, i] == doc[b, j]", "parameters": ", doc: i32[B, L]"},
     "dropout": {"weight": "(uniform(seed, b, h, i, j) >= 0.1) * ", "parameters": ", seed: i64[]"},
+    "dropout as a choice": {
+        "weight": "0 if uniform(seed, b, h, i, j) < 0.1 else 1.1 * ",
+        "parameters": ", seed: i64[]",
+    },
     "learned slopes": {"score": "z - slope[h] * (i - j)", "parameters": ", slope: f32[G * R]"},
     "a relative bias": {"score": "z + rel[h, i - j]", "parameters": ", rel: f32[G * R, L]"},
 }

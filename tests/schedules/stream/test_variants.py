@@ -9,7 +9,10 @@ import torch
 import triton
 
 from kdsl.schedules import plan_kernel
+from kdsl.schedules.selection import offer_for
 from kdsl.semantics import load_text
+from kdsl.transforms.normalise import for_the_kernel
+from kdsl.transforms.rewriter import Rewriter
 from kdsl.tuning.packages import built_kernel
 from tests.building import ROOT, failing, on, stock
 from tests.schedules.exercising import scattered, watched, wide
@@ -75,7 +78,6 @@ def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
     [
         ("o: f32[I, E]", "o[i, e] = attend(j if s > 0: s, v[j, e])", "depends on a reducer"),
         ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e]) if i else 0", "same domain"),
-        ("o: f32[I, E]", "o[i, e] = attend(j: s, maximum(q[i, 0], v[j, e]))", "depends on the row"),
         ("o: i32[I, E]", "o[i, e] = sum(j: (s > 0) * i32(v[j, e]))", "weights are integers"),
     ],
 )
@@ -87,6 +89,15 @@ def test_a_near_miss_says_why(outputs, lines, reason):
     (warning,) = plan_kernel(load_text(text).kernel("near")).warnings
     assert reason in str(warning)
     assert lines in str(warning)
+
+
+def test_a_factor_of_the_value_that_reduces_for_each_row_is_left_to_a_plan():
+    kernel = load_text("""kernel near(q: f16[I, D], k: f16[J, D], v: f16[J, E]) -> (o: f32[I, E]):
+    o[i, e] = attend(j <= i: sum(d: q[i, d] * k[j, d]), max(c: k[j, c] + q[i, c]) * v[j, e])
+""").kernel("near")
+    rewriter = Rewriter(kernel)
+    assert "depends on the row" in offer_for(for_the_kernel(kernel.equations, rewriter), rewriter).missed.reason
+    assert plan_kernel(kernel).variants[0].name == "staged_stream"
 
 
 def test_nested_reducers_beside_the_scores_get_a_launch_of_their_own():
