@@ -21,6 +21,7 @@ _SLAB_ELEMENTS = 2**27  # of scratch; enough for a GEMM to run at full speed
 _MOST_SLABS = 256
 _TILE, _VECTOR = 256, 16  # a slab is a multiple of the first where it can be, and else of the second
 _MOST_INDICES = 2
+_MOST_FIELDS = 32  # in a packed word; unpacked weights grow no faster than the words do
 _COUNT, _STEP = Term("slab.count"), Term("slab.step")
 
 
@@ -49,7 +50,7 @@ def with_slabs(
 
 
 def _outgrowing(scratch: Iterable[Tensor], kernel: Kernel) -> list[Tensor]:
-    return [each for each in scratch if not is_linear(each, kernel)]
+    return [each for each in scratch if not is_linear(each, kernel, _MOST_FIELDS)]
 
 
 def _stagings(slab: Slab, like: Staging, rewriter: Rewriter) -> list[Staging]:

@@ -52,10 +52,10 @@ def when_linear(scratch: Iterable[Tensor], kernel: Kernel) -> Formula:
     return TRUE if all(is_linear(each, kernel) for each in tensors) else scratch_size(tensors) <= most_scratch(kernel)
 
 
-def is_linear(scratch: Tensor, kernel: Kernel) -> bool:
-    """Whether some argument is as large in every call."""
+def is_linear(scratch: Tensor, kernel: Kernel, times: int = 1) -> bool:
+    """Whether some argument, taken so many times, is as large in every call."""
     size = polynomial(build.product(scratch.shape))
-    return any(polynomial(whole).is_multiple_of(size) for whole in _argument_sizes(kernel))
+    return any((polynomial(whole) * times).is_multiple_of(size) for whole in _argument_sizes(kernel))
 
 
 def scratch_size(scratch: Iterable[Tensor]) -> Formula:
