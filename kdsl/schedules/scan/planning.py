@@ -125,7 +125,7 @@ def _sweep_variants(sweep: Sweep, rewriter: Rewriter) -> Iterator[Variant]:
         yield _finished(loop := loop_variant(sweep))
         is_held = loop.applies
     if is_held is not TRUE:
-        yield _finished(replace(stepwise_variant(sweep, rewriter), applies=~is_held))
+        yield _finished(replace(stepwise_variant(sweep, rewriter), preferred=~is_held))
 
 
 def _finished(variant: Variant) -> Variant:
