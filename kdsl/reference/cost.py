@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from kdsl.reference.drift import REPLICAS
 from kdsl.reference.frames import Frame, Points, sweep
 from kdsl.semantics.expr import TRUE, Index, Load, Reduce, Selection, axes_in_order, walk
 from kdsl.semantics.kernel import Equation, expressions_of
@@ -103,7 +104,7 @@ class CostModel:
                 count for group, count in counts.items() if subscript in group and index in recurrence.independent
             ]
             elements *= min([self._length(index), *sampled])
-        return elements * len(list(walk(*expressions_of(recurrence.steps))))
+        return elements * REPLICAS * len(list(walk(*expressions_of(recurrence.steps))))
 
     def _longest_range(self, index: Index) -> int:
         binding = self._root.context.binding

@@ -37,6 +37,7 @@ class _Replicas(NamedTuple):
 
 
 _COUNTS = [1, 2, 12, 12, 1]
+REPLICAS = sum(_COUNTS)
 
 
 class Drift:
@@ -46,7 +47,7 @@ class Drift:
         for node in walk(*values):
             if not downstream.isdisjoint(node.children):
                 downstream.add(node)
-        self.replicas = 1 if any(map(_may_jump, downstream)) else sum(_COUNTS)
+        self.replicas = 1 if any(map(_may_jump, downstream)) else REPLICAS
         casts = (binding.dtype(each.element) for each in downstream if isinstance(each, Cast))
         self._cast_roundoff = max((torch.finfo(each).eps for each in casts if each.is_floating_point), default=0.0)
         steps = zip(recurrence.states, values, strict=True)

@@ -66,13 +66,13 @@ class States:
             running = self._running[recurrence]
             coordinates, source = running.coordinates, running.values[state, state.lag(node, state.time)]
             source = source if frame is running.frame else running.drift.in_a_sum(state, source)
-            outer, inner = (), (frame.indices[_REPLICA],)
+            outer, inner = [], [frame.indices[_REPLICA]]
         else:
             step = self._step_number(frame, node, live)
             run = self._run_for(frame, recurrence, subscripts, step)
             coordinates, source = run.coordinates, run.history[state]
             place = step.clamp(max=len(source.value) - 1) if run.steps is None else _place(run.steps, step)
-            outer, inner = (place,), ()
+            outer, inner = [place], []
         places = (_place(coordinates[index], subscripts[index].value) for index in _layout(recurrence, state))
         at = (*outer, *places, *inner)
         found = source.map(lambda part: part.expand(source.value.shape)[at])
@@ -115,7 +115,8 @@ class States:
         steps = None if keeps_all else wanted.clamp(max=longest).unique()
         kept = None if steps is None else set(steps.tolist())
 
-        running = _Running(coordinates, drift, values := {})
+        running = _Running(coordinates, drift, {})
+        values = running.values
 
         def evaluated(value: Expr, state: State, at: Frame, live: Tensor | None) -> Approx:
             own = (index for index in reversed(_layout(recurrence, state)) if index not in recurrence.independent)

@@ -18,7 +18,7 @@ Locate = Callable[[Expr, Equation], Span]
 
 
 class Timing(NamedTuple):
-    index: str
+    time: str
     direction: int
 
 
@@ -122,7 +122,7 @@ def _timing(group: Sequence[State], reads: Sequence[tuple[Load, Equation]], loca
 
     def misfits(timing: Timing) -> list[tuple[Load, Equation]]:
         def fits(read: Load, step: Equation) -> bool:
-            offset = _offset(read, timing.index)
+            offset = _offset(read, timing.time)
             return offset == -timing.direction or (offset == 0 and read.tensor != step.target)
 
         return [each for each in reads if not fits(*each)]
@@ -134,8 +134,8 @@ def _timing(group: Sequence[State], reads: Sequence[tuple[Load, Equation]], loca
     tested = {index.name for guard in guards for index in guard.axes}
 
     def rank(timing: Timing) -> tuple[bool, int, bool]:
-        offsets = [_offset(read, timing.index) for read, _ in reads]
-        return all(each == 0 for each in offsets), len(misfits(timing)), timing.index in tested
+        offsets = [_offset(read, timing.time) for read, _ in reads]
+        return all(each == 0 for each in offsets), len(misfits(timing)), timing.time in tested
 
     best = min((Timing(name, direction) for direction in (1, -1) for name in shared), key=rank)
     for read, step in misfits(best):
@@ -144,7 +144,7 @@ def _timing(group: Sequence[State], reads: Sequence[tuple[Load, Equation]], loca
 
 
 def _illegal_read(read: Load, step: Equation, timing: Timing, locate: Locate) -> SpecError:
-    name, time, offset = step.target.name, timing.index, _offset(read, timing.index)
+    name, time, offset = step.target.name, timing.time, _offset(read, timing.time)
     hint = f"a step may read {time} - 1 throughout, or {time} + 1 to run in reverse"
     if offset == 0:
         message = f"state '{name}' reads its own current step"
@@ -162,7 +162,7 @@ def _timing_from_uses(state: State, reads: Sequence[Load], known: dict[str, Timi
     offsets = ((name, _offset(read, name)) for read in reads if read.tensor == state for name in names)
     shifted = [Timing(name, -offset) for name, offset in offsets if offset in (1, -1)]
     varying = [Timing(each.name, 1) for each in state.indices if not each.is_rectangular]
-    return [*shifted, *(each for each in known.values() if each.index in names), *varying, Timing(names[-1], 1)][0]
+    return [*shifted, *(each for each in known.values() if each.time in names), *varying, Timing(names[-1], 1)][0]
 
 
 def _check_ranges(definition: Definition, first: State) -> None:

@@ -148,8 +148,8 @@ class Recurrence:
 
 def recurrences_in(equations: Sequence[Equation]) -> list[Recurrence]:
     """The smallest sets of states that need one another. Each comes after those that it reads."""
-    steps = {each.target: each for each in equations if is_step(each)}
-    starts = {each.target: each for each in equations if isinstance(each.target, State) and not is_step(each)}
+    steps: dict[Tensor, Equation] = {each.target: each for each in equations if is_step(each)}
+    starts = {each.target: each for each in equations if each.target in steps and not is_step(each)}
     needs = {state: read_states([starts[state], step]) for state, step in steps.items()}
     found = []
     for group in components(needs):

@@ -130,8 +130,8 @@ class _Chunk:
 
     def add(self, probe: Variable) -> None:
         scope, matrix, builder = self._scope, self._matrix, self._scope.builder
-        for number, node in enumerate(matrix.sums):
-            scope.define(node, self._factor("sum", number))
+        for number, total in enumerate(matrix.sums):
+            scope.define(total, self._factor("sum", number))
         values = [ops.named("value", self._factors.tile(each.value, matrix.columns)) for each in matrix.writes]
         if matrix.correction is not None:
             inverse = builder.define("inverse", self._factor("inverse"))

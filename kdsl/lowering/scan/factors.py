@@ -26,7 +26,9 @@ class Factors:
         along = matrix.rows if matrix.has_row_decays else None
         logs = ops.apply("kl.log2_decays", self.tile(matrix.log_decay, along))
         self._logs = ops.named("logs", logs, spec_line(body.sweep.steps[0].span))
-        self._signs = matrix.signed and ops.named("signs", ops.where(self.tile(matrix.signed, along) < 0, -1.0, 1.0))
+        self._signs: Value | None = None
+        if matrix.signed is not None:
+            self._signs = ops.named("signs", ops.where(self.tile(matrix.signed, along) < 0, -1.0, 1.0))
         self.scores = {pair: self._scores(*pair) for pair in matrix.pairs}  # in f32
 
     def __getitem__(self, factor: Factor) -> Value:

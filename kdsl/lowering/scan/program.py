@@ -22,6 +22,7 @@ from kdsl.semantics.formula import config, gpu, where
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.states import state_of
 from kdsl.transforms.rewriter import Equations
+from kdsl.transforms.segments import may_be_junk
 
 States = dict[Tensor, Variable]
 Bounds = tuple[Value, Value]
@@ -65,6 +66,8 @@ def zero_rows(scope: Scope, sweep: Sweep) -> None:
 def time_range(scope: Scope, sweep: Sweep) -> Bounds:
     time = sweep.time
     lo, hi = scope.local(time.lo, f"{time.name}_lo"), scope.local(time.hi, f"{time.name}_hi")
+    if may_be_junk(time) and sweep.needed_if:
+        hi = ops.named(f"{time.name}_end", ops.where(scope.mask((), sweep.needed_if), hi, lo))
     scope.builder.pin(lo, hi)
     return lo, hi
 

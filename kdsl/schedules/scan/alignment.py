@@ -14,7 +14,7 @@ B = TypeVar("B", Equation, Reduce)
 
 def aligned(equations: Equations, recurrence: Recurrence, rewriter: Rewriter) -> Equations:
     def align_reducer(node: Expr) -> Expr:
-        return _renamed(node, recurrence, rewriter) if isinstance(node, Reduce) else node
+        return rewriter.moved(node, _renamed(node, recurrence, rewriter)) if isinstance(node, Reduce) else node
 
     outer = (each if each.target.role == "state" else _renamed(each, recurrence, rewriter) for each in equations)
     return rewriter.apply(tuple(outer), align_reducer)
@@ -28,8 +28,7 @@ def _renamed(binder: B, recurrence: Recurrence, rewriter: Rewriter) -> B:
         is_free = own not in binder.indices and not any(own in each.reach for each in parts)
         is_captured = any(own in each.indices and index in each.reach for each in reducers_in(*parts))
         if is_free and not is_captured:
-            changed = rewriter.rebind(binder, {index: own})
-            binder = rewriter.moved(binder, changed) if isinstance(binder, Reduce) else changed
+            binder = rewriter.rebind(binder, {index: own})
     return binder
 
 

@@ -52,7 +52,8 @@ def has_bounded_length(recurrence: Recurrence) -> bool:
 def checkpoints_of(recurrence: Recurrence, rewriter: Rewriter) -> Checkpoints:
     time, prover = recurrence.time, rewriter.prover
     first: Expr = ZERO
-    batch, sequences, steps = None, ONE, build.length(time)
+    sequences: Expr = ONE
+    batch = None
     if (offsets := offsets_of(time)) is not None and offsets.tensor.splits is not None:
         (batch,), sequences, steps = offsets.subscripts, offsets.tensor.shape[0] - 1, offsets.tensor.splits
     else:

@@ -122,8 +122,8 @@ class Cutter:
         visible, summed = self._visible, set[Index]()
         for node in filter(visible.reads_in, reducers_in(*expressions_of(self._others))):
             is_innermost = not any(map(visible.reads_in, reducers_in(*node.children)))
-            own, _ = readouts.ungrouped(node, visible, self._rewriter)
-            if is_innermost and visible.time in node.axes and own.reach <= self._indices:
+            own, _ = readouts.at_own_indices(node, visible, self._rewriter)
+            if is_innermost and visible.time in own.axes and own.reach <= self._indices:
                 summed.update(set(node.indices) - visible.time.reach)
         if len(summed) > 1 and self._replayed:
             self._shared = set(
@@ -176,11 +176,11 @@ class Cutter:
             assert isinstance(read, Load)
             if state in self._recurrence.states:
                 return self._results.read_back(read)
-            own = state.previous if state.lag(read, state.time) else state.at(state.time)
-            return state.with_elements_of(read, self._results.stored(own, f"{state.name}_steps"))
+            step = state.previous if state.lag(read, state.time) else state.at(state.time)
+            return state.with_elements_of(read, self._results.stored(step, f"{state.name}_steps"))
         if not isinstance(node, Reduce) or not self._visible.reads_in(node):
             return None
-        own, back = readouts.ungrouped(node, self._visible, self._rewriter)
+        own, back = readouts.at_own_indices(node, self._visible, self._rewriter)
         stored = self._readout(own) if isinstance(own, Reduce) and self._results.can_store(own) else None
         return stored and self._rewriter.substitute(stored, back)
 
@@ -210,7 +210,9 @@ class Cutter:
         now = dict(zip(recurrence.steps[0].indices, steps[0].indices, strict=True))
         grid, segments = tuple(map(now.__getitem__, self._grid)), segments_of(now[recurrence.time])
         tailed = tuple(each for each in during if segments and fills_segments(each, segments, equations))
-        replay = replayed and Replay(Sweep(again[0], again[1], (), again[2], (), grid, None, ()), replayed.bits)
+        replay = None
+        if replayed is not None:
+            replay = Replay(Sweep(again[0], again[1], (), again[2], (), grid, None, ()), replayed.bits)
         return Sweep(starts, steps, before, during, after, grid, segments, tailed, replay)
 
     def _carrying(self, equation: Equation) -> Equation:

@@ -35,7 +35,7 @@ class _Bytes(NamedTuple):
 class _Iteration(NamedTuple):
     """Of one program's loop."""
 
-    count: Formula
+    trips: Formula
     instructions: Formula  # of all its threads
     latency: Formula  # in cycles that nothing of its own hides
     live: Formula  # registers, of all its threads
@@ -84,13 +84,13 @@ def with_chunked_estimate(launch: Launch, body: Chunked) -> Launch:
     if body.prepared:
         return _estimated(launch, sweep, own, _moved_with_factors(launch, body, is_preparing=False))
     factors = _factors(launch, body)
-    both = _Iteration(own.count, *(a + b for a, b in zip(own[1:], factors[1:], strict=True)))
+    both = _Iteration(own.trips, *(a + b for a, b in zip(own[1:], factors[1:], strict=True)))
     return _estimated(launch, sweep, both)
 
 
 def with_preparation_estimate(launch: Launch, body: Chunked) -> Launch:
     each = _factors(launch, body)
-    each = each._replace(count=ONE, latency=each.latency + _MEMORY_LATENCY)
+    each = each._replace(trips=ONE, latency=each.latency + _MEMORY_LATENCY)
     return _estimated(launch, body.sweep, each, _moved_with_factors(launch, body, is_preparing=True))
 
 
@@ -177,7 +177,7 @@ def _estimated(launch: Launch, sweep: Sweep, each: _Iteration, moved: list[_Byte
     per_sm, issue = cdiv(programs, gpu.sms), (each.instructions + spilled) / rate.lanes
     matmuls = each.matmuls / rate.mma
     alone = each.latency + matmuls + issue * maximum(_SCHEDULERS / launch.warps, 1)
-    waves = maximum(per_sm / resident, ONE if each.count is ONE else longest_to_typical(sweep.time))
+    waves = maximum(per_sm / resident, ONE if each.trips is ONE else longest_to_typical(sweep.time))
     step = sweep.steps[0].value
     limits = (
         Limit(
@@ -186,8 +186,8 @@ def _estimated(launch: Launch, sweep: Sweep, each: _Iteration, moved: list[_Byte
         Limit(
             "its tiles read memory in short runs, or many times", build.total(one.l2 for one in moved) / rate.l2, step
         ),
-        Limit("its steps need many instructions", in_microseconds(per_sm * each.count * (issue + matmuls)), step),
-        Limit("its steps wait for one another", in_microseconds(waves * (each.count * alone + _MEMORY_LATENCY)), step),
+        Limit("its steps need many instructions", in_microseconds(per_sm * each.trips * (issue + matmuls)), step),
+        Limit("its steps wait for one another", in_microseconds(waves * (each.trips * alone + _MEMORY_LATENCY)), step),
     )
     total = in_microseconds(fitted.nest_launch) + overlapped(*(one.microseconds for one in limits))
     return replace(launch, estimate=Estimate(total, limits))

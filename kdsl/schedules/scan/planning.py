@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from kdsl.diagnostics import SpecError
 from kdsl.schedules.bounds.placement import own_launch
 from kdsl.schedules.estimate import with_estimate
 from kdsl.schedules.plan import BoundsCheck, Launch, Variant
@@ -89,7 +90,10 @@ def prefix_variants(kernel: Kernel, equations: Equations, rewriter: Rewriter) ->
     """For normalised equations with no states. A loop would add up a long row with more error than a sum may have."""
     if (running := with_prefix_states(equations, rewriter)) == equations:
         return []
-    stages, offered = stages_of(running, without_fast_sums, rewriter), list[list[Variant] | Offer]()
+    try:
+        stages, offered = stages_of(running, without_fast_sums, rewriter), list[list[Variant] | Offer]()
+    except SpecError:  # its steps would have to be kept, and nothing bounds them
+        return []
     for stage in stages.earlier:
         if not isinstance(stage, Sweep):
             offered.append(offer_for(stage, rewriter))

@@ -18,7 +18,7 @@ _NAMES = {"sum": "total", "prod": "product", "max": "peak", "min": "least", "sum
 
 
 class _Prefix(NamedTuple):
-    index: Index  # the reducer's
+    reduced: Index
     time: Index  # covers it at every value of the bound
     direction: int
     last: Expr  # the step that takes in the last point
@@ -48,7 +48,7 @@ def with_prefix_states(equations: Equations, rewriter: Rewriter) -> Equations:
     def as_state(node: Expr) -> Expr:
         if not isinstance(node, Reduce) or (prefix := _prefix_of(node, rewriter)) is None:
             return node
-        running = rewriter.moved(node, rewriter.rebind(node, {prefix.index: prefix.time}))
+        running = rewriter.moved(node, rewriter.rebind(node, {prefix.reduced: prefix.time}))
         return state_for(running, prefix.time, prefix.direction).at(prefix.last)
 
     rewritten = rewriter.apply(equations, as_state)
@@ -92,16 +92,20 @@ def _prefix_of(node: Reduce, rewriter: Rewriter) -> _Prefix | None:
 
 
 def _covering(index: Index, direction: int, rewriter: Rewriter) -> _Prefix | None:
-    """If one end of the range follows another index, and the other end stays outside all of that one's range."""
+    """If one end of the range follows another index, and the other end is fixed."""
     moving, fixed = (index.hi - 1, index.lo) if direction > 0 else (index.lo, index.hi)
     for bound in sorted(moving.axes - fixed.reach, key=lambda each: (each.name, each.tag)):
         lag = (polynomial(bound) - polynomial(moving)) * direction
         near = (bound.lo, bound.hi)[direction < 0]
-        if not lag.atoms and lag.offset in (0, 1) and rewriter.prover.nonnegative((near - fixed) * direction):
+        is_inside = rewriter.prover.nonnegative((near - fixed) * direction)
+        if not lag.atoms and lag.offset in (0, 1) and (is_inside or fixed.is_static):
             widest = _covering(bound, direction, rewriter)
             outermost = bound if widest is None else widest.time
             first, far = (outermost.lo, outermost.hi)[::direction]
+            lo, hi = (fixed, far)[::direction]
             is_own = polynomial(first) == polynomial(fixed)
-            time = outermost if is_own else Index(outermost.name, *(fixed, far)[::direction])
-            return _Prefix(index, time, direction, bound - direction if lag.offset else bound)
+            time = outermost if is_own else Index(outermost.name, lo, hi)
+            last = bound - direction if lag.offset else bound
+            empty = build.op("maximum", last, fixed - 1) if direction > 0 else build.op("minimum", last, fixed)
+            return _Prefix(index, time, direction, last if is_inside else empty)
     return None

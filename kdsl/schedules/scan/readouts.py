@@ -5,10 +5,10 @@ Each brings a sum over the state to a form that its sweep can work out, and whos
 
 from dataclasses import replace
 
-from kdsl.analysis.subscripts import as_division, flattened, linear_in
+from kdsl.analysis.subscripts import as_division, linear_in
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Load, Reduce, loads_in, reducers_in
+from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Load, Reduce, loads_in, reducers_in, rewrite
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.semantics.states import Recurrence, State, state_of
@@ -53,20 +53,31 @@ def is_sum_over_time(node: Expr, recurrence: Recurrence) -> bool:
     return is_sum and {*node.reach, recurrence.time} == set(recurrence.states[0].indices)
 
 
-def ungrouped(node: Expr, recurrence: Recurrence, rewriter: Rewriter) -> tuple[Expr, dict[Index, Expr]]:
-    """With a state's own index `h` where it is read at `g * R + r`, and what then takes that index's place again."""
+def at_own_indices(node: Expr, recurrence: Recurrence, rewriter: Rewriter) -> tuple[Expr, dict[Index, Expr]]:
+    """With a state's own index where it is read at `g * R + r` or `2 * i + 1`, and what then takes its place again."""
     back: dict[Index, Expr] = {}
+    bound = {index for each in reducers_in(node) for index in each.indices}
     for read in recurrence.reads_in(node):
         for own, at in zip(state_of(read).indices, read.subscripts, strict=True):
-            if own not in recurrence.independent or own in node.reach or not at.axes <= node.axes:
+            is_outer = own in recurrence.independent or own is recurrence.time
+            if not is_outer or own in node.reach | bound or not at.axes <= node.axes - bound:
                 continue
-            if (pair := _group_and_member(at, own)) is not None and not any(
-                own in e.indices for e in reducers_in(node)
-            ):
-                group, member = pair
-                changes = {group: own // member.hi, member: own % member.hi}
-                node, back[own] = rewriter.moved(node, rewriter.substitute(flattened(node, *pair, own), changes)), at
+            if (inverse := _inverse(at, own)) is not None:
+                direct = rewrite(node, {at: own}.get)
+                node, back[own] = rewriter.moved(node, rewriter.substitute(direct, inverse)), at
     return node, back
+
+
+def _inverse(subscript: Expr, own: Index) -> dict[Index, Expr] | None:
+    """The subscript's indices, in terms of its value."""
+    if (pair := _group_and_member(subscript, own)) is not None:
+        return {pair[0]: own // pair[1].hi, pair[1]: own % pair[1].hi}
+    for index in subscript.axes if len(subscript.axes) == 1 and own.is_rectangular else ():
+        stride, offset = linear_in(subscript, index) or (polynomial(ZERO),) * 2
+        is_inside = index.lo is own.lo is ZERO and polynomial(own.hi) == stride * polynomial(index.hi)
+        if is_inside and not stride.atoms and not offset.atoms and 0 <= offset.offset < stride.offset > 1:
+            return {index: own // int(stride.offset)}
+    return None
 
 
 def _group_and_member(subscript: Expr, own: Index) -> tuple[Index, Index] | None:

@@ -1,15 +1,19 @@
 """Cuts a kernel with states into sweeps and ordinary stages, one recurrence after another."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
+from kdsl.schedules.nest.fusion import outermost_reducers
 from kdsl.schedules.plan import Scratch
 from kdsl.schedules.scan import readouts
 from kdsl.schedules.scan.checkpoints import has_bounded_length
 from kdsl.schedules.scan.cuts import Cutter, phase_of
+from kdsl.schedules.scan.history import Histories
 from kdsl.schedules.scan.sweep import Sweep
-from kdsl.semantics.kernel import expressions_of
-from kdsl.semantics.states import Recurrence, State, read_states, recurrences_in, state_of
+from kdsl.semantics.expr import Expr, Index, Load, Tensor, rewrite
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.states import Recurrence, State, is_step, read_states, recurrences_in, state_of
 from kdsl.transforms.normalise import Transform
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -33,8 +37,8 @@ class Stages:
 
 def stages_of(equations: Equations, normalise: Transform, rewriter: Rewriter, in_checkpoints: bool = False) -> Stages:
     """`normalise` readies a sweep's values for lowering. The other stages' equations are left as they were given."""
-    stages: list[Sweep | Equations] = []
-    pending = equations
+    bounds, pending = _with_bounds_in_scratch(equations, rewriter)
+    stages: list[Sweep | Equations] = [(each,) for each in bounds]
     for each in filter(readouts.is_large, recurrences_in(pending)):
         pending = readouts.with_state_for_each_reader(pending, each, rewriter)
     while recurrences := recurrences_in(pending):
@@ -50,6 +54,29 @@ def stages_of(equations: Equations, normalise: Transform, rewriter: Rewriter, in
         sweep, pending = cutter.cut()
         stages += [*cutter.inputs, sweep]
     return Stages(tuple(stages), pending)
+
+
+def _with_bounds_in_scratch(equations: Equations, rewriter: Rewriter) -> tuple[Equations, Equations]:
+    """A loop's bounds are scalars, so their reducers are worked out ahead. Gives those stores, and the rest."""
+    stores, loads = list[Equation](), dict[Expr, Expr]()
+    for step in filter(is_step, equations):
+        time = state_of(step.destination).time
+        scratch = Histories(time, (step,), rewriter)
+        loads |= {
+            each: scratch.stored(each, "length") for each in outermost_reducers(*time.children) if each not in loads
+        }
+        stores += scratch.stores.values()
+
+    def moved(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, State):
+            return tensor
+        return replace(tensor, indices=tuple(cast(Index, rewrite(each, loads.get)) for each in tensor.indices))
+
+    def rule(old: Expr, new: Expr) -> Expr:
+        return loads.get(old) or (replace(new, tensor=moved(new.tensor)) if isinstance(new, Load) else new)
+
+    rewritten = rewriter.rewrite(equations, rule) if loads else equations
+    return tuple(stores), tuple(replace(each, target=moved(each.target)) for each in rewritten)
 
 
 def _next(recurrences: list[Recurrence], done: Collection[State]) -> Recurrence | None:

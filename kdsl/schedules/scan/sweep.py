@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from kdsl.semantics.expr import Expr, Index, Load, walk
+from kdsl.semantics.expr import Expr, Index, Load, Select, conjuncts, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.printing import show_domain
 from kdsl.semantics.states import State, state_of
@@ -68,6 +68,16 @@ class Sweep:
     def inner(self) -> tuple[Index, ...]:
         """The indices that each program goes through at each step."""
         return tuple(each for each in self.nodes if isinstance(each, Index) and each not in (*self.grid, self.time))
+
+    @property
+    def needed_if(self) -> tuple[Expr, ...]:
+        """Conditions on a sequence without which no step changes a state or writes. Its bounds may then be junk."""
+        guards = [set(conjuncts(each.predicate)) for each in self.during]
+        for step in self.steps:
+            holds = isinstance(step.value, Select) and step.value.otherwise is Carried(step.target, step.subscripts, 1)
+            guards.append(set(conjuncts(step.value.children[0]) if holds else ()))
+        shared = set.intersection(*guards)
+        return tuple(each for each in self.nodes if each in shared and each.reach <= self.time.reach - {self.time})
 
     def elements(self, step: Equation) -> tuple[Index, ...]:
         """The indices of a state but for its time."""

@@ -18,12 +18,12 @@ each_kernel = pytest.mark.parametrize("name", [each.name for each in PROGRAM.ker
 # By the first variant, and by whether other stages run beside it.
 PLANS = {
     "scan": "suffix_max running_logsumexp ragged_prefixes discounted moving_average",
-    "scan with scratch": "compacted segment_sums running_attention minimal_gru any_step both_ways",
-    "loop": "lstm tree_walk alignment_paths spiking speculative",
+    "scan with scratch": "compacted segment_sums running_attention minimal_gru any_step both_ways counted second_half",
+    "loop": "lstm tree_walk alignment_paths spiking speculative beam",
     "loop with scratch": "viterbi",
     "stepwise": "diffusion ragged_stencil",
     "chunked": "decode rwkv6 rwkv7 delta_with_resets",
-    "chunked with scratch": "retention mlstm grouped_queries",
+    "chunked with scratch": "retention mlstm grouped_queries two_writes_a_token",
     "checkpointed_loop with scratch": "against_time",
 }
 

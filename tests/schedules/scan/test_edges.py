@@ -38,6 +38,11 @@ kernel walk(next: i32[P], start: i32[M]) -> (end: i32[M]):
 kernel pick(x: f32[L], at: i32[M]) -> (y: f32[M]):
     state s[t] = s[t - 1] + x[t]
     y[m] = s[at[m]]
+
+kernel padded(x: f32[B, L], lens: i32[B], used: bool[B]) -> (y: f32[B, L]):
+    for b, t < lens[b] if used[b]:
+        state s[b, t] = s[b, t - 1] + x[b, t]
+        y[b, t] = s[b, t]
 """
 CU = [0, 37, 37, 101]  # with an empty sequence, and two rows past the end
 
@@ -124,6 +129,11 @@ def test_subscripts_that_come_from_a_state_or_go_into_one_are_checked(build):
     assert module.pick(torch.ones(4), ints(-1, 3)).tolist() == [0, 4]
     with pytest.raises(ValueError, match=r"a subscript of s\[at\[m\]\] is out of range"):
         module.pick(torch.ones(4), ints(4))
+
+
+def test_a_length_that_is_not_used_may_be_junk(build, device):
+    x, lens = torch.ones(2, 3, device=device), torch.tensor([2, 2**31 - 1], dtype=torch.int32, device=device)
+    assert build(SCANS).module.padded(x, lens, lens < 3).tolist() == [[1, 2, 0], [0, 0, 0]]
 
 
 def test_a_packed_batch_may_have_no_sequences(build, device):
