@@ -25,6 +25,7 @@ from kdsl.tuning.offline import case_binding
 
 _DOUBLINGS = 24
 _ROUND_SIZES = (16, 32, 64, 128, 256)
+_STEP_WEIGHT = 64  # the reference runs many copies of a state, to bound its error
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,10 @@ class Calls:
             return max(lengths)
 
         domains = [{*each.indices, *each.reach} for each in nodes if isinstance(each, Reduce)]
-        domains += [{*each.indices} for each in self.kernel.equations]
-        return max(math.prod(map(length, each)) for each in domains)
+        counts = [math.prod(map(length, each)) for each in domains]
+        for each in self.kernel.equations:
+            counts.append(math.prod(map(length, each.indices)) * (_STEP_WEIGHT if each.target.role == "state" else 1))
+        return max(counts)
 
     def serves(self, variant: Variant, case: Case) -> bool:
         return configs.variant_default(variant, self.binding(case).known) is not None

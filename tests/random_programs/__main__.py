@@ -23,7 +23,7 @@ def parse():
     add("--seed", type=int, default=0)
     add("--first", type=int, default=0, help="the number of the first program")
     add("--device", choices=("cpu", "cuda", *TARGETS), default="cpu", help="a target is only compiled for")
-    add("--schedules", nargs="+", choices=FAMILIES, default=FAMILIES, help="programs are for each in turn")
+    add("--schedules", nargs="+", choices=(*FAMILIES, "scan"), default=FAMILIES, help="each gets programs in turn")
     add("--jobs", type=int, default=1, help="processes")
     add("--seconds", type=float, default=math.inf, help="when to stop")
     add("--patience", type=float, default=120, help="the seconds that one program may take")
@@ -42,7 +42,7 @@ def report(results):
     print(f"\n{poisoned} programs had NaN or infinity in their inputs, and {refused} had a wrong subscript or offset")
     print(f"{sum(outcome.seconds for _, outcome in results) / max(len(results), 1):.2f} s of one core a program")
     print(f"\n{'schedule':10}{'meant':>8}{'as meant':>10}{'landed':>8}{'failed':>8}  configurations by variant")
-    for schedule in (*FAMILIES, "none"):
+    for schedule in (*FAMILIES, "scan", "none"):
         meant = [outcome for program, outcome in results if program.meant_for == schedule]
         landed = [outcome for _, outcome in results if outcome.schedule == schedule]
         variants = Counter(config["variant"] for outcome in landed for config in outcome.configs)

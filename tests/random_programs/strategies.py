@@ -12,6 +12,7 @@ from tests.random_programs.expressions import Expressions
 from tests.random_programs.idioms import Idiom
 from tests.random_programs.layers import Layer
 from tests.random_programs.products import Product
+from tests.random_programs.recurrences import Recurrences
 from tests.random_programs.selections import Selections
 
 SCHEDULES = ("map", "reduce", "contract", "stream")
@@ -24,6 +25,8 @@ def programs(draw, schedule, large=False):
     """Large sizes fill a GPU's tiles, and would be slow to interpret."""
     if schedule == "select":
         return Selections(draw, large).program(schedule)
+    if schedule == "scan":
+        return Recurrences(draw, large).program(schedule)
     if draw(st.sampled_from((False, False, True))):
         return Layer(draw, large, schedule).program(schedule)
     if schedule in ("map", "reduce"):
