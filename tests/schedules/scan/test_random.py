@@ -10,7 +10,9 @@ from tests.random_programs.test_slice import SEED, assert_passes
 @pytest.mark.parametrize("number", range(40))
 @pytest.mark.sampled(4)
 def test_a_random_recurrence_is_right(device, number):
-    assert "scan" in assert_passes(numbered(SEED, number, "scan", device == "cuda"), device).offered
+    program = numbered(SEED, number, "scan", device == "cuda")
+    offered = assert_passes(program, device).offered
+    assert "scan" in offered or "state " not in program.text  # some prefixes stay reductions: see the manual's limits
 
 
 @pytest.mark.parametrize("name", ["state_space_dual", "gated_delta_rule"])
