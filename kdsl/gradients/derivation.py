@@ -27,6 +27,7 @@ from kdsl.semantics.kernel import (
 from kdsl.semantics.states import state_reads
 
 _Equations = dict[Tensor, list[Equation]]  # by target
+_MOST_IN_A_NAME = 2  # of a backward kernel's outputs
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,8 @@ class _Derivation:
         upstream = [each for each in self._upstream.values() if each in read or Given(each.name) in nodes]
         options = [OptionParameter(name, True, None) for name in flags.values()]
         words = ", ".join(each.name for each in group)
-        name = self._claim(f"{kernel.name}_backward" + ("" if is_alone else "".join(f"_{each.name}" for each in group)))
+        naming = () if is_alone else group[:_MOST_IN_A_NAME]
+        name = self._claim("_".join((kernel.name, "backward", *(each.name for each in naming))))
         needs = (Requirement(each, "", forward.span) for each in self._inverter.requirements)
         backward = replace(
             kernel,

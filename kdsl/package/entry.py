@@ -55,7 +55,7 @@ def _annotation_and_default(parameter: Parameter) -> tuple[str, str | None]:
 
 def _returns(kernel: Kernel) -> str:
     always = sum(output.condition is TRUE for output in kernel.outputs)
-    counts = range(always, len(kernel.outputs) + 1)
+    counts = sorted(range(always, len(kernel.outputs) + 1), key=lambda count: count == 0)  # None goes last
     choices = [{0: "None", 1: "torch.Tensor"}.get(n, f"tuple[{', '.join(['torch.Tensor'] * n)}]") for n in counts]
     if len(") -> :" + (annotation := " | ".join(choices))) <= WIDTH:
         return annotation

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from kdsl.analysis.contraction import is_matmul
-from kdsl.semantics.expr import F32, TRUE, Expr, Index, Reduce, Size, reducers_in
+from kdsl.semantics import build
+from kdsl.semantics.expr import F32, Expr, Index, Reduce, Size, reducers_in
 from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.primitives import SUMS
@@ -28,17 +29,7 @@ def in_slabs(equations: Equations, index: Index, rewriter: Rewriter) -> Slab | N
     """None if a slab would need the index's whole range, as it does for a softmax over it."""
     own = [each for each in equations if index in each.indices]
     others = tuple(each for each in equations if each not in own)
-    totals = Materialiser(rewriter)
-    for equation in others:
-        for total in _outer_sums(equation, index):
-            indices = tuple(each for each in equation.indices if each in total.reach)
-            totals.store(total, f"{equation.target.name}_total", indices, equation.span, equation.target.condition)
-    # Two outputs that share a total may exist under different conditions.
-    shared = {each for each in totals.stores if sum(each in reducers_in(other.value) for other in others) > 1}
-    stores = {
-        total: replace(store, target=replace(store.target, condition=TRUE)) if total in shared else store
-        for total, store in totals.stores.items()
-    }
+    stores = _totals(others, index, rewriter)
     inside = reducers_in(*expressions_of(own), *(part for total in stores for part in total.children))
     final = rewriter.replace(others, {total: store.destination for total, store in stores.items()})
     if any(index in each.indices for each in inside) or any(map(is_matmul, _binding(index, final))):
@@ -51,7 +42,7 @@ def in_slabs(equations: Equations, index: Index, rewriter: Rewriter) -> Slab | N
         return rewriter.substitute(node, {index: start + part})
 
     def bound(indices: tuple[Index, ...]) -> tuple[Index, ...]:
-        return tuple(part if each is index else each.map_children(moved) for each in indices)  # type: ignore[misc]
+        return tuple(part if each is index else replace(each, lo=moved(each.lo), hi=moved(each.hi)) for each in indices)
 
     repeated = [
         replace(
@@ -64,11 +55,26 @@ def in_slabs(equations: Equations, index: Index, rewriter: Rewriter) -> Slab | N
         for each in own
     ]
     for total, store in stores.items():
-        assert isinstance(total, Reduce)
         rewriter.reserve(store.target.name)
         share = Reduce(total.kind, bound(total.indices), moved(total.predicate), moved(total.body))
         repeated.append(replace(store, value=rewriter.moved(total, share), accumulates=True))
     return Slab(index, start, length, tuple(repeated), final)
+
+
+def _totals(equations: Equations, index: Index, rewriter: Rewriter) -> dict[Reduce, Equation]:
+    """For each sum over the index, the equation that stores it in scratch, which exists when any of its users does."""
+    users: dict[Reduce, list[Equation]] = {}
+    for equation in equations:
+        for total in _outer_sums(equation, index):
+            users.setdefault(total, []).append(equation)
+    scratch = Materialiser(rewriter)
+
+    def store(total: Reduce, first: Equation) -> Equation:
+        indices = tuple(each for each in first.indices if each in total.reach)
+        when = build.any_of(each.target.condition for each in users[total])
+        return scratch.store(total, f"{first.target.name}_total", indices, first.span, when)
+
+    return {total: store(total, first) for total, (first, *_) in users.items()}
 
 
 def _outer_sums(equation: Equation, index: Index) -> list[Reduce]:
