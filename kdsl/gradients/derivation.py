@@ -156,7 +156,7 @@ class _Derivation:
         upstream = [each for each in self._upstream.values() if each in read or Given(each.name) in nodes]
         options = [OptionParameter(name, True, None) for name in flags.values()]
         words = ", ".join(each.name for each in group)
-        naming = () if is_alone else group[:_MOST_IN_A_NAME]
+        naming = () if is_alone else list(group)[:_MOST_IN_A_NAME]
         name = self._claim("_".join((kernel.name, "backward", *(each.name for each in naming))))
         needs = (Requirement(each, "", forward.span) for each in self._inverter.requirements)
         backward = replace(
