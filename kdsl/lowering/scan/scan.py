@@ -36,7 +36,7 @@ class _Steps(NamedTuple):
     dimension: int
     is_reversed: bool
 
-    def scanned(self, before: Value, name: str) -> tuple[Value, Value]:
+    def scanned(self, before: Value, name: str, *, are_parts: bool = False) -> tuple[Value, Value]:
         """The state after each step, and after them all."""
         if self.decay is None:
             _, scan, reduce = _MERGES[self.merge]
@@ -45,7 +45,7 @@ class _Steps(NamedTuple):
             return ops.apply(merge, before, running), ops.apply(merge, before, total)
         function, flags = ("kl.scan_affine", ()) if self.keeps is None else ("kl.scan_segments", (self.keeps,))
         args = before, self.decay, self.term, *flags, self.dimension, self.is_reversed
-        values = ops.named(name, ops.call(self.term.type, function, *args))
+        values = ops.named(name, ops.call(self.term.type, function, *args, PARTS=are_parts or None))
         return values, ops.call(before.type, "kl.last_step", values, self.dimension, self.is_reversed)
 
 
@@ -143,7 +143,7 @@ def _take_in_earlier_parts(scope: Scope, body: Scan, number: int, state: Variabl
         inner = scope.inner()
         inner.bind_lanes(body.earlier, scope.lanes(body.earlier), scope(body.part))
         steps = _steps(inner, step, combine, body.sweep.elements(step), body.earlier, inner.masks[body.earlier], False)
-        scope.builder.assign(state, steps.scanned(state.value, "parts")[1])
+        scope.builder.assign(state, steps.scanned(state.value, "parts", are_parts=True)[1])
 
 
 def _add_totals(scope: Scope, body: Scan, number: int, states: program.States) -> None:

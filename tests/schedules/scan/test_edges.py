@@ -27,6 +27,10 @@ kernel returns(x: f32[B, L], done: bool[B, L]) -> (y: f32[B, L], first: f32[B]):
     y[b, t] = a[b, t]
     first[b] = a[b, 0]
 
+kernel grown(a: f32[B, L], x: f32[B, L]) -> (y: f32[B, L]):
+    state s[b, t] = a[b, t] * s[b, t - 1] + x[b, t]
+    y[b, t] = s[b, t]
+
 kernel running(x: f32[L]) -> (y: f32[L]):
     y[t] = logsumexp(j <= t: x[j])
 
@@ -113,6 +117,18 @@ def test_a_reset_drops_nan_in_a_split_scan(build, device, split):
     found = run(build(SCANS), "returns", {"x": x, "done": done}, device, "scan", tile_t=8, split_t=split)
     torch.testing.assert_close(found["y"], wanted[:, :-1].float(), equal_nan=True, rtol=1e-5, atol=1e-4)
     torch.testing.assert_close(found["first"], wanted[:, 0].float())
+
+
+@pytest.mark.parametrize("split", [1, 4])
+def test_decays_may_multiply_to_more_than_f32_holds(build, device, split):
+    a, x = torch.full((3, 60), 0.5), torch.ones(3, 60)
+    a[:, 1:40], x[:, :40] = 1e15, 0  # from a state of 0
+    a[1, 25], a[2, 20] = 0, math.inf  # a decay of 0 among them, and one that is truly infinite
+    wanted = torch.zeros(3, 61, dtype=torch.float64)
+    for t in range(60):
+        wanted[:, t + 1] = a[:, t] * wanted[:, t] + x[:, t]
+    found = run(build(SCANS), "grown", {"a": a, "x": x}, device, "scan", tile_t=8, split_t=split)
+    torch.testing.assert_close(found["y"], wanted[:, 1:].float(), equal_nan=True)
 
 
 def test_a_split_logsumexp_starts_from_minus_infinity(build, device):
