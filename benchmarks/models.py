@@ -9,6 +9,7 @@ from benchmarks.cost.subjects import Subject
 from kdsl.semantics.kernel import Value
 
 _PAGE, _LATENT_PAGE = 16, 64  # tokens, as in the stock workloads
+_CHOICES, _RECURRENT_LENGTH = 8, 4096  # likewise
 _MOST_LOGITS = 2**29
 
 
@@ -133,6 +134,25 @@ def _equal_lengths(d: _Draw) -> Values:
     return d.packed(batch, batch * 2048)
 
 
+def _loss(d: _Draw) -> Values:
+    return {"M": d.trained(), "K": d.model.hidden, "V": d.model.vocabulary}
+
+
+def _routed(d: _Draw) -> Values:
+    """A layer's experts, with as many pairs for each token as the workloads have."""
+    (experts, _, hidden, width), tokens = d.rng.choice(list(_MOE_MODELS.values())), d.served()
+    return {"E": experts, "M": tokens, "P": _CHOICES * tokens, "N": width, "K": hidden}
+
+
+def _sequences(d: _Draw, length: int) -> Values:
+    batch = d.count(1, 8)
+    return {"B": batch, "N": batch * length}
+
+
+def _without(values: Values, *names: str) -> Values:
+    return {name: value for name, value in values.items() if name not in names}
+
+
 # The workload that gives the tensors' contents and the other values, by the start of its label, and what is drawn.
 KERNELS: dict[str, tuple[str, Callable[[_Draw], Values]]] = {
     "attention": ("llama3_8b_prompt", lambda d: d.prompts("I", "J")),
@@ -168,6 +188,26 @@ KERNELS: dict[str, tuple[str, Callable[[_Draw], Values]]] = {
     "group_quant": ("", lambda d: {"M": d.served(), "N": d.rng.choice((d.model.hidden, d.model.mlp))}),
     "rope": ("", lambda d: {"N": d.served(), "H": d.model.heads, "D": d.model.head_size, "R": d.model.head_size // 2}),
     "kv_write": ("", _kv_write),
+    "dropout": ("", lambda d: {"M": d.trained(), "N": d.model.hidden}),
+    "dropout_attention": ("", lambda d: d.prompts("I", "J")),
+    "varlen_dropout_attention": ("", _equal_lengths),
+    "sink_attention": ("", lambda d: d.prompts("I", "J")),
+    "glu": ("", lambda d: {"M": d.trained(), "N": d.model.mlp}),
+    "rotary": ("", lambda d: {"B": d.count(1, 4), "L": d.length(), "H": d.model.heads, "R": d.model.head_size // 2}),
+    "linear_cross_entropy": ("", _loss),
+    "linear_distillation": ("", _loss),
+    "gated_experts": ("", _routed),
+    "grouped_linear": ("", lambda d: _without(_routed(d), "M")),
+    "combine_experts": ("", lambda d: _without(_routed(d), "E", "K")),
+    **dict.fromkeys(("softmax_routing", "sigmoid_routing", "grouped_routing"), ("", lambda d: {"M": d.served()})),
+    "sort_by_expert": ("", lambda d: {"P": _CHOICES * d.served()}),
+    "sample": ("", lambda d: {"B": d.count(1, 256), "V": d.model.vocabulary}),
+    "cumsum": ("", lambda d: d.logits(d.count(1, 512), "N")),
+    "selective_scan": ("", lambda d: _sequences(d, 2048) | {"D": 2 * d.model.hidden}),
+    **dict.fromkeys(
+        ("state_space_dual", "gated_linear_attention", "gated_delta_rule", "kimi_delta_attention"),
+        ("prefill B=8", lambda d: _sequences(d, _RECURRENT_LENGTH)),
+    ),
 }
 
 

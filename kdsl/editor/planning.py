@@ -57,6 +57,8 @@ class Planner:
         self._plans = {key: task for key, task in self._plans.items() if key in wanted or not task.done()}
 
     def close(self) -> None:
+        for worker in multiprocessing.active_children():  # nobody waits for the plan that it is making
+            worker.terminate()
         self._pool.shutdown(cancel_futures=True)
 
     async def _run(self, unit: Unit) -> Planned:

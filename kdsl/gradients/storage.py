@@ -16,6 +16,7 @@ from kdsl.semantics.expr import (
     Cast,
     Expr,
     Index,
+    Load,
     Op,
     Option,
     Reduce,
@@ -31,6 +32,8 @@ from kdsl.semantics.expr import (
 from kdsl.semantics.guards import Conditions, either, when_used
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.legality import determined_indices
+from kdsl.semantics.ops import COMPARISONS
+from kdsl.semantics.primitives import PICKS
 from kdsl.semantics.states import state_reads
 from kdsl.transforms.scratch import has_layout, layout
 
@@ -89,10 +92,20 @@ class Storage:
 
     def _is_worth_saving(self, node: Expr) -> bool:
         """Other statistics of a row cost less to work out again, from the row that the backward reads anyway."""
-        if not isinstance(node, Reduce) or self._forward.is_as_large_as_scores(node):
+        if not isinstance(node, Reduce) or self._forward.is_as_large_as_scores(node) or self._is_a_threshold(node):
             return False
         is_costly = node.kind == "logsumexp" or isinstance(node, Selection) or self._forward.has_dot(node)
         return (is_costly and node.types == F32) or node in self._forward.picks
+
+    def _is_a_threshold(self, node: Reduce) -> bool:
+        """Whether a row's computed terms are compared with one of them, as in a top-k mask.
+
+        The backward may round those terms otherwise, and a saved one would then no longer equal itself.
+        """
+        if node.kind not in PICKS or node.types != F32 or isinstance(node.body, Load):
+            return False
+        tests = (each for each in self._forward.nodes if isinstance(each, Op) and each.op in COMPARISONS)
+        return any(not each.reach <= node.reach and node in walk(each) for each in tests)
 
     def _save(self, node: Reduce, guard: Conditions) -> None:
         exact = tuple(each for each in guard if _SOMEWHERE not in walk(each))

@@ -1,6 +1,7 @@
 """Configurations: a variant and a value for each of its knobs."""
 
 import contextlib
+import itertools
 import math
 import operator
 from collections import deque
@@ -153,7 +154,9 @@ def nearest_legal(variant: Variant, fixed: Config, values: Values) -> Config | N
     smallest = {**chosen, **{knob.name: knob.values[0] for knob in variant.knobs}}
     if not _all_hold(variant.legal[:1], with_knobs(variant, smallest, values)):
         return None  # the first condition is that the tiles fit
-    nearby = (each for each in _outwards(variant, chosen) if fixed.items() <= each.items())
+    # A plan's stages have too many knobs between them for a search to get far.
+    halved = _with_tiles_halved(variant, fixed, values) if any(knob.group for knob in variant.knobs) else ()
+    nearby = (each for each in itertools.chain(halved, _outwards(variant, chosen)) if fixed.items() <= each.items())
     return next((each for each in nearby if is_legal(variant, each, values)), None)
 
 
@@ -184,6 +187,18 @@ def neighbours(variant: Variant, config: Config) -> Iterator[Config]:
         for other, value in enumerate(knob.values):
             if abs(other - at) == 1 or (other != at and isinstance(value, str)):
                 yield {**config, knob.name: value}
+
+
+def _with_tiles_halved(variant: Variant, fixed: Config, values: Values) -> Iterator[Config]:
+    """For each stage, the defaults that go with ever smaller tiles of its own."""
+    for group in dict.fromkeys(knob.group for knob in variant.knobs):
+        tiles = [k for k in variant.knobs if k.group == group and k.name.startswith("tile.") and k.name not in fixed]
+        config, shrunk = with_defaults(variant, fixed, values), dict(fixed)
+        while larger := [knob for knob in tiles if config[knob.name] != knob.values[0]]:
+            knob = max(larger, key=lambda each: int(config[each.name]))
+            shrunk |= {each.name: config[each.name] for each in tiles}
+            shrunk[knob.name] = knob.values[knob.values.index(config[knob.name]) - 1]
+            yield (config := with_defaults(variant, shrunk, values))
 
 
 def _outwards(variant: Variant, start: Config) -> Iterator[Config]:

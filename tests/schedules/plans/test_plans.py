@@ -9,6 +9,7 @@ import torch
 
 import kdsl
 from kdsl import reference
+from kdsl.gradients import with_gradients
 from kdsl.package.estimates import estimate_workloads
 from kdsl.runtime import configs
 from kdsl.runtime.kernel import kernel_of
@@ -105,10 +106,14 @@ def test_each_value_is_stored_once_in_a_layout_that_suits_its_reader(name, plan,
 
 
 @pytest.mark.parametrize(
-    "name", ["normed", "ragged_lora", "rotated_attention", "batch_last", "channels_first", "decays", "three_factors"]
+    "name", ["normed", "ragged_lora", "rotated_attention", "batch_last", "channels_first", "three_factors"]
 )
 def test_a_large_call_takes_a_staged_plan(name):
     assert default_for(plan_of(name))["variant"].startswith("staged")
+
+
+def test_a_running_sum_that_is_read_twice_is_scanned_once():
+    assert default_for(plan_of("decays"))["variant"] == "scan"
 
 
 def test_weights_are_unpacked_as_they_are_loaded_for_a_few_rows():
@@ -218,3 +223,18 @@ def test_values_that_are_too_wide_for_a_stream_take_gemms(build, device):
     trial = built.trial("wide", on(device, {"q": q, "k": k, "v": v}))
     variant = configs.variant_of({"variant": "staged_softmax_product"}, trial.built.variants)
     assert trial.mismatch(configs.variant_default(variant, trial.binding.known)) is None
+
+
+def test_a_stage_whose_default_is_far_too_large_gets_smaller_tiles():
+    text = """
+kernel gru(x: bf16[B, L, 3, D], w: bf16[3, D, D]) -> (y: bf16[B, L, D]):
+    let mixed[g] = sum(k: w[g, d, k] * bf16(h[b, t - 1, k]))
+    let reset = sigmoid(x[b, t, 0, d] + mixed[0])
+    let keep = sigmoid(x[b, t, 1, d] + mixed[1])
+    state h[b, t, d] = (1 - keep) * tanh(x[b, t, 2, d] + reset * mixed[2]) + keep * h[b, t - 1, d]
+    y[b, t, d] = h[b, t, d]
+
+grad gru
+"""
+    plan = plan_kernel(with_gradients(load_text(text)).kernel("gru_backward"))
+    assert default_for(plan, B=64, L=512, D=256, want_dx=True, want_dw=True)["variant"] == "stepwise"
