@@ -43,7 +43,8 @@ def _find_stride(equation: Equation, prover: Prover) -> _Stride | None:
             points, taps = (_stepping(place, *each) for each in ((equation.indices, ONE), (matmul.indices, -ONE)))
             if len(points) != 1 or len(taps) != 1 or place.axes != {*points, *taps} or loads_in(place):
                 continue
-            is_rebound = points[0] in bound or any(taps[0] in each.indices for each in reducers_in(*matmul.children))
+            inner = (each for each in reducers_in(*matmul.children) if points[0] in each.reach)
+            is_rebound = points[0] in bound or any(taps[0] in each.indices for each in inner)
             if not is_rebound and bounding.isdisjoint(place.axes) and prover.nonnegative(step):
                 return _Stride(matmul, place, step, points[0], taps[0])
     return None
