@@ -65,9 +65,8 @@ def test_entries_that_are_never_used_may_hold_anything(call):
     assert broken_promise(stock().program.kernel(name), inputs) is None
 
 
-@pytest.mark.parametrize("name", kernels.__all__)
-def test_valid_inputs_pass(name):
-    kernel = stock().program.kernel(name)
+@pytest.mark.parametrize("kernel", stock().program.kernels, ids=lambda kernel: kernel.name)
+def test_valid_inputs_pass(kernel):
     for case in reference.small_cases(kernel):
         assert broken_promise(kernel, reference.make_inputs(kernel, case)) is None
 

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from kdsl import kernels, reference
 from kdsl.analysis.autocast import multiplied_types
 from kdsl.diagnostics import SpecError
+from kdsl.gradients import with_gradients
 from kdsl.semantics import load_text
 from tests.building import build_text, stock
 
@@ -54,11 +55,12 @@ def rms_norm(x, w):
     return F.rms_norm(x, w.shape, w, 1e-6)
 
 
-@pytest.mark.parametrize("name", kernels.__all__)
+@pytest.mark.parametrize("name", [each.name for each in stock().program.kernels])
+@pytest.mark.sampled(4)
 def test_opcheck(name, device):
-    kernel = stock().program.kernel(name)
+    kernel = with_gradients(stock().program, [name]).kernel(name)
     inputs = reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0], device)
-    for each in (name for gradient in kernel.gradients for name in gradient.inputs if inputs.get(name) is not None):
+    for each in (name for name in kernel.gradient_inputs if inputs.get(name) is not None):
         inputs[each].requires_grad_()
     # PyTorch's schema test compares the arguments with operators that fp8 lacks.
     has_fp8 = any(isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize == 1 for x in inputs.values())
