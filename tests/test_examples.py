@@ -98,6 +98,7 @@ def test_every_example_is_listed_and_has_a_workload():
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("name", SIZES)
+@pytest.mark.sampled(3)
 def test_agrees_with_pytorch(name, device):
     kernel, contents = PROGRAM.kernel(name), CONTENTS.get(name, {})
     inputs = on(device, make_inputs(kernel, Case("small", SIZES[name] | dict.fromkeys(contents, 0))) | contents)

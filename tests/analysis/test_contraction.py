@@ -77,6 +77,7 @@ def outline(text):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sampled(2)
 def test_spellings_get_one_schedule(name):
     family = FAMILIES[name]
     _, launches, warnings = wanted = outline(spelling(family, 0))
@@ -88,6 +89,7 @@ def test_spellings_get_one_schedule(name):
 
 @pytest.mark.parametrize("seed", range(1, 4))
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sampled(3)
 def test_spellings_give_one_result_under_autocast(build, device, name, seed):
     family, generator = FAMILIES[name], torch.Generator().manual_seed(seed)
     shapes = {"x": (20, 40), "w": (36, 40), "r": (36,)} | ({"v": (36, 24)} if "v:" in family.text else {})

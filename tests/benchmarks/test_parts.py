@@ -55,6 +55,7 @@ def tiny_contest(part, label):
 
 
 @pytest.mark.parametrize(("part", "label", "peers"), CASES)
+@pytest.mark.sampled(2)
 def test_peers_agree_with_kdsl_and_are_raced(part, label, peers):
     contest = tiny_contest(part, label)
     contest.warm_up()

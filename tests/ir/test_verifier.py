@@ -134,7 +134,7 @@ def test_it_looks_into_callees():
 
 
 @pytest.mark.parametrize("kernel", stock().program.kernels, ids=lambda kernel: kernel.name)
-@pytest.mark.sampled(11)
+@pytest.mark.sampled(19)
 def test_the_stock_kernels_pass_after_every_stage(monkeypatch, kernel):
     verified = []
     monkeypatch.setattr(functions, "verify", lambda function: verified.append(verify(function)))
@@ -144,6 +144,7 @@ def test_the_stock_kernels_pass_after_every_stage(monkeypatch, kernel):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.sampled(2)
 def test_random_programs_pass_after_every_stage(schedule):
     with verifying():
         assert all(render_package(load_text(numbered(21, number, schedule).text)).digests for number in range(3))

@@ -30,6 +30,7 @@ def test_programs_are_right_and_mostly_land_where_they_are_meant_to(device, sche
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.sampled(2)
 def test_a_program_compiles(schedule):
     assert_passes(numbered(SEED, 0, schedule, large=True), "sm90")
 

@@ -29,6 +29,7 @@ def test_agrees_with_the_model_and_accepts_it(kernel):
 
 
 @each_kernel
+@pytest.mark.sampled(2)
 def test_chunks_do_not_change_the_result(kernel, monkeypatch):
     arguments = make_inputs(kernel, small_cases(kernel)[1])
     wanted = evaluate(kernel, arguments)

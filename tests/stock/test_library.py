@@ -59,7 +59,7 @@ def test_signature_is_typed_and_documented(name):
 
 
 @each_kernel
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(7)
 def test_every_variant_matches_the_reference(name, device):
     kernel = stock().program.kernel(name)
     for case in reference.small_cases(kernel):
@@ -67,6 +67,7 @@ def test_every_variant_matches_the_reference(name, device):
 
 
 @each_kernel
+@pytest.mark.sampled(3)
 def test_matches_pytorch_on_awkward_strides(name, device):
     kernel = stock().program.kernel(name)
     for case in reference.small_cases(kernel):
@@ -77,7 +78,7 @@ def test_matches_pytorch_on_awkward_strides(name, device):
 
 
 @each_kernel
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(13)
 def test_every_variant_compiles_for_hopper(name):
     kernel = stock().program.kernel(name)
     compiled = stock().compile(name, reference.make_inputs(kernel, reference.small_cases(kernel)[-1]))

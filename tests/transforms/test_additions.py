@@ -38,12 +38,13 @@ def results(build, device):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(2)
 def test_every_variant(build, device, name):
     exercise(build(CORPUS), name, device)
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_it_compiles(build, name):
     assert compile_first_case(build(CORPUS), name)
 

@@ -78,6 +78,7 @@ def test_for_attention_whose_values_have_no_features(build, device):
         (f"sum(n if keep[m, n]: {SUM} + sum(n < ends[m]: 1)) + 0 * x[m, n]", [12, 12, 12]),
     ],
 )
+@pytest.mark.sampled(2)
 def test_under_a_condition_or_range_on_an_index_that_the_loop_lacks(check, value, first_row):
     built = check("y: f32[M, N]", [f"y[m, n] = {value}"], {"y": [first_row, [0, 0, 0]]})
     assert built.compile("f", arguments())

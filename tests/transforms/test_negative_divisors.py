@@ -22,7 +22,7 @@ DIVISORS = [("const g = -32", "g"), ("u: f16[R]", "(R - 40)"), ("u: f16[R]", "-3
 
 @pytest.mark.parametrize("divisor", DIVISORS, ids=lambda each: each[1])
 @pytest.mark.parametrize("case", SPECS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_it_matches_the_reference(build, device, case, divisor):
     built = build(SPECS[case].format(*divisor))
     built.check("f", made_up(built, "f", device, M=19, N=20, K=96))

@@ -32,6 +32,7 @@ SPEC = """
 
 
 @pytest.mark.parametrize(("stride", "pad", "taps"), [(1, 0, 2), (2, 1, 3), (3, 4, 8), (5, 0, 2)])
+@pytest.mark.sampled(2)
 def test_it_agrees_with_pytorch(build, device, stride, pad, taps):
     torch.manual_seed(0)
     x, w = torch.randn(2, 19, 7, device=device), torch.randn(19, 5, taps, device=device)

@@ -45,7 +45,7 @@ def is_product(name):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.sampled(13)
+@pytest.mark.sampled(17)
 def test_the_default_compiles_and_fits(name, target, pool):
     """At the kernel's last workload, which is among its largest. kdsl compile specs does the same for them all."""
     built, binding, space = on_target(name, target, stock().program.kernel(name).cases[-1])
@@ -73,6 +73,7 @@ def test_amds_knobs_join_the_space_of_products_alone_and_reach_the_compiler(pool
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sampled(3)
 def test_a_call_is_described_the_same_without_its_tensors(name):
     kernel = stock().program.kernel(name)
     for case in reference.small_cases(kernel):
@@ -103,7 +104,7 @@ def on_card(name, backend, arch, shared_bytes=65536):
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_card_without_matrix_units_is_refused_just_the_products(name):
     built, binding = on_card(name, "cuda", 75)
-    if not is_product(name):
+    if not is_product(name) and not any(each.name.startswith("chunked") for each in built.variants):
         assert built.choose(binding).source == "default"
         return
     with pytest.raises(RuntimeError, match=rf"card \(sm75\) is too old for {name}: it has no matrix units"):

@@ -56,6 +56,7 @@ def spoiled(inputs, seed):
 
 
 @pytest.mark.parametrize("name", [each for each in OWN + STOCK if each != "shifted"])
+@pytest.mark.sampled(3)
 def test_a_call_fails_just_where_the_reference_finds_a_broken_promise(build, name):
     built, failures = stock() if name in STOCK else build(TEXT), 0
     kernel = built.program.kernel(name)

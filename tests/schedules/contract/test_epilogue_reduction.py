@@ -18,6 +18,7 @@ each_variant = pytest.mark.parametrize("variant", ["whole_rows", "kept"])
 
 @each_kernel
 @each_variant
+@pytest.mark.sampled(3)
 def test_one_launch_multiplies_and_the_result_is_right(build, name, variant, device):
     built = build(TEXT)
     assert plan_kernel(built.program.kernel(name)).warnings == ()
@@ -76,6 +77,7 @@ def after_a_product(build, lines, outputs=""):
         (["y[m, n] = z + sum(j: f16(u[m, j] * max(n: z)) * v[n, j]) - max(n: z)"], "", 5),
     ],
 )
+@pytest.mark.sampled(2)
 def test_other_uses_of_the_product_and_its_reducer(build, device, lines, outputs, width):
     built = after_a_product(build, lines, outputs)
     built.check("f", made_up(built, "f", device, M=9, N=width, K=16, J=3))

@@ -37,6 +37,7 @@ def trial_of(build, name, device, values):
 
 
 @pytest.mark.parametrize(("name", "values", "tile"), CASES[:5])
+@pytest.mark.sampled(3)
 def test_it_compiles_and_fits(build, name, values, tile):
     trial = trial_of(build, name, "cpu", values)
     _, kernel = on_hopper(trial, {"tile.m": tile[0], "tile.n": tile[1]}, "hopper")

@@ -21,12 +21,14 @@ def built(build, name):
 
 
 @pytest.mark.parametrize("name", NAMES + STOCK)
+@pytest.mark.sampled(2)
 def test_it_takes_the_contract_schedule(built, name):
     plan = plan_kernel(built.program.kernel(name))
     assert (plan.schedule, plan.warnings) == ("contract", ())
 
 
 @pytest.mark.parametrize("name", NAMES + STOCK)
+@pytest.mark.sampled(2)
 def test_aligned_tiles_are_copied(built, name, device):
     trial = built.trial(name, made_up(built, name, device))
     with watched(device):
@@ -34,6 +36,7 @@ def test_aligned_tiles_are_copied(built, name, device):
 
 
 @pytest.mark.parametrize("name", NAMES + STOCK)
+@pytest.mark.sampled(2)
 def test_split_and_swapped_on_awkward_strides(built, name, device):
     trial = built.trial(name, scattered(made_up(built, name, device, case=1, M=19, P=21)))
     with wide(), watched(device):

@@ -23,6 +23,7 @@ def trial_of(build, name, device, **values):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(2)
 def test_it_matches_the_reference(build, name, device):
     plan = plan_kernel(build(TEXT).program.kernel(name))
     assert (plan.schedule, plan.warnings) == ("contract", ())

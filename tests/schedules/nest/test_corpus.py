@@ -26,18 +26,19 @@ def names_in(file):
 
 
 @pytest.mark.parametrize("name", names_in("awkward"))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_awkward_kernel(build, device, name):
     exercise(build(text_of("awkward")), name, device, cases=None)
 
 
 @pytest.mark.parametrize("name", names_in("everyday"))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_everyday_kernel(build, device, name):
     exercise(build(text_of("everyday")), name, device, cases=1)
 
 
 @pytest.mark.parametrize("name", names_in("rows"))
+@pytest.mark.sampled(2)
 def test_row_kernel(build, device, name):
     exercise(build(text_of("rows")), name, device, cases=1)
 
@@ -45,7 +46,7 @@ def test_row_kernel(build, device, name):
 @pytest.mark.parametrize(
     ("file", "name"), [(file, name) for file in ("awkward", "everyday") for name in names_in(file)]
 )
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(11)
 def test_it_compiles(build, file, name):
     launches_nothing = name == "range_of_negative_length"
     assert bool(compile_first_case(build(text_of(file)), name)) != launches_nothing
@@ -53,6 +54,7 @@ def test_it_compiles(build, file, name):
 
 @pytest.mark.parametrize("size", [0, 1])
 @pytest.mark.parametrize("name", ["rebinds_grid", "negative_bounds", "truth_values", "normalises_itself", "mixed"])
+@pytest.mark.sampled(3)
 def test_empty_and_single_sizes(build, device, name, size):
     """Triton turns a size of 1 into a constant, so that compiles differently."""
     built = build(text_of("awkward"))

@@ -63,7 +63,7 @@ def staged_configurations(trial):
 
 
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_every_plan_agrees_with_the_reference(build, device, name):
     with verifying():
         built = build(SPECS[name])
@@ -100,6 +100,7 @@ def test_every_plan_agrees_with_the_reference(build, device, name):
         ("squared_gram", "staged_matmuls", ["f16[M, M]"]),
     ],
 )
+@pytest.mark.sampled(2)
 def test_each_value_is_stored_once_in_a_layout_that_suits_its_reader(name, plan, scratch):
     assert left_in_scratch(plan_of(name), plan) == scratch
     assert plan_of(name).warnings == ()

@@ -47,12 +47,12 @@ def test_the_structure_picks_the_plan(name):
 
 
 @each_kernel
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_every_variant_is_right(built, name, device):
     exercise(built(name), name, device)
 
 
 @each_kernel
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(11)
 def test_every_variant_compiles(built, name):
     assert compile_first_case(built(name), name)

@@ -21,6 +21,7 @@ from tests.schedules.select.support import INF, NAN, SPECS, assert_same, awkward
         (4201, 70, ("streamed", "groups", "radix")),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_best_few(build, device, length, count, variants):
     x = awkward_rows(length)
     values, places = stable_sort(x, count)

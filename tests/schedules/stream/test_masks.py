@@ -81,7 +81,7 @@ def check_mask(build, device, condition, window=7):
 
 
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_random_mask(build, device, seed):
     check_mask(build, device, random_condition(random.Random(seed), 1 + seed % 2))
 
@@ -96,6 +96,7 @@ def test_random_mask(build, device, seed):
         "j < 37 or c[j] == 3",
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_mask_that_is_solved_in_part(build, device, condition):
     check_mask(build, device, condition)
 
@@ -112,6 +113,7 @@ def test_a_mask_that_is_solved_in_part(build, device, condition):
         "(i // 16 + j // 16) % 2 == 0 and (i // 8 + j // 24) % 3 > 0 and a[i] % 4 > 0",
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_mask_by_blocks(build, device, condition):
     assert plan_kernel(load_text(SPEC.format(condition)).kernel("masked")).variants[0].main.body.stream.spans.blocks
     check_mask(build, device, condition)

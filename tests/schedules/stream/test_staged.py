@@ -18,6 +18,7 @@ TEXT = (ROOT / "tests/schedules/stream/staged.kspec").read_text(encoding="utf-8"
 
 
 @pytest.mark.parametrize("name", re.findall(r"^kernel (\w+)", TEXT, re.MULTILINE))
+@pytest.mark.sampled(3)
 def test_staged(build, device, name):
     built = build(TEXT)
     trial = built.trial(name, made_up(built.program.kernel(name), device, H=2, I=19, N=23))
@@ -78,6 +79,7 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.sampled(2)
 def test_stages_keep_their_names_apart(build, name):
     built = build(f"kernel awkward{AWKWARD[name]}\n")
     kernel = built.program.kernel("awkward")

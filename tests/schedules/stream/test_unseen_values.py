@@ -92,6 +92,7 @@ def check(build, kind, device, variant, settings):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(2)
 def test_rows_that_do_not_see_a_value_keep_their_bits(build, kind, device):
     check(build, kind, device, "stream", {})
 

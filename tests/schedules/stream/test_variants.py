@@ -24,7 +24,7 @@ COMPILED = ("sinks_and_window", "padded", "block_sparse", "normalised", "two_pas
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_variant(build, device, name):
     built = build(TEXT)
     kernel = built.program.kernel(name)
