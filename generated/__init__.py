@@ -111,7 +111,7 @@ from ._scaled_linear import scaled_linear
 from ._scaled_linear_backward import scaled_linear_backward
 from ._selective_scan import selective_scan
 from ._selective_scan_backward_dskip import selective_scan_backward_dskip
-from ._selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst import selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst
+from ._selective_scan_backward_dx_ddt import selective_scan_backward_dx_ddt
 from ._sigmoid_attention import sigmoid_attention
 from ._sigmoid_attention_backward_dk_dv import sigmoid_attention_backward_dk_dv
 from ._sigmoid_attention_backward_dq import sigmoid_attention_backward_dq
@@ -133,7 +133,7 @@ from ._softmax_routing_forward import softmax_routing_forward
 from ._sort_by_expert import sort_by_expert
 from ._state_space_dual import state_space_dual
 from ._state_space_dual_backward_dskip import state_space_dual_backward_dskip
-from ._state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst import state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst
+from ._state_space_dual_backward_dx_ddt import state_space_dual_backward_dx_ddt
 from ._varlen_attention import varlen_attention
 from ._varlen_attention_backward_delta import varlen_attention_backward_delta
 from ._varlen_attention_backward_dk_dv import varlen_attention_backward_dk_dv
@@ -250,7 +250,7 @@ __all__ = [
     "scaled_linear_backward",
     "selective_scan",
     "selective_scan_backward_dskip",
-    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst",
+    "selective_scan_backward_dx_ddt",
     "sigmoid_attention",
     "sigmoid_attention_backward_dk_dv",
     "sigmoid_attention_backward_dq",
@@ -272,7 +272,7 @@ __all__ = [
     "sort_by_expert",
     "state_space_dual",
     "state_space_dual_backward_dskip",
-    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst",
+    "state_space_dual_backward_dx_ddt",
     "varlen_attention",
     "varlen_attention_backward_delta",
     "varlen_attention_backward_dk_dv",

@@ -19,7 +19,7 @@ def combine_experts_backward(
     *,
     dx: torch.Tensor | None = None,
     dgate: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dx, dgate for the backward of `combine_experts`.
 
     Args:

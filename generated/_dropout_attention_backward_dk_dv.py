@@ -31,7 +31,7 @@ def dropout_attention_backward_dk_dv(
     *,
     dk: torch.Tensor | None = None,
     dv: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dk, dv for the backward of `dropout_attention`.
 
     Args:
@@ -298,6 +298,8 @@ def dropout_attention_backward_dk_dv_stream(
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     v_ptrs = v_ptr + (b * v_stride_0 + j * v_stride_1 + g * v_stride_2 + e * v_stride_3)
     e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+    # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
     v = tl.load(v_ptrs, j_mask & e_mask, other=0.0)
     v_rest = None
     if BLOCK_E_REST:
@@ -336,8 +338,8 @@ def dropout_attention_backward_dk_dv_stream(
         # let kept = uniform(seed, b, h, i, j) >= p ?? true
         seed = tl.load(seed_ptr) if HAS_SEED else 0
 
-        # let t3 = 1.0 / (1.0 - p)
-        t3 = 1.0 / (1.0 - p)
+        # let t2 = 1.0 / (1.0 - p)
+        t2 = 1.0 / (1.0 - p)
         j_term = I * R + R * j - J * R
         row_lo_if_causal = tl.maximum(0, j_term) if causal else 0
         row_lo_from_ahead = tl.maximum(row_lo_if_causal, j_term - R * ahead.to(tl.int64))
@@ -370,6 +372,8 @@ def dropout_attention_backward_dk_dv_stream(
                 d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                 q_rest = tl.load(q_ptrs, i_r_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(k_rest, q_rest.T, qk)
+
+            # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
             do_ptrs = do_ptr + (b * do_stride_0 + i_r_key // R * do_stride_1 + h * do_stride_2 + e * do_stride_3)
             do = tl.load(do_ptrs, i_r_key_mask & e_mask, other=0.0)
             qk_2 = tl.dot(v, do.T)
@@ -415,20 +419,19 @@ def dropout_attention_backward_dk_dv_stream(
             # let kept = uniform(seed, b, h, i, j) >= p ?? true
             kept = kl.uniform4x(seed, j, (i_r // R, h_2, b), 0) >= p if HAS_SEED else True
 
-            # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e] * t2) * t3
-            kept_float32 = kept.to(INT).to(tl.float32)
-            dp = kept_float32 * qk_2 * t3
+            # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
+            dp = tl.where(kept, qk_2 * t2, 0.0)
 
-            # let t4 = p2 * (dp - delta[b, i, h])
+            # let t3 = p2 * (dp - delta[b, i, h])
             delta_ptrs = delta_ptr + (b * delta_stride_0 + i_r // R * delta_stride_1 + h_2 * delta_stride_2)
             delta = tl.load(delta_ptrs, i_r_mask)
-            t4 = p2 * (dp - delta)
+            t3 = p2 * (dp - delta)
 
-            # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
-            weight = t4 * (1.0 - t * t) if HAS_CAP else t4
+            # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
+            weight = t3 * (1.0 - t * t) if HAS_CAP else t3
 
-            # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
-            weight_2 = p2 * kept_float32
+            # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
+            weight_2 = tl.where(kept, p2, 0.0)
             if (start < unmasked_lo) | (start + BLOCK_I_R > unmasked_hi):
                 mask = (i_r >= row_lo if causal or HAS_AHEAD else True) & (i_r < tl.minimum(row_hi, i_r_hi))
                 weight = tl.where(mask, weight, 0.0)
@@ -436,12 +439,12 @@ def dropout_attention_backward_dk_dv_stream(
             weight = kl.depend_on(weight, qk, start)
             weight_2 = kl.depend_on(weight_2, qk, start)
 
-            # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+            # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
             q_ptrs = q_ptr + (b * q_stride_0 + i_r_key // R * q_stride_1 + h * q_stride_2 + d_2 * q_stride_3)
             q = q if KEY_IS_VALUE else tl.load(q_ptrs, i_r_key_mask & d_mask_2, other=0.0)
             acc = tl.dot(weight.to(T), q, acc)
 
-            # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+            # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
             do_ptrs = do_ptr + (b * do_stride_0 + i_r_key // R * do_stride_1 + h * do_stride_2 + e_2 * do_stride_3)
             do = do if KEY_IS_VALUE_2 else tl.load(do_ptrs, i_r_key_mask & e_mask_2, other=0.0)
             acc_2 = tl.dot(weight_2.to(T), do, acc_2)
@@ -487,17 +490,17 @@ def dropout_attention_backward_dk_dv_stream(
         d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
         e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
 
-        # let t3 = 1.0 / (1.0 - p)
-        t3 = 1.0 / (1.0 - p)
+        # let t2 = 1.0 / (1.0 - p)
+        t2 = 1.0 / (1.0 - p)
         e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_2
         if HAS_DK:
-            # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+            # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
             dk_ptrs = dk_ptr + (b * dk_stride_0 + j * dk_stride_1 + g * dk_stride_2 + d_2 * dk_stride_3)
             tl.store(dk_ptrs, (acc * scale).to(T), j_mask & d_mask_2)
         if HAS_DV:
-            # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+            # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
             dv_ptrs = dv_ptr + (b * dv_stride_0 + j * dv_stride_1 + g * dv_stride_2 + e_2 * dv_stride_3)
-            tl.store(dv_ptrs, (acc_2 * t3).to(T), j_mask & e_mask_2)
+            tl.store(dv_ptrs, (acc_2 * t2).to(T), j_mask & e_mask_2)
     if REDO_BY_RUNS:
         if kl.has_leak(kl.rows_with_nan(acc) | kl.rows_with_nan(acc_2), row_start, row_end, 1):
             dropout_attention_backward_dk_dv_stream_redo_runs(
@@ -556,8 +559,8 @@ def dropout_attention_backward_dk_dv_stream_redo_exactly(
     # let kept = uniform(seed, b, h, i, j) >= p ?? true
     seed = tl.load(seed_ptr) if HAS_SEED else 0
 
-    # let t3 = 1.0 / (1.0 - p)
-    t3 = 1.0 / (1.0 - p)
+    # let t2 = 1.0 / (1.0 - p)
+    t2 = 1.0 / (1.0 - p)
     d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
     e_2 = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -583,6 +586,8 @@ def dropout_attention_backward_dk_dv_stream_redo_exactly(
             d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             q_rest = tl.load(q_ptrs, i_r_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(k_rest, q_rest.T, qk)
+
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
         do_ptrs = do_ptr + (b * do_stride_0 + i_r_key // R * do_stride_1 + h * do_stride_2 + e * do_stride_3)
         do = tl.load(do_ptrs, i_r_key_mask & e_mask, other=0.0)
         qk_2 = tl.dot(v, do.T)
@@ -625,33 +630,32 @@ def dropout_attention_backward_dk_dv_stream_redo_exactly(
         # let kept = uniform(seed, b, h, i, j) >= p ?? true
         kept = kl.uniform4x(seed, j, (i_r // R, h_2, b), 0) >= p if HAS_SEED else True
 
-        # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e] * t2) * t3
-        kept_float32 = kept.to(INT).to(tl.float32)
-        dp = kept_float32 * qk_2 * t3
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
+        dp = tl.where(kept, qk_2 * t2, 0.0)
 
-        # let t4 = p2 * (dp - delta[b, i, h])
+        # let t3 = p2 * (dp - delta[b, i, h])
         delta_ptrs = delta_ptr + (b * delta_stride_0 + i_r // R * delta_stride_1 + h_2 * delta_stride_2)
         delta = tl.load(delta_ptrs, i_r_mask)
-        t4 = p2 * (dp - delta)
+        t3 = p2 * (dp - delta)
 
-        # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
-        weight = t4 * (1.0 - t * t) if HAS_CAP else t4
+        # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
+        weight = t3 * (1.0 - t * t) if HAS_CAP else t3
 
-        # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
-        weight_2 = p2 * kept_float32
+        # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
+        weight_2 = tl.where(kept, p2, 0.0)
         weight = tl.where(mask, weight, 0.0)
         weight_2 = tl.where(mask, weight_2, 0.0)
         weight = kl.depend_on(weight, qk, start)
         weight_2 = kl.depend_on(weight_2, qk, start)
 
-        # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+        # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
         q_ptrs = q_ptr + (b * q_stride_0 + i_r_key // R * q_stride_1 + h * q_stride_2 + d_2 * q_stride_3)
         q = q if KEY_IS_VALUE else tl.load(q_ptrs, i_r_key_mask & d_mask_2, other=0.0)
         finite = kl.finite_values(q)
         acc = tl.dot(weight.to(T), finite, acc)
         acc = kl.add_nonfinite(weight.to(T), q, acc, mask)
 
-        # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+        # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
         do_ptrs = do_ptr + (b * do_stride_0 + i_r_key // R * do_stride_1 + h * do_stride_2 + e_2 * do_stride_3)
         do = do if KEY_IS_VALUE_2 else tl.load(do_ptrs, i_r_key_mask & e_mask_2, other=0.0)
         finite = kl.finite_values(do)
@@ -705,6 +709,8 @@ def dropout_attention_backward_dk_dv_stream_redo_runs(
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         v_ptrs = v_ptr + (b * v_stride_0 + j * v_stride_1 + g * v_stride_2 + e * v_stride_3)
         e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
         v = tl.load(v_ptrs, j_mask & e_mask, other=0.0)
         v_rest = None
         if BLOCK_E_REST:
@@ -745,8 +751,8 @@ def dropout_attention_backward_dk_dv_stream_redo_runs(
             # let kept = uniform(seed, b, h, i, j) >= p ?? true
             seed = tl.load(seed_ptr) if HAS_SEED else 0
 
-            # let t3 = 1.0 / (1.0 - p)
-            t3 = 1.0 / (1.0 - p)
+            # let t2 = 1.0 / (1.0 - p)
+            t2 = 1.0 / (1.0 - p)
             j_term = I * R + R * j - J * R
             row_lo_if_causal = tl.maximum(0, j_term) if causal else 0
             row_lo_from_ahead = tl.maximum(row_lo_if_causal, j_term - R * ahead.to(tl.int64))
@@ -779,6 +785,8 @@ def dropout_attention_backward_dk_dv_stream_redo_runs(
                     d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                     q_rest = tl.load(q_ptrs, i_r_key_mask & d_rest_mask, other=0.0)
                     qk = tl.dot(k_rest, q_rest.T, qk)
+
+                # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
                 do_ptrs = do_ptr + (b * do_stride_0 + i_r_key // R * do_stride_1 + h * do_stride_2 + e * do_stride_3)
                 do = tl.load(do_ptrs, i_r_key_mask & e_mask, other=0.0)
                 qk_2 = tl.dot(v, do.T)
@@ -824,20 +832,19 @@ def dropout_attention_backward_dk_dv_stream_redo_runs(
                 # let kept = uniform(seed, b, h, i, j) >= p ?? true
                 kept = kl.uniform(seed, j, (i_r // R, h_2, b)) >= p if HAS_SEED else True
 
-                # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e] * t2) * t3
-                kept_float32 = kept.to(INT).to(tl.float32)
-                dp = kept_float32 * qk_2 * t3
+                # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
+                dp = tl.where(kept, qk_2 * t2, 0.0)
 
-                # let t4 = p2 * (dp - delta[b, i, h])
+                # let t3 = p2 * (dp - delta[b, i, h])
                 delta_ptrs = delta_ptr + (b * delta_stride_0 + i_r // R * delta_stride_1 + h_2 * delta_stride_2)
                 delta = tl.load(delta_ptrs, i_r_mask)
-                t4 = p2 * (dp - delta)
+                t3 = p2 * (dp - delta)
 
-                # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
-                weight = t4 * (1.0 - t * t) if HAS_CAP else t4
+                # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
+                weight = t3 * (1.0 - t * t) if HAS_CAP else t3
 
-                # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
-                weight_2 = p2 * kept_float32
+                # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
+                weight_2 = tl.where(kept, p2, 0.0)
                 if (start < unmasked_lo) | (start + BLOCK_I_R > unmasked_hi):
                     mask = (i_r >= row_lo if causal or HAS_AHEAD else True) & (i_r < tl.minimum(row_hi, i_r_hi))
                     weight = tl.where(mask, weight, 0.0)
@@ -845,12 +852,12 @@ def dropout_attention_backward_dk_dv_stream_redo_runs(
                 weight = kl.depend_on(weight, qk, start)
                 weight_2 = kl.depend_on(weight_2, qk, start)
 
-                # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+                # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
                 q_ptrs = q_ptr + (b * q_stride_0 + i_r_key // R * q_stride_1 + h * q_stride_2 + d_2 * q_stride_3)
                 q = q if KEY_IS_VALUE else tl.load(q_ptrs, i_r_key_mask & d_mask_2, other=0.0)
                 acc = tl.dot(weight.to(T), q, acc)
 
-                # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+                # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
                 do_ptrs = do_ptr + (b * do_stride_0 + i_r_key // R * do_stride_1 + h * do_stride_2 + e_2 * do_stride_3)
                 do = do if KEY_IS_VALUE_2 else tl.load(do_ptrs, i_r_key_mask & e_mask_2, other=0.0)
                 acc_2 = tl.dot(weight_2.to(T), do, acc_2)
@@ -880,17 +887,17 @@ def dropout_attention_backward_dk_dv_stream_redo_runs(
             d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
             e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
 
-            # let t3 = 1.0 / (1.0 - p)
-            t3 = 1.0 / (1.0 - p)
+            # let t2 = 1.0 / (1.0 - p)
+            t2 = 1.0 / (1.0 - p)
             e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_2
             if HAS_DK:
-                # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+                # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
                 dk_ptrs = dk_ptr + (b * dk_stride_0 + j * dk_stride_1 + g * dk_stride_2 + d_2 * dk_stride_3)
                 tl.store(dk_ptrs, (acc * scale).to(T), j_mask & d_mask_2)
             if HAS_DV:
-                # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+                # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
                 dv_ptrs = dv_ptr + (b * dv_stride_0 + j * dv_stride_1 + g * dv_stride_2 + e_2 * dv_stride_3)
-                tl.store(dv_ptrs, (acc_2 * t3).to(T), j_mask & e_mask_2)
+                tl.store(dv_ptrs, (acc_2 * t2).to(T), j_mask & e_mask_2)
         run_start = run_end
 
 
@@ -965,6 +972,8 @@ def dropout_attention_backward_dk_dv_stream_redo(
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 v_ptrs = v_ptr + (b * v_stride_0 + j * v_stride_1 + g * v_stride_2 + e * v_stride_3)
                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+                # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
                 v = tl.load(v_ptrs, j_mask & e_mask, other=0.0)
                 v_rest = None
                 if BLOCK_E_REST:
@@ -1010,8 +1019,8 @@ def dropout_attention_backward_dk_dv_stream_redo(
                 # let kept = uniform(seed, b, h, i, j) >= p ?? true
                 seed = tl.load(seed_ptr) if HAS_SEED else 0
 
-                # let t3 = 1.0 / (1.0 - p)
-                t3 = 1.0 / (1.0 - p)
+                # let t2 = 1.0 / (1.0 - p)
+                t2 = 1.0 / (1.0 - p)
                 d_2 = tl.arange(0, BLOCK_D_2).to(INT)[None, :]
                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
                 e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
@@ -1039,6 +1048,8 @@ def dropout_attention_backward_dk_dv_stream_redo(
                         d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                         q_rest = tl.load(q_ptrs, i_r_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(k_rest, q_rest.T, qk)
+
+                    # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
                     do_ptrs = (
                         do_ptr + (b * do_stride_0 + i_r_key // R * do_stride_1 + h * do_stride_2 + e * do_stride_3)
                     )
@@ -1089,33 +1100,32 @@ def dropout_attention_backward_dk_dv_stream_redo(
                     # let kept = uniform(seed, b, h, i, j) >= p ?? true
                     kept = kl.uniform4x(seed, j, (i_r // R, h_2, b), 0) >= p if HAS_SEED else True
 
-                    # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e] * t2) * t3
-                    kept_float32 = kept.to(INT).to(tl.float32)
-                    dp = kept_float32 * qk_2 * t3
+                    # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
+                    dp = tl.where(kept, qk_2 * t2, 0.0)
 
-                    # let t4 = p2 * (dp - delta[b, i, h])
+                    # let t3 = p2 * (dp - delta[b, i, h])
                     delta_ptrs = delta_ptr + (b * delta_stride_0 + i_r // R * delta_stride_1 + h_2 * delta_stride_2)
                     delta = tl.load(delta_ptrs, i_r_mask)
-                    t4 = p2 * (dp - delta)
+                    t3 = p2 * (dp - delta)
 
-                    # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
-                    weight = t4 * (1.0 - t * t) if HAS_CAP else t4
+                    # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
+                    weight = t3 * (1.0 - t * t) if HAS_CAP else t3
 
-                    # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
-                    weight_2 = p2 * kept_float32
+                    # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
+                    weight_2 = tl.where(kept, p2, 0.0)
                     weight = tl.where(mask, weight, 0.0)
                     weight_2 = tl.where(mask, weight_2, 0.0)
                     weight = kl.depend_on(weight, qk, start)
                     weight_2 = kl.depend_on(weight_2, qk, start)
 
-                    # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+                    # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
                     q_ptrs = q_ptr + (b * q_stride_0 + i_r_key // R * q_stride_1 + h * q_stride_2 + d_2 * q_stride_3)
                     q = q if KEY_IS_VALUE else tl.load(q_ptrs, i_r_key_mask & d_mask_2, other=0.0)
                     finite = kl.finite_values(q)
                     acc = tl.dot(weight.to(T), finite, acc)
                     acc = kl.add_nonfinite(weight.to(T), q, acc, mask)
 
-                    # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+                    # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
                     do_ptrs = (
                         do_ptr + (b * do_stride_0 + i_r_key // R * do_stride_1 + h * do_stride_2 + e_2 * do_stride_3)
                     )
@@ -1142,13 +1152,13 @@ def dropout_attention_backward_dk_dv_stream_redo(
                     tl.store(partial_sum_2_ptrs, acc_2, j_mask & e_mask_2)
                 else:
                     if HAS_DK:
-                        # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+                        # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
                         dk_ptrs = dk_ptr + (b * dk_stride_0 + j * dk_stride_1 + g * dk_stride_2 + d_2 * dk_stride_3)
                         tl.store(dk_ptrs, (acc * scale).to(T), j_mask & d_mask_2)
                     if HAS_DV:
-                        # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+                        # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
                         dv_ptrs = dv_ptr + (b * dv_stride_0 + j * dv_stride_1 + g * dv_stride_2 + e_2 * dv_stride_3)
-                        tl.store(dv_ptrs, (acc_2 * t3).to(T), j_mask & e_mask_2)
+                        tl.store(dv_ptrs, (acc_2 * t2).to(T), j_mask & e_mask_2)
 
 
 @triton.jit(do_not_specialize=["J", "split_i_r"])
@@ -1182,10 +1192,10 @@ def dropout_attention_backward_dk_dv_stream_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, i_r_parts_mask & j_mask & g_mask & d_mask)
 
-    # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+    # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
     total = tl.sum(tl.where(i_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
     if HAS_DK:
-        # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+        # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
         dk_ptrs = dk_ptr + b * dk_stride_0 + j * dk_stride_1 + g * dk_stride_2 + d * dk_stride_3
         tl.store(dk_ptrs, (total * scale).to(T), j_mask & g_mask & d_mask)
 
@@ -1222,21 +1232,21 @@ def dropout_attention_backward_dk_dv_stream_merge_2(
     )
     partial_sum_2 = tl.load(partial_sum_2_ptrs, i_r_parts_mask & j_mask & g_mask & e_mask)
 
-    # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+    # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
     total = tl.sum(tl.where(i_r_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
 
-    # let t3 = 1.0 / (1.0 - p)
-    t3 = 1.0 / (1.0 - p)
+    # let t2 = 1.0 / (1.0 - p)
+    t2 = 1.0 / (1.0 - p)
     if HAS_DV:
-        # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+        # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
         dv_ptrs = dv_ptr + b * dv_stride_0 + j * dv_stride_1 + g * dv_stride_2 + e * dv_stride_3
-        tl.store(dv_ptrs, (total * t3).to(T), j_mask & g_mask & e_mask)
+        tl.store(dv_ptrs, (total * t2).to(T), j_mask & g_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["window", "ahead", "B", "J"])
 def dropout_attention_backward_dk_dv_looped(
     do_ptr, lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, seed_ptr, slope_ptr, dk_ptr, dv_ptr,
-    p: tl.float32, window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32, p: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     lse_stride_0, lse_stride_1, lse_stride_2,
     delta_stride_0, delta_stride_1, delta_stride_2,
@@ -1249,7 +1259,7 @@ def dropout_attention_backward_dk_dv_looped(
     g_tiles, j_tiles, G, D, I, R, E, B, J,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr,
     ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_R: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SEED: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_SEED: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
     HAS_DK: tl.constexpr, EVICT_STORES: tl.constexpr, EVICT: tl.constexpr, HAS_DV: tl.constexpr,
 ):
@@ -1269,8 +1279,8 @@ def dropout_attention_backward_dk_dv_looped(
     # let kept = uniform(seed, b, h, i, j) >= p ?? true
     seed = tl.load(seed_ptr) if HAS_SEED else 0
 
-    # let t3 = 1.0 / (1.0 - p)
-    t3 = 1.0 / (1.0 - p)
+    # let t2 = 1.0 / (1.0 - p)
+    t2 = 1.0 / (1.0 - p)
     for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, None, :]
         d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
@@ -1300,7 +1310,7 @@ def dropout_attention_backward_dk_dv_looped(
                 lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
                 lse = tl.load(lse_ptrs, b_mask & i_mask & g_mask & r_mask)
 
-                # let t4 = p2 * (dp - delta[b, i, h])
+                # let t3 = p2 * (dp - delta[b, i, h])
                 delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
                 delta = tl.load(delta_ptrs, b_mask & i_mask & g_mask & r_mask)
 
@@ -1326,14 +1336,11 @@ def dropout_attention_backward_dk_dv_looped(
                     total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
                 total = tl.sum(total_acc, 5, keep_dims=True)
                 total_acc = tl.zeros((BLOCK_B, BLOCK_J, BLOCK_I, BLOCK_G, BLOCK_R, BLOCK_E), tl.float32)
-
-                # let kept = uniform(seed, b, h, i, j) >= p ?? true
-                kept = kl.uniform4x(seed, j, (i, h, b), 1) >= p if HAS_SEED else True
                 for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
                     e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, None, :]
                     e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
-                    # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e] * t2) * t3
+                    # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
                     do_ptrs = (
                         do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN)
                         + e * do_stride_3
@@ -1343,10 +1350,8 @@ def dropout_attention_backward_dk_dv_looped(
                         v_ptr + kl.multiple_of(b * v_stride_0 + j * v_stride_1 + g * v_stride_2, ALIGN) + e * v_stride_3
                     )
                     v = tl.load(v_ptrs, b_mask & j_mask & g_mask & e_mask).to(tl.float32)
-                    total_acc = tl.where(e_mask, total_acc + do * v * kept.to(INT).to(tl.float32), total_acc)
+                    total_acc = tl.where(e_mask, total_acc + do * v, total_acc)
                 total_2 = tl.sum(total_acc, 5, keep_dims=True)
-
-                # let z = scale * sum(d: q[b, i, h, d] * k[b, j, g, d])
                 mask = i_mask & r_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
                 z = scale * total
 
@@ -1364,18 +1369,21 @@ def dropout_attention_backward_dk_dv_looped(
                 # let p2 = exp(s - shift)
                 p2 = tl.exp(s - shift)
 
-                # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e] * t2) * t3
-                dp = total_2 * t3
+                # let kept = uniform(seed, b, h, i, j) >= p ?? true
+                kept = kl.uniform4x(seed, j, (i, h, b), 1) >= p if HAS_SEED else True
 
-                # let t4 = p2 * (dp - delta[b, i, h])
-                t4 = p2 * (dp - delta)
+                # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
+                dp = tl.where(kept, total_2 * t2, 0.0)
 
-                # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
-                total_acc = total_acc_2 + (t4 * (1.0 - t * t) if HAS_CAP else t4).to(T).to(tl.float32) * q_2
+                # let t3 = p2 * (dp - delta[b, i, h])
+                t3 = p2 * (dp - delta)
+
+                # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
+                total_acc = total_acc_2 + (t3 * (1.0 - t * t) if HAS_CAP else t3).to(T).to(tl.float32) * q_2
                 total_acc_2 = tl.where(mask, total_acc, total_acc_2)
         total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
         if HAS_DK:
-            # dk[b, j, g, d] = sum(i, r < R if seen: T(t4 * (1.0 - t * t) ?? t4) * q[b, i, h, d]) * scale
+            # dk[b, j, g, d] = sum(i, r < R if seen: T(t3 * (1.0 - t * t) ?? t3) * q[b, i, h, d]) * scale
             dk_ptrs = (
                 dk_ptr + kl.multiple_of(b * dk_stride_0 + j * dk_stride_1 + g * dk_stride_2, ALIGN) + d_2 * dk_stride_3
             )
@@ -1409,7 +1417,7 @@ def dropout_attention_backward_dk_dv_looped(
                 lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
                 lse = tl.load(lse_ptrs, b_mask & i_mask & g_mask & r_mask)
 
-                # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e] * t2) * t3
+                # let dp = sum(e: do[b, i, h, e] * v[b, j, g, e]) * t2 if kept else 0.0
                 do_ptrs = (
                     do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN)
                     + e * do_stride_3
@@ -1433,8 +1441,11 @@ def dropout_attention_backward_dk_dv_looped(
                     total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
                 total = tl.sum(total_acc, 5, keep_dims=True)
 
-                # let z = scale * sum(d: q[b, i, h, d] * k[b, j, g, d])
+                # let kept = uniform(seed, b, h, i, j) >= p ?? true
                 mask = i_mask & r_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
+                kept = kl.uniform4x(seed, j, (i, h, b), 1) >= p if HAS_SEED else True
+
+                # let z = scale * sum(d: q[b, i, h, d] * k[b, j, g, d])
                 z = scale * total
 
                 # let t = tanh(z / cap)
@@ -1451,19 +1462,16 @@ def dropout_attention_backward_dk_dv_looped(
                 # let p2 = exp(s - shift)
                 p2 = tl.exp(s - shift)
 
-                # let kept = uniform(seed, b, h, i, j) >= p ?? true
-                kept = kl.uniform4x(seed, j, (i, h, b), 1) >= p if HAS_SEED else True
-
-                # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
-                total_acc = total_acc_2 + (p2 * kept.to(INT).to(tl.float32)).to(T).to(tl.float32) * do
+                # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
+                total_acc = total_acc_2 + tl.where(kept, p2, 0.0).to(T).to(tl.float32) * do
                 total_acc_2 = tl.where(mask, total_acc, total_acc_2)
         total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
         if HAS_DV:
-            # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 * t2) * do[b, i, h, e]) * t3
+            # dv[b, j, g, e] = sum(i, r < R if seen: T(p2 if kept else 0.0) * do[b, i, h, e]) * t2
             dv_ptrs = (
                 dv_ptr + kl.multiple_of(b * dv_stride_0 + j * dv_stride_1 + g * dv_stride_2, ALIGN) + e * dv_stride_3
             )
-            tl.store(dv_ptrs, (total * t3).to(T), b_mask & j_mask & g_mask & e_mask, eviction_policy=EVICT_STORES)
+            tl.store(dv_ptrs, (total * t2).to(T), b_mask & j_mask & g_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_dk_dv, DESCRIPTION, digest="b548091cf2cb")
+KERNEL = runtime.Kernel(dropout_attention_backward_dk_dv, DESCRIPTION, digest="ff05ebda9af0")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_dk_dv",
-    digest="b548091cf2cb",
+    digest="ff05ebda9af0",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -45,14 +45,14 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="55632f948618",
-            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
+            digest="d4840a55c36a",
+            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0 else 'aligned'",
+                    "'given' if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'",
                     alternatives=(
                         (
                             "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -63,7 +63,7 @@ DESCRIPTION = runtime.Description(
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -687,9 +687,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part21",
                     (
-                        "(float(tile.j * tile.i_r) * (float(15 + (17 if given.seed else 0) +"
+                        "(float(tile.j * tile.i_r) * (float(13 +"
                         " (5 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1) +"
-                        " (26 if given.cap else 4)) * fitted.stream_score +"
+                        " (17 if given.seed else 0) + (26 if given.cap else 4)) * fitted.stream_score +"
                         " float(3 + (1 if causal or given.ahead else 0) + 1) * fitted.stream_mask *"
                         " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part16, 1.0) + 2.0 + 0.0"
                         " * fitted.stream_softmax) + float(tile.j * stream.width) +"
@@ -1166,7 +1166,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
+                "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
             ),
             sensible=(
                 "tile.j <= max(16, next_power_of_2(stream.rows))",
@@ -1631,8 +1631,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="02766c649fc2",
-            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0)",
+            digest="9061cdeaf115",
+            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2340,14 +2340,14 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part78) * estimate.part95 +"
                         " float(estimate.part82) * (fitted.nest_issue *"
-                        " float(estimate.part33 * estimate.part24 * estimate.part17 * ((3 if want_dk else 0) + 1) +"
-                        " estimate.part33 * estimate.part17 + estimate.part40) +"
+                        " float(estimate.part33 * estimate.part24 * estimate.part17 * 3 + estimate.part33 *"
+                        " estimate.part17 + estimate.part40) +"
                         " (0.0 + estimate.part96 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part39))"
                         " + (0.0 if min(estimate.part39, estimate.part97) == estimate.part11 else estimate.part98)) /"
                         " 1.0) + 0.0 + estimate.part94) + estimate.part84 *"
                         " (fitted.nest_issue * float(estimate.part16 * estimate.part24 * estimate.part17 *"
                         " (3 if want_dk else 0) + estimate.part47 * estimate.part24 * estimate.part17 *"
-                        " ((5 if want_dk else 0) + (3 if want_dk and given.cap else 0) + 16 +"
+                        " ((6 if want_dk else 0) + (3 if want_dk and given.cap else 0) + 14 +"
                         " (1 if given.slope else 0) + (29 if given.cap else 0) + (17 if given.seed else 0)) +"
                         " estimate.part45 + cdiv(tile.r, estimate.part13) * estimate.part14 + estimate.part47 *"
                         " estimate.part17 * 4 + estimate.part16 * estimate.part17) +"
@@ -2366,9 +2366,9 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part87) * estimate.part95 + estimate.part88"
                         " * (fitted.nest_issue * float(estimate.part33 * estimate.part24 * estimate.part17 *"
                         " (3 if want_dv else 0) + estimate.part47 * estimate.part24 * estimate.part17 *"
-                        " ((2 if want_dv else 0) + 16 + (1 if given.slope else 0) + (29 if given.cap else 0) +"
-                        " (17 if given.seed else 0)) + estimate.part45 + cdiv(tile.r, estimate.part13) *"
-                        " estimate.part14 + estimate.part47 * estimate.part17 * 3 + estimate.part33 * estimate.part17)"
+                        " ((2 if want_dv else 0) + 14 + (17 if given.seed else 0) + (1 if given.slope else 0) +"
+                        " (29 if given.cap else 0)) + cdiv(tile.r, estimate.part13) * estimate.part14 +"
+                        " estimate.part45 + estimate.part47 * estimate.part17 * 3 + estimate.part33 * estimate.part17)"
                         " + (estimate.part101 + estimate.part96) + estimate.part103 + (fitted.nest_step / 1.0 + 0.0))"
                         " + float(estimate.part86) * estimate.part104 + float(cdiv(E, tile.e)) *"
                         " (fitted.nest_issue * float(estimate.part40 * (1 if want_dv else 0)) +"
@@ -2463,7 +2463,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("do", "lse", "delta", "q", "k", "v", "seed", "slope", "dk", "dv"),
-                    scalars=("p", "window", "ahead", "cap", "scale"),
+                    scalars=("window", "ahead", "cap", "scale", "p"),
                     values=(
                         "tiles(G, tile.g)",
                         "tiles(J, tile.j)",
@@ -2495,10 +2495,10 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "tile.r",
                         "given.slope",
+                        "given.seed",
                         "config.stages",
                         "tile.e",
                         "divides(tile.e, E)",
-                        "given.seed",
                         "causal",
                         "given.window",
                         "given.ahead",

@@ -286,6 +286,8 @@ def dropout_attention_backward_dq_stream(
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     do_ptrs = do_ptr + (b * do_stride_0 + i * do_stride_1 + h * do_stride_2 + e * do_stride_3)
     e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+    # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
     do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
     do_rest = None
     if BLOCK_E_REST:
@@ -366,6 +368,8 @@ def dropout_attention_backward_dq_stream(
             else:
                 k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
+
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
         v_ptrs = v_ptr + (b * v_stride_0 + j_key * v_stride_1 + h_group * v_stride_2 + e * v_stride_3)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, v_offset, v_stride_1, start, tl.minimum(j_hi, J), 0)
@@ -400,8 +404,8 @@ def dropout_attention_backward_dq_stream(
         # let kept = uniform(seed, b, h, i, j) >= p ?? true
         kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
 
-        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
-        dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+        dp = tl.where(kept, qk_2 * (1.0 / (1.0 - p)), 0.0)
 
         # let t2 = p2 * (dp - delta[b, i, h])
         t2 = p2 * (dp - delta)
@@ -541,6 +545,8 @@ def dropout_attention_backward_dq_stream_redo_exactly(
             d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
+
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
         v_ptrs = v_ptr + (b * v_stride_0 + j_key * v_stride_1 + h_group * v_stride_2 + e * v_stride_3)
         v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         qk_2 = tl.dot(do, v.T)
@@ -568,8 +574,8 @@ def dropout_attention_backward_dq_stream_redo_exactly(
         # let kept = uniform(seed, b, h, i, j) >= p ?? true
         kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
 
-        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
-        dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+        dp = tl.where(kept, qk_2 * (1.0 / (1.0 - p)), 0.0)
 
         # let t2 = p2 * (dp - delta[b, i, h])
         t2 = p2 * (dp - delta)
@@ -631,6 +637,8 @@ def dropout_attention_backward_dq_stream_redo_runs(
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         do_ptrs = do_ptr + (b * do_stride_0 + i * do_stride_1 + h * do_stride_2 + e * do_stride_3)
         e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
         do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
         do_rest = None
         if BLOCK_E_REST:
@@ -710,6 +718,8 @@ def dropout_attention_backward_dq_stream_redo_runs(
                 else:
                     k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
+
+            # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
             v_ptrs = v_ptr + (b * v_stride_0 + j_key * v_stride_1 + h_group * v_stride_2 + e * v_stride_3)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, v_offset, v_stride_1, start, tl.minimum(j_hi, J), 0)
@@ -744,8 +754,8 @@ def dropout_attention_backward_dq_stream_redo_runs(
             # let kept = uniform(seed, b, h, i, j) >= p ?? true
             kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
 
-            # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
-            dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
+            # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+            dp = tl.where(kept, qk_2 * (1.0 / (1.0 - p)), 0.0)
 
             # let t2 = p2 * (dp - delta[b, i, h])
             t2 = p2 * (dp - delta)
@@ -849,6 +859,8 @@ def dropout_attention_backward_dq_stream_redo(
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 do_ptrs = do_ptr + (b * do_stride_0 + i * do_stride_1 + h * do_stride_2 + e * do_stride_3)
                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+                # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
                 do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
                 do_rest = None
                 if BLOCK_E_REST:
@@ -923,6 +935,8 @@ def dropout_attention_backward_dq_stream_redo(
                         d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                         k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
+
+                    # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
                     v_ptrs = v_ptr + (b * v_stride_0 + j_key * v_stride_1 + h_group * v_stride_2 + e * v_stride_3)
                     v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     qk_2 = tl.dot(do, v.T)
@@ -952,8 +966,8 @@ def dropout_attention_backward_dq_stream_redo(
                     # let kept = uniform(seed, b, h, i, j) >= p ?? true
                     kept = kl.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
 
-                    # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
-                    dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
+                    # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+                    dp = tl.where(kept, qk_2 * (1.0 / (1.0 - p)), 0.0)
 
                     # let t2 = p2 * (dp - delta[b, i, h])
                     t2 = p2 * (dp - delta)
@@ -1021,7 +1035,7 @@ def dropout_attention_backward_dq_stream_merge(
 @triton.jit(do_not_specialize=["window", "ahead", "J"])
 def dropout_attention_backward_dq_looped(
     do_ptr, lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, seed_ptr, slope_ptr, dq_ptr,
-    p: tl.float32, window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32, p: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     lse_stride_0, lse_stride_1, lse_stride_2,
     delta_stride_0, delta_stride_1, delta_stride_2,
@@ -1033,7 +1047,7 @@ def dropout_attention_backward_dq_looped(
     d_tiles, h_tiles, i_tiles, I, G, D, E, J,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
     ALIGN: tl.constexpr, EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    D_SECTORS: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SEED: tl.constexpr,
+    HAS_SEED: tl.constexpr, D_SECTORS: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
@@ -1057,6 +1071,8 @@ def dropout_attention_backward_dq_looped(
             kl.prefetch(slope_ptr + b * slope_stride_0 + h * slope_stride_1, mask_2)
         lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
         kl.prefetch(lse_ptrs, i_mask & h_mask)
+        if HAS_SEED:
+            kl.prefetch(seed_ptr, (b == 0) & (pid_i == 0) & (pid_h == 0) & (pid_d == 0))
         delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
         kl.prefetch(delta_ptrs, i_mask & h_mask)
         k_offset = h // R * k_stride_2
@@ -1074,15 +1090,15 @@ def dropout_attention_backward_dq_looped(
     lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
     lse = tl.load(lse_ptrs, i_mask & h_mask)
 
+    # let kept = uniform(seed, b, h, i, j) >= p ?? true
+    seed = tl.load(seed_ptr) if HAS_SEED else 0
+
     # let t2 = p2 * (dp - delta[b, i, h])
     delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
     delta = tl.load(delta_ptrs, i_mask & h_mask)
 
-    # let kept = uniform(seed, b, h, i, j) >= p ?? true
-    k_offset = h // R * k_stride_2
-    seed = tl.load(seed_ptr) if HAS_SEED else 0
-
     # let pos = i + J - I
+    k_offset = h // R * k_stride_2
     pos = i + J - I
 
     # let shift = 0.0 if lse[b, h, i] == -inf else lse[b, h, i]
@@ -1107,14 +1123,11 @@ def dropout_attention_backward_dq_looped(
             total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
         total = tl.sum(total_acc, 3, keep_dims=True)
         total_acc = tl.zeros((BLOCK_I, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-
-        # let kept = uniform(seed, b, h, i, j) >= p ?? true
-        kept = kl.uniform4x(seed, j, (i, h, b), 1) >= p if HAS_SEED else True
         for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
-            # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
+            # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
             do_ptrs = (
                 do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN) + e * do_stride_3
             )
@@ -1123,10 +1136,8 @@ def dropout_attention_backward_dq_looped(
                 v_ptr + kl.multiple_of(b * v_stride_0 + j * v_stride_1 + h // R * v_stride_2, ALIGN) + e * v_stride_3
             )
             v = tl.load(v_ptrs, j_mask & h_mask & e_mask).to(tl.float32)
-            total_acc = tl.where(e_mask, total_acc + do * v * kept.to(INT).to(tl.float32), total_acc)
+            total_acc = tl.where(e_mask, total_acc + do * v, total_acc)
         total_2 = tl.sum(total_acc, 3, keep_dims=True)
-
-        # let z = scale * sum(d: q[b, i, h, d] * k[b, j, h // R, d])
         j_test = j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True
         j_test_2 = j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True
         mask = j_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
@@ -1143,8 +1154,11 @@ def dropout_attention_backward_dq_looped(
         # let p2 = exp(s - shift)
         p2 = tl.exp(s - shift)
 
-        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e] * kept) * (1.0 / (1.0 - p))
-        dp = total_2 * (1.0 / (1.0 - p))
+        # let kept = uniform(seed, b, h, i, j) >= p ?? true
+        kept = kl.uniform4x(seed, j, (i, h, b), 1) >= p if HAS_SEED else True
+
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+        dp = tl.where(kept, total_2 * (1.0 / (1.0 - p)), 0.0)
 
         # let t2 = p2 * (dp - delta[b, i, h])
         t2 = p2 * (dp - delta)
@@ -1159,4 +1173,4 @@ def dropout_attention_backward_dq_looped(
     tl.store(dq_ptrs, (total * scale).to(T), i_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_dq, DESCRIPTION, digest="74da151a6856")
+KERNEL = runtime.Kernel(dropout_attention_backward_dq, DESCRIPTION, digest="23973aa33c11")

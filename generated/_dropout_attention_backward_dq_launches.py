@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_dq",
-    digest="74da151a6856",
+    digest="23973aa33c11",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,14 +42,14 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="de69f4d1979a",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+            digest="74179a4e2189",
+            applies="max(D, E) <= 1024 and D <= 512 and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'",
+                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -60,7 +60,7 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -648,8 +648,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part20",
                     (
                         "(float(tile.i * tile.j) * (float(1 +"
-                        " (38 + (17 if given.seed else 0) + (7 if given.slope else 1) if given.cap"
-                        " else 16 + (17 if given.seed else 0) +"
+                        " (36 + (17 if given.seed else 0) + (7 if given.slope else 1) if given.cap"
+                        " else 14 + (17 if given.seed else 0) +"
                         " (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) *"
                         " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
                         " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part15, 1.0) + 1.0 + 0.0"
@@ -949,7 +949,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+                "max(D, E) <= 1024 and D <= 512 and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1414,8 +1414,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="2d3c71df8c93",
-            applies="not (max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0)",
+            digest="228b3e598d02",
+            applies="not (max(D, E) <= 1024 and D <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1518,7 +1518,7 @@ DESCRIPTION = runtime.Description(
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
                 " max(estimate.part2 * min(estimate.part49 / float(cdiv(estimate.part50, gpu.sms)), 1.0), 1.0), 0.0))"
                 " + estimate.part51 + estimate.part52 + (estimate.part53 if given.slope else 0.0) + estimate.part54 +"
-                " float(estimate.part0 * 4) + (float(8) if given.seed else 0.0) + estimate.part1) / rate.memory,"
+                " (float(8) if given.seed else 0.0) + float(estimate.part0 * 4) + estimate.part1) / rate.memory,"
                 " estimate.part59, estimate.part71,"
                 " (estimate.part72 * (estimate.part75 * fitted.nest_memory_latency +"
                 " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part18)) * 1.0 +"
@@ -1658,9 +1658,9 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part12) if given.slope else 0.0) +"
                         " (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part12 * estimate.part15) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.seed else 0.0) +"
                         " (1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part15) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.seed else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part12 * estimate.part15) + 0.0 + fitted.nest_registers *"
                         " float(max(estimate.part12, estimate.part12 * estimate.part15, 1, estimate.part19))) +"
                         " max(max(0.0 + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part19) + estimate.part25 + float(estimate.part24 * estimate.part15) +"
@@ -1696,7 +1696,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part38 - 1) * (0.0 + estimate.part46 + estimate.part47)), 0.0 *"
                         " (0.0 + estimate.part44)), 0.0 *"
                         " (0.0 + (1.0 * estimate.part40 * 4.0 if given.slope else 0.0) + estimate.part48 +"
-                        " estimate.part48 + (8.0 if given.seed else 0.0))), 1.0)), 32.0), 1.0)"
+                        " (8.0 if given.seed else 0.0) + estimate.part48)), 1.0)), 32.0), 1.0)"
                     ),
                 ),
                 ("estimate.part50", "tiles(B, 1) * tiles(I, tile.i) * tiles(G * R, tile.h) * tiles(D, tile.d)"),
@@ -1743,14 +1743,15 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part40 if stride2.lse == 1 else 1.0), estimate.part41 *"
                         " (estimate.part40 if estimate.part41 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
                         " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part41 if stride2.delta == 1 else 1.0),"
-                        " estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride2.delta) else 1.0)"
+                        " if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (8.0 * (1.0 + fitted.nest_load_run / 8.0) if given.seed else 0.0) *"
+                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part48 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part41 if stride2.delta == 1 else 1.0), estimate.part40 *"
+                        " (estimate.part41 if estimate.part40 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0)) *"
                         " (fitted.nest_l1_hit if float(estimate.part0 * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + (8.0 * (1.0 + fitted.nest_load_run / 8.0) if given.seed else 0.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part42 * (1.0 + fitted.nest_store_run /"
+                        " 1.0 + estimate.part42 * (1.0 + fitted.nest_store_run /"
                         " (max(max(max(1.0, estimate.part41 if stride3.dq == 1 else 1.0), estimate.part40 *"
                         " (estimate.part41 if estimate.part40 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
                         " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride2.dq)"
@@ -1801,7 +1802,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part24 * estimate.part15 * 3 + estimate.part19 +"
                         " estimate.part24) + (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part10))"
                         " / 1.0 + estimate.part60) + 0.0 + estimate.part61) + float(estimate.part57) *"
-                        " (fitted.nest_issue * float(estimate.part35 * estimate.part15 * 4 + estimate.part31 +"
+                        " (fitted.nest_issue * float(estimate.part35 * estimate.part15 * 3 + estimate.part31 +"
                         " estimate.part35) + (0.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part31, estimate.part29)) +"
                         " (0.0 if min(estimate.part29, cdiv(tile.e * tile.h * tile.i, config.warps * gpu.warp_size))"
@@ -1813,7 +1814,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part35))) / 1.0) + 0.0 + estimate.part61) + float(cdiv(J, tile.j)) *"
                         " (fitted.nest_issue * float(cdiv(tile.j, estimate.part23) * estimate.part15 * 11 +"
                         " estimate.part24 * estimate.part15 * 3 + estimate.part62 *"
-                        " (21 + (32 if given.cap else 0) + (1 if given.slope else 0) + (17 if given.seed else 0)) +"
+                        " (20 + (32 if given.cap else 0) + (1 if given.slope else 0) + (17 if given.seed else 0)) +"
                         " estimate.part24) + (0.0 + estimate.part60) +"
                         " (0.0 + float(estimate.part62) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part11)))) +"
@@ -1831,9 +1832,9 @@ DESCRIPTION = runtime.Description(
                         " if given.slope else 0.0) + (fitted.nest_access *"
                         " float(cdiv(estimate.part12 * estimate.part15, estimate.part14)) +"
                         " (0.0 if min(estimate.part14, estimate.part63) == 0 else estimate.part64)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.seed else 0.0) +"
                         " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part15, estimate.part17)) +"
                         " (0.0 if min(estimate.part17, estimate.part63) == 0 else estimate.part64)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.seed else 0.0) +"
                         " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part68)) +"
                         " (0.0 if min(estimate.part68, cdiv(tile.d * tile.h * tile.i, config.warps * gpu.warp_size))"
                         " == estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
@@ -1918,7 +1919,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("do", "lse", "delta", "q", "k", "v", "seed", "slope", "dq"),
-                    scalars=("p", "window", "ahead", "cap", "scale"),
+                    scalars=("window", "ahead", "cap", "scale", "p"),
                     values=(
                         "tiles(D, tile.d)",
                         "tiles(G * R, tile.h)",
@@ -1944,11 +1945,11 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "tile.j",
                         "given.slope",
+                        "given.seed",
                         "cdiv(tile.d, 16)",
                         "config.stages",
                         "tile.e",
                         "divides(tile.e, E)",
-                        "given.seed",
                         "causal",
                         "given.window",
                         "given.ahead",

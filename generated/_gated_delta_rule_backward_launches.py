@@ -76,18 +76,17 @@ DESCRIPTION = runtime.Description(
                     (
                         "'loop' if next_power_of_2(D) <= 32768 else 'stepwise' if next_power_of_2(D) > 32768"
                         " else 'loop' if next_power_of_2(D) <= 32768 else 'stepwise'"
-                        " if next_power_of_2(D) > 32768 else 'loop'"
                     ),
                     alternatives=(
                         (
                             "'loop' if next_power_of_2(D) <= 32768 else 'loop' if next_power_of_2(D) <= 32768"
                             " else 'stepwise' if next_power_of_2(D) > 32768 else 'loop'"
-                            " if next_power_of_2(D) <= 32768 else 'stepwise' if next_power_of_2(D) > 32768 else 'loop'"
+                            " if next_power_of_2(D) <= 32768 else 'stepwise'"
                         ),
                         (
                             "'stepwise' if next_power_of_2(D) > 32768 else 'loop' if next_power_of_2(D) <= 32768"
                             " else 'stepwise' if next_power_of_2(D) > 32768 else 'loop'"
-                            " if next_power_of_2(D) <= 32768 else 'stepwise' if next_power_of_2(D) > 32768 else 'loop'"
+                            " if next_power_of_2(D) <= 32768 else 'stepwise'"
                         ),
                     ),
                     group="_1",
@@ -2688,7 +2687,6 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'loop' or launch.elements_loop_1 <= 65536",
                 "config.variant_1 != 'loop' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'loop' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'stepwise' or next_power_of_2(D) > 32768",
                 "config.variant_1 != 'stepwise' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'stepwise' or gpu.pdl or config.overlap_1 == 'none'",
             ),

@@ -32,9 +32,9 @@ def gated_linear_attention_backward(
     dg: torch.Tensor | None = None,
     dfirst: torch.Tensor | None = None,
 ) -> (
-    None | torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] |
+    torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] |
     tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor,
-    torch.Tensor, torch.Tensor]
+    torch.Tensor, torch.Tensor] | None
 ):
     """Works out dq, dk, dv, dg, dfirst for the backward of `gated_linear_attention`.
 
@@ -204,7 +204,7 @@ def gated_linear_attention_backward_s_scan(
             s_parts_t_earlier = 0.0
         s_parts_t_earlier_term = tl.where(t_earlier_mask, s_parts_t_earlier, 0.0)
         term_2 = tl.broadcast_to(s_parts_t_earlier_term, (BLOCK_T_EARLIER, BLOCK_D, BLOCK_E))
-        parts = kl.scan_affine(s, decay_2, term_2, 0, False)
+        parts = kl.scan_affine(s, decay_2, term_2, 0, False, PARTS=True)
         s = kl.last_step(parts, 0, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -1263,4 +1263,4 @@ def gated_linear_attention_backward_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="20f05ade5dcc")
+KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="14b877095972")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention_backward",
-    digest="20f05ade5dcc",
+    digest="14b877095972",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -53,7 +53,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="b82c5f862806",
+            digest="e22d44800037",
             applies="next_power_of_2(E) <= 32768",
             preferred="True",
             knobs=(

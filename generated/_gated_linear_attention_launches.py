@@ -596,8 +596,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="stepwise",
             digest="f77668f67430",
-            applies="next_power_of_2(D) > 32768",
-            preferred="True",
+            preferred="next_power_of_2(D) > 32768",
             knobs=(
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),

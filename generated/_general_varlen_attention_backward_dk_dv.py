@@ -32,7 +32,7 @@ def general_varlen_attention_backward_dk_dv(
     *,
     dk: torch.Tensor | None = None,
     dv: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dk, dv for the backward of `general_varlen_attention`.
 
     Args:

@@ -20,7 +20,7 @@ def glu_backward(
     *,
     dgate: torch.Tensor | None = None,
     dup: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dgate, dup for the backward of `glu`.
 
     Args:

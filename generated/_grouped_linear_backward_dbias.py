@@ -17,7 +17,7 @@ def grouped_linear_backward_dbias(
     bias: torch.Tensor | None = None,
     *,
     dbias: torch.Tensor | None = None,
-) -> None | torch.Tensor:
+) -> torch.Tensor | None:
     """Works out dbias for the backward of `grouped_linear`.
 
     Args:

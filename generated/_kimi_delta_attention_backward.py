@@ -36,10 +36,10 @@ def kimi_delta_attention_backward(
     dbeta: torch.Tensor | None = None,
     dfirst: torch.Tensor | None = None,
 ) -> (
-    None | torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] |
+    torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] |
     tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor,
     torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
-    torch.Tensor]
+    torch.Tensor] | None
 ):
     """Works out dq, dk, dv, dg, dbeta, dfirst for the backward of `kimi_delta_attention`.
 

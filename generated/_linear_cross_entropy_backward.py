@@ -28,7 +28,7 @@ def linear_cross_entropy_backward(
     *,
     dx: torch.Tensor | None = None,
     dw: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dx, dw for the backward of `linear_cross_entropy`.
 
     Args:

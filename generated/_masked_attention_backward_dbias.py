@@ -24,7 +24,7 @@ def masked_attention_backward_dbias(
     bias: torch.Tensor | None = None,
     *,
     dbias: torch.Tensor | None = None,
-) -> None | torch.Tensor:
+) -> torch.Tensor | None:
     """Works out dbias for the backward of `masked_attention`.
 
     Args:

@@ -21,7 +21,7 @@ def rotary_backward(
     dx: torch.Tensor | None = None,
     dcos: torch.Tensor | None = None,
     dsin: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
     """Works out dx, dcos, dsin for the backward of `rotary`.
 
     Args:

@@ -22,7 +22,7 @@ def scaled_linear_backward(
     *,
     dx_scale: torch.Tensor | None = None,
     dw_scale: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dx_scale, dw_scale for the backward of `scaled_linear`.
 
     Args:

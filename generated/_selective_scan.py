@@ -201,7 +201,7 @@ def selective_scan_scan(
             s_parts_t_earlier = 0.0
         s_parts_t_earlier_term = tl.where(t_earlier_mask, s_parts_t_earlier, 0.0)
         term_2 = tl.broadcast_to(s_parts_t_earlier_term, (BLOCK_T_EARLIER, BLOCK_D, BLOCK_N))
-        parts = kl.scan_affine(s, decay_2, term_2, 0, False)
+        parts = kl.scan_affine(s, decay_2, term_2, 0, False, PARTS=True)
         s = kl.last_step(parts, 0, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -500,4 +500,4 @@ def selective_scan_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(selective_scan, DESCRIPTION, digest="3f5f7f1823b7")
+KERNEL = runtime.Kernel(selective_scan, DESCRIPTION, digest="da1bcea67b39")

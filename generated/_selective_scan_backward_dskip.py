@@ -23,7 +23,7 @@ def selective_scan_backward_dskip(
     first: torch.Tensor | None = None,
     *,
     dskip: torch.Tensor | None = None,
-) -> None | torch.Tensor:
+) -> torch.Tensor | None:
     """Works out dskip for the backward of `selective_scan`.
 
     Args:

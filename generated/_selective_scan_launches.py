@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan",
-    digest="3f5f7f1823b7",
+    digest="da1bcea67b39",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -45,7 +45,7 @@ DESCRIPTION = runtime.Description(
         steps=(
             runtime.BackwardStep("selective_scan_backward_dskip", ("dt", "log_rate", "k", "q", "skip", "first"), ()),
             runtime.BackwardStep(
-                "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst",
+                "selective_scan_backward_dx_ddt",
                 (),
                 (
                     ("dx", "want_dx"), ("ddt", "want_ddt"), ("dlog_rate", "want_dlog_rate"), ("dk", "want_dk"),
@@ -57,7 +57,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="scan",
-            digest="606b75809a84",
+            digest="be28799f5bb3",
             applies="next_power_of_2(S) <= 1024",
             preferred="True",
             knobs=(
@@ -406,8 +406,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="stepwise",
             digest="37edb16b52ba",
-            applies="next_power_of_2(S) > 32768",
-            preferred="True",
+            preferred="next_power_of_2(S) > 32768",
             knobs=(
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),

@@ -22,7 +22,7 @@ def sigmoid_attention_backward_dk_dv(
     *,
     dk: torch.Tensor | None = None,
     dv: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dk, dv for the backward of `sigmoid_attention`.
 
     Args:

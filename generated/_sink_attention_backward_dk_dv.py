@@ -24,7 +24,7 @@ def sink_attention_backward_dk_dv(
     *,
     dk: torch.Tensor | None = None,
     dv: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dk, dv for the backward of `sink_attention`.
 
     Args:

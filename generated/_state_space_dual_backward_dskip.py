@@ -22,7 +22,7 @@ def state_space_dual_backward_dskip(
     first: torch.Tensor | None = None,
     *,
     dskip: torch.Tensor | None = None,
-) -> None | torch.Tensor:
+) -> torch.Tensor | None:
     """Works out dskip for the backward of `state_space_dual`.
 
     Args:

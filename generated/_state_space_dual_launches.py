@@ -45,7 +45,7 @@ DESCRIPTION = runtime.Description(
         steps=(
             runtime.BackwardStep("state_space_dual_backward_dskip", ("dt", "log_rate", "k", "q", "skip", "first"), ()),
             runtime.BackwardStep(
-                "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst",
+                "state_space_dual_backward_dx_ddt",
                 (),
                 (
                     ("dx", "want_dx"), ("ddt", "want_ddt"), ("dlog_rate", "want_dlog_rate"), ("dk", "want_dk"),
@@ -376,8 +376,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="stepwise",
             digest="277c4035035c",
-            applies="next_power_of_2(D) > 32768",
-            preferred="True",
+            preferred="next_power_of_2(D) > 32768",
             knobs=(
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),

@@ -33,7 +33,7 @@ def varlen_dropout_attention_backward_dk_dv(
     *,
     dk: torch.Tensor | None = None,
     dv: torch.Tensor | None = None,
-) -> None | torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None:
     """Works out dk, dv for the backward of `varlen_dropout_attention`.
 
     Args:
@@ -325,6 +325,8 @@ def varlen_dropout_attention_backward_dk_dv_stream(
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     v_ptrs = v_ptr + (j_2 * v_stride_0 + g * v_stride_1 + e * v_stride_2)
     e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+    # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
     v = tl.load(v_ptrs, j_mask & e_mask, other=0.0)
     v_rest = None
     if BLOCK_E_REST:
@@ -333,7 +335,7 @@ def varlen_dropout_attention_backward_dk_dv_stream(
         e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
         v_rest = tl.load(v_ptrs, j_mask & e_rest_mask, other=0.0)
 
-    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+    # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
     cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
     j_first = cu_k + row_start
@@ -378,8 +380,8 @@ def varlen_dropout_attention_backward_dk_dv_stream(
         # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
         seed = tl.load(seed_ptr)
 
-        # let t4 = 1.0 / (1.0 - p)
-        t4 = 1.0 / (1.0 - p)
+        # let t3 = 1.0 / (1.0 - p)
+        t3 = 1.0 / (1.0 - p)
         cu_q_next_plus_j = cu_q_next * R + R * j_2
         cu_k_next_minus_cu_q = cu_q_next_plus_j - cu_k_next * R - cu_q * R
         row_lo_if_causal = tl.maximum(0, cu_k_next_minus_cu_q) if causal else 0
@@ -416,6 +418,8 @@ def varlen_dropout_attention_backward_dk_dv_stream(
                 d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                 q_rest = tl.load(q_ptrs, t_r_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(k_rest, q_rest.T, qk)
+
+            # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
             do_ptrs = do_ptr + (cu_q_plus_t_r_key * do_stride_0 + h * do_stride_1 + e * do_stride_2)
             do = tl.load(do_ptrs, t_r_key_mask & e_mask, other=0.0)
             qk_2 = tl.dot(v, do.T)
@@ -461,20 +465,19 @@ def varlen_dropout_attention_backward_dk_dv_stream(
             # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
             kept = kl.uniform(seed, j_2 - cu_k, (cu_q + t_r // R - cu_q, h_2, b)) >= p
 
-            # let dp = sum(e: do[t, h, e] * v[j, g, e] * t3) * t4
-            kept_float32 = kept.to(INT).to(tl.float32)
-            dp = kept_float32 * qk_2 * t4
+            # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
+            dp = tl.where(kept, qk_2 * t3, 0.0)
 
-            # let t5 = p2 * (dp - delta[t, h])
+            # let t4 = p2 * (dp - delta[t, h])
             delta_ptrs = delta_ptr + ((cu_q + t_r // R) * delta_stride_0 + h_2 * delta_stride_1)
             delta = tl.load(delta_ptrs, t_r_mask)
-            t5 = p2 * (dp - delta)
+            t4 = p2 * (dp - delta)
 
-            # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
-            weight = t5 * (1.0 - t2 * t2) if HAS_CAP else t5
+            # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
+            weight = t4 * (1.0 - t2 * t2) if HAS_CAP else t4
 
-            # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
-            weight_2 = p2 * kept_float32
+            # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
+            weight_2 = tl.where(kept, p2, 0.0)
             if (start < unmasked_lo) | (start + BLOCK_T_R > unmasked_hi):
                 mask = (t_r >= row_lo if causal or HAS_AHEAD else True) & (t_r < tl.minimum(row_hi, t_r_hi))
                 weight = tl.where(mask, weight, 0.0)
@@ -482,12 +485,12 @@ def varlen_dropout_attention_backward_dk_dv_stream(
             weight = kl.depend_on(weight, qk, start)
             weight_2 = kl.depend_on(weight_2, qk, start)
 
-            # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+            # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
             q_ptrs = q_ptr + (cu_q_plus_t_r_key * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
             q = q if KEY_IS_VALUE else tl.load(q_ptrs, t_r_key_mask & d_mask_2, other=0.0)
             acc = tl.dot(weight.to(T), q, acc)
 
-            # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+            # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
             do_ptrs = do_ptr + (cu_q_plus_t_r_key * do_stride_0 + h * do_stride_1 + e_2 * do_stride_2)
             do = do if KEY_IS_VALUE_2 else tl.load(do_ptrs, t_r_key_mask & e_mask_2, other=0.0)
             acc_2 = tl.dot(weight_2.to(T), do, acc_2)
@@ -533,17 +536,17 @@ def varlen_dropout_attention_backward_dk_dv_stream(
         d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
         e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
 
-        # let t4 = 1.0 / (1.0 - p)
-        t4 = 1.0 / (1.0 - p)
+        # let t3 = 1.0 / (1.0 - p)
+        t3 = 1.0 / (1.0 - p)
         e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_2
         if HAS_DK:
-            # dk[j, g, d] = t6 * scale
+            # dk[j, g, d] = t5 * scale
             dk_ptrs = dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d_2 * dk_stride_2)
             tl.store(dk_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), j_mask & d_mask_2)
         if HAS_DV:
-            # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+            # dv[j, g, e] = t6 * t3
             dv_ptrs = dv_ptr + (j_2 * dv_stride_0 + g * dv_stride_1 + e_2 * dv_stride_2)
-            tl.store(dv_ptrs, tl.where(b < B, acc_2 * t4, 0.0).to(T), j_mask & e_mask_2)
+            tl.store(dv_ptrs, tl.where(b < B, acc_2 * t3, 0.0).to(T), j_mask & e_mask_2)
     if REDO_BY_RUNS:
         if kl.has_leak(kl.rows_with_nan(acc) | kl.rows_with_nan(acc_2), row_start, row_end, 1):
             varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
@@ -583,7 +586,7 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_exactly(
     j_mask = j < row_count
     cu_k_next_index = b + 1
 
-    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+    # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
     cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
 
@@ -594,7 +597,7 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_exactly(
     cu_k_next_ptrs = cu_k_ptr + cu_k_next_index * cu_k_stride_0
     cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), L)
 
-    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+    # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     cu_k_next_minus_cu_q = cu_q_next_plus_j - cu_k_next * R - cu_q * R
     row_lo_if_causal = tl.maximum(0, cu_k_next_minus_cu_q) if causal else 0
@@ -619,8 +622,8 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_exactly(
     # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
     seed = tl.load(seed_ptr)
 
-    # let t4 = 1.0 / (1.0 - p)
-    t4 = 1.0 / (1.0 - p)
+    # let t3 = 1.0 / (1.0 - p)
+    t3 = 1.0 / (1.0 - p)
     d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
     e_2 = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -647,6 +650,8 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_exactly(
             d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             q_rest = tl.load(q_ptrs, t_r_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(k_rest, q_rest.T, qk)
+
+        # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
         do_ptrs = do_ptr + (cu_q_plus_t_r_key * do_stride_0 + h * do_stride_1 + e * do_stride_2)
         do = tl.load(do_ptrs, t_r_key_mask & e_mask, other=0.0)
         qk_2 = tl.dot(v, do.T)
@@ -691,33 +696,32 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_exactly(
         # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
         kept = kl.uniform(seed, j - cu_k, (cu_q + t_r // R - cu_q, h_2, b)) >= p
 
-        # let dp = sum(e: do[t, h, e] * v[j, g, e] * t3) * t4
-        kept_float32 = kept.to(INT).to(tl.float32)
-        dp = kept_float32 * qk_2 * t4
+        # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
+        dp = tl.where(kept, qk_2 * t3, 0.0)
 
-        # let t5 = p2 * (dp - delta[t, h])
+        # let t4 = p2 * (dp - delta[t, h])
         delta_ptrs = delta_ptr + ((cu_q + t_r // R) * delta_stride_0 + h_2 * delta_stride_1)
         delta = tl.load(delta_ptrs, t_r_mask)
-        t5 = p2 * (dp - delta)
+        t4 = p2 * (dp - delta)
 
-        # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
-        weight = t5 * (1.0 - t2 * t2) if HAS_CAP else t5
+        # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
+        weight = t4 * (1.0 - t2 * t2) if HAS_CAP else t4
 
-        # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
-        weight_2 = p2 * kept_float32
+        # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
+        weight_2 = tl.where(kept, p2, 0.0)
         weight = tl.where(mask, weight, 0.0)
         weight_2 = tl.where(mask, weight_2, 0.0)
         weight = kl.depend_on(weight, qk, start)
         weight_2 = kl.depend_on(weight_2, qk, start)
 
-        # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+        # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
         q_ptrs = q_ptr + (cu_q_plus_t_r_key * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
         q = q if KEY_IS_VALUE else tl.load(q_ptrs, t_r_key_mask & d_mask_2, other=0.0)
         finite = kl.finite_values(q)
         acc = tl.dot(weight.to(T), finite, acc)
         acc = kl.add_nonfinite(weight.to(T), q, acc, mask)
 
-        # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+        # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
         do_ptrs = do_ptr + (cu_q_plus_t_r_key * do_stride_0 + h * do_stride_1 + e_2 * do_stride_2)
         do = do if KEY_IS_VALUE_2 else tl.load(do_ptrs, t_r_key_mask & e_mask_2, other=0.0)
         finite = kl.finite_values(do)
@@ -774,6 +778,8 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         v_ptrs = v_ptr + (j_2 * v_stride_0 + g * v_stride_1 + e * v_stride_2)
         e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+        # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
         v = tl.load(v_ptrs, j_mask & e_mask, other=0.0)
         v_rest = None
         if BLOCK_E_REST:
@@ -783,7 +789,7 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
             v_rest = tl.load(v_ptrs, j_mask & e_rest_mask, other=0.0)
         cu_k_next_index = b + 1
 
-        # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+        # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
         cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
         cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
         j_first = cu_k + run_start
@@ -793,7 +799,7 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
         cu_k_next_ptrs = cu_k_ptr + cu_k_next_index * cu_k_stride_0
         cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), L)
 
-        # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+        # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
         cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
         t_r_lo = unmasked_hi - cu_k_next * R - cu_q * R
         t_r_lo_if_causal = tl.maximum(0, t_r_lo) if causal else 0
@@ -833,8 +839,8 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
             # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
             seed = tl.load(seed_ptr)
 
-            # let t4 = 1.0 / (1.0 - p)
-            t4 = 1.0 / (1.0 - p)
+            # let t3 = 1.0 / (1.0 - p)
+            t3 = 1.0 / (1.0 - p)
             cu_q_next_plus_j = cu_q_next * R + R * j_2
             cu_k_next_minus_cu_q = cu_q_next_plus_j - cu_k_next * R - cu_q * R
             row_lo_if_causal = tl.maximum(0, cu_k_next_minus_cu_q) if causal else 0
@@ -871,6 +877,8 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
                     d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                     q_rest = tl.load(q_ptrs, t_r_key_mask & d_rest_mask, other=0.0)
                     qk = tl.dot(k_rest, q_rest.T, qk)
+
+                # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
                 do_ptrs = do_ptr + (cu_q_plus_t_r_key * do_stride_0 + h * do_stride_1 + e * do_stride_2)
                 do = tl.load(do_ptrs, t_r_key_mask & e_mask, other=0.0)
                 qk_2 = tl.dot(v, do.T)
@@ -916,20 +924,19 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
                 # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
                 kept = kl.uniform(seed, j_2 - cu_k, (cu_q + t_r // R - cu_q, h_2, b)) >= p
 
-                # let dp = sum(e: do[t, h, e] * v[j, g, e] * t3) * t4
-                kept_float32 = kept.to(INT).to(tl.float32)
-                dp = kept_float32 * qk_2 * t4
+                # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
+                dp = tl.where(kept, qk_2 * t3, 0.0)
 
-                # let t5 = p2 * (dp - delta[t, h])
+                # let t4 = p2 * (dp - delta[t, h])
                 delta_ptrs = delta_ptr + ((cu_q + t_r // R) * delta_stride_0 + h_2 * delta_stride_1)
                 delta = tl.load(delta_ptrs, t_r_mask)
-                t5 = p2 * (dp - delta)
+                t4 = p2 * (dp - delta)
 
-                # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
-                weight = t5 * (1.0 - t2 * t2) if HAS_CAP else t5
+                # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
+                weight = t4 * (1.0 - t2 * t2) if HAS_CAP else t4
 
-                # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
-                weight_2 = p2 * kept_float32
+                # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
+                weight_2 = tl.where(kept, p2, 0.0)
                 if (start < unmasked_lo) | (start + BLOCK_T_R > unmasked_hi):
                     mask = (t_r >= row_lo if causal or HAS_AHEAD else True) & (t_r < tl.minimum(row_hi, t_r_hi))
                     weight = tl.where(mask, weight, 0.0)
@@ -937,12 +944,12 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
                 weight = kl.depend_on(weight, qk, start)
                 weight_2 = kl.depend_on(weight_2, qk, start)
 
-                # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+                # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
                 q_ptrs = q_ptr + (cu_q_plus_t_r_key * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                 q = q if KEY_IS_VALUE else tl.load(q_ptrs, t_r_key_mask & d_mask_2, other=0.0)
                 acc = tl.dot(weight.to(T), q, acc)
 
-                # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+                # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
                 do_ptrs = do_ptr + (cu_q_plus_t_r_key * do_stride_0 + h * do_stride_1 + e_2 * do_stride_2)
                 do = do if KEY_IS_VALUE_2 else tl.load(do_ptrs, t_r_key_mask & e_mask_2, other=0.0)
                 acc_2 = tl.dot(weight_2.to(T), do, acc_2)
@@ -972,17 +979,17 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo_runs(
             d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
             e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
 
-            # let t4 = 1.0 / (1.0 - p)
-            t4 = 1.0 / (1.0 - p)
+            # let t3 = 1.0 / (1.0 - p)
+            t3 = 1.0 / (1.0 - p)
             e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_2
             if HAS_DK:
-                # dk[j, g, d] = t6 * scale
+                # dk[j, g, d] = t5 * scale
                 dk_ptrs = dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d_2 * dk_stride_2)
                 tl.store(dk_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), j_mask & d_mask_2)
             if HAS_DV:
-                # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+                # dv[j, g, e] = t6 * t3
                 dv_ptrs = dv_ptr + (j_2 * dv_stride_0 + g * dv_stride_1 + e_2 * dv_stride_2)
-                tl.store(dv_ptrs, tl.where(b < B, acc_2 * t4, 0.0).to(T), j_mask & e_mask_2)
+                tl.store(dv_ptrs, tl.where(b < B, acc_2 * t3, 0.0).to(T), j_mask & e_mask_2)
         run_start = run_end
 
 
@@ -1056,6 +1063,8 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo(
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 v_ptrs = v_ptr + (j_2 * v_stride_0 + g * v_stride_1 + e * v_stride_2)
                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+                # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
                 v = tl.load(v_ptrs, j_mask & e_mask, other=0.0)
                 v_rest = None
                 if BLOCK_E_REST:
@@ -1064,7 +1073,7 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo(
                     e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
                     v_rest = tl.load(v_ptrs, j_mask & e_rest_mask, other=0.0)
 
-                # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+                # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
                 cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
                 cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
                 j_first = cu_k + row_start
@@ -1110,8 +1119,8 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo(
                 # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
                 seed = tl.load(seed_ptr)
 
-                # let t4 = 1.0 / (1.0 - p)
-                t4 = 1.0 / (1.0 - p)
+                # let t3 = 1.0 / (1.0 - p)
+                t3 = 1.0 / (1.0 - p)
                 d_2 = tl.arange(0, BLOCK_D_2).to(INT)[None, :]
                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_2
                 e_2 = tl.arange(0, BLOCK_E_2).to(INT)[None, :]
@@ -1138,6 +1147,8 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo(
                         d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                         q_rest = tl.load(q_ptrs, t_r_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(k_rest, q_rest.T, qk)
+
+                    # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
                     do_ptrs = do_ptr + (cu_q_plus_t_r_key * do_stride_0 + h * do_stride_1 + e * do_stride_2)
                     do = tl.load(do_ptrs, t_r_key_mask & e_mask, other=0.0)
                     qk_2 = tl.dot(v, do.T)
@@ -1182,33 +1193,32 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo(
                     # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
                     kept = kl.uniform4x(seed, j_2 - cu_k, (cu_q + t_r // R - cu_q, h_2, b), 0) >= p
 
-                    # let dp = sum(e: do[t, h, e] * v[j, g, e] * t3) * t4
-                    kept_float32 = kept.to(INT).to(tl.float32)
-                    dp = kept_float32 * qk_2 * t4
+                    # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
+                    dp = tl.where(kept, qk_2 * t3, 0.0)
 
-                    # let t5 = p2 * (dp - delta[t, h])
+                    # let t4 = p2 * (dp - delta[t, h])
                     delta_ptrs = delta_ptr + ((cu_q + t_r // R) * delta_stride_0 + h_2 * delta_stride_1)
                     delta = tl.load(delta_ptrs, t_r_mask)
-                    t5 = p2 * (dp - delta)
+                    t4 = p2 * (dp - delta)
 
-                    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
-                    weight = t5 * (1.0 - t2 * t2) if HAS_CAP else t5
+                    # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
+                    weight = t4 * (1.0 - t2 * t2) if HAS_CAP else t4
 
-                    # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
-                    weight_2 = p2 * kept_float32
+                    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
+                    weight_2 = tl.where(kept, p2, 0.0)
                     weight = tl.where(mask, weight, 0.0)
                     weight_2 = tl.where(mask, weight_2, 0.0)
                     weight = kl.depend_on(weight, qk, start)
                     weight_2 = kl.depend_on(weight_2, qk, start)
 
-                    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+                    # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
                     q_ptrs = q_ptr + (cu_q_plus_t_r_key * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                     q = q if KEY_IS_VALUE else tl.load(q_ptrs, t_r_key_mask & d_mask_2, other=0.0)
                     finite = kl.finite_values(q)
                     acc = tl.dot(weight.to(T), finite, acc)
                     acc = kl.add_nonfinite(weight.to(T), q, acc, mask)
 
-                    # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+                    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
                     do_ptrs = do_ptr + (cu_q_plus_t_r_key * do_stride_0 + h * do_stride_1 + e_2 * do_stride_2)
                     do = do if KEY_IS_VALUE_2 else tl.load(do_ptrs, t_r_key_mask & e_mask_2, other=0.0)
                     finite = kl.finite_values(do)
@@ -1233,13 +1243,13 @@ def varlen_dropout_attention_backward_dk_dv_stream_redo(
                     tl.store(partial_sum_2_ptrs, acc_2, j_mask & e_mask_2)
                 else:
                     if HAS_DK:
-                        # dk[j, g, d] = t6 * scale
+                        # dk[j, g, d] = t5 * scale
                         dk_ptrs = dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d_2 * dk_stride_2)
                         tl.store(dk_ptrs, tl.where(b < B, acc * scale, 0.0).to(T), j_mask & d_mask_2)
                     if HAS_DV:
-                        # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+                        # dv[j, g, e] = t6 * t3
                         dv_ptrs = dv_ptr + (j_2 * dv_stride_0 + g * dv_stride_1 + e_2 * dv_stride_2)
-                        tl.store(dv_ptrs, tl.where(b < B, acc_2 * t4, 0.0).to(T), j_mask & e_mask_2)
+                        tl.store(dv_ptrs, tl.where(b < B, acc_2 * t3, 0.0).to(T), j_mask & e_mask_2)
 
 
 @triton.jit(do_not_specialize=["L", "split_t_r", "B"])
@@ -1276,12 +1286,12 @@ def varlen_dropout_attention_backward_dk_dv_stream_merge(
     )
     partial_sum = tl.load(partial_sum_ptrs, t_r_parts_mask & j_mask & g_mask & d_mask & (j < cu_k))
 
-    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
-    t6 = tl.sum(tl.where(t_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
+    t5 = tl.sum(tl.where(t_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
     if HAS_DK:
-        # dk[j, g, d] = t6 * scale
+        # dk[j, g, d] = t5 * scale
         dk_ptrs = dk_ptr + j * dk_stride_0 + g * dk_stride_1 + d * dk_stride_2
-        tl.store(dk_ptrs, tl.where(j < cu_k, t6 * scale, 0.0).to(T), j_mask & g_mask & d_mask)
+        tl.store(dk_ptrs, tl.where(j < cu_k, t5 * scale, 0.0).to(T), j_mask & g_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["L", "split_t_r", "B"])
@@ -1318,21 +1328,21 @@ def varlen_dropout_attention_backward_dk_dv_stream_merge_2(
     )
     partial_sum_2 = tl.load(partial_sum_2_ptrs, t_r_parts_mask & j_mask & g_mask & e_mask & (j < cu_k))
 
-    # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
-    total = tl.sum(tl.where(t_r_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
+    t6 = tl.sum(tl.where(t_r_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
 
-    # let t4 = 1.0 / (1.0 - p)
-    t4 = 1.0 / (1.0 - p)
+    # let t3 = 1.0 / (1.0 - p)
+    t3 = 1.0 / (1.0 - p)
     if HAS_DV:
-        # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+        # dv[j, g, e] = t6 * t3
         dv_ptrs = dv_ptr + j * dv_stride_0 + g * dv_stride_1 + e * dv_stride_2
-        tl.store(dv_ptrs, tl.where(j < cu_k, total * t4, 0.0).to(T), j_mask & g_mask & e_mask)
+        tl.store(dv_ptrs, tl.where(j < cu_k, t6 * t3, 0.0).to(T), j_mask & g_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["window", "ahead", "checkers", "checks_end", "points", "L", "B", "split_j"])
 def varlen_dropout_attention_backward_dk_dv_looped(
     do_ptr, lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr, dk_ptr, dv_ptr,
-    p: tl.float32, window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32, p: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     lse_stride_0, lse_stride_1, delta_stride_0, delta_stride_1,
     q_stride_0, q_stride_1, q_stride_2,
@@ -1403,7 +1413,7 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                 j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None, None]
                 j_mask = j < j_hi
                 if HAS_DK:
-                    # dk[j, g, d] = t6 * scale
+                    # dk[j, g, d] = t5 * scale
                     dk_ptrs = dk_ptr + kl.multiple_of(j * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
                     tl.store(
                         dk_ptrs, tl.cast(0.0, tl.float32).to(T), j_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
@@ -1415,7 +1425,7 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                 j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None, None]
                 j_mask = j < j_hi
                 if HAS_DV:
-                    # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+                    # dv[j, g, e] = t6 * t3
                     dv_ptrs = dv_ptr + kl.multiple_of(j * dv_stride_0 + g * dv_stride_1, ALIGN_2) + e * dv_stride_2
                     tl.store(
                         dv_ptrs, tl.cast(0.0, tl.float32).to(T), j_mask & g_mask & e_mask, eviction_policy=EVICT_STORES
@@ -1430,7 +1440,7 @@ def varlen_dropout_attention_backward_dk_dv_looped(
     j_hi = tl.where(b < B, cu_k_next, L)
     j_first = cu_k + j_part * BLOCK_J
 
-    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
+    # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
@@ -1440,15 +1450,15 @@ def varlen_dropout_attention_backward_dk_dv_looped(
     g_term = g * kl.multiple_of(R, ALIGN)
     seed = tl.load(seed_ptr)
 
-    # let t4 = 1.0 / (1.0 - p)
-    t4 = 1.0 / (1.0 - p)
+    # let t3 = 1.0 / (1.0 - p)
+    t3 = 1.0 / (1.0 - p)
     for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
         d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
         for j_start in range(j_first, j_hi, split_j * BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None, None]
             j_mask = j < j_hi
-            t6_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+            t5_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
             for t_start in range(cu_q, cu_q_next, BLOCK_T):
                 t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None, None]
                 t_mask = t < cu_q_next
@@ -1473,7 +1483,7 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                     # let shift = 0.0 if lse[h, t] == -inf else lse[h, t]
                     lse = tl.load(lse_ptr + h * lse_stride_0 + t * lse_stride_1, t_mask & g_mask & r_mask)
 
-                    # let t5 = p2 * (dp - delta[t, h])
+                    # let t4 = p2 * (dp - delta[t, h])
                     delta_ptrs = delta_ptr + kl.multiple_of(t * delta_stride_0, ALIGN) + h * delta_stride_1
                     delta = tl.load(delta_ptrs, t_mask & g_mask & r_mask)
 
@@ -1493,22 +1503,17 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                         total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
                     total = tl.sum(total_acc, 4, keep_dims=True)
                     total_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_E), tl.float32)
-
-                    # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-                    kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 0) >= p
                     for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
                         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
                         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
-                        # let dp = sum(e: do[t, h, e] * v[j, g, e] * t3) * t4
+                        # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
                         do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
                         do = tl.load(do_ptrs, t_mask & g_mask & r_mask & e_mask).to(tl.float32)
                         v_ptrs = v_ptr + kl.multiple_of(j * v_stride_0 + g * v_stride_1, ALIGN) + e * v_stride_2
                         v = tl.load(v_ptrs, j_mask & g_mask & e_mask).to(tl.float32)
-                        total_acc = tl.where(e_mask, total_acc + do * v * kept.to(INT).to(tl.float32), total_acc)
+                        total_acc = tl.where(e_mask, total_acc + do * v, total_acc)
                     total_2 = tl.sum(total_acc, 4, keep_dims=True)
-
-                    # let z = scale * sum(d: q[t, h, d] * k[j, g, d])
                     mask = t_mask & r_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
                     z = scale * total
 
@@ -1526,20 +1531,23 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                     # let p2 = exp(s - shift)
                     p2 = tl.exp(s - shift)
 
-                    # let dp = sum(e: do[t, h, e] * v[j, g, e] * t3) * t4
-                    dp = total_2 * t4
+                    # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
+                    kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 0) >= p
 
-                    # let t5 = p2 * (dp - delta[t, h])
-                    t5 = p2 * (dp - delta)
+                    # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
+                    dp = tl.where(kept, total_2 * t3, 0.0)
 
-                    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t5 * (1.0 - t2 * t2) ?? t5) * q[t, h, d])
-                    t6_acc_plus_q = t6_acc + (t5 * (1.0 - t2 * t2) if HAS_CAP else t5).to(T).to(tl.float32) * q_2
-                    t6_acc = tl.where(mask, t6_acc_plus_q, t6_acc)
-            t6 = tl.sum(tl.sum(t6_acc, 3, keep_dims=True), 1, keep_dims=True)
+                    # let t4 = p2 * (dp - delta[t, h])
+                    t4 = p2 * (dp - delta)
+
+                    # let t5 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * q[t, h, d])
+                    t5_acc_plus_q = t5_acc + (t4 * (1.0 - t2 * t2) if HAS_CAP else t4).to(T).to(tl.float32) * q_2
+                    t5_acc = tl.where(mask, t5_acc_plus_q, t5_acc)
+            t5 = tl.sum(tl.sum(t5_acc, 3, keep_dims=True), 1, keep_dims=True)
             if HAS_DK:
-                # dk[j, g, d] = t6 * scale
+                # dk[j, g, d] = t5 * scale
                 dk_ptrs = dk_ptr + kl.multiple_of(j * dk_stride_0 + g * dk_stride_1, ALIGN) + d_2 * dk_stride_2
-                dk_out = tl.where(b < B, t6 * scale, 0.0).to(T)
+                dk_out = tl.where(b < B, t5 * scale, 0.0).to(T)
                 tl.store(dk_ptrs, dk_out, j_mask & g_mask & d_mask_2, eviction_policy=EVICT_STORES)
     for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
@@ -1547,7 +1555,7 @@ def varlen_dropout_attention_backward_dk_dv_looped(
         for j_start in range(j_first, j_hi, split_j * BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None, None]
             j_mask = j < j_hi
-            total_acc_2 = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_E), tl.float32)
+            t6_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_E), tl.float32)
             for t_start in range(cu_q, cu_q_next, BLOCK_T):
                 t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None, None]
                 t_mask = t < cu_q_next
@@ -1576,7 +1584,7 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                     lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
                     lse = tl.load(lse_ptrs, t_mask & g_mask & r_mask, eviction_policy=EVICT)
 
-                    # let dp = sum(e: do[t, h, e] * v[j, g, e] * t3) * t4
+                    # let dp = sum(e: do[t, h, e] * v[j, g, e]) * t3 if kept else 0.0
                     do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
                     do_mask = t_mask & g_mask & r_mask & e_mask
                     do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
@@ -1594,8 +1602,11 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                         total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
                     total = tl.sum(total_acc, 4, keep_dims=True)
 
-                    # let z = scale * sum(d: q[t, h, d] * k[j, g, d])
+                    # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
                     mask = t_mask & r_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
+                    kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 0) >= p
+
+                    # let z = scale * sum(d: q[t, h, d] * k[j, g, d])
                     z = scale * total
 
                     # let t2 = tanh(z / cap)
@@ -1612,18 +1623,15 @@ def varlen_dropout_attention_backward_dk_dv_looped(
                     # let p2 = exp(s - shift)
                     p2 = tl.exp(s - shift)
 
-                    # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-                    kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 0) >= p
-
-                    # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
-                    total_acc = total_acc_2 + (p2 * kept.to(INT).to(tl.float32)).to(T).to(tl.float32) * do
-                    total_acc_2 = tl.where(mask, total_acc, total_acc_2)
-            total = tl.sum(tl.sum(total_acc_2, 3, keep_dims=True), 1, keep_dims=True)
+                    # let t6 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 if kept else 0.0) * do[t, h, e])
+                    t6_acc = tl.where(mask, t6_acc + tl.where(kept, p2, 0.0).to(T).to(tl.float32) * do, t6_acc)
+            t6 = tl.sum(tl.sum(t6_acc, 3, keep_dims=True), 1, keep_dims=True)
             if HAS_DV:
-                # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2 * t3) * do[t, h, e]) * t4
+                # dv[j, g, e] = t6 * t3
                 dv_ptrs = dv_ptr + kl.multiple_of(j * dv_stride_0 + g * dv_stride_1, ALIGN) + e * dv_stride_2
-                dv_out = tl.where(b < B, total * t4, 0.0).to(T)
-                tl.store(dv_ptrs, dv_out, j_mask & g_mask & e_mask, eviction_policy=EVICT_STORES)
+                tl.store(
+                    dv_ptrs, tl.where(b < B, t6 * t3, 0.0).to(T), j_mask & g_mask & e_mask, eviction_policy=EVICT_STORES
+                )
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dk_dv, DESCRIPTION, digest="cb532bc42c56")
+KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dk_dv, DESCRIPTION, digest="11adefe377e3")

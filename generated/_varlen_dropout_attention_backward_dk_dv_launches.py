@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_dk_dv",
-    digest="cb532bc42c56",
+    digest="11adefe377e3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -50,14 +50,14 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="f59ea090781f",
-            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
+            digest="676baf98fc76",
+            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0 else 'aligned'",
+                    "'given' if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'",
                     alternatives=(
                         (
                             "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
                             " and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and max(D, E) <= 512 and R > 0 and E > 0 else 'aligned'"
+                            " and max(D, E) <= 512 and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -664,7 +664,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19",
                     (
-                        "(float(tile.j * tile.t_r) * (float(32 +"
+                        "(float(tile.j * tile.t_r) * (float(30 +"
                         " (5 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1) +"
                         " (26 if given.cap else 4)) * fitted.stream_score +"
                         " float(3 + (1 if causal or given.ahead else 0) + 1) * fitted.stream_mask *"
@@ -1085,7 +1085,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
+                "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
             ),
             sensible=(
                 "tile.j <= max(16, next_power_of_2(stream.rows) * (4 if 1 < stream.rows else 1))",
@@ -1540,8 +1540,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="5850ee2f1602",
-            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0)",
+            digest="aaae0a72e036",
+            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2099,14 +2099,13 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part58) * estimate.part79 +"
                         " float(estimate.part62) * (fitted.nest_issue *"
-                        " float(estimate.part17 * estimate.part13 * ((3 if want_dk else 0) + 1) + estimate.part17 +"
-                        " estimate.part20) + (0.0 + estimate.part80 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, estimate.part81) == estimate.part5 else estimate.part82)) /"
+                        " float(estimate.part17 * estimate.part13 * 3 + estimate.part17 + estimate.part20) +"
+                        " (0.0 + estimate.part80 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19))"
+                        " + (0.0 if min(estimate.part19, estimate.part81) == estimate.part5 else estimate.part82)) /"
                         " 1.0) + 0.0 + estimate.part78) + estimate.part64 *"
                         " (fitted.nest_issue * float(estimate.part10 * estimate.part13 * (3 if want_dk else 0) +"
                         " estimate.part25 * estimate.part13 *"
-                        " ((5 if want_dk else 0) + (3 if want_dk and given.cap else 0) + 32 +"
+                        " ((6 if want_dk else 0) + (3 if want_dk and given.cap else 0) + 30 +"
                         " (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part83 + estimate.part25 *"
                         " 4 + estimate.part10) + (estimate.part86 +"
                         " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part27)) +"
@@ -2124,7 +2123,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part68) * estimate.part79 + estimate.part69 *"
                         " (fitted.nest_issue * float(estimate.part17 * estimate.part13 * (3 if want_dv else 0) +"
                         " estimate.part25 * estimate.part13 *"
-                        " ((2 if want_dv else 0) + 32 + (1 if given.slope else 0) + (29 if given.cap else 0)) +"
+                        " ((2 if want_dv else 0) + 30 + (1 if given.slope else 0) + (29 if given.cap else 0)) +"
                         " estimate.part83 + estimate.part25 * 3 + estimate.part17) +"
                         " (estimate.part86 + estimate.part80) + estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) +"
                         " float(estimate.part67) * estimate.part89 + estimate.part70 *"
@@ -2232,7 +2231,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("do", "lse", "delta", "q", "k", "v", "cu_q", "cu_k", "seed", "slope", "dk", "dv"),
-                    scalars=("p", "window", "ahead", "cap", "scale"),
+                    scalars=("window", "ahead", "cap", "scale", "p"),
                     values=(
                         "N",
                         "tiles(split.j, 1)",

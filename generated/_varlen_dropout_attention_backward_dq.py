@@ -320,6 +320,8 @@ def varlen_dropout_attention_backward_dq_stream(
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     do_ptrs = do_ptr + (t * do_stride_0 + h * do_stride_1 + e * do_stride_2)
     e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+    # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
     do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
     do_rest = None
     if BLOCK_E_REST:
@@ -413,6 +415,8 @@ def varlen_dropout_attention_backward_dq_stream(
             else:
                 k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
+
+        # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
         v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0)
@@ -449,8 +453,8 @@ def varlen_dropout_attention_backward_dq_stream(
         # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
         kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
 
-        # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
-        dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
+        # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+        dp = tl.where(kept, qk_2 * (1.0 / (1.0 - p)), 0.0)
 
         # let t3 = p2 * (dp - delta[t, h])
         t3 = p2 * (dp - delta)
@@ -600,6 +604,8 @@ def varlen_dropout_attention_backward_dq_stream_redo_exactly(
             d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
+
+        # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
         v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
         v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         qk_2 = tl.dot(do, v.T)
@@ -627,8 +633,8 @@ def varlen_dropout_attention_backward_dq_stream_redo_exactly(
         # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
         kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
 
-        # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
-        dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
+        # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+        dp = tl.where(kept, qk_2 * (1.0 / (1.0 - p)), 0.0)
 
         # let t3 = p2 * (dp - delta[t, h])
         t3 = p2 * (dp - delta)
@@ -691,6 +697,8 @@ def varlen_dropout_attention_backward_dq_stream_redo_runs(
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         do_ptrs = do_ptr + (t * do_stride_0 + h * do_stride_1 + e * do_stride_2)
         e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+        # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
         do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
         do_rest = None
         if BLOCK_E_REST:
@@ -788,6 +796,8 @@ def varlen_dropout_attention_backward_dq_stream_redo_runs(
                 else:
                     k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
+
+            # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
             v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0)
@@ -824,8 +834,8 @@ def varlen_dropout_attention_backward_dq_stream_redo_runs(
             # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
             kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
 
-            # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
-            dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
+            # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+            dp = tl.where(kept, qk_2 * (1.0 / (1.0 - p)), 0.0)
 
             # let t3 = p2 * (dp - delta[t, h])
             t3 = p2 * (dp - delta)
@@ -932,6 +942,8 @@ def varlen_dropout_attention_backward_dq_stream_redo(
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 do_ptrs = do_ptr + (t * do_stride_0 + h * do_stride_1 + e * do_stride_2)
                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+
+                # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
                 do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
                 do_rest = None
                 if BLOCK_E_REST:
@@ -1015,6 +1027,8 @@ def varlen_dropout_attention_backward_dq_stream_redo(
                         d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                         k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
+
+                    # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
                     v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
                     v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     qk_2 = tl.dot(do, v.T)
@@ -1042,8 +1056,8 @@ def varlen_dropout_attention_backward_dq_stream_redo(
                     # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
                     kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
 
-                    # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
-                    dp = kept.to(INT).to(tl.float32) * qk_2 * (1.0 / (1.0 - p))
+                    # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+                    dp = tl.where(kept, qk_2 * (1.0 / (1.0 - p)), 0.0)
 
                     # let t3 = p2 * (dp - delta[t, h])
                     t3 = p2 * (dp - delta)
@@ -1116,7 +1130,7 @@ def varlen_dropout_attention_backward_dq_stream_merge(
 @triton.jit(do_not_specialize=["window", "ahead", "checkers", "checks_end", "points", "L", "B", "split_t"])
 def varlen_dropout_attention_backward_dq_looped(
     do_ptr, lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr, dq_ptr,
-    p: tl.float32, window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32, p: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     lse_stride_0, lse_stride_1, delta_stride_0, delta_stride_1,
     q_stride_0, q_stride_1, q_stride_2,
@@ -1248,22 +1262,17 @@ def varlen_dropout_attention_backward_dq_looped(
                 total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
             total = tl.sum(total_acc, 3, keep_dims=True)
             total_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-
-            # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-            kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1) >= p
             for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
                 e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
-                # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
+                # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
                 do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
                 do = tl.load(do_ptrs, t_mask & h_mask & e_mask).to(tl.float32)
                 v_ptrs = v_ptr + kl.multiple_of(j * v_stride_0 + h // R * v_stride_1, ALIGN) + e * v_stride_2
                 v = tl.load(v_ptrs, j_mask & h_mask & e_mask).to(tl.float32)
-                total_acc = tl.where(e_mask, total_acc + do * v * kept.to(INT).to(tl.float32), total_acc)
+                total_acc = tl.where(e_mask, total_acc + do * v, total_acc)
             total_2 = tl.sum(total_acc, 3, keep_dims=True)
-
-            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
             j_test = j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True
             j_test_2 = j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True
             mask = j_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
@@ -1280,8 +1289,11 @@ def varlen_dropout_attention_backward_dq_looped(
             # let p2 = exp(s - shift)
             p2 = tl.exp(s - shift)
 
-            # let dp = sum(e: do[t, h, e] * v[j, h // R, e] * kept) * (1.0 / (1.0 - p))
-            dp = total_2 * (1.0 / (1.0 - p))
+            # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
+            kept = kl.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1) >= p
+
+            # let dp = sum(e: do[t, h, e] * v[j, h // R, e]) * (1.0 / (1.0 - p)) if kept else 0.0
+            dp = tl.where(kept, total_2 * (1.0 / (1.0 - p)), 0.0)
 
             # let t3 = p2 * (dp - delta[t, h])
             t3 = p2 * (dp - delta)
@@ -1297,4 +1309,4 @@ def varlen_dropout_attention_backward_dq_looped(
         tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dq, DESCRIPTION, digest="0e14512cda66")
+KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dq, DESCRIPTION, digest="799017546866")

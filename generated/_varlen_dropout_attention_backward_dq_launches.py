@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_dq",
-    digest="0e14512cda66",
+    digest="799017546866",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -47,14 +47,14 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="064e3b76f8df",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+            digest="b67b4bf39553",
+            applies="max(D, E) <= 1024 and D <= 512 and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'",
+                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -65,7 +65,7 @@ DESCRIPTION = runtime.Description(
                             " and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024 and D <= 512"
-                            " and R > 0 and E > 0 else 'aligned'"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -616,8 +616,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part21",
                     (
                         "(float(tile.t * tile.j) * (float(1 +"
-                        " (55 + (7 if given.slope else 1) if given.cap"
-                        " else 33 + (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) *"
+                        " (53 + (7 if given.slope else 1) if given.cap"
+                        " else 31 + (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) *"
                         " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
                         " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part16, 1.0) + 1.0 + 0.0"
                         " * fitted.stream_softmax) + float(tile.t * stream.width) +"
@@ -904,7 +904,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+                "max(D, E) <= 1024 and D <= 512 and R > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -1354,8 +1354,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="1382217763a4",
-            applies="not (max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0)",
+            digest="8bb2bc51cf03",
+            applies="not (max(D, E) <= 1024 and D <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1753,7 +1753,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part15 * estimate.part11 * 3 + estimate.part12 +"
                         " estimate.part15) + (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7))"
                         " / 1.0 + estimate.part58) + 0.0 + estimate.part59) + float(estimate.part52) *"
-                        " (fitted.nest_issue * float(estimate.part22 * estimate.part11 * 4 + estimate.part20 +"
+                        " (fitted.nest_issue * float(estimate.part22 * estimate.part11 * 3 + estimate.part20 +"
                         " estimate.part22) + (0.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part20, estimate.part18)) +"
                         " (0.0 if min(estimate.part18, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
@@ -1765,7 +1765,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part22))) / 1.0) + 0.0 + estimate.part59) + estimate.part53 *"
                         " (fitted.nest_issue * float(cdiv(tile.j, estimate.part14) + cdiv(tile.j, estimate.part14) *"
                         " estimate.part11 * 11 + estimate.part15 * estimate.part11 * 3 + estimate.part60 *"
-                        " (37 + (32 if given.cap else 0) + (1 if given.slope else 0)) + estimate.part15) +"
+                        " (36 + (32 if given.cap else 0) + (1 if given.slope else 0)) + estimate.part15) +"
                         " (0.0 + estimate.part58) + (0.0 + float(estimate.part60) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part8)))) +"
                         " (fitted.nest_across_warps if estimate.part10 >"
@@ -1884,7 +1884,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("do", "lse", "delta", "q", "k", "v", "cu_q", "cu_k", "seed", "slope", "dq"),
-                    scalars=("p", "window", "ahead", "cap", "scale"),
+                    scalars=("window", "ahead", "cap", "scale", "p"),
                     values=(
                         "N",
                         "tiles(split.t, 1)",

@@ -50,10 +50,51 @@ def _compose(a: tl.tensor, b: tl.tensor, next_a: tl.tensor, next_b: tl.tensor) -
 
 
 @triton.jit
-def scan_affine(before: tl.tensor, a: tl.tensor, b: tl.tensor, axis: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
+def _has_left_range(values: tl.tensor, origins: tl.tensor) -> tl.tensor:
+    has_left = ~(tl.abs(values) < float("inf")) & (tl.abs(origins) < float("inf"))
+    return tl.max(has_left.to(tl.int32)) != 0
+
+
+@triton.jit
+def _step_by_step(
+    before: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    keeps: tl.tensor,
+    axis: tl.constexpr,
+    REVERSE: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """Slow, but it multiplies no decays together, which can overflow where the state does not.
+
+    With `PARTS`, each `a` is such a product, and 0 wins over its overflow. A decay that was not finite shows in `b`.
+    """
+    values = tl.zeros_like(a * before + b)
+    state = last_step(values, axis, REVERSE) + before
+    for step in range(values.shape[axis]):
+        is_now = _lanes(values, axis) == (values.shape[axis] - 1 - step if REVERSE else step)
+        decays = tl.where((a != a) | (state == 0), 0.0, a) if PARTS else a
+        values = tl.where(is_now, tl.where(keeps != 0, decays * state + b, b), values)
+        state = tl.sum(tl.where(is_now, values, 0.0), axis, keep_dims=True)
+    return values
+
+
+@triton.jit
+def scan_affine(
+    before: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    axis: tl.constexpr,
+    REVERSE: tl.constexpr,
+    PARTS: tl.constexpr = False,
+) -> tl.tensor:
     """The state after each of the steps `a * state + b`."""
-    a, b = tl.associative_scan((a, b), axis, _compose, REVERSE)
-    return a * before + b
+    decays, terms = tl.associative_scan((a, b), axis, _compose, REVERSE)
+    values = decays * before + terms
+    if values.dtype.is_floating():  # noqa: SIM102 (this one is known when it compiles)
+        if _has_left_range(values, before):
+            values = _step_by_step(before, a, b, tl.full((), 1, tl.int32), axis, REVERSE, PARTS)
+    return values
 
 
 @triton.jit

@@ -5,8 +5,8 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    name="state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst",
-    digest="e3109936c3b3",
+    name="state_space_dual_backward_dx_ddt",
+    digest="05768e0972c0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -62,7 +62,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="a9f90f841547",
+            digest="3af5a2695b69",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -3106,7 +3106,7 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_scan_totals",
+                    "state_space_dual_backward_dx_ddt_s_scan_totals",
                     programs=(
                         "tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1) * tiles(D, tile.d_1) * tiles(split.t_1, 1)"
                         " if config.variant_1 == 'scan' and split.t_1 > 1 else 0"
@@ -3122,7 +3122,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_scan",
+                    "state_space_dual_backward_dx_ddt_s_scan",
                     programs=(
                         "tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1) * tiles(D, tile.d_1) * tiles(split.t_1, 1)"
                         " if config.variant_1 == 'scan' else 0"
@@ -3141,7 +3141,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_loop",
+                    "state_space_dual_backward_dx_ddt_s_loop",
                     programs=(
                         "tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1) * tiles(D, tile.d_1)"
                         " if config.variant_1 == 'loop' else 0"
@@ -3157,7 +3157,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_checkpointed_loop",
+                    "state_space_dual_backward_dx_ddt_checkpointed_loop",
                     programs="(tiles(B, 1) + 1) * tiles(G * R, tile.h) * tiles(E, tile.e)",
                     checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
                     warps="config.warps",
@@ -3204,7 +3204,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row",
+                    "state_space_dual_backward_dx_ddt_ddt_tokens_row",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G * R +"
                         " ((4 if gcd(16, G * R, stride2.readout) < 4 and tile.h_2 >= 512 and G * R > 0"
@@ -3308,7 +3308,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row_2",
+                    "state_space_dual_backward_dx_ddt_ddt_tokens_row_2",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g_2) * tiles(D, tile.d_2)"
                         " if config.variant_2 == 'tokens_row' and (want_dk or want_dq) else 0"
@@ -3350,7 +3350,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row_3",
+                    "state_space_dual_backward_dx_ddt_ddt_tokens_row_3",
                     programs="tiles(G * R, tile.h_2) if config.variant_2 == 'tokens_row' and want_dlog_rate else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -3387,7 +3387,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row",
+                    "state_space_dual_backward_dx_ddt_ddt_tokens_row",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G * R +"
                         " ((4 if gcd(16, G * R, stride2.readout) < 4 and tile.h_2 >= 512 and G * R > 0"
@@ -3491,7 +3491,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens",
+                    "state_space_dual_backward_dx_ddt_ddt_tokens",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g_2) * tiles(D, tile.d_2)"
                         " if config.variant_2 == 'tokens' and (want_dk or want_dq) else 0"
@@ -3533,7 +3533,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_2",
+                    "state_space_dual_backward_dx_ddt_ddt_tokens_2",
                     programs="tiles(G * R, tile.h_2) if config.variant_2 == 'tokens' and want_dlog_rate else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -3563,7 +3563,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_row",
+                    "state_space_dual_backward_dx_ddt_ddt_row",
                     programs=(
                         "tiles(G * R, tile.h_2) if config.variant_2 == 'row' and (want_ddt or want_dlog_rate) else 0"
                     ),
@@ -3614,7 +3614,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_row_2",
+                    "state_space_dual_backward_dx_ddt_ddt_row_2",
                     programs=(
                         "tiles(G, tile.g_2) * tiles(D, tile.d_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
                         " if config.variant_2 == 'row' and (want_dk or want_dq) else 0"
@@ -3669,7 +3669,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="83c0915e8649",
+            digest="f5761e9e7e68",
             applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
@@ -5170,7 +5170,7 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_copies_stepwise",
+                    "state_space_dual_backward_dx_ddt_s_copies_stepwise",
                     programs="tiles(B, 1) * tiles(G * R, 1)",
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
@@ -5182,7 +5182,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_stepwise",
+                    "state_space_dual_backward_dx_ddt_stepwise",
                     programs="(tiles(B, 1) + 1) * tiles(G * R, 1)",
                     checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
                     warps="config.warps",
@@ -5204,7 +5204,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_row",
+                    "state_space_dual_backward_dx_ddt_dk_tokens_row",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g_2) * tiles(D, tile.d_2)"
                         " if config.variant_2 == 'tokens_row' and (want_dk or want_dq) else 0"
@@ -5246,7 +5246,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_row_2",
+                    "state_space_dual_backward_dx_ddt_dk_tokens_row_2",
                     programs="tiles(G * R, tile.h_2) if config.variant_2 == 'tokens_row' and want_dlog_rate else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -5283,7 +5283,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens",
+                    "state_space_dual_backward_dx_ddt_dk_tokens",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g_2) * tiles(D, tile.d_2)"
                         " if config.variant_2 == 'tokens' and (want_dk or want_dq) else 0"
@@ -5325,7 +5325,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_2",
+                    "state_space_dual_backward_dx_ddt_dk_tokens_2",
                     programs="tiles(G * R, tile.h_2) if config.variant_2 == 'tokens' and want_dlog_rate else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",

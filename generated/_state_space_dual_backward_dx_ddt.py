@@ -7,10 +7,10 @@ import triton.language as tl
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_launches import DESCRIPTION
+from ._state_space_dual_backward_dx_ddt_launches import DESCRIPTION
 
 
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst(
+def state_space_dual_backward_dx_ddt(
     dy: torch.Tensor,
     dlast: torch.Tensor | None = None,
     x: torch.Tensor | None = None,
@@ -35,10 +35,10 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst(
     dq: torch.Tensor | None = None,
     dfirst: torch.Tensor | None = None,
 ) -> (
-    None | torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] |
+    torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] |
     tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor,
     torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
-    torch.Tensor]
+    torch.Tensor] | None
 ):
     """Works out dx, ddt, dlog_rate, dk, dq, dfirst for the backward of `state_space_dual`.
 
@@ -79,7 +79,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst(
 
 
 @triton.jit(do_not_specialize=["N", "split_t"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_scan_totals(
+def state_space_dual_backward_dx_ddt_s_scan_totals(
     x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, s_parts_ptr, s_decays_ptr,
     x_stride_0, x_stride_1, x_stride_2,
     dt_stride_0, dt_stride_1, log_rate_stride_0,
@@ -147,7 +147,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_scan_totals(
 
 
 @triton.jit(do_not_specialize=["N", "split_t", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_scan(
+def state_space_dual_backward_dx_ddt_s_scan(
     x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_decays_ptr, s_parts_ptr, s_checkpoints_ptr,
     x_stride_0, x_stride_1, x_stride_2,
     dt_stride_0, dt_stride_1, log_rate_stride_0,
@@ -215,7 +215,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_scan(
             s_parts_t_earlier = 0.0
         s_parts_t_earlier_term = tl.where(t_earlier_mask, s_parts_t_earlier, 0.0)
         term_2 = tl.broadcast_to(s_parts_t_earlier_term, (BLOCK_T_EARLIER, BLOCK_E, BLOCK_D))
-        parts = kl.scan_affine(s, decay_2, term_2, 0, False)
+        parts = kl.scan_affine(s, decay_2, term_2, 0, False, PARTS=True)
         s = kl.last_step(parts, 0, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -309,7 +309,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_scan(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_loop(
+def state_space_dual_backward_dx_ddt_s_loop(
     x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
     x_stride_0, x_stride_1, x_stride_2,
     dt_stride_0, dt_stride_1, log_rate_stride_0,
@@ -428,7 +428,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_loop(
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_checkpointed_loop(
+def state_space_dual_backward_dx_ddt_checkpointed_loop(
     dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, dx_ptr, dfirst_ptr,
     s_checkpoints_ptr, s_chunk_ptr, readout_ptr, readout_2_ptr, readout_3_ptr, readout_4_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2,
@@ -466,9 +466,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_checkpointed_loop(
             cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
             in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
             tl.device_assert(
-                in_range,
-                "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst: 'cu' must start at 0, never decrease"
-                " and end at or below N"
+                in_range, "state_space_dual_backward_dx_ddt: 'cu' must start at 0, never decrease and end at or below N"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
@@ -727,7 +725,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_checkpointed_loop(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row(
+def state_space_dual_backward_dx_ddt_ddt_tokens_row(
     dt_ptr, log_rate_ptr, cu_ptr, ddt_ptr, readout_ptr, readout_2_ptr,
     dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, ddt_stride_0, ddt_stride_1, readout_stride_0,
     readout_stride_1, readout_2_stride_0, readout_2_stride_1,
@@ -791,7 +789,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row_2(
+def state_space_dual_backward_dx_ddt_ddt_tokens_row_2(
     cu_ptr, dk_ptr, dq_ptr, readout_3_ptr, readout_4_ptr,
     cu_stride_0,
     dk_stride_0, dk_stride_1, dk_stride_2,
@@ -845,7 +843,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row_2(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row_3(
+def state_space_dual_backward_dx_ddt_ddt_tokens_row_3(
     dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_2_ptr,
     dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_2_stride_0,
     readout_2_stride_1,
@@ -911,7 +909,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_row_3(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens(
+def state_space_dual_backward_dx_ddt_ddt_tokens(
     cu_ptr, dk_ptr, dq_ptr, readout_3_ptr, readout_4_ptr,
     cu_stride_0,
     dk_stride_0, dk_stride_1, dk_stride_2,
@@ -975,7 +973,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_2(
+def state_space_dual_backward_dx_ddt_ddt_tokens_2(
     dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_2_ptr,
     dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_2_stride_0,
     readout_2_stride_1,
@@ -1042,7 +1040,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_tokens_2(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_row(
+def state_space_dual_backward_dx_ddt_ddt_row(
     dt_ptr, log_rate_ptr, cu_ptr, ddt_ptr, dlog_rate_ptr, readout_2_ptr, readout_ptr,
     dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, ddt_stride_0, ddt_stride_1, dlog_rate_stride_0,
     readout_2_stride_0, readout_2_stride_1, readout_stride_0, readout_stride_1,
@@ -1145,7 +1143,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_row(
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_row_2(
+def state_space_dual_backward_dx_ddt_ddt_row_2(
     cu_ptr, dk_ptr, dq_ptr, readout_3_ptr, readout_4_ptr,
     cu_stride_0,
     dk_stride_0, dk_stride_1, dk_stride_2,
@@ -1234,7 +1232,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_ddt_row_2(
 
 
 @triton.jit(do_not_specialize=["N"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_copies_stepwise(
+def state_space_dual_backward_dx_ddt_s_copies_stepwise(
     dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_copies_ptr, s_steps_ptr, readout_5_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2,
     x_stride_0, x_stride_1, x_stride_2,
@@ -1387,7 +1385,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_s_copies_stepwise(
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_stepwise(
+def state_space_dual_backward_dx_ddt_stepwise(
     dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, dx_ptr, ddt_ptr, dfirst_ptr,
     ds_copies_ptr, s_steps_ptr, readout_6_ptr, readout_7_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2,
@@ -1425,9 +1423,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_stepwise(
             cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
             in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
             tl.device_assert(
-                in_range,
-                "state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst: 'cu' must start at 0, never decrease"
-                " and end at or below N"
+                in_range, "state_space_dual_backward_dx_ddt: 'cu' must start at 0, never decrease and end at or below N"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
@@ -1744,7 +1740,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_stepwise(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_row(
+def state_space_dual_backward_dx_ddt_dk_tokens_row(
     cu_ptr, dk_ptr, dq_ptr, readout_7_ptr, readout_5_ptr,
     cu_stride_0,
     dk_stride_0, dk_stride_1, dk_stride_2,
@@ -1798,7 +1794,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_row(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_row_2(
+def state_space_dual_backward_dx_ddt_dk_tokens_row_2(
     dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_6_ptr,
     dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_6_stride_0,
     readout_6_stride_1,
@@ -1864,7 +1860,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_row_2(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens(
+def state_space_dual_backward_dx_ddt_dk_tokens(
     cu_ptr, dk_ptr, dq_ptr, readout_7_ptr, readout_5_ptr,
     cu_stride_0,
     dk_stride_0, dk_stride_1, dk_stride_2,
@@ -1928,7 +1924,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_2(
+def state_space_dual_backward_dx_ddt_dk_tokens_2(
     dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_6_ptr,
     dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_6_stride_0,
     readout_6_stride_1,
@@ -1994,4 +1990,4 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst_dk_tokens_2(
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate_dk_dq_dfirst, DESCRIPTION, digest="e3109936c3b3")
+KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt, DESCRIPTION, digest="05768e0972c0")

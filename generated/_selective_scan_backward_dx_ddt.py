@@ -8,10 +8,10 @@ from triton.language.extra import libdevice
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_launches import DESCRIPTION
+from ._selective_scan_backward_dx_ddt_launches import DESCRIPTION
 
 
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst(
+def selective_scan_backward_dx_ddt(
     dy: torch.Tensor,
     dlast: torch.Tensor | None = None,
     x: torch.Tensor | None = None,
@@ -39,11 +39,11 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst(
     dgate: torch.Tensor | None = None,
     dfirst: torch.Tensor | None = None,
 ) -> (
-    None | torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] |
+    torch.Tensor | tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] |
     tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor,
     torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
     torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
-    torch.Tensor]
+    torch.Tensor] | None
 ):
     """Works out dx, ddt, dlog_rate, dk, dq, dgate, dfirst for the backward of `selective_scan`.
 
@@ -87,7 +87,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst(
 
 
 @triton.jit(do_not_specialize=["N", "split_t"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_scan_totals(
+def selective_scan_backward_dx_ddt_s_scan_totals(
     x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, s_parts_ptr, s_decays_ptr,
     x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
     cu_stride_0,
@@ -155,7 +155,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_scan_totals(
 
 
 @triton.jit(do_not_specialize=["N", "split_t", "B"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_scan(
+def selective_scan_backward_dx_ddt_s_scan(
     x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_decays_ptr, s_parts_ptr, s_checkpoints_ptr,
     x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
     cu_stride_0,
@@ -215,7 +215,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_scan(
             s_parts_t_earlier = 0.0
         s_parts_t_earlier_term = tl.where(t_earlier_mask, s_parts_t_earlier, 0.0)
         term_2 = tl.broadcast_to(s_parts_t_earlier_term, (BLOCK_T_EARLIER, BLOCK_D, BLOCK_N))
-        parts = kl.scan_affine(s, decay_2, term_2, 0, False)
+        parts = kl.scan_affine(s, decay_2, term_2, 0, False, PARTS=True)
         s = kl.last_step(parts, 0, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -313,7 +313,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_scan(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_loop(
+def selective_scan_backward_dx_ddt_s_loop(
     x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
     x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
     cu_stride_0,
@@ -427,7 +427,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_loop(
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_checkpointed_loop(
+def selective_scan_backward_dx_ddt_checkpointed_loop(
     dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, gate_ptr, dx_ptr, ddt_ptr,
     dgate_ptr, dfirst_ptr, s_checkpoints_ptr, s_chunk_ptr, readout_ptr, readout_2_ptr, total_last_ptr,
     dy_stride_0, dy_stride_1,
@@ -462,9 +462,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_checkpointed_loo
             cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
             in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
             tl.device_assert(
-                in_range,
-                "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst: 'cu' must start at 0, never decrease"
-                " and end at or below N"
+                in_range, "selective_scan_backward_dx_ddt: 'cu' must start at 0, never decrease and end at or below N"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
@@ -749,7 +747,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_checkpointed_loo
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_flat(
+def selective_scan_backward_dx_ddt_dk_tokens_row_flat(
     cu_ptr, dk_ptr, dq_ptr, readout_ptr, readout_2_ptr,
     cu_stride_0, dk_stride_0, dk_stride_1, dq_stride_0, dq_stride_1, readout_stride_0, readout_stride_1,
     readout_2_stride_0, readout_2_stride_1,
@@ -783,7 +781,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_fl
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_flat_2(
+def selective_scan_backward_dx_ddt_dk_tokens_row_flat_2(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, total_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
@@ -845,7 +843,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_fl
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_flat(
+def selective_scan_backward_dx_ddt_dk_tokens_flat(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, total_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
@@ -909,7 +907,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_flat(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row(
+def selective_scan_backward_dx_ddt_dk_tokens_row(
     cu_ptr, dk_ptr, dq_ptr, readout_ptr, readout_2_ptr,
     cu_stride_0, dk_stride_0, dk_stride_1, dq_stride_0, dq_stride_1, readout_stride_0, readout_stride_1,
     readout_2_stride_0, readout_2_stride_1,
@@ -964,7 +962,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_2(
+def selective_scan_backward_dx_ddt_dk_tokens_row_2(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, total_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
@@ -1025,7 +1023,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_2(
 
 
 @triton.jit(do_not_specialize=["B", "split_b", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split_partials(
+def selective_scan_backward_dx_ddt_dk_split_partials(
     cu_ptr, total_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
     cu_stride_0,
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
@@ -1089,7 +1087,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split_partial
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split(
+def selective_scan_backward_dx_ddt_dk_split(
     cu_ptr, dk_ptr, dq_ptr, readout_ptr, readout_2_ptr,
     cu_stride_0, dk_stride_0, dk_stride_1, dq_stride_0, dq_stride_1, readout_stride_0, readout_stride_1,
     readout_2_stride_0, readout_2_stride_1,
@@ -1151,7 +1149,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split(
 
 
 @triton.jit(do_not_specialize=["split_b"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split_merge(
+def selective_scan_backward_dx_ddt_dk_split_merge(
     log_rate_ptr, dlog_rate_ptr, partial_sum_ptr, partial_sum_2_ptr,
     log_rate_stride_0, log_rate_stride_1, dlog_rate_stride_0, dlog_rate_stride_1, partial_sum_stride_0,
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
@@ -1196,7 +1194,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split_merge(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_row(
+def selective_scan_backward_dx_ddt_dk_row(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, dk_ptr, dq_ptr, total_last_ptr, readout_ptr, readout_2_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1, dk_stride_0, dk_stride_1,
     dq_stride_0, dq_stride_1,
@@ -1292,7 +1290,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_row(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_copies_stepwise(
+def selective_scan_backward_dx_ddt_s_copies_stepwise(
     dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, gate_ptr, first_ptr, dq_ptr, dgate_ptr,
     s_copies_ptr, s_steps_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1,
@@ -1513,7 +1511,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_copies_stepwis
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_stepwise(
+def selective_scan_backward_dx_ddt_stepwise(
     dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, gate_ptr, dx_ptr, ddt_ptr, dk_ptr,
     dfirst_ptr, ds_copies_ptr, total_2_copies_ptr, s_steps_ptr, total_2_last_ptr,
     dy_stride_0, dy_stride_1,
@@ -1548,9 +1546,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_stepwise(
             cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
             in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
             tl.device_assert(
-                in_range,
-                "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst: 'cu' must start at 0, never decrease"
-                " and end at or below N"
+                in_range, "selective_scan_backward_dx_ddt: 'cu' must start at 0, never decrease and end at or below N"
             )
         return
     b = tl.program_id(0).to(INT) - checkers
@@ -1933,7 +1929,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_stepwise(
 
 
 @triton.jit(do_not_specialize=["B", "split_b", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_split_partials(
+def selective_scan_backward_dx_ddt_partial_sum_split_partials(
     cu_ptr, total_2_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
     cu_stride_0,
     total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
@@ -1997,7 +1993,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_spli
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_row(
+def selective_scan_backward_dx_ddt_partial_sum_row(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, total_2_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
     total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
@@ -2058,7 +2054,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_row(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_looped(
+def selective_scan_backward_dx_ddt_partial_sum_looped(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, total_2_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
     total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
@@ -2121,4 +2117,4 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_loop
         tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst, DESCRIPTION, digest="8a8234838ae8")
+KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt, DESCRIPTION, digest="9e1a29d97e80")

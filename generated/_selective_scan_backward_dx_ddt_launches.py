@@ -5,8 +5,8 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    name="selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst",
-    digest="8a8234838ae8",
+    name="selective_scan_backward_dx_ddt",
+    digest="9e1a29d97e80",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -59,7 +59,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="fafe15ebd0a2",
+            digest="f329d278640c",
             applies="next_power_of_2(S) <= 32768",
             preferred="True",
             knobs=(
@@ -3525,7 +3525,7 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_scan_totals",
+                    "selective_scan_backward_dx_ddt_s_scan_totals",
                     programs=(
                         "tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1) * tiles(split.t_1, 1)"
                         " if config.variant_1 == 'scan' and split.t_1 > 1 else 0"
@@ -3541,7 +3541,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_scan",
+                    "selective_scan_backward_dx_ddt_s_scan",
                     programs=(
                         "tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1) * tiles(split.t_1, 1)"
                         " if config.variant_1 == 'scan' else 0"
@@ -3559,7 +3559,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_loop",
+                    "selective_scan_backward_dx_ddt_s_loop",
                     programs=(
                         "tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1) if config.variant_1 == 'loop' else 0"
                     ),
@@ -3573,7 +3573,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_checkpointed_loop",
+                    "selective_scan_backward_dx_ddt_checkpointed_loop",
                     programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
                     checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
                     warps="config.warps",
@@ -3619,7 +3619,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_flat",
+                    "selective_scan_backward_dx_ddt_dk_tokens_row_flat",
                     programs=(
                         "tiles(N * S + ((16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
                         " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
@@ -3665,7 +3665,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_flat_2",
+                    "selective_scan_backward_dx_ddt_dk_tokens_row_flat_2",
                     programs=(
                         "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_row_flat'"
                         " and want_dlog_rate else 0"
@@ -3704,7 +3704,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_flat",
+                    "selective_scan_backward_dx_ddt_dk_tokens_row_flat",
                     programs=(
                         "tiles(N * S + ((16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
                         " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
@@ -3750,7 +3750,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_flat",
+                    "selective_scan_backward_dx_ddt_dk_tokens_flat",
                     programs=(
                         "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_flat'"
                         " and want_dlog_rate else 0"
@@ -3788,7 +3788,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row",
+                    "selective_scan_backward_dx_ddt_dk_tokens_row",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(S + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
@@ -3929,7 +3929,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_tokens_row_2",
+                    "selective_scan_backward_dx_ddt_dk_tokens_row_2",
                     programs=(
                         "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_row'"
                         " and want_dlog_rate else 0"
@@ -3968,7 +3968,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split_partials",
+                    "selective_scan_backward_dx_ddt_dk_split_partials",
                     programs="tiles(split.b_2, 1) if config.variant_2 == 'split' else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -3999,7 +3999,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split",
+                    "selective_scan_backward_dx_ddt_dk_split",
                     programs=(
                         "tiles(S, tile.n_2) * tiles(B + 1, 1) * tiles(split.t_2, 1) if config.variant_2 == 'split'"
                         " and (want_dk or want_dq) else 0"
@@ -4042,7 +4042,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split_merge",
+                    "selective_scan_backward_dx_ddt_dk_split_merge",
                     programs=(
                         "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
                         " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
@@ -4076,7 +4076,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_row",
+                    "selective_scan_backward_dx_ddt_dk_row",
                     programs=(
                         "tiles(S, tile.n_2) if config.variant_2 == 'row'"
                         " and (want_dk or want_dq or want_dlog_rate) else 0"
@@ -4131,7 +4131,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="3480f84a3fa9",
+            digest="310c7a2b5a78",
             applies="next_power_of_2(S) > 32768",
             preferred="True",
             knobs=(
@@ -5446,7 +5446,7 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_s_copies_stepwise",
+                    "selective_scan_backward_dx_ddt_s_copies_stepwise",
                     programs="tiles(B, 1) + 1",
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
@@ -5462,7 +5462,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_stepwise",
+                    "selective_scan_backward_dx_ddt_stepwise",
                     programs="tiles(B, 1) + 1",
                     checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
                     warps="config.warps",
@@ -5484,7 +5484,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_split_partials",
+                    "selective_scan_backward_dx_ddt_partial_sum_split_partials",
                     programs="tiles(split.b_2, 1) if config.variant_2 == 'split' else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -5515,7 +5515,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_dk_split_merge",
+                    "selective_scan_backward_dx_ddt_dk_split_merge",
                     programs=(
                         "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
                         " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
@@ -5549,7 +5549,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_row",
+                    "selective_scan_backward_dx_ddt_partial_sum_row",
                     programs=(
                         "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'row' and want_dlog_rate else 0"
                     ),
@@ -5587,7 +5587,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_dq_dgate_dfirst_partial_sum_looped",
+                    "selective_scan_backward_dx_ddt_partial_sum_looped",
                     programs=(
                         "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'looped'"
                         " and want_dlog_rate else 0"
