@@ -104,7 +104,8 @@ class CostModel:
                 count for group, count in counts.items() if subscript in group and index in recurrence.independent
             ]
             elements *= min([self._length(index), *sampled])
-        return elements * REPLICAS * len(list(walk(*expressions_of(recurrence.steps))))
+        nodes = len(list(walk(*expressions_of(recurrence.steps))))
+        return elements * nodes * REPLICAS / 2  # the replicas share the half or so that do not read the state
 
     def _longest_range(self, index: Index) -> int:
         binding = self._root.context.binding
