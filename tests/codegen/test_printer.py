@@ -53,3 +53,11 @@ def test_no_stock_local_goes_unread():
             target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
             unread += [(function.name, name) for name in re.findall(r"\w+", ast.unparse(target)) if name not in read]
     assert [each for each in unread if each[1] != "_"] == []
+
+
+def test_no_helper_unpacks_nested_tuples():
+    """Triton 3.6 cannot hash such a function."""
+    nodes = [node for path in (ROOT / "kdsl/device").rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    targets = [node for node in nodes if isinstance(node, ast.Tuple) and isinstance(node.ctx, ast.Store)]
+    assert targets
+    assert [ast.unparse(each) for each in targets if any(isinstance(part, ast.Tuple) for part in each.elts)] == []
