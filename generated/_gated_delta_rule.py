@@ -883,4 +883,4 @@ def gated_delta_rule_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_delta_rule, DESCRIPTION, digest="86909a5bf1c9")
+KERNEL = runtime.Kernel(gated_delta_rule, DESCRIPTION, digest="a7fbaed0d263")

@@ -461,4 +461,4 @@ def state_space_dual_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(state_space_dual, DESCRIPTION, digest="3995e3d356fd")
+KERNEL = runtime.Kernel(state_space_dual, DESCRIPTION, digest="7c14fe6bdc07")

@@ -154,7 +154,8 @@ def decayed_scores(
 ) -> tl.tensor:
     """Each query times each key that it sees, decayed from the key's step to its own, or to `LAG` before that."""
     i, j = _steps(logs)
-    (coarse, fine), (key_coarse, key_fine) = _running_logs(logs, LAG), _running_logs(logs, 0)
+    coarse, fine = _running_logs(logs, LAG)
+    key_coarse, key_fine = _running_logs(logs, 0)
     scores = tl.dot(q.to(dtype), k.to(dtype).T, input_precision=PRECISION)
     scores *= tl.exp2((coarse[:, None] - key_coarse[None, :]) + (fine[:, None] - key_fine[None, :]))
     return tl.where(j <= i - LAG, scores, 0.0)
