@@ -56,8 +56,10 @@ def test_no_stock_local_goes_unread():
 
 
 def test_no_helper_unpacks_nested_tuples():
-    """Triton 3.6 cannot hash such a function."""
+    """Triton 3.6 cannot hash a function with such a statement. A comprehension may have them."""
     nodes = [node for path in (ROOT / "kdsl/device").rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
-    targets = [node for node in nodes if isinstance(node, ast.Tuple) and isinstance(node.ctx, ast.Store)]
+    assigned = (each for node in nodes if isinstance(node, ast.Assign) for each in node.targets)
+    looped = (node.target for node in nodes if isinstance(node, ast.For))
+    targets = [each for each in (*assigned, *looped) if isinstance(each, ast.Tuple)]
     assert targets
     assert [ast.unparse(each) for each in targets if any(isinstance(part, ast.Tuple) for part in each.elts)] == []
