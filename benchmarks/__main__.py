@@ -1,8 +1,8 @@
 """Runs the benchmarks, stores their results, and writes the manual's figures from them.
 
 With no PART it runs examples, attention, gemm, rows, gradients, selection, defaults, decoder, recurrences,
-whole_models, build, editing and calls. The rest run only when named: tuner, helion, study, study-race and study-code.
-`tables` only writes the manual from stored results, and needs no GPU.
+whole_models, training, build, editing and calls. The rest run only when named: tuner, helion, study, study-race and
+study-code. `tables` only writes the manual from stored results, and needs no GPU.
 """
 
 import argparse
@@ -29,7 +29,8 @@ _RACES: dict[str, dict[str, str]] = {
     "defaults": {},
     "decoder": {},
     "recurrences": {"flash-linear-attention": "flash-linear-attention"},
-    "whole_models": {"vLLM": "vllm", "Liger-Kernel": "liger-kernel"},
+    "whole_models": {"vLLM": "vllm"},
+    "training": {"Liger-Kernel": "liger-kernel"},
 }
 # Functions that need the whole machine, and write their own results into a folder.
 _EXPERIMENTS = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import decoder, whole_models
+from benchmarks import decoder, training, whole_models
 from benchmarks.contest import OURS
 from examples import llama
 from tests.benchmarks.test_parts import no_gpu  # noqa: F401
@@ -19,7 +19,7 @@ LLAMA = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidd
     [
         lambda: whole_models.ExpertLayer(MOE, 5, "cpu"),
         lambda: whole_models.SampledStep(MOE, decoder.Scenario(2, 1, 16), "cpu"),
-        lambda: whole_models.TrainingStep(LLAMA, (1, 6), 2, "cpu"),
+        lambda: training.TrainingStep(LLAMA, (1, 6), 2, "cpu"),
     ],
 )
 def test_kdsl_and_a_peer_agree_and_are_raced(build):
