@@ -202,12 +202,12 @@ class Worker:
         contest.warm_up()
         if task not in self._checked:
             contest.check()
-        figures, note = contest.figures(), contest.note()
+        figures = contest.figures()
         times = contest.race_on_host() if case.on_host else contest.race()
         if not case.on_host:
             contest.keep(times, self._settings.store, self._settings.out)
         rounded = {name: round(taken, 3) for name, taken in times.items()}
-        return {"microseconds": rounded, "not_run": contest.not_run, "figures": figures, "note": note}
+        return {"microseconds": rounded, "not_run": contest.not_run, "figures": figures, "note": contest.note()}
 
     def _attempt(self, step: Callable[[], Results]) -> Results:
         try:
