@@ -53,11 +53,12 @@ def _plan_without_states(
 ) -> tuple[list[Variant], dict[str, Formula | None], list[Diagnostic]]:
     """The variants, when each output is to be cleared, and the warnings."""
     whole = offer_for(equations, rewriter)
-    plans = list(stagings(equations, rewriter, ~when_served(whole.fast) if whole.fast else FALSE))
+    is_unserved = ~when_served(whole.fast) if whole.fast else FALSE
+    plans = list(stagings(equations, rewriter, is_unserved))
     quick = [each for each in plans if not each.is_slow]
     is_slow = whole.is_slow and not quick
     variants = _variants(kernel, whole, plans if is_slow else quick, rewriter)
-    variants = with_slabs(variants, quick, equations, kernel, rewriter)
+    variants = with_slabs(variants, quick, equations, is_unserved, kernel, rewriter)
     warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
     cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
     return [*prefix_variants(kernel, equations, rewriter), *variants], cleared, warnings

@@ -81,6 +81,11 @@ def general_variants(offer: Offer, rewriter: Rewriter, others: Iterable[Variant]
     return [_finished(replace(fallback, applies=applies), offer.equations)]
 
 
+def stage_variants(offer: Offer, rewriter: Rewriter) -> tuple[Variant, ...]:
+    """All that one stage of a plan may run as."""
+    return (*offer.fast, *general_variants(offer, rewriter))
+
+
 def when_served(variants: Iterable[Variant]) -> Formula:
     """By those that run on any GPU. A condition on a variant's own terms means nothing to another, and is left out."""
     portable = (each for each in variants if each.is_portable)

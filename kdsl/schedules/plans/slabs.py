@@ -9,7 +9,7 @@ from kdsl.schedules.plan import SLAB_NUMBER, Variant
 from kdsl.schedules.plans.chain import after, free_numbers, numbered
 from kdsl.schedules.plans.stages import Staging, stagings
 from kdsl.schedules.plans.variants import is_linear, most_scratch, scratch_size, sized_by_the_call, staged_variants
-from kdsl.schedules.selection import general_variants, offer_for
+from kdsl.schedules.selection import offer_for, stage_variants
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Index, Tensor, Term, walk
 from kdsl.semantics.formula import Formula, cdiv, equal, maximum, minimum, where
@@ -26,7 +26,12 @@ _COUNT, _STEP = Term("slab.count"), Term("slab.step")
 
 
 def with_slabs(
-    variants: list[Variant], plans: list[Staging], equations: Equations, kernel: Kernel, rewriter: Rewriter
+    variants: list[Variant],
+    plans: list[Staging],
+    equations: Equations,
+    is_unserved: Formula,
+    kernel: Kernel,
+    rewriter: Rewriter,
 ) -> list[Variant]:
     """Adds those of the first plan that has such scratch. Where they are wanted, none that holds it whole is."""
     plan = next((each for each in plans if _outgrowing(each.scratch, kernel)), None)
@@ -36,7 +41,7 @@ def with_slabs(
     size, most = scratch_size(large), most_scratch(kernel)
     for slab in _slabs(equations, large, rewriter):
         is_wanted = (size > most) | ((size > _SLAB_ELEMENTS) & (slab.index.hi >= 2 * _TILE))
-        for variant in staged_variants(_stagings(slab, plan, rewriter), kernel, rewriter):
+        for variant in staged_variants(_stagings(slab, is_unserved, rewriter), kernel, rewriter):
             if variant.schedule and not _needs_clearing(variant, slab):
                 repeated = _repeated(variant, slab, _step(slab.index.hi, size, most), rewriter)
                 slabbed.append(replace(repeated, preferred=is_wanted & repeated.preferred))
@@ -53,9 +58,9 @@ def _outgrowing(scratch: Iterable[Tensor], kernel: Kernel) -> list[Tensor]:
     return [each for each in scratch if not is_linear(each, kernel, _MOST_FIELDS)]
 
 
-def _stagings(slab: Slab, like: Staging, rewriter: Rewriter) -> list[Staging]:
+def _stagings(slab: Slab, is_unserved: Formula, rewriter: Rewriter) -> list[Staging]:
     """The first plan for a slab that has the tensor cores, and scratch for that slab alone."""
-    quick = (each for each in stagings(slab.repeated, rewriter, like.is_unserved) if not each.is_slow)
+    quick = (each for each in stagings(slab.repeated, rewriter, is_unserved) if not each.is_slow)
     own = (each for each in quick if any(slab.length in walk(*tensor.shape) for tensor in each.scratch))
     return list(itertools.islice(own, 1))
 
@@ -103,8 +108,7 @@ def _repeated(variant: Variant, slab: Slab, step: Formula, rewriter: Rewriter) -
     )
     if not slab.final:
         return repeated
-    offer = offer_for(slab.final, rewriter)
-    choices = (*offer.fast, *general_variants(offer, rewriter))
+    choices = stage_variants(offer_for(slab.final, rewriter), rewriter)
     final = numbered(choices, next(free_numbers([repeated])), slab.final[0].target.name)
     last = (replace(each, when=each.when & equal(SLAB_NUMBER, _COUNT - 1)) for each in final.launches)
     return replace(after(final, repeated), launches=(*repeated.launches, *last))

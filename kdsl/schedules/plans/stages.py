@@ -35,7 +35,6 @@ class Staging:
     last: Offer
     scratch: tuple[Tensor, ...]  # that the earlier stages write
     assumes: Formula
-    is_unserved: Formula  # as `stagings` was told
 
     @property
     def is_slow(self) -> bool:
@@ -56,7 +55,7 @@ def stagings(equations: Equations, rewriter: Rewriter, is_unserved: Formula = FA
             seen.add(stages)
             scratch = tuple(each.target for stage in cutter.stages for each in stage)
             assumes = build.all_of((when, *cutter.assumes))
-            yield Staging(name, tuple(map(offer, cutter.stages)), offer(last), scratch, assumes, is_unserved)
+            yield Staging(name, tuple(map(offer, cutter.stages)), offer(last), scratch, assumes)
 
 
 class _Cutter:

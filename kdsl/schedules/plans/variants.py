@@ -8,7 +8,7 @@ from kdsl.schedules.invariance import INVARIANCE
 from kdsl.schedules.plan import Scratch, Variant
 from kdsl.schedules.plans.chain import after, free_numbers, numbered
 from kdsl.schedules.plans.stages import Staging
-from kdsl.schedules.selection import Offer, general_variants
+from kdsl.schedules.selection import Offer, stage_variants
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, Knob, Tensor, Term, walk
@@ -22,7 +22,7 @@ _NEGLIGIBLE = 2**18  # elements of the arguments
 
 
 def staged_variants(stagings: Iterable[Staging], kernel: Kernel, rewriter: Rewriter) -> Iterator[Variant]:
-    variants = functools.cache(lambda offer: (*offer.fast, *general_variants(offer, rewriter)))
+    variants = functools.cache(functools.partial(stage_variants, rewriter=rewriter))
 
     @functools.cache
     def stage(offer: Offer, number: int) -> Variant:
