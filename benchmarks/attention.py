@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.contest import COPY, OURS, Call, Case, Contender, Inputs, calling
+from benchmarks.contest import OURS, Call, Case, Contender, Inputs, calling
 from benchmarks.kernel_contest import KernelContest, resized, stock_program
 from kdsl import semantics
 from kdsl.semantics import Kernel
@@ -147,16 +147,10 @@ _GROUPS = {
         [("Varlen, equal", "varlen_attention llama3_8b_equal"), ("Varlen, mixed", "varlen_attention llama3_8b_mixed")],
     ),
     "Paged prefill": (("dense cuDNN",), [("Paged prefill", "paged_attention llama3_8b_prefill")]),
-    "Paged decode": (
-        ("vLLM", COPY),
-        [("Paged decode", "paged_attention llama3_8b_alone"), ("Paged decode", "paged_attention llama3_8b_decode")],
-    ),
     "Chunked prefill among decodes": (
         ("vLLM",),
         [("Paged, two chunks of 1024 among 62 decodes", "paged_attention llama3_8b_mixed")],
     ),
-    "Paged decode, fp8 cache": ((COPY,), [("Paged decode, fp8 cache", "paged_attention llama3_8b_fp8")]),
-    "Latent decode (MLA)": ((COPY,), [("Latent decode, 16 heads", "latent_decode deepseek_v3")]),
     "": (
         (),
         [
@@ -185,9 +179,7 @@ _MODELS = {
 
 class _Attention(KernelContest):
     def __init__(self, kernel: Kernel, workload: semantics.Case, names: tuple[str, ...], device: str) -> None:
-        super().__init__(kernel, workload, device, {name: PEERS[name] for name in names if name in PEERS})
-        if COPY in names:
-            self.copied = sum(self.inputs[name].nbytes for name in ("kc", "vc", "cache") if name in self.inputs)
+        super().__init__(kernel, workload, device, {name: PEERS[name] for name in names})
 
     def note(self) -> str:
         if _FLASH not in self.contenders or self.inputs["q"].shape[2] != _EXACT_LENGTH:

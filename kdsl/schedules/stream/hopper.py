@@ -30,7 +30,7 @@ _SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
 def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     if not _suits_the_kernel(stream) or (suits_the_call := _suits_the_call(stream)) is None:
         return None
-    if (score := _sum_of_dots(stream)) is None:
+    if (score := sum_of_dots(stream)) is None:
         return None
     rows, columns, (product,) = geometry.row_knob(stream), geometry.column_knob(stream), stream.products
     assert product.value is not None and product.feature is not None
@@ -111,7 +111,7 @@ def _width(pieces: Pieces) -> Formula:
     return build.total(each.width for each in pieces)
 
 
-def _sum_of_dots(stream: Stream) -> Expr | None:
+def sum_of_dots(stream: Stream) -> Expr | None:
     """The one node through which the score has all its reducers, if it just adds up the dots."""
     dots, (score,) = Counter[Expr](dot.node for dot in stream.dots), stream.scores
 

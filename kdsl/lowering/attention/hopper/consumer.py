@@ -3,11 +3,12 @@
 from kdsl.ir import ops
 from kdsl.ir.printing import name_of
 from kdsl.ir.statements import Store
-from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Operand, Type, Value, Variable, symbol
+from kdsl.ir.values import BOOL, F32, FALSE, I32, TRUE, ZERO, Operand, Type, Value, Variable, symbol
 from kdsl.lowering import stores
 from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.hopper.shared import Shared, Work, copy_layout, width_of
+from kdsl.lowering.attention.hopper.tiles import bind_columns
 from kdsl.lowering.attention.keys import Interior, name_row_bounds
 from kdsl.lowering.attention.softmax import RowSums, any_negated, as_rows, kept_weights
 from kdsl.lowering.casts import narrowed
@@ -167,14 +168,8 @@ class Consumer:
         return rescale, p
 
     def _softmax(self, outer: Scope, work: Work, sums: RowSums, step: Value, qk: Variable, rescale: Variable) -> Value:
-        scope, stream, layout, columns = outer.inner(), self._stream, self._score_layout, self._shared.columns
-        (start, end), type = work.keys.tile_at(outer, step), Type(INT, (ONE, columns), layout)
-        base = ops.named(stream.base.name, ops.call(type, "hopper.column_base", start, columns, layout))
-        offset = ops.call(type, "hopper.column_offset", columns, layout)
-        scope.bind_lanes(stream.column, base + offset, end)
-        offset = ops.named(stream.offset.name, offset.to(F32))
-        scope.values |= {stream.end: end, stream.base: base, stream.offset: offset}
-        scope.tile_origins[stream.column] = stream.spans.origins
+        scope, stream, (start, end) = outer.inner(), self._stream, work.keys.tile_at(outer, step)
+        bind_columns(scope, stream, start, end, self._score_layout)
         scope.define(self._shared.body.score, qk)
         score = sums.score(scope)
         with self._builder.only_if(any_negated([sums], self._interior.is_edge(start, end))):

@@ -1,23 +1,19 @@
 """Hopper attention's producer."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
-from kdsl.analysis.operands import stored_operand
 from kdsl.ir import ops
-from kdsl.ir.printing import name_of
 from kdsl.ir.values import FALSE, I32, TRUE, ZERO, Operand, Type, Value, Variable
 from kdsl.lowering.attention import rows
-from kdsl.lowering.attention.hopper.shared import BY_TMA, Shared, Work, copy_layout, width_of
+from kdsl.lowering.attention.hopper.shared import BY_TMA, Shared, Work, width_of
+from kdsl.lowering.attention.hopper.tiles import first_feature, gather
 from kdsl.lowering.attention.keys import find_keys, tma_rows
-from kdsl.lowering.memory import access
-from kdsl.lowering.parameters import INT, constant, count, descriptor, pointer
+from kdsl.lowering.parameters import INT, count, descriptor, pointer
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import Piece
 from kdsl.schedules.stream.hopper import IS_DYNAMIC
 from kdsl.semantics import expr
-from kdsl.semantics.expr import Expr, Index
 from kdsl.semantics.formula import where
 
 _DYNAMIC = count("dynamic", where(IS_DYNAMIC, 1, 0))
@@ -87,9 +83,8 @@ class Producer:
             number = shared.query_number(self._tile, consumer)
             with shared.q.gathering(number, FALSE):
                 for at, piece in enumerate(shared.body.queries):
-                    with self._over_piece(scope, piece, stream.row, start + consumer * shared.rows, end) as inner:
-                        place = _pointers(inner, piece, stream.row, expr.TRUE)
-                        builder.call("hopper.gather", shared.q.tile(number, at), *place)
+                    first = start + consumer * shared.rows
+                    gather(scope, shared.q.tile(number, at), piece, stream.row, first, end, expr.TRUE)
         with builder.loop("step", keys.steps, carries=[self._step], hoists=False) as step:
             self._load_step(scope.inner(), redo, start, *keys.tile_at(scope, step))
             builder.assign(self._step, self._step + 1)
@@ -107,15 +102,14 @@ class Producer:
                 descriptors, places = zip(*(self._tma_source(scope, each, start, end) for each in pieces), strict=True)
                 ring.tma_load(self._step, descriptors, places)
 
+        def is_seen(inner: Scope) -> Value:
+            return TRUE if is_masked is FALSE else ops.choose(is_masked, self._seen_by(inner, first_row, end), True)
+
         def by_pointers() -> None:
-            for ring, pieces in operands:
+            for (ring, pieces), wanted in zip(operands, ((), (is_seen,)), strict=True):
                 with ring.gathering(self._step, FALSE if is_masked is FALSE else shared.tma):
                     for at, piece in enumerate(pieces):
-                        with self._over_piece(scope, piece, stream.key, start, end) as inner:
-                            pointers, mask = _pointers(inner, piece, stream.key, stream.live)
-                            if ring is shared.v and is_masked is not FALSE:
-                                mask &= ops.choose(is_masked, self._seen_by(inner, first_row, end), True)
-                            self._builder.call("hopper.gather", ring.tile(self._step, at), pointers, mask)
+                        gather(scope, ring.tile(self._step, at), piece, stream.key, start, end, stream.live, *wanted)
 
         self._builder.when(ops.both(shared.tma, ops.negated(is_masked)), by_tma, by_pointers)
 
@@ -125,24 +119,8 @@ class Producer:
         view = replace(load.view, block=(*load.view.block[:-1], piece.width))
         found = descriptor(view, BY_TMA & (piece.width > 0), suffix, guard=self._shared.tma)[0]
         found = ops.guarded(found, width_of(piece)) if piece.is_rest else found
-        at = ops.call(Type(), "kl.clipped_rows", found, *tma_rows(scope, load, start, end), self._first_feature(piece))
+        at = ops.call(Type(), "kl.clipped_rows", found, *tma_rows(scope, load, start, end), first_feature(piece))
         return found, ops.hinted(f"{view.tensor.name}{suffix}_at", at)
-
-    def _first_feature(self, piece: Piece) -> Value:
-        return width_of(Piece(piece.operand, piece.feature, piece.start)) if piece.is_rest else ZERO
-
-    @contextmanager
-    def _over_piece(self, outer: Scope, piece: Piece, index: Index, start: Value, end: Value) -> Iterator[Scope]:
-        """Binds a tile of rows or keys by the piece's features, if it has any."""
-        scope, width, feature = outer.inner(), width_of(piece), piece.feature
-        exists = width if piece.is_rest else TRUE
-        with self._builder.only_if(exists):
-            layout = copy_layout(width)
-            rows.bind(scope, index, start, end, layout)
-            lanes = self._first_feature(piece) + ops.guarded(ops.lanes(width, INT, 1, 2, layout), exists)
-            is_even = constant(f"EVEN_{name_of(width)}", piece.start + piece.width <= feature.hi)
-            scope.bind_lanes(feature, lanes, scope(feature.hi), is_even)
-            yield scope
 
     def _seen_by(self, scope: Scope, row: Value, end: Value) -> Value:
         stream = self._stream
@@ -150,9 +128,3 @@ class Producer:
         scope.bind(stream.column, scope(stream.key), scope.masks[stream.key])
         scope.define(stream.end, end)
         return ops.named("is_seen", scope.mask((), [stream.mask]))
-
-
-def _pointers(scope: Scope, piece: Piece, index: Index, live: Expr) -> tuple[Value, Value]:
-    load = stored_operand(piece.operand)
-    assert load is not None
-    return access(scope, load, (index, piece.feature), live)
