@@ -16,6 +16,7 @@ from kdsl.schedules.tma import View, fact, keeps_alignment, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Op, conjuncts
 from kdsl.semantics.formula import Formula, gpu
+from kdsl.semantics.prover import Prover
 
 _REACH = 2**34  # bytes
 _MOST_ROWS = Const(256)  # in a tile
@@ -24,15 +25,18 @@ _STAND_INS = 131072  # after Hopper, the bytes from the base that TMA may read f
 
 def find_tma_loads(stream: Stream, tiles: Mapping[Index, Formula], with_rest: bool) -> dict[Expr, TmaLoad]:
     """A TMA load for each of the keys and values, or else for none."""
-    operands = stream.keys_and_values(with_rest)
-    found = {node: load for node, feature in operands.items() if (load := _tma_load(node, feature, stream, tiles))}
-    return found if len(found) == len(operands) else {}
+    operands, key, prover = stream.keys_and_values(with_rest), stream.key, stream.rows.prover
+    found = {node: load for node, feature in operands.items() if (load := tma_load(node, key, feature, prover, tiles))}
+    return found if len(found) == len(operands) and stream.live is TRUE else {}
 
 
-def _tma_load(operand: Expr, feature: Index, stream: Stream, tiles: Mapping[Index, Formula]) -> TmaLoad | None:
-    if stream.live is not TRUE or (load := stored_operand(operand)) is None:
+def tma_load(
+    operand: Expr, key: Index, feature: Index, prover: Prover, tiles: Mapping[Index, Formula]
+) -> TmaLoad | None:
+    """For a tile whose rows run along `key`."""
+    if (load := stored_operand(operand)) is None:
         return None
-    key, prover, tensor, (*outer, last) = stream.key, stream.rows.prover, load.tensor, load.subscripts
+    tensor, (*outer, last) = load.tensor, load.subscripts
     along = [place for place, each in enumerate(outer) if key in each.axes]
     if len(along) != 1 or any(feature in each.axes for each in outer):
         return None

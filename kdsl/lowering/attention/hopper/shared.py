@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kdsl.analysis.operands import element_in_attention
 from kdsl.ir import ops
-from kdsl.ir.values import FALSE, Operand, Value
+from kdsl.ir.values import FALSE, Operand, Value, Variable
 from kdsl.lowering.attention.keys import KeyRange
 from kdsl.lowering.parameters import INT, constant, element_type, pointer
 from kdsl.lowering.scope import Scope
@@ -53,12 +53,10 @@ class Shared:
         self.may_leak = FALSE if self.stream.may_leak is expr.FALSE else constant("MAY_LEAK", self.stream.may_leak)
         self.tma = constant("TMA", BY_TMA) if body.tma_loads else FALSE
         self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
-        self.redo_flags, self.known = pointer(body.redo_flags), _known(scope, self.stream)
-        fields = 3 + len(self.known) + 3 * len(self.stream.spans.looped) + bool(self.stream.spans.prepass)
+        self.redo_flags, self.known = pointer(body.redo_flags), known_to_producer(scope, self.stream)
         flags = None if self.may_leak is FALSE else ops.effect("hopper.make_flags", self.consumers)
         self.flags = builder.variable("flags", flags)
-        queue = ops.effect("hopper.make_work_queue", INT, max(8, 1 << (fields - 1).bit_length()))
-        self.queue = builder.variable("work_queue", queue)
+        self.queue = make_work_queue(scope, self.stream, self.known)
         stages, query_slots = constant("STAGES", config.stages), self.consumers * constant("QUERY_SLOTS", QUERY_SLOTS)
         self.q = self._ring("q_ring", query_slots, self.rows, body.queries, 1, FALSE)
         self.k = self._ring("k_ring", stages, self.columns, body.keys, self.consumers, self.tma)
@@ -81,7 +79,13 @@ def copy_layout(width: Value) -> Value:
     return ops.constexpr("hopper.copy_layout", width)
 
 
-def _known(scope: Scope, stream: Stream) -> list[Expr]:
+def make_work_queue(scope: Scope, stream: Stream, known: list[Expr]) -> Variable:
+    fields = 3 + len(known) + 3 * len(stream.spans.looped) + bool(stream.spans.prepass)
+    queue = ops.effect("hopper.make_work_queue", INT, max(8, 1 << (fields - 1).bit_length()))
+    return scope.builder.variable("work_queue", queue)
+
+
+def known_to_producer(scope: Scope, stream: Stream) -> list[Expr]:
     """What the producer works out anyway, and a consumer would have to load: the batch indices, and some bounds."""
     interior = set(walk(*(bound for span in stream.spans.inner for bound in (span.lo, span.hi))))
     bounds = walk(stream.row.hi, *(bound for span in stream.spans.looped for bound in (span.lo, span.hi)))
