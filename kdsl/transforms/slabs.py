@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.contraction import is_matmul
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, Expr, Index, Reduce, Size, reducers_in
+from kdsl.semantics.expr import F32, Expr, Index, Reduce, Size, reducers_in, reduces
 from kdsl.semantics.graph import descend
+from kdsl.semantics.guards import guards_in
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.primitives import SUMS
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -62,17 +63,19 @@ def in_slabs(equations: Equations, index: Index, rewriter: Rewriter) -> Slab | N
 
 
 def _totals(equations: Equations, index: Index, rewriter: Rewriter) -> dict[Reduce, Equation]:
-    """For each sum over the index, the equation that stores it in scratch, which exists when any of its users does."""
+    """For each sum over the index, the equation that stores it in scratch, where and when any of its users needs it."""
     users: dict[Reduce, list[Equation]] = {}
     for equation in equations:
         for total in _outer_sums(equation, index):
             users.setdefault(total, []).append(equation)
-    scratch = Materialiser(rewriter)
+    scratch, guards = Materialiser(rewriter), guards_in(equations)
 
     def store(total: Reduce, first: Equation) -> Equation:
         indices = tuple(each for each in first.indices if each in total.reach)
         when = build.any_of(each.target.condition for each in users[total])
-        return scratch.store(total, f"{first.target.name}_total", indices, first.span, when)
+        used = (each for each in guards[total] if each.axes and each.axes <= total.axes and not reduces(each))
+        stored = scratch.store(total, f"{first.target.name}_total", indices, first.span, when)
+        return replace(stored, predicate=build.all_of(used))
 
     return {total: store(total, first) for total, (first, *_) in users.items()}
 

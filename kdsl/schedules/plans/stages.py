@@ -1,12 +1,14 @@
 """Lists a kernel's plans. Each cuts it into stages for a set of reasons, and each stage is planned as a kernel is."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.cuts import Reason, find_cuts
+from kdsl.schedules.plans.masked_terms import without_masked_terms
 from kdsl.schedules.plans.peeling import peel
 from kdsl.schedules.plans.selections import cuts_around_selections
 from kdsl.schedules.plans.stores import Stores, by_words
@@ -71,7 +73,7 @@ class _Cutter:
         """What is left of the equations, once stages have been added for all that they can leave to scratch."""
         while self._rounds_left > 0:
             groups, rest = self._round(equations)
-            if not groups or equations in groups:
+            if rest == equations or equations in groups:
                 break
             self._rounds_left -= 1
             for group in groups:
@@ -90,7 +92,13 @@ class _Cutter:
             return _fused(dict.fromkeys(each.store for each in cuts), self._rewriter), rest
         if (peeled := peel(equations, self._stores, self._rewriter)) and self._is_worth_peeling(equations):
             return [tuple(dict.fromkeys(each.store for each in peeled[0]))], peeled[1]
-        return [], equations
+        return ([], equations) if self._reasons == {Reason.NESTED} else self._unmasked(equations)
+
+    def _unmasked(self, equations: Equations) -> tuple[list[Equations], Equations]:
+        found = without_masked_terms(equations, itertools.chain(*self.stages), self._stores, self._rewriter)
+        self.stages = [tuple(found.refilled.get(each, each) for each in stage) for stage in self.stages]
+        self.assumes += [each.assumes for each in found.cuts]
+        return _fused(dict.fromkeys(each.store for each in found.cuts), self._rewriter), found.rest
 
     def _unstored(self, stores: Equations) -> Equations:
         stored = {each.target for stage in self.stages for each in stage}

@@ -97,6 +97,8 @@ def test_every_plan_agrees_with_the_reference(build, device, name):
         ("group_norm_before", "staged_product", ["f16[L, 2 * G]", "f32[cdiv(2 * G, 2)]"]),
         ("pooled", "staged_matmuls", ["f16[2 * P, N]"]),
         ("neighbours", "staged_matmuls", ["f16[M, N]"]),
+        ("kept_rows", "staged_operands", ["f16[M, K]", "f16[M, N]"]),
+        ("ignored_rows", "staged_matmuls", ["f16[M, K]", "f16[M, N]"]),
         ("squared_gram", "staged_matmuls", ["f16[M, M]"]),
     ],
 )
@@ -239,3 +241,16 @@ grad gru
 """
     plan = plan_kernel(with_gradients(load_text(text)).kernel("gru_backward"))
     assert default_for(plan, B=64, L=512, D=256, want_dx=True, want_dw=True)["variant"] == "stepwise"
+
+
+@pytest.mark.parametrize(("name", "mask"), [("kept_rows", "keep"), ("ignored_rows", "label")])
+def test_nan_in_rows_that_a_mask_leaves_out_reaches_no_sum(build, device, name, mask):
+    built = build(SPECS[name])
+    kernel = built.program.kernel(name)
+    small = reference.small_cases(kernel, 1)[0]
+    inputs = reference.make_inputs(kernel, replace(small, values={**small.values, "M": 37, "N": 21, "K": 9}))
+    inputs[mask][:] = torch.arange(37) % 3
+    for each in {"x", "dy"}.intersection(inputs):
+        inputs[each][::3] = torch.nan
+    trial = built.trial(name, on(device, inputs))
+    assert {fault_of(trial, config) for config in staged_configurations(trial)} == {None}
