@@ -14,6 +14,7 @@ from torch import Tensor
 
 from benchmarks.contest import OURS, Call, Case, Contender, Contest, Inputs, WrongResult, difference, synchronize
 from kdsl import kernels
+from kdsl.integrations.losses import linear_loss
 
 _LIGER = "Liger-Kernel"
 # Its default `chunk_mem_const`, and the fastest that holds only a part of the logits.
@@ -66,7 +67,8 @@ class LinearLoss(_Steps):
         self._w = (torch.randn(vocabulary, width, device=device) * width**-0.5).bfloat16().requires_grad_()
         self._label = torch.randint(vocabulary, (rows,), device=device)
         losses: dict[str, Callable[..., Tensor]] = {
-            OURS: lambda *tensors: kernels.linear_cross_entropy(*tensors).sum(),
+            OURS: functools.partial(linear_loss, kernels.cross_entropy),
+            "`linear_cross_entropy`": lambda *tensors: kernels.linear_cross_entropy(*tensors).sum(),
             **{name: functools.partial(_liger_loss, chunk) for name, chunk in _LIGER_SETTINGS.items()},
             "torch.compile": torch.compile(_plain_loss),
         }

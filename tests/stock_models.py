@@ -133,6 +133,11 @@ def linear_distillation(x, w, teacher_x, teacher_w, temperature=1.0):
 
 
 @model
+def rescale(x, factor):
+    return {"x": (x.float() * factor).to(x.dtype)}
+
+
+@model
 def group_quant(x, group=128, Q="e4m3"):
     dtype = DTYPES.get(Q, Q)
     limit = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max

@@ -145,6 +145,10 @@ def test_a_fused_loss_with_a_cap_and_tied_weights(more):
     assert_trains_alike(lambda change: change(model(), fused_loss=True), "linear_cross_entropy", run=run)
 
 
+def test_a_fused_loss_works_out_its_gradients_in_the_forward(device):
+    assert_trains_alike(lambda change: change(small().to(device), fused_loss=True), "cross_entropy", "rescale")
+
+
 def test_a_fused_loss_leaves_out_the_logits_only_in_training():
     model, ids = copy.deepcopy(patch(small(), fused_loss=True)), batch("cpu", padded=False)["input_ids"]
     fused, plain = model(ids, labels=ids), model.eval()(ids, labels=ids)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from kdsl import kernels
+from kdsl.integrations import losses
 from kdsl.integrations._substitution import are_plain
 from kdsl.integrations.transformers.layer import Layer, Overlay, has_stock_forward, is_plain_linear
 
@@ -56,6 +57,13 @@ def _loss(
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     hidden, targets = logits.flatten(0, -2).to(weight.dtype), shift_labels.flatten().to(weight.device, torch.int64)
-    total: torch.Tensor = kernels.linear_cross_entropy(hidden, weight, targets, ignore_index, softcap=cap).sum()
+    device = weight.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    if cap is None and dtype in losses.TYPES and not torch.compiler.is_compiling():
+        total = losses.linear_loss(
+            functools.partial(kernels.cross_entropy, ignore=ignore_index), hidden, weight, targets
+        )
+    else:
+        total = kernels.linear_cross_entropy(hidden, weight, targets, ignore_index, softcap=cap).sum()
     count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     return total / (count.to(total.device) if isinstance(count, torch.Tensor) else count)
