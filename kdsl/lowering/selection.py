@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kdsl.ir import ops
-from kdsl.ir.values import I64, NONE, Type, Value, lift
+from kdsl.ir.values import F32, I64, NONE, Type, Value, lift
 from kdsl.lowering import memory, reducers
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import INT, constant
@@ -37,6 +37,19 @@ def merged_place(scope: Scope, key: Expr, *sizes: Expr) -> Value:
     return ops.named("place", ops.read(Type(INT, pointers.shape), "kl.merged_place", *keys, *map(scope, sizes)))
 
 
+def best_first(scope: Scope, keys: Expr, _greatest: Expr, index: Expr, count: Expr) -> Value:
+    assert isinstance(index, Index)
+    inside = ops.named("keys", ops.where(scope.mask([index]), scope(keys), ops.constexpr("kl.lowest", I64)))
+    axis, ranks = scope.launch.tiling.dimensions[index], constant("RANKS", count)
+    return ops.named("selected", ops.call(inside.type, "kl.extract", inside, NONE, scope(index), axis, ranks))
+
+
+def claim_slots(scope: Scope, length: Expr, counts: Expr) -> Value:
+    assert isinstance(length, Load)
+    pointer, _ = memory.access(scope, length, exists=True)
+    return ops.named("first_slot", ops.read(scope(counts).type, "kl.claim_slots", pointer, scope(counts)))
+
+
 @contextmanager
 def accumulating(scope: Scope, nodes: Sequence[Reduce]) -> Iterator[dict[Reduce, reducers.Accumulator]]:
     """Goes around a loop: starts its reducers, and finishes them. A search has a loop to itself, and repeats it."""
@@ -53,17 +66,19 @@ def accumulating(scope: Scope, nodes: Sequence[Reduce]) -> Iterator[dict[Reduce,
 
 @contextmanager
 def _searching(scope: Scope, node: Nth) -> Iterator[reducers.Accumulator]:
-    """A bisection. Each pass moves a bound on to a key of the row, so far fewer are needed than a key has bits."""
-    builder, rank, axis = scope.builder, scope(node.rank), _axis(scope, node)
-    lowest, highest = (ops.full(scope.shape(node.reach), each, dtype_of(node)) for each in _limits(node))
-    low = builder.variable("low", lowest, "The key that is wanted lies between these two.")
-    high = builder.variable("high", ops.where(rank >= 0, highest, lowest))
-    with builder.loop_while(lambda: ops.any(low < high), (low, high)):
-        pivot = builder.let("pivot", ops.apply("kl.midpoint", low, high))
+    """Each pass moves one end of a range on to a key of the row, so far fewer are needed than a key has bits."""
+    builder, rank, axis, shape = scope.builder, scope.tensor(node.rank), _axis(scope, node), scope.shape(node.reach)
+    keys, weights = Type(dtype_of(node), shape), Type(F32, shape)
+    types = {"low": keys, "high": keys, "surplus": weights, "deficit": weights}
+    low, high, *_ = state = [builder.declare(*each) for each in types.items()]
+    comment = "The key that is wanted lies between low and high."
+    builder.assign(state, ops.call(Type(), "kl.whole_range", rank, shape, dtype_of(node)), comment)
+    with builder.loop_while(lambda: ops.any(low < high), state):
+        pivot = builder.let("pivot", ops.call(keys, "kl.next_pivot", *state))
         yield (sides := _Sides(scope, node, pivot))
         pairs = zip(("tl.sum", "tl.min", "tl.max"), sides.carries, strict=True)
         weight, above, below = (ops.reduce(function, each.value, axis, keep=True) for function, each in pairs)
-        builder.assign((low, high), ops.call(Type(), "kl.narrowed_bounds", low, high, weight > rank, above, below))
+        builder.assign(state, ops.call(Type(), "kl.narrowed_range", *state, weight, rank, above, below))
     scope.define(node, low)
 
 

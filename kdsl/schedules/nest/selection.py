@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeGuard
 
-from kdsl.schedules.plan import Launch
+from kdsl.schedules.plan import Fusion, Launch
 from kdsl.semantics import build
 from kdsl.semantics.expr import INT, ONE, Const, Index, Reduce, Selection
 from kdsl.semantics.formula import Formula, maximum, minimum, next_power_of_2, where
 from kdsl.transforms.selection import Nth
 
-_MOST_EXTRACTED = 16  # ranks; a bitonic network has fewer steps than more would take
+MOST_EXTRACTED = 16  # ranks; a bitonic network has fewer steps than more would take
 _MOST_ALWAYS_KEPT = 64
-_LIKELY_PASSES = 24  # of a bisection through a long row of floats
-_COMPARE_AND_SWAP, _EXTRACT, _COUNT = 3, 3, 3  # instructions for each 32 bits of a key
+_LIKELY_PASSES = 12  # of a search
+_COMPARE_AND_SWAP, _EXTRACT, _COUNT = 7, 14, 20  # instructions for each 32 bits of a key
 
 
 def suited(node: Nth, is_held: bool) -> Nth:
@@ -32,6 +32,12 @@ def shared_reach(node: Reduce) -> frozenset[Index]:
     return node.row_reach if isinstance(node, Selection) and node.has_own_ranks else node.reach
 
 
+def ordered_indices(fusion: Fusion) -> set[Index]:
+    """The rows and ranks of its selections. Each needs a tile, whose lanes it crosses many times."""
+    selections = (each for each in fusion.reducers if isinstance(each, Selection))
+    return {index for each in selections for index in (each.index, *each.rank.axes)}
+
+
 def term_span(node: Reduce) -> frozenset[Index]:
     """The indices of the tile that is reduced."""
     return (node.row_reach if isinstance(node, Nth) and node.kind == "best" else node.reach).union(node.indices)
@@ -44,7 +50,7 @@ def kept_keys(node: Nth) -> Formula:
 
 def extraction_steps(node: Nth) -> Formula | None:
     """How many maxima of a held row give all its ranks. It is 0 in a call in which they would be too many."""
-    return None if node.count is None else where(node.count <= _MOST_EXTRACTED, maximum(node.count, 1), 0)
+    return None if node.count is None else where(node.count <= MOST_EXTRACTED, maximum(node.count, 1), 0)
 
 
 def key_bits(node: Reduce) -> int:
@@ -61,7 +67,7 @@ def crossings(node: Reduce, launch: Launch) -> Formula:
     if not isinstance(node, Nth):
         return ONE
     tile, is_held = launch.tiles[node.index], node.index in launch.fusion.held
-    searches = Const(key_bits(node) if is_held else 3 * _LIKELY_PASSES)
+    searches = Const(3 * _LIKELY_PASSES)
     usual = searches if is_search(node) else _network_steps(node, tile) / _log2(maximum(tile, 2))
     steps = extraction_steps(node) if is_held else None
     return usual if steps is None else where(steps > 0, steps * (key_bits(node) // 32), usual)
@@ -70,7 +76,7 @@ def crossings(node: Reduce, launch: Launch) -> Formula:
 def term_instructions(node: Nth, launch: Launch) -> Formula:
     tile, is_held = launch.tiles[node.index], node.index in launch.fusion.held
     if is_search(node):
-        usual: Formula = Const(_COUNT * (key_bits(node) if is_held else 2))
+        usual: Formula = Const(_COUNT * (_LIKELY_PASSES if is_held else 1))
     else:
         usual = 2 * _COMPARE_AND_SWAP * _network_steps(node, tile)  # half of them are shuffles, which issue slowly
     steps = extraction_steps(node) if is_held else None

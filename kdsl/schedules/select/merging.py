@@ -1,44 +1,110 @@
-"""A merge sort of any length. Programs sort runs, and then each key finds its place among neighbouring runs."""
+"""A merge sort of any length. Programs sort runs, and then each key finds its place among neighbouring runs.
+
+A packed batch is sorted as one row whose keys stay in their segments, so uneven segments cost no more than even ones.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from kdsl.schedules.plan import Launch
-from kdsl.schedules.select.steps import I64, LONGEST_SORTED, Steps, rows_of
+from kdsl.schedules.select.steps import I64, LONGEST_SORTED, Steps, Table, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT
-from kdsl.semantics.expr import INT, ONE, ZERO, Const, Expr, Knob, Op
-from kdsl.semantics.formula import Formula, equal
-from kdsl.transforms.selection import Nth
+from kdsl.semantics.expr import INT, ONE, TRUE, ZERO, Cast, Const, Expr, Index, Knob, Load, Op, Selection, substitute
+from kdsl.semantics.formula import Formula, equal, maximum
+from kdsl.transforms.segments import Segments, segments_of
+from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, order_key
+
+Sorted = Callable[[Expr], Expr]  # gives the key at a rank within the row
 
 _WAYS_BITS = 3  # a launch merges eight runs into one
-_RUN_BITS = range(LONGEST_SORTED.bit_length() - 1, 31, _WAYS_BITS)  # before each of them
+_RUN_BITS = LONGEST_SORTED.bit_length() - 1
+_PACKED_RUN_BITS = 10  # fewer, since most segments are short
+_KEY_BITS = 34  # hold any key that has 33, and none
 _BITS = Knob("run_bits")  # no knob of the variant: each launch of the one function sets it
 
 
-def merge_sort(steps: Steps, node: Nth) -> Callable[[Expr], Expr]:
-    """Gives the key at a rank within the row."""
+def merge_sort(steps: Steps, node: Nth) -> Sorted:
     rows, length, runs = rows_of(node), steps.length(node), steps.tiles(node, "run", LONGEST_SORTED)
-    element = INT_ELEMENT if node.types == INT else I64
-    even, odd = (steps.table(name, element, rows, length) for name in ("runs", "merged"))
+    even = _buffer(steps, node, rows, length)
     inside, key = steps.at(node, runs.offset, node.body)
     rank = steps.index("rank_in_run", LONGEST_SORTED)
     best = Nth("best", (runs.lane,), inside, key, None, rank, rank.hi, node.has_distinct_keys)
     place = replace(runs, lane=rank).offset
     steps.launch(steps.store(even(place), best, (*rows, runs.tile, rank), place < length), held=(runs.lane, rank))
+    return _merged(steps, even, _RUN_BITS, lambda _: (ZERO, length))
 
-    def levels(launch: Launch) -> Iterator[Launch]:
+
+def packed_rows(node: Selection) -> Segments | None:
+    """If each row is a whole segment. The batch may have been given one more, for the rows that follow the last."""
+    match node.index.lo:
+        case Load(offsets, (Index() as batch,)):
+            own = substitute(node.index.hi, {batch: (real := replace(batch, hi=offsets.shape[0] - 1))})
+            found = segments_of(node.index) or segments_of(replace(node.index, lo=Load(offsets, (real,)), hi=own))
+            return found and replace(found, batch=batch, rows=node.index)
+    return None
+
+
+def merge_sort_segments(steps: Steps, written: Selection, node: Nth) -> Sorted:
+    """The keys of `node` are in the order of those that were `written`, which have at most 33 bits."""
+    segments = packed_rows(node)
+    assert segments is not None
+    rows, total = tuple(each for each in rows_of(node) if each is not segments.batch), segments.total
+    run = steps.index("run", build.op("cdiv", total, size := Const(2**_PACKED_RUN_BITS)))
+    lane, rank = (steps.index(name, size) for name in ("in_run", "rank_in_run"))
+
+    def at(offset: Expr, *parts: Expr) -> list[Expr]:
+        changes = {node.index: offset, segments.batch: _segment(segments, offset)}
+        return [steps.rewriter.substitute(each, changes) for each in parts]
+
+    # A run is sorted by segment, then by key and then by lane, with the first of each as the greatest.
+    start, inside, key = at(run * size + lane, node.index.lo, written.predicate, order_key(written.body))
+    fields = size - 1 - maximum(start - run * size, 0), build.select(inside, Op("wide", (key,)) + 2**32, ZERO)
+    joined = _joined(_joined(*fields, _KEY_BITS), size - 1 - lane, _PACKED_RUN_BITS)
+    best = Nth("best", (lane,), run * size + lane < total, joined, None, rank, size, has_distinct_keys=True)
+    inside, key = at(
+        run * size + Cast(INT_ELEMENT, build.op("&", build.op("~", best), size - 1)), node.predicate, node.body
+    )
+    even, place = _buffer(steps, node, rows, total), run * size + rank
+    value = as_own_type(build.select(inside, Op("wide", (key,)), NO_KEY), node) if inside is not TRUE else key
+    steps.launch(steps.store(even(place), value, (*rows, run, rank), place < total), held=(lane, rank))
+
+    def bounds(offset: Expr) -> tuple[Expr, Expr]:
+        segment = _segment(segments, offset)
+        first, end = (Load(segments.offsets, (segment + each,)) for each in (0, 1))
+        return build.select(segment < segments.count, first, offset), build.select(
+            segment < segments.count, end, offset + 1
+        )
+
+    in_batch = _merged(steps, even, _PACKED_RUN_BITS, bounds)
+    return lambda wanted: in_batch(node.index.lo + wanted)
+
+
+def _segment(segments: Segments, offset: Expr) -> Expr:
+    return Op("segment_of", (Load(segments.offsets, (segments.count,)), offset))
+
+
+def _joined(high: Expr, low: Expr, bits: int) -> Expr:
+    return build.op("|", build.op("<<", Op("wide", (high,)), Const(bits)), low)
+
+
+def _buffer(steps: Steps, node: Nth, rows: tuple[Index, ...], length: Formula) -> Table:
+    return steps.table("runs", INT_ELEMENT if node.types == INT else I64, rows, length)
+
+
+def _merged(steps: Steps, even: Table, run_bits: int, bounds: Callable[[Expr], tuple[Expr, Expr]]) -> Sorted:
+    """Merges the runs in one buffer into another, and back. A key stays within the `bounds` of its place."""
+    length, levels = even.tensor.shape[-1], range(run_bits, 31, _WAYS_BITS)
+    odd = steps.table("merged", even.tensor.element, even.rows, length)
+
+    def each_level(launch: Launch) -> Iterator[Launch]:
         swapped = {even.tensor.name: odd.tensor.name, odd.tensor.name: even.tensor.name}
-        for level, bits in enumerate(_RUN_BITS):
+        for level, bits in enumerate(levels):
             passed = swapped if level % 2 else {}
             yield replace(launch, when=length > 2**bits, renames={_BITS: Const(bits)}, passed=passed)
 
     at = steps.index("sorted", length)
-    merged = Op("merged_place", (even(at), length, _BITS, Const(_WAYS_BITS)))
-    steps.launch(steps.store(odd(merged), even(at), (*rows, at)), then=levels)
-    return lambda wanted: build.select(_ends_in_first_buffer(length), even(wanted), odd(wanted))
-
-
-def _ends_in_first_buffer(length: Formula) -> Formula:
-    levels = build.total(build.as_number(length > 2**bits) for bits in _RUN_BITS)
-    return equal(build.op("&", levels, ONE), ZERO)
+    merged = Op("merged_place", (even(at), *bounds(at), _BITS, Const(_WAYS_BITS)))
+    steps.launch(steps.store(odd(merged), even(at), (*even.rows, at)), then=each_level)
+    launches = build.total(build.as_number(length > 2**bits) for bits in levels)
+    return lambda wanted: build.select(equal(build.op("&", launches, ONE), ZERO), even(wanted), odd(wanted))
