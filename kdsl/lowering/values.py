@@ -106,6 +106,10 @@ def _operation(scope: Scope, node: Op) -> Value:
             return memory.segment_of(scope, first, last)
         case "merged_place":
             return selection.merged_place(scope, *node.args)
+        case "best_first":
+            return selection.best_first(scope, *node.args)
+        case "claim_slots":
+            return selection.claim_slots(scope, *node.args)
         case "tf32":
             return scope(first)
         case "uniform":

@@ -16,7 +16,6 @@ from kdsl.runtime.configs import Config
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules.estimate import when_it_runs, with_shared_terms
 from kdsl.schedules.plan import Launch, Plan, Variant
-from kdsl.schedules.select import searches_in_loops
 from kdsl.semantics import Case
 from kdsl.semantics.expr import walk
 from kdsl.semantics.formula import Formula, text
@@ -25,6 +24,7 @@ from kdsl.transforms.selection import selections_in
 _TARGET = TARGETS["sm90"]  # a build does not look for a GPU, so that it gives the same warnings everywhere
 MOST_WORKLOADS = 32  # of a kernel, that a build checks or `kdsl explain` shows
 _FAR = 4  # times the roofline
+_FOR_A_SELECTION = 3  # times the whole limit
 _NEGLIGIBLE = 20.0  # microseconds over the roofline, which a few launches' fixed costs can come to
 
 
@@ -57,10 +57,10 @@ class WorkloadEstimate:
 
     @property
     def is_far(self) -> bool:
-        """No method of selection comes near the roofline's one pass, so there only the general one counts."""
-        if selections_in(self.plan.kernel.equations) and not searches_in_loops(self.variant):
-            return False
-        return self.microseconds > _NEGLIGIBLE and self.microseconds > _FAR * self.roofline.microseconds + _NEGLIGIBLE
+        """No method of selection comes near the roofline's one pass, so each row that is selected from adds leeway."""
+        rows = {(each.index, each.body) for each in selections_in(self.plan.kernel.equations)}
+        share = self.microseconds / (1 + _FOR_A_SELECTION * len(rows))
+        return share > _NEGLIGIBLE and share > _FAR * self.roofline.microseconds + _NEGLIGIBLE
 
     @cached_property
     def bottleneck(self) -> tuple[str, Span]:

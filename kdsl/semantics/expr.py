@@ -244,6 +244,8 @@ class Reduce(Expr):
     An index may be one that is also bound outside. Inside the reducer, the inner binding counts.
     """
 
+    HAS_MERGE = True  # results over parts of the domain combine, so a neutral term is as good as no point
+
     kind: str
     indices: tuple[Index, ...]
     predicate: Expr
@@ -255,6 +257,11 @@ class Reduce(Expr):
         bounds = (bound for index in self.indices for bound in index.children)
         return frozenset().union(*(part.axes for part in (*self.children, *bounds))) - set(self.indices)
 
+    @cached_property
+    def row_reach(self) -> frozenset[Index]:
+        """The reach of the terms, which is all but a selection's rank."""
+        return Reduce(self.kind, self.indices, self.predicate, self.body, self.value).reach
+
 
 class Selection(Reduce):
     """A reducer over one index that picks a point by its place in order. `cutoff`'s rank is its mass.
@@ -262,16 +269,13 @@ class Selection(Reduce):
     The rank never has the index, but may have axes that the row lacks.
     """
 
+    HAS_MERGE = False
+
     rank: Expr = ZERO
 
     @property
     def index(self) -> Index:
         return self.indices[0]
-
-    @cached_property
-    def row_reach(self) -> frozenset[Index]:
-        """The reach of all but the rank."""
-        return Reduce(self.kind, self.indices, self.predicate, self.body, self.value).reach
 
     @property
     def has_own_ranks(self) -> bool:

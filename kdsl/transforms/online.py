@@ -3,7 +3,7 @@
 import math
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Reduce, Selection, rewrite
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Reduce, rewrite
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import UNWEIGHTED, count_of, has_points, maximum_of, over, shift_of
 from kdsl.transforms.canonical.limits import counted
@@ -47,7 +47,7 @@ def _deviating(node: Reduce, prover: Prover) -> Expr | None:
 
 def to_two_passes(node: Expr) -> Expr:
     """An online reducer as its maximum and then a plain reducer, for a body that is held in registers."""
-    if not isinstance(node, Reduce) or node.value is None or isinstance(node, Selection):
+    if not isinstance(node, Reduce) or node.value is None or not node.HAS_MERGE:
         return node
     if node.kind == "sum_of_exp":
         weight = build.op("exp", node.body - shift_of(node))

@@ -1,11 +1,13 @@
 """The materialiser: an earlier launch leaves a value in scratch memory, and later ones load it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from kdsl.diagnostics import Span
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT, Element
 from kdsl.semantics.expr import F32, I64, INT, ONE, TRUE, Cast, Const, Expr, Index, Tensor
+from kdsl.semantics.formula import Formula, maximum
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import points_in
@@ -13,12 +15,19 @@ from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.segments import segments_of
 
 _ALIGNMENT = Const(16)
+_MOST_GROWTH = 16  # elements of scratch for each of the arguments', which an MLP's hidden layer stays within
+_NEGLIGIBLE = 2**18  # elements of the arguments
 _ELEMENTS = {F32: Element.fixed("f32"), INT: INT_ELEMENT, I64: Element.fixed("i64")}
 
 
 def scratch_element(value: Expr) -> Element | None:
     """The type that holds the value exactly. None if that depends on the call."""
     return value.element if isinstance(value, Cast) else _ELEMENTS.get(value.types)
+
+
+def scratch_limit(sizes: Iterable[Formula]) -> Formula:
+    """The elements that a variant's scratch may have, beside tensors of these sizes."""
+    return _MOST_GROWTH * maximum(build.total(sizes), _NEGLIGIBLE)
 
 
 def has_layout(indices: tuple[Index, ...]) -> bool:

@@ -12,13 +12,11 @@ from kdsl.schedules.selection import Offer, stage_variants
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, Knob, Tensor, Term, walk
-from kdsl.semantics.formula import Formula, maximum, where
+from kdsl.semantics.formula import Formula, where
 from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.rewriter import Rewriter
-
-_MOST_GROWTH = 16  # elements of scratch for each of the arguments', which an MLP's hidden layer stays within
-_NEGLIGIBLE = 2**18  # elements of the arguments
+from kdsl.transforms.scratch import scratch_limit
 
 
 def staged_variants(stagings: Iterable[Staging], kernel: Kernel, rewriter: Rewriter) -> Iterator[Variant]:
@@ -63,7 +61,7 @@ def scratch_size(scratch: Iterable[Tensor]) -> Formula:
 
 
 def most_scratch(kernel: Kernel) -> Formula:
-    return _MOST_GROWTH * maximum(build.total(_argument_sizes(kernel)), _NEGLIGIBLE)
+    return scratch_limit(_argument_sizes(kernel))
 
 
 def sized_by_the_call(scratch: Tensor) -> bool:

@@ -44,7 +44,7 @@ def _zero_if_empty(total: Reduce, scaled: Expr) -> Expr:
 
 def masks_as_predicate(node: Reduce) -> Reduce:
     """`attend(j: s if c else -inf, ...)` as `attend(j if c: s, ...)`, and likewise a term that is 0 unless `c`."""
-    if isinstance(node, expr.Selection):  # it counts every point, whatever its term
+    if not node.HAS_MERGE:
         return node
     primitive, is_sum, conditions = PRIMITIVES[node.kind], node.kind in SUMS, list[Expr]()
     nothing = Const(PRIMITIVES["max"].identity if primitive.is_online else primitive.identity)  # a body with no effect
