@@ -49,10 +49,14 @@ def access(
 
 
 def _offset(scope: Scope, place: Load, dimension: int) -> Value:
-    at, step = scope(place.subscripts[dimension]), stride(place.tensor, dimension)
+    return offset_at(scope(place.subscripts[dimension]), place.tensor, dimension)
+
+
+def offset_at(at: Value, tensor: expr.Tensor, dimension: int) -> Value:
     if at is ZERO:
         return ZERO
-    return ops.elementwise("kl.unfold", at, step) if place.tensor.folded and dimension == 0 else at * step
+    step = stride(tensor, dimension)
+    return ops.elementwise("kl.unfold", at, step) if tensor.folded and dimension == 0 else at * step
 
 
 def row_offset(scope: Scope, place: Load) -> Value:

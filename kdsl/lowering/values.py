@@ -13,11 +13,12 @@ from kdsl.semantics import dtypes, expr
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import Bitcast, Cast, Const, Expr, Given, Load, Op, Option, Reduce, Scalar, Select, Variable
 from kdsl.semantics.formula import gpu
-from kdsl.semantics.ops import OPS
+from kdsl.semantics.ops import COMPARISONS, OPS
 from kdsl.semantics.printing import PRECEDENCE
 from kdsl.transforms.selection import Nth
 
 _SMALLEST_NORMAL = 2.0**-126
+_FEWEST_COUNTED_IN_FLOATS = 3
 _WRITTEN_POWERS = (-4, -3, -2, -1, 1, 2, 3, 4)
 
 
@@ -110,6 +111,9 @@ def _operation(scope: Scope, node: Op) -> Value:
             return selection.best_first(scope, *node.args)
         case "claim_slots":
             return selection.claim_slots(scope, *node.args)
+        case "+" if node.types == expr.INT and len(flags := _counted_comparisons(node)) >= _FEWEST_COUNTED_IN_FLOATS:
+            total = functools.reduce(functools.partial(operator, "+"), (tensor(each).to(F32) for each in flags))
+            return ops.elementwise("kl.as_count", total, INT, dtype=INT)
         case "tf32":
             return scope(first)
         case "uniform":
@@ -140,9 +144,17 @@ def _operation(scope: Scope, node: Op) -> Value:
             return ops.apply("kl.divide", tensor(first), tensor(last))
         case "fast_tanh":
             return ops.apply("kl.fast_tanh", tensor(first), constant("HAS_TANH", gpu.capability >= 75))
-        case "sigmoid" if scope.launch.body is not None:  # the tensor cores wait for it
-            return ops.apply("kl.fast_sigmoid", tensor(first))
     return ops.apply(spelling, *map(scope if spelling in PRECEDENCE else tensor, node.args))
+
+
+def _counted_comparisons(node: Expr) -> list[Expr]:
+    """The comparisons of floats that a sum adds up, as a quantiser's thresholds are. Empty if it has other terms."""
+    match node:
+        case Op("int", (Op(name, (left, _)) as test,)) if name in COMPARISONS and left.types == expr.F32:
+            return [test]
+        case Op("+", (left, right)) if (last := _counted_comparisons(right)) and (rest := _counted_comparisons(left)):
+            return rest + last
+    return []
 
 
 def _is_plain_division(scope: Scope, node: Op) -> bool:

@@ -12,6 +12,7 @@ from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Knob, Load, Reduce
 from kdsl.semantics.formula import Formula, Substitution, config, dotted_name, equal, gpu, num_tiles, replaced, where
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Requirement, Value, expressions_of
 from kdsl.semantics.prover import Prover
+from kdsl.transforms.flattening import Flat
 
 THREADS = config.warps * gpu.warp_size
 SLAB_NUMBER = Term("slab.number")  # the runtime sets it for each of a variant's slabs
@@ -23,12 +24,17 @@ class Strided(Index):
     part: Expr = ZERO
 
 
+class _StridedFlat(Strided, Flat):
+    pass
+
+
 def part_of(index: Index) -> Index:
     return Index(f"{index.name}_part", ZERO, knob_for("split", index.name), index.tag)
 
 
 def strided(index: Index) -> Strided:
-    return Strided(index.name, index.lo, index.hi, index.tag, part_of(index))
+    kind = _StridedFlat if isinstance(index, Flat) else Strided
+    return kind(index.name, index.lo, index.hi, index.tag, part_of(index))
 
 
 def is_part(index: Index) -> bool:

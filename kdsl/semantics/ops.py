@@ -111,7 +111,7 @@ OPS = {
     "cos": OpInfo(1, Rule.FLOAT, math.cos, "tl.cos", BUILTIN, instructions=30),
     "tanh": OpInfo(1, Rule.FLOAT, math.tanh, "libdevice.tanh", BUILTIN, instructions=20),
     "erf": OpInfo(1, Rule.FLOAT, math.erf, "tl.erf", BUILTIN, instructions=25),
-    "sigmoid": OpInfo(1, Rule.FLOAT, lambda x: 1 / (1 + math.exp(-x)), "tl.sigmoid", BUILTIN, instructions=16),
+    "sigmoid": OpInfo(1, Rule.FLOAT, lambda x: 1 / (1 + math.exp(-x)), "kl.fast_sigmoid", BUILTIN, instructions=16),
     "tf32": OpInfo(1, Rule.FLOAT, float, None, BUILTIN, formula="float"),  # it only lets a dot round its operand
     "floor": OpInfo(1, Rule.ROUNDING, lambda x: float(math.floor(x)), "tl.floor", BUILTIN),
     "ceil": OpInfo(1, Rule.ROUNDING, lambda x: float(math.ceil(x)), "tl.ceil", BUILTIN),

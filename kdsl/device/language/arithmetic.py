@@ -93,9 +93,15 @@ def fast_tanh(x: tl.tensor, IN_HARDWARE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fast_sigmoid(x: tl.tensor) -> tl.tensor:
-    """In five instructions, where a division takes a dozen. The tensor cores wait while an epilogue runs."""
+    """In five instructions, where a division takes a dozen."""
     root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
     return root * root
+
+
+@triton.jit
+def as_count(total: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    """A sum of comparisons takes half the instructions in floats. LLVM would undo that, given a plain conversion."""
+    return ((total + 2.0**23).to(tl.int32, bitcast=True) & 0x7FFFFF).to(INT)
 
 
 @triton.jit

@@ -225,6 +225,7 @@ _CONTROL = {
     "static_range": _static_range,
     "static_assert": _static_assert,
     "condition": lambda value, **_hints: value,
+    **dict.fromkeys(("multiple_of", "max_contiguous"), lambda value, _hint: value),
     "reduce": lambda inputs, axis, combine_fn, keep_dims=False: _Reduction(axis, combine_fn, keep_dims).apply(inputs),
     "associative_scan": lambda inputs, axis, combiner, reverse: _Scan(axis, combiner, reverse).apply(inputs),
 }
