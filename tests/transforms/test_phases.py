@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from kdsl.gradients import with_gradients
 from kdsl.package.estimates import estimate_workloads
 from kdsl.schedules import plan_kernel
 from tests.building import H100
@@ -13,6 +14,14 @@ SPEC = """
         y: T[B, O, (L - 1) * stride + K - 2 * pad]
     ):
         let at = t + pad - k
+        y[b, o, t] = sum(c, k if at % stride == 0 and 0 <= at // stride < L: x[b, c, at // stride] * w[c, o, k])
+
+    grad upsample
+
+    kernel dilated<T: float>(x: T[B, C, L], w: T[C, O, K], const stride = 8, const dilation = 1) -> (
+        y: T[B, O, (L - 1) * stride + dilation * (K - 1) + 1]
+    ):
+        let at = t - k * dilation
         y[b, o, t] = sum(c, k if at % stride == 0 and 0 <= at // stride < L: x[b, c, at // stride] * w[c, o, k])
 
     kernel doubled<T: float>(x: T[H, W, C], w: T[4, 3, C, O]) -> (y: T[2 * H, 2 * W - 1, O]):
@@ -41,6 +50,25 @@ def test_it_agrees_with_pytorch(build, device, stride, pad, taps):
         torch.testing.assert_close(results["y"], expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("stride", "dilation"), [(3, 1), (4, 2)])
+def test_dilated_taps_agree_with_pytorch(build, device, stride, dilation):
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 19, 7, device=device), torch.randn(19, 5, 4, device=device)
+    expected = functional.conv_transpose1d(x.double(), w.double(), stride=stride, dilation=dilation)
+    torch.testing.assert_close(
+        build(SPEC).module.dilated(x, w, stride, dilation), expected.float(), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_the_gradients_agree_with_pytorch(build, device):
+    torch.manual_seed(0)
+    x, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 19, 7), (19, 5, 5)))
+    y = build(SPEC).module.upsample(x, w, 3, 2)
+    expected = functional.conv_transpose1d(x.double(), w.double(), stride=3, padding=2).float()
+    found, wanted = (torch.autograd.grad(each, (x, w), expected.detach()) for each in (y, expected))
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-3)
+
+
 def test_two_dimensions_agree_with_pytorch(build, device):
     torch.manual_seed(0)
     x, w = torch.randn(3, 5, 17, device=device), torch.randn(4, 3, 17, 6, device=device)
@@ -49,6 +77,7 @@ def test_two_dimensions_agree_with_pytorch(build, device):
     torch.testing.assert_close(found, expected.permute(1, 2, 0).float(), rtol=1e-4, atol=1e-4)
 
 
-def test_each_phase_is_a_gemm_over_its_own_taps(build):
-    plan = plan_kernel(build(SPEC).program.kernel("upsample"))
+@pytest.mark.parametrize("name", ["upsample", "upsample_backward_dx", "upsample_backward_dw"])
+def test_each_phase_is_a_gemm_over_its_own_taps(build, name):
+    plan = plan_kernel(with_gradients(build(SPEC).program, ["upsample"]).kernel(name))
     assert next(estimate_workloads(plan, plan.kernel.cases, H100)).microseconds < 150  # over all the taps, 1800

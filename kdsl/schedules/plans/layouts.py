@@ -23,9 +23,10 @@ class Dot:
     gathers_windows: bool = False  # the other operand has short runs, as a patch embedding does, so both need a copy
 
     def suits(self, load: Load) -> bool:
-        if any(as_division(node) and not node.axes.isdisjoint(self.inner) for node in walk(*load.subscripts)):
+        innermost = [index for index in self.inner if index in load.axes][-1]
+        if any(as_division(node) and innermost in node.axes for node in walk(*load.subscripts)):
             return True  # a scale or a packed word, which several terms share
-        if steps_by_one(load.subscripts[-1], [index for index in self.inner if index in load.axes][-1]):
+        if steps_by_one(load.subscripts[-1], innermost):
             return not self.gathers_windows
         return self._can_transpose(load, load.subscripts)
 

@@ -51,13 +51,20 @@ def split_into_blocks(equation: Equation, index: Index, run: Expr, rewriter: Rew
         return equation
     count, is_whole = count_blocks(index.hi, run, loads_in(*equation.expressions), rewriter.prover)
     block, member = Index(f"{index.name}_block", ZERO, count), Index(index.name, ZERO, run, index.tag + 1)
-    position = run * block + member
     parts = {("//", index, run): block, ("%", index, run): member}
     changes: dict[Expr, Expr] = {node: parts[found] for node in nodes if (found := as_division(node)) in parts}
+    folded = map_equation(equation, lambda part: refolded(part, changes))
+    return in_blocks(folded, index, block, member, is_whole, rewriter)
+
+
+def in_blocks(
+    equation: Equation, index: Index, block: Index, member: Index, is_whole: bool, rewriter: Rewriter
+) -> Equation:
+    """With blocks and their members in place of the index. Unless `is_whole`, the last block is cut short."""
     indices = tuple(new for old in equation.indices for new in ((block, member) if old is index else (old,)))
     predicate = (TRUE if is_whole else index < index.hi) & equation.predicate
     parted = replace(equation, indices=indices, predicate=predicate)
-    return map_equation(parted, lambda part: rewriter.substitute(refolded(part, changes), {index: position}))
+    return map_equation(parted, lambda part: rewriter.substitute(part, {index: member.hi * block + member}))
 
 
 def _joined(equations: Equations, group: Index, member: Index, subscript: Expr, rewriter: Rewriter) -> Equations | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, scores_in, summand_of, widest
 from kdsl.analysis.tiny_matmul import MOST_POINTS
-from kdsl.semantics.expr import Const, Expr, Index, Reduce, reducers_in, reduces, rewrite, substitute
+from kdsl.semantics.expr import Const, Expr, Index, Reduce, loads_in, reducers_in, reduces, rewrite, substitute
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
@@ -107,11 +107,11 @@ def _unsuited_to_a_range(
         return lambda _: True  # a dot runs one index through all of them
     if tiled := _tiled_by_dots(group):
         return lambda bound: not bound.axes.isdisjoint(tiled) and offsets_in(bound) != [bound]
-    if not _has_scores(group) and any(index in each.reach for one in group for each in reducers_in(one.body)):
+    if not _has_scores(group) and any(index in each.row_reach for one in group for each in reducers_in(one.body)):
         return lambda _: True  # rows that have reducers of their own are shared out as an equation's are
     sliding = [polynomial(each).atoms for each in subscripts_in(*group) if index in polynomial(each).atoms]
     beside = {atom for atoms in sliding for atom in atoms if isinstance(atom, Index)}
-    return lambda bound: not beside.isdisjoint(polynomial(bound).atoms)
+    return lambda bound: not beside.isdisjoint(polynomial(bound).atoms if loads_in(bound) else bound.axes)
 
 
 def _has_scores(group: list[Reduce]) -> bool:
