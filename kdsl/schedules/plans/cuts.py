@@ -161,6 +161,8 @@ class _Finder:
             return None
         if not expr.reduces(node):
             return Reason.OPERAND if dot is not None and is_slow_operand(node, dot) else None
+        if self._is_in_a_total(node):
+            return Reason.NESTED
         is_repeated = self._is_repeated(node)
         if not is_repeated and place.span <= with_owners(node):
             return Reason.SCORES if self._is_needed_twice(node) else None
@@ -179,6 +181,10 @@ class _Finder:
         if not isinstance(reducer, Reduce) or (found := self._coordinates(reducer)) is None:
             return False
         return found.has_reuse or self._reads[found.identity] > 1
+
+    def _is_in_a_total(self, node: Expr) -> bool:
+        """Whether a reducer is inside one that has a single result, and so may have too few rows to fill the GPU."""
+        return not self._dots and bool(node.axes) and any(each and not each.axes for each in self._users.get(node, ()))
 
     def _is_needed_twice(self, node: Expr) -> bool:
         """Whether a matmul is used in loops over different indices, as logits are by a softmax and by its result."""
