@@ -8,7 +8,7 @@ from kdsl.diagnostics import error
 from kdsl.ir import ops
 from kdsl.ir.statements import Return
 from kdsl.ir.values import FALSE, TRUE, Type, Value
-from kdsl.lowering import latency, memory, pairs, reducers, selection, stores, tiles
+from kdsl.lowering import latency, memory, pairs, reducers, selection, stores, tiles, windows
 from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
 from kdsl.lowering.scope import Scope
@@ -17,7 +17,7 @@ from kdsl.schedules.nest.empty_tiles import EmptyTiles, empty_tiles
 from kdsl.schedules.nest.padding import live_rows
 from kdsl.schedules.nest.pairs import find_pairs
 from kdsl.schedules.nest.selection import is_search
-from kdsl.schedules.nest.taps import unrolled_steps
+from kdsl.schedules.nest.taps import clamped_loads, unrolled_steps
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Index, Load, Reduce, reduces
@@ -31,8 +31,10 @@ _RESIDENT_WARPS = 64  # of an SM
 
 def lower_nest(scope: Scope, _: None) -> None:
     launch = scope.launch
+    if clamped := clamped_loads(launch.fusion, launch.tiling):
+        scope.rule = functools.partial(windows.lower_clamped, clamped, scope.rule)
     if found := find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover):
-        scope.rule = functools.partial(pairs.lower_paired, found)
+        scope.rule = functools.partial(pairs.lower_paired, found, scope.rule)
     program = add_checkers(scope)
     memory.align_rows(scope)
     scope.live_rows = live_rows(launch.fusion)
@@ -96,7 +98,7 @@ def _may_start_early(scope: Scope, program: Value) -> Value:
 
 def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -> None:
     def prefetch(loads: list[Load]) -> None:
-        for load in loads:
+        for load in latency.worth_prefetching(loads, scope.launch):
             pointers, mask = memory.access(tiles.by_sectors(scope, load), load)
             is_first = (positions[index].eq(0) for index in latency.rows_that_share(load, scope.launch))
             with scope.builder.only_if(presence(load.tensor)):

@@ -8,18 +8,17 @@ from kdsl.ir.statements import If, Statement, Store
 from kdsl.ir.values import ZERO, Type, Value
 from kdsl.lowering import memory, stores
 from kdsl.lowering.parameters import INT, stride
-from kdsl.lowering.scope import Scope
-from kdsl.lowering.values import lower_value
+from kdsl.lowering.scope import Rule, Scope
 from kdsl.schedules.nest.pairs import Pair, find_pairs
 from kdsl.semantics import build, expr
 from kdsl.semantics.expr import Expr, Index, Load
 from kdsl.semantics.kernel import Equation
 
 
-def lower_paired(pairs: list[Pair], scope: Scope, node: Expr) -> Value:
+def lower_paired(pairs: list[Pair], otherwise: Rule, scope: Scope, node: Expr) -> Value:
     pair = next((each for each in pairs if node in (each.even, each.odd)), None)
     if pair is None or not isinstance(node, Load):
-        return lower_value(scope, node)
+        return otherwise(scope, node)
     name, shape = node.tensor.name, scope.shape(node.reach)
     pointers, mask = _access(scope, pair, node.reach)  # unless they pair up, another program may be writing there
     both = ops.named(f"{name}_pairs", memory.load_from(scope, pair.even, pointers, mask & scope(pair.condition)))

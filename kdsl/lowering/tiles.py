@@ -6,7 +6,7 @@ from kdsl.lowering import memory
 from kdsl.lowering.parameters import INT, constant
 from kdsl.lowering.scope import PeeledTile, Scope
 from kdsl.schedules.nest import alignment
-from kdsl.schedules.nest.extents import covered_lanes, trims_its_tile
+from kdsl.schedules.nest.extents import covered_lanes, full_lanes, trims_its_tile
 from kdsl.schedules.plan import Peeling, is_part
 from kdsl.semantics import build
 from kdsl.semantics.expr import Index, Load
@@ -25,7 +25,8 @@ def bind_tile(
     is_row = index in launch.tiling.contiguous or index in launch.fusion.held
     if index.has_static_range and is_row and not is_part(index):
         mask |= constant(f"EVEN_{index.name.upper()}", divides(covered_lanes(index, launch), build.length(index)))
-    if trims_its_tile(index, launch):  # the assembler drops the work of the lanes that it can see are never in range
+    if trims_its_tile(index, launch):  # the assembler drops the work of lanes that are never in range, and the tests
+        mask |= lanes < constant(f"FULL_{index.name.upper()}", full_lanes(index, launch))  # of those that always are
         mask &= lanes < constant(f"USED_{index.name.upper()}", covered_lanes(index, launch))
     if launch.peeling and launch.peeling.index is index:
         lanes, mask = _peeled(scope, launch.peeling, start, lanes, mask)

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from kdsl.analysis.subscripts import expression_of, steps_by_one
+from kdsl.schedules.nest.taps import resamples_rows
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, Tensor
 from kdsl.semantics.formula import Formula, equal, host_call, where
 from kdsl.semantics.polynomial import Polynomial, polynomial
-from kdsl.transforms.flattening import Run, place_of
+from kdsl.transforms.flattening import Flat, Run, indices_along, length_of, place_of
 
 SEEN_BY_TRITON = 16
 VECTOR_BYTES = 16  # of the widest load or store
@@ -61,14 +62,17 @@ def hinted_multiple(launch: Launch) -> Formula:
     """What the launch tells Triton that its rows' bounds and strides are multiples of. 1 if there is no need.
 
     It is 0 to hide that rows start on a boundary. Where they end at an odd place, Triton would give each thread a
-    vector's elements, and then move them one by one, uncoalesced.
+    vector's elements, and then move them one by one, uncoalesced. So it would where rows are resampled.
     """
     if not (accesses := row_accesses(launch)):
         return ONE
+    if launch.body is None and resamples_rows(launch.fusion):
+        return ZERO
     strides = (each for access in accesses for each in row_strides(access, len(access.subscripts) - 1))
     bounds = list(dict.fromkeys(row_bounds(accesses.values())))
     multiple = common_multiple((*bounds, *strides))
-    multiple = where(multiple < SEEN_BY_TRITON, multiple, 1)
+    if not any(isinstance(each, Flat) for each in accesses.values()):  # or it sees only the factors of a row's length
+        multiple = where(multiple < SEEN_BY_TRITON, multiple, 1)
     if launch.body is None and len(bounds) == 2 and bounds[0] is ZERO:
         is_dense = build.all_of(
             ~when_present(each.tensor) | equal(stride_of(each.tensor, len(each.subscripts) - 1), 1) for each in accesses
@@ -79,12 +83,13 @@ def hinted_multiple(launch: Launch) -> Formula:
 
 def is_contiguous(access: Load, run: Run) -> Formula:
     """Whether a call lets one index run through the dimensions that the run covers, if it covers any."""
-    if (first := place_of(run, access)) is None:
+    is_packed = access.tensor.role == "scratch" and not access.tensor.strides
+    if is_packed or (place := place_of(run, access)) is None:
         return TRUE
-    tensor, last = access.tensor, first + len(run) - 1
+    tensor, lengths = access.tensor, [length_of(indices_along(access, at)) for at in place]
 
     def follows(at: int) -> Formula:
-        packed = stride_of(tensor, last) * build.product(tensor.shape[at + 1 : last + 1])
-        return equal(stride_of(tensor, at), packed) | equal(tensor.shape[at], 1)
+        packed = stride_of(tensor, place[-1]) * build.product(lengths[at + 1 :])
+        return equal(stride_of(tensor, place[at]), packed) | equal(lengths[at], 1)
 
-    return ~when_present(tensor) | build.all_of(map(follows, range(first, last)))
+    return ~when_present(tensor) | build.all_of(map(follows, range(len(place) - 1)))

@@ -11,12 +11,13 @@ from kdsl.schedules.nest.extents import largest_loads
 from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.plan import Fusion
 from kdsl.semantics import build
-from kdsl.semantics.expr import ZERO, Expr, Index, Reduce
+from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, conjuncts
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import Polynomial
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 _ROWS = 4
+_NESTING = ("sum", "prod", "max", "min")
 
 
 def blocked(fusion: Fusion, rewriter: Rewriter) -> Equations | None:
@@ -28,7 +29,13 @@ def blocked(fusion: Fusion, rewriter: Rewriter) -> Equations | None:
 
     def innermost(node: Expr) -> Expr:
         if isinstance(node, Reduce) and tap in node.indices and all(each.is_rectangular for each in node.indices):
-            return replace(node, indices=(*(each for each in node.indices if each is not tap), tap))
+            others = tuple(each for each in node.indices if each is not tap)
+            if not others or node.kind not in _NESTING:
+                return replace(node, indices=(*others, tap))
+            # The conditions on the other taps are then tested once for all the points of this one.
+            own = [each for each in conjuncts(node.predicate) if tap in each.reach]
+            rest = build.all_of(each for each in conjuncts(node.predicate) if each not in own)
+            return Reduce(node.kind, others, rest, Reduce(node.kind, (tap,), build.all_of(own), node.body))
         return node
 
     def copy(equation: Equation, offset: int) -> Equation:

@@ -1,28 +1,33 @@
 """The variants that the estimate weighs, and the few settings of each knob, of which the first is the default."""
 
+import functools
+
 from kdsl.analysis.tiny_matmul import MOST_POINTS
-from kdsl.cost.instructions import instructions_over
+from kdsl.cost.instructions import instructions, instructions_over
 from kdsl.schedules.nest import extents
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
+from kdsl.schedules.nest.levels import levels_of, span_of
 from kdsl.schedules.nest.loops import rereads
-from kdsl.schedules.nest.taps import gathers_windows, is_short, taps_of
+from kdsl.schedules.nest.selection import ordered_indices
+from kdsl.schedules.nest.taps import gathers_windows, is_short, resamples_rows, taps_of
 from kdsl.schedules.nest.threads import gemv_vectors
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import Fusion, Launch, Tiling
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index, Load, Selection
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Given, Index, Load, Option, walk
 from kdsl.semantics.formula import Formula, cdiv, config, divides, fit, gpu, largest, maximum, minimum, where
+from kdsl.semantics.guards import when_used
 
 # In elements.
 MERGE_TILE, MERGE_WIDTH = 4096, 32
 _SMALL_TILE = 512
 _NARROW, _MEDIUM = 64, 256  # along a contiguous index, of which the first is a cache line or two
 _SHARING_ROWS = 16
-_LONG_TILES = (8192, 16384, 32768)
+_LONG_TILES, _LONG_HEAVY_TILES = (8192, 16384, 32768), (4096, 8192)
 _EASY_ROW, _LONGEST_HELD_ROW = 8192, 16384
 _SHORT_COLUMN, _LONGEST_UNSPLIT_COLUMN, _LONGEST_HELD_COLUMN = 16, 128, 512
-_FEW_LOADS, _FEW_INSTRUCTIONS = 3, 24  # for each element
+_FEW_LOADS, _FEW_INSTRUCTIONS, _MANY_INSTRUCTIONS = 3, 24, 32  # for each element
 
 
 def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> tuple[Formula, ...]:
@@ -41,6 +46,8 @@ def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> t
         limits = _along_memory(room, index, later, fusion, tiling)
     elif index in fusion.grid and _lies_within_a_reducer(later, fusion, tiling):
         limits = (minimum(room, 2 * _NARROW // settled),)  # groups of channels, as many as make runs of whole lines
+    elif later and index in fusion.grid and resamples_rows(fusion):  # a thread's planes share its places in them
+        limits = (minimum(room, _MEDIUM // settled), room)
     else:
         limits = _across_memory(room, minimum(room, gpu.tile // 2 // settled), index, later, fusion, tiles)
     if index not in fusion.grid and lengths:  # each thread adds up a tiny matmul alone
@@ -59,12 +66,36 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
     if fusion.is_merge:
         return Const(MERGE_TILE)
     if fusion.has_loops and not taps_of(fusion):
-        return 2 * gpu.tile
+        return gpu.tile if _is_heavy(fusion, tiling) else 2 * gpu.tile
     if gathers_windows(fusion):  # with more than one vector for each thread, the unrolled taps spill
         return Const(_SMALL_TILE)
     work = likely_points(dict.fromkeys((*grid_rows(fusion), *tiling.footprints[0])), fusion)
     usual = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
     return usual // len(fusion.equations) if taps_of(fusion) else usual  # each has an accumulator
+
+
+def _is_heavy(fusion: Fusion, tiling: Tiling) -> bool:
+    """Whether each element takes so much code that a thread with many would run short of registers and of cache."""
+    if fusion.held.intersection(tiling.contiguous) or ordered_indices(fusion):
+        return False
+    return resamples_rows(fusion) or _longest_body(fusion, tiling.contiguous) > _MANY_INSTRUCTIONS
+
+
+@functools.lru_cache(maxsize=16)
+def _longest_body(fusion: Fusion, contiguous: frozenset[Index]) -> int:
+    """The most instructions that one loop has for each element, without those that an option may skip."""
+    uses = when_used(fusion.equations, lambda node: instructions(node) > 1, longest=0)
+    optional = {node for node, when in uses.items() if any(isinstance(each, Option | Given) for each in walk(*when))}
+    bodies = ([each for each in (*level.nodes, *level.carried) if each not in optional] for level in levels_of(fusion))
+    return max(sum(instructions(node) for node in body if span_of(node) >= contiguous) for body in bodies)
+
+
+def _snug(length: Formula) -> Formula:
+    """The widest of the narrow tiles that leave few lanes idle."""
+    tile: Formula = Const(_NARROW // 4)
+    for each in (_NARROW // 2, _NARROW):
+        tile = where(8 * length >= 7 * each * cdiv(length, each), each, tile)
+    return tile
 
 
 def _along_memory(
@@ -77,18 +108,20 @@ def _along_memory(
         if not fusion.has_loops:
             return maximum(room, MERGE_WIDTH), maximum(room, _NARROW), where(column <= MOST_POINTS, gpu.tile // 2, room)
         return where(column > _SHORT_COLUMN, medium, minimum(room, gpu.tile // 2)), narrow, minimum(room, gpu.tile)
+    is_wasteful = 4 * length < 3 * fit(length, room) * cdiv(length, fit(length, room))
+    snug = (where(is_wasteful, minimum(room, _snug(length)), room),) if later else ()
     if any(_is_shared(index, other, fusion) for other in later if other in fusion.grid) and _has_many_loads(fusion):
-        return room, medium, narrow if index in fusion.grid else minimum(room, _SHARING_ROWS)
+        return room, medium, narrow if index in fusion.grid else minimum(room, _SHARING_ROWS), *snug
     if index not in fusion.grid:  # with one large program on each SM, rows that are read again are still in L2
-        return room, *(where(length > _EASY_ROW, each, room) for each in _LONG_TILES[: 3 if rereads(fusion) else 1])
+        long = _LONG_HEAVY_TILES if _is_heavy(fusion, tiling) else _LONG_TILES[: 3 if rereads(fusion) else 1]
+        return room, *(where(length > _EASY_ROW, each, room) for each in long), *snug
     strides = (
         stride_of(each.tensor, len(each.subscripts) - 1)
         for each in largest_loads(fusion)
         if each.subscripts and not each.tensor.optional
     )
     is_transposed = build.any_of(each > 1 for each in strides)
-    is_wasteful = 4 * length < 3 * fit(length, room) * cdiv(length, fit(length, room))
-    return (room, where(is_transposed | is_wasteful, narrow, room)) if later else (room,)
+    return (room, where(is_transposed | is_wasteful, narrow, room), *snug) if later else (room,)
 
 
 def _across_memory(
@@ -141,6 +174,8 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
     launch, fusion = launches[0], launches[0].fusion
     if gathers_windows(fusion):
         return (usual,)
+    if any(_is_heavy(each.fusion, each.tiling) for each in launches):
+        return (fit(32, maximum(ELEMENTS // 256, minimum(ELEMENTS // 64, 4))),)
     if any(taps_of(each.fusion) for each in launches):  # an unrolled loop has the loads of all its steps in registers
         return usual, maximum(usual, fit(16, ELEMENTS // 256))
     if fusion.has_loops:
@@ -148,7 +183,7 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
         if peeling and any(peeling.index in each.reach and each not in peeling.accesses for each in fusion.loads):
             fewer = where(peeling.vector > 1, usual, fewer)  # those loads take a register for each element
         return where(gpu.tile < ELEMENTS, fewer, usual), fewer
-    if any(isinstance(each, Selection) for each in fusion.reducers):  # each of its many steps crosses the warps
+    if ordered_indices(fusion):  # each of its many steps crosses the warps
         return usual, fit(16, ELEMENTS // 512), fewer
     if not _is_light(launch):
         if (column := column_length(fusion, launch.tiling)) is None:
@@ -172,10 +207,12 @@ def _is_light(launch: Launch) -> bool:
 
 def when_preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     """When the variant has a chance of the least estimate. Leaving it out elsewhere only spares the search."""
-    chance = _has_a_chance(arrangement, launches)
+    chance = _has_a_chance(arrangement, launches) & ~arrangement.is_outdone
     if (twin := arrangement.flat_twin) is not None:
         return chance & ~(twin.applies & _has_awkward_rows(twin))
-    return chance & _has_awkward_rows(arrangement) if arrangement.runs else chance
+    return (
+        chance & _has_awkward_rows(arrangement) if arrangement.runs and arrangement.name != "grouped_flat" else chance
+    )
 
 
 def _has_awkward_rows(flat: Arrangement) -> Formula:
@@ -201,7 +238,8 @@ def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
         case "blocked":
             return build.all_of(map(is_short, taps_of(last.fusion)))
         case "split" if "looped" in rivals:
-            return _when_to_split(launches)
+            firsts = [each for each in launches if each.fusion.purpose == "partials"] or launches[:1]
+            return build.any_of(_when_to_split(each, launches) for each in firsts)
         case "looped" if "row" in rivals:
             return ~_suits_registers(last)
     return TRUE
@@ -222,13 +260,13 @@ def _suits_registers(looped: Launch) -> Formula:
     )
 
 
-def _when_to_split(launches: list[Launch]) -> Formula:
-    fusion, contiguous = launches[0].fusion, launches[0].tiling.contiguous
+def _when_to_split(launch: Launch, launches: list[Launch]) -> Formula:
+    fusion, contiguous = launch.fusion, launch.tiling.contiguous
     rows, long = grid_rows(fusion), extents.split_loops(fusion)
     if not long:  # equations that would otherwise share a launch over their common indices
-        rows = [index for index in rows if all(index in launch.fusion.grid for launch in launches)]
+        rows = [index for index in rows if all(index in each.fusion.grid for each in launches)]
         long = [index for index in grid_rows(fusion) if index not in rows]
     # One program takes one row of a contiguous reduction, but many columns of a strided one.
     programs = extents.likely_tiles(rows, fusion, dict.fromkeys(contiguous, Const(_MEDIUM)))
-    is_row = column_length(fusion, launches[0].tiling) is None and set(long) >= contiguous
+    is_row = column_length(fusion, launch.tiling) is None and set(long) >= contiguous
     return (programs < 4 * gpu.sms) & (likely_points(long, fusion) > (_EASY_ROW if is_row else _LONGEST_UNSPLIT_COLUMN))

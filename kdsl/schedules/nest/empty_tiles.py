@@ -6,6 +6,7 @@ from kdsl.schedules.plan import BoundsCheck, Fusion
 from kdsl.semantics import build
 from kdsl.semantics.expr import Const, Expr, Op, Select, conjuncts, loads_in, reduces, walk
 from kdsl.semantics.kernel import Equation
+from kdsl.semantics.ops import OPS, Rule
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def _is_worth_testing(condition: Expr, fusion: Fusion) -> bool:
     loads = loads_in(condition)
     if not condition.axes or not condition.reach <= set(fusion.grid) or reduces(condition):
         return False
-    if any(isinstance(each, Op) and each.op == "uniform" for each in walk(condition)):  # dropout empties no tile
+    if any(
+        isinstance(each, Op) and OPS[each.op].rule is Rule.RANDOM for each in walk(condition)
+    ):  # dropout empties no tile
         return False
     if any(each.tensor.splits is not None or each.tensor.role != "input" for each in loads):
         return False

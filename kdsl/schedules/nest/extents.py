@@ -10,7 +10,7 @@ from kdsl.transforms.segments import segments_of
 
 Tiles = Mapping[Index, Formula]
 ELEMENTS = Term("launch.elements")  # in a variant's largest tile
-_SHORTEST_TRIMMED, _USUAL_MULTIPLE = 1024, 64
+_SHORTEST_TRIMMED, _SHORTEST_IN_EIGHTHS, _USUAL_MULTIPLE = 128, 1024, 64
 
 
 def grid_rows(fusion: Fusion) -> list[Index]:
@@ -70,12 +70,22 @@ def trims_its_tile(index: Index, launch: Launch) -> bool:
 
 
 def covered_lanes(index: Index, launch: Launch) -> Formula:
-    """A held row of a model's usual width, such as 768 or 5120, takes only some eighths of its tile."""
-    tile, length = launch.tiles[index], build.length(index)
+    """A held row takes only some of its tile."""
     if not trims_its_tile(index, launch):
-        return tile
-    is_usual = (tile >= _SHORTEST_TRIMMED) & divides(_USUAL_MULTIPLE, length) & equal(launch.margin(index), 0)
-    return where(is_usual, cdiv(length, cdiv(tile, 8)) * cdiv(tile, 8), tile)
+        return launch.tiles[index]
+    return cdiv(maximum(build.length(index), 1), step := _trimming_step(index, launch)) * step
+
+
+def full_lanes(index: Index, launch: Launch) -> Formula:
+    """Those of a held row's that are in range in every call that shares its code."""
+    return covered_lanes(index, launch) - _trimming_step(index, launch)
+
+
+def _trimming_step(index: Index, launch: Launch) -> Formula:
+    """Each step is a binary: eighths of the tile for a model's usual widths, such as 768 or 5120, or else quarters."""
+    tile, is_usual = launch.tiles[index], divides(_USUAL_MULTIPLE, build.length(index))
+    steps = where((tile >= _SHORTEST_IN_EIGHTHS) & is_usual, 8, 4)
+    return where((tile >= _SHORTEST_TRIMMED) & equal(launch.margin(index), 0), cdiv(tile, steps), tile)
 
 
 def footprints(tiling: Tiling, tiles: Tiles) -> list[Formula]:

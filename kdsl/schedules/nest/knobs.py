@@ -17,7 +17,18 @@ from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Variant, is_part, knob_for
 from kdsl.semantics import build, formula
 from kdsl.semantics.expr import ONE, Const, Index, Knob, Tensor
-from kdsl.semantics.formula import Formula, config, equal, fit, gpu, largest, next_power_of_2, where
+from kdsl.semantics.formula import (
+    Formula,
+    config,
+    equal,
+    fit,
+    gpu,
+    largest,
+    minimum,
+    next_power_of_2,
+    type_bytes,
+    where,
+)
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -29,6 +40,7 @@ _MERGE_WIDTHS = (8, 16, 32, 64, 128, 256)
 _LARGEST_TILE = 65536  # beyond this a compile takes minutes, and the result lives in spilled memory
 _SMALLEST_USEFUL_TILE = 64
 _RESIDENT = 32768  # about as many as an SM's registers hold
+_FILLS_AN_SM = 8192  # a row whose program, with its column sums, takes most of those
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
 OVERLAP_IS_LEGAL = gpu.pdl | equal(config.overlap, "none")
@@ -126,12 +138,15 @@ class _Space:
     def add_splits(self, fusion: Fusion, tiles: Tiles) -> None:
         factors = [likely_tiles(extents.grid_rows(fusion), fusion, tiles)]
         # A program that holds whole rows leaves a large partial result, so there should be few of them.
-        wanted = (2 if any(not is_part(index) for index in fusion.held) else 4) * gpu.sms
+        held = [tiles[index] for index in fusion.indices if index in fusion.held and not is_part(index)]
+        wanted = (where(build.product(held) >= _FILLS_AN_SM, 1, 2) if held else 4) * gpu.sms
         for index in extents.split_loops(fusion):
             knob, count = knob_for("split", index.name), likely_tiles([index], fusion, tiles)
             share = wanted // formula.maximum(build.product(dict.fromkeys(factors)), 1)
             self.split_limits.setdefault(knob, count)
-            others = (fit(count, share // 2 if self.splits_batch else 4 * share),) if len(factors) == 1 else ()
+            others = (
+                (fit(count, minimum(share, gpu.sms) if self.splits_batch else 4 * share),) if len(factors) == 1 else ()
+            )
             split = KnobRange(knob, _SPLITS, fit(count, share), splits_batch=self.splits_batch, alternatives=others)
             self.counts.setdefault(knob, split)
             factors.append(knob)
@@ -140,14 +155,17 @@ class _Space:
         loads = max(1, *(len(extents.largest_loads(launch.fusion)) for launch in launches))
         first, (warps, *other_warps) = launches[0], warp_counts(launches)
         is_gather = max(map(traffic.dependent_loads, extents.largest_loads(first.fusion)), default=0) > 1
-        stages = ONE if is_gather or taps_of(first.fusion) else where(_PREFETCH_BYTES // (8 * loads) >= ELEMENTS, 3, 1)
+        fits = _PREFETCH_BYTES // (8 * loads) >= ELEMENTS
+        if self.splits_batch:  # its few programs have an SM's shared memory to themselves
+            row_bytes = build.total(type_bytes(each.tensor.element) for each in extents.largest_loads(first.fusion))
+            fits |= 3 * row_bytes * ELEMENTS <= gpu.shared_bytes
+        stages = ONE if is_gather or taps_of(first.fusion) else where(fits, 3, 1)
         if first.peeling:  # pipelined, the masks of its ends would take most of the registers
             stages = where(first.peeling.vector > 1, 1, stages)
         is_column = extents.column_length(first.fusion, first.tiling) is not None
+        others = (ONE,) if is_column and stages is not ONE else ()
         optional = (
-            KnobRange(
-                config.stages, (1, 2, 3, 4), stages, alternatives=(ONE,) if is_column and stages is not ONE else ()
-            ),
+            KnobRange(config.stages, (1, 2, 3, 4), stages, alternatives=others),
             KnobRange(config.cache, ("default", "stream", "bypass"), _cache_policy(launches)),
             KnobRange(config.order, ("inner", "outer"), Const("inner")),
         )

@@ -57,9 +57,11 @@ def _vector(accesses: tuple[Load, ...], index: Index, launch: Launch) -> Formula
         is_dense = equal(stride_of(access.tensor, last), 1) & (fact("aligned", access.tensor) > 0)
         return ~alignment.when_present(access.tensor) | (is_dense & alike)
 
-    tile, is_odd = launch.tiles[index], alignment.common_multiple((index.hi, *leading)) < vector
-    fits = (index.hi + vector - 1 <= tile) if index in launch.fusion.held else index.hi > 0
-    suits = alignment.when_present(first.tensor) & is_odd & (tile >= _SHORTEST_TILE) & fits
+    tile, multiple = launch.tiles[index], alignment.common_multiple((index.hi, *leading))
+    fits = index.hi > 0
+    if index in launch.fusion.held:  # pairs of elements, where the row has them, cost less than its ends would
+        fits = (index.hi + vector - 1 <= tile) & equal(multiple, 1)
+    suits = alignment.when_present(first.tensor) & (multiple < vector) & (tile >= _SHORTEST_TILE) & fits
     if launch.fusion.reducers:  # a row's shift, and so the order of its sums, depends on its place in the batch
         suits &= equal(INVARIANCE.is_requested, 0)
     return where(suits & build.all_of(map(keeps_step, accesses)), vector, 1)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from kdsl.analysis.subscripts import linear_in
+from kdsl.analysis.subscripts import linear_in, steps_by_one
 from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.schedules.nest.extents import largest_loads
-from kdsl.schedules.plan import Fusion, Launch, is_part
+from kdsl.schedules.nest.selection import ordered_indices
+from kdsl.schedules.plan import Fusion, Launch, Tiling, is_part
 from kdsl.semantics import build
-from kdsl.semantics.expr import Expr, Index, Selection, loads_in
+from kdsl.semantics.expr import F32, ZERO, Expr, Index, Load, loads_in
 from kdsl.semantics.formula import Formula, equal, where
 from kdsl.semantics.polynomial import polynomial
 
@@ -16,9 +17,7 @@ _MOST_UNROLLED = 16  # steps, of a loop and those inside it
 
 def taps_of(fusion: Fusion) -> list[Index]:
     reduced = dict.fromkeys(index for reducer in fusion.reducers for index in reducer.indices)
-    selected = {
-        index for each in fusion.reducers if isinstance(each, Selection) for index in (each.index, *each.rank.axes)
-    }
+    selected = ordered_indices(fusion)
     subscripts = [each for load in largest_loads(fusion) for each in load.subscripts]
     return [
         index
@@ -30,9 +29,9 @@ def taps_of(fusion: Fusion) -> list[Index]:
 
 def _slides(subscript: Expr, index: Index) -> bool:
     """Not so for a whole dimension, or for a group such as `g * size + i`, whose points lie together."""
-    others = subscript.axes - {index}
+    others, own = subscript.axes - {index}, linear_in(subscript, index)
     steps = (linear[0] for other in others if (linear := linear_in(subscript, other)))
-    return bool(others) and polynomial(build.length(index)) not in steps
+    return bool(others) and (own is None or own[0] * polynomial(build.length(index)) not in steps)
 
 
 def gathers_windows(fusion: Fusion) -> bool:
@@ -40,6 +39,28 @@ def gathers_windows(fusion: Fusion) -> bool:
     taps = taps_of(fusion)
     subscripts = (each for load in largest_loads(fusion) for each in load.subscripts)
     return any(loads_in(each) and len(each.axes.intersection(taps)) > 1 for each in subscripts)
+
+
+def resamples_rows(fusion: Fusion) -> bool:
+    """Whether all its largest loads go along their rows an element at a time: by windows, a stride or arithmetic."""
+    taps, loads = set(taps_of(fusion)), largest_loads(fusion)
+
+    def is_resampled(load: Load) -> bool:
+        last = load.subscripts[-1] if load.subscripts else ZERO
+        if load.types != F32 or last.axes.isdisjoint(fusion.grid) or loads_in(last):
+            return False
+        if unit := {index for index in last.axes if steps_by_one(last, index)}:
+            return not unit.isdisjoint(taps)
+        is_alone = sum(each.tensor == load.tensor for each in loads) == 1  # or it may be one of a pair
+        return is_alone or not any(linear_in(last, index) for index in last.axes)
+
+    return bool(loads) and all(map(is_resampled, loads))
+
+
+def clamped_loads(fusion: Fusion, tiling: Tiling) -> list[Load]:
+    """Of a fusion that resamples rows: the loads of floats that have no vectors to lose, and no writer to race with."""
+    loads = (each for each in fusion.loads if each.subscripts and each.types == F32 and each.tensor.role == "input")
+    return [each for each in loads if each.subscripts[-1] not in tiling.contiguous] if resamples_rows(fusion) else []
 
 
 def is_short(index: Index) -> Formula:

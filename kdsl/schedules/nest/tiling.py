@@ -7,7 +7,7 @@ from dataclasses import replace
 from kdsl.analysis.contraction import widest
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.nest.selection import term_span
-from kdsl.schedules.nest.taps import taps_of
+from kdsl.schedules.nest.taps import resamples_rows, taps_of
 from kdsl.schedules.plan import Fusion, Tiling, is_part
 from kdsl.semantics.expr import Index, Load, loads_in
 
@@ -18,6 +18,9 @@ def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
     """Also sorts the grid, so that neighbouring programs touch neighbouring memory."""
     whole = [each for each in fusion.accesses if not any(map(is_part, each.axes))]  # partial results matter less
     depths = _depths(fusion.accesses) | _depths(whole) | {index: -1 for index in fusion.grid if is_part(index)}
+    if resamples_rows(fusion):  # the lanes go along the rows that are written, whatever the stride of those read
+        lasts = {last for each in fusion.equations for last in each.subscripts[-1:]}
+        depths |= {index: 0 for index in fusion.grid if index in lasts}
     depths |= {index: depths[index] + 0.25 for index in taps_of(fusion) if index in depths}
     order = sorted(fusion.indices, key=lambda index: -depths.get(index, len(depths) + 1))
     fusion = replace(fusion, grid=tuple(index for index in order if index in fusion.grid))

@@ -1,29 +1,30 @@
 """The variants of the map and reduce schedules: ways to arrange one set of equations into fusions."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kdsl.analysis.subscripts import every_element
+from kdsl.schedules.nest import splits
 from kdsl.schedules.nest.alignment import is_contiguous
 from kdsl.schedules.nest.blocking import blocked
+from kdsl.schedules.nest.extents import grid_rows
 from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, split_over_programs, unsplit_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
+from kdsl.schedules.nest.regrouping import with_shared_runs
 from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.nest.tokens import over_tokens
-from kdsl.schedules.plan import Fusion, Scratch, is_part, part_of, strided
+from kdsl.schedules.plan import Fusion, Scratch, is_part
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
+    FALSE,
     TRUE,
     Expr,
-    Index,
     Load,
     Reduce,
-    Selection,
     Tensor,
-    axes_in_order,
     loads_in,
     reducers_in,
+    reduces,
     walk,
 )
 from kdsl.semantics.formula import Formula
@@ -32,11 +33,8 @@ from kdsl.transforms.flattening import Run, accesses_of, flattened, runs_in
 from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser, scratch_like
+from kdsl.transforms.selection import selections_in
 from kdsl.transforms.simplify import to_whole_rows
-from kdsl.transforms.split_reduction import split_reducer
-
-_MOST_SPLIT_ROUNDS = 4
-_MOST_SPLIT_INDICES = 2
 
 
 @dataclass(frozen=True)
@@ -50,17 +48,20 @@ class Arrangement:
     applies: Formula = TRUE
     runs: tuple[Run, ...] = ()  # the indices that it has flattened
     flat_twin: "Arrangement | None" = None
+    is_outdone: Formula = FALSE  # by one that does less work
 
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     """In the order that an untuned call considers them. At least one holds nothing, and so suits any size."""
-    offered = [each for each in _candidates(equations, rewriter) if is_race_free(each.fusions, rewriter.prover)]
+    equations = with_shared_runs(equations, rewriter)
+    offered = _race_free(_candidates(equations, rewriter), rewriter)
     if any(each.name in ("tiled", "looped") for each in offered):
-        offered = [replace(each, flat_twin=_flat(each, rewriter)) for each in offered]
-        offered = [*filter(None, (each.flat_twin for each in offered)), *offered]
+        offered = _with_flat_forms(equations, offered, rewriter)
     else:
         last = next((each for each in offered if each.name == "split"), None) or _snapshot(equations, rewriter)
         offered = [*(each for each in offered if each is not last), last]
+    if (maps := _without_sums(equations, rewriter)) is not None and all(each.name != maps.name for each in offered):
+        offered = [maps, *(replace(each, is_outdone=maps.applies) for each in offered)]
     return [replace(each, rivals=frozenset(other.name for other in offered)) for each in offered]
 
 
@@ -68,6 +69,10 @@ def fallback_arrangement(equations: Equations, rewriter: Rewriter) -> Arrangemen
     """An arrangement that suits any size."""
     looped = _looped(fuse_equations(equations, rewriter), rewriter)
     return looped if is_race_free(looped.fusions, rewriter.prover) else _snapshot(equations, rewriter)
+
+
+def _race_free(candidates: Iterable[Arrangement], rewriter: Rewriter) -> list[Arrangement]:
+    return [each for each in candidates if is_race_free(each.fusions, rewriter.prover)]
 
 
 def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
@@ -89,27 +94,58 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
     yield _looped(plain, rewriter)
 
 
+def _without_sums(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
+    """For a call that wants none of the smaller results, as a backward through frozen weights does not."""
+    most = max(len(each.indices) for each in equations)
+    sums = [each for each in equations if len(each.indices) < most and reduces(each.value)]
+    if not sums or any(each.target.condition is TRUE or each.target.role != "output" for each in sums):
+        return None
+    found = _race_free(_candidates(tuple(each for each in equations if each not in sums), rewriter), rewriter)
+    applies = ~build.any_of(each.target.condition for each in sums)
+    return next((replace(each, applies=applies) for each in found if each.name in ("tiled", "row")), None)
+
+
 def _holding_rows(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> tuple[Fusion, ...]:
     whole_rows = rewriter.apply(equations, lambda node: to_whole_rows(node, rewriter))
     return tuple(holding(fusion, lambda _: True, rewriter) for fusion in fuse_equations(whole_rows, rewriter, fuse))
 
 
-def _flat(arrangement: Arrangement, rewriter: Rewriter) -> Arrangement | None:
-    """The same, but its maps run through adjacent dimensions as one."""
-    fusions, every_run, applies = [], list[Run](), arrangement.applies
+def _with_flat_forms(equations: Equations, offered: list[Arrangement], rewriter: Rewriter) -> list[Arrangement]:
+    """Ahead of them, those that run through adjacent dimensions as one."""
+    runs = runs_in(equations) if reducers_in(*expressions_of(equations)) and not selections_in(equations) else []
+    flat, applies = _flattened(equations, runs, rewriter)
+    forms = _race_free(_candidates(flat, rewriter), rewriter) if runs else offered
+    grouped = _race_free(filter(None, [_grouped(flat, rewriter)]), rewriter)
+    found = {
+        each.name: _with_flat_grids(replace(each, applies=applies, runs=(*runs,)), rewriter)
+        for each in (*grouped, *forms)
+    }
+    twins = {name: each for name, each in found.items() if each.runs}
+    others = (*offered, *(each for each in grouped if each.name not in twins))
+    return [*twins.values(), *(replace(each, flat_twin=twins.get(each.name)) for each in others)]
+
+
+def _with_flat_grids(arrangement: Arrangement, rewriter: Rewriter) -> Arrangement:
+    fusions, every_run, applies = [], arrangement.runs, arrangement.applies
     for fusion in arrangement.fusions:
-        is_map = set(fusion.indices) == set(fusion.grid) and not fusion.is_merge
-        equations, runs = fusion.equations, runs_in(fusion.equations) if is_map else []
-        for run in runs:
-            applies &= build.all_of(is_contiguous(each, run) for each in accesses_of(equations))
-            equations = flattened(equations, run, rewriter)
-        fusions.append(replace(fusion, equations=equations, grid=equations[0].indices) if runs else fusion)
-        every_run += runs
-    if not every_run:
-        return None
+        runs = [run for run in runs_in(fusion.equations) if set(run) <= set(grid_rows(fusion)) and not fusion.is_merge]
+        equations, is_legal = _flattened(fusion.equations, runs, rewriter)
+        joined = [index for index in equations[0].indices if index not in fusion.indices]
+        grid = (*(index for index in fusion.grid if not any(index in run for run in runs)), *joined)
+        fusions.append(replace(fusion, equations=equations, grid=grid))
+        every_run, applies = (*every_run, *runs), applies & is_legal
     name = "flat" if arrangement.name == "tiled" else f"{arrangement.name}_flat"
     summary = f"{arrangement.summary}, with adjacent dimensions taken as one"
-    return replace(arrangement, name=name, summary=summary, fusions=tuple(fusions), applies=applies, runs=(*every_run,))
+    return replace(arrangement, name=name, summary=summary, fusions=tuple(fusions), applies=applies, runs=every_run)
+
+
+def _flattened(equations: Equations, runs: list[Run], rewriter: Rewriter) -> tuple[Equations, Formula]:
+    """With the condition on a call's strides under which that is right."""
+    applies: Formula = TRUE
+    for run in runs:
+        applies &= build.all_of(is_contiguous(each, run) for each in accesses_of(equations))
+        equations = flattened(equations, run, rewriter)
+    return equations, applies
 
 
 def _by_tokens(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
@@ -138,87 +174,19 @@ def _looping(fusions: list[Fusion], rewriter: Rewriter) -> tuple[Fusion, ...]:
 
 
 def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arrangement | None:
-    """Each round of reducers that need only earlier rounds is a launch, and the equations are then a map."""
-    equations = rewriter.apply(equations, lambda node: to_one_pass(node, rewriter.prover))
-    partials, totals = Materialiser(rewriter), Materialiser(rewriter)
-    fusions: list[Fusion] = []
-    for _ in range(_MOST_SPLIT_ROUNDS):
-        waiting = [reducer for reducer in unsplit_reducers(equations) if _can_split(reducer)]
-        ready = {each for each in waiting if not any(inner in waiting for inner in walk(*each.children))}
-        if not ready:
-            break
-        earlier_partials, earlier_totals = len(partials.stores), len(totals.stores)
-        equations = _with_merges(ready, equations, partials, rewriter, totals)
-        fresh = tuple(partials.stores.values())[earlier_partials:]
-        fusions += [replace(fusion, purpose="partials") for fusion in fuse_equations(fresh, rewriter)]
-        fresh = tuple(totals.stores.values())[earlier_totals:]
-        fusions += [replace(fusion, purpose="merge") for fusion in fuse_equations(fresh, rewriter, fuse=False)]
-    final = _final_fusions(equations, rewriter)
-    if not fusions and len(final) == len(plain):
+    fusions, scratch = splits.in_rounds(equations, rewriter)
+    if not scratch and len(fusions) == len(plain):
         return None
-    scratch = tuple(map(Scratch, partials.tensors + totals.tensors))
     summary = "several programs share each row" + (", and their partial results are merged" if scratch else "")
-    return Arrangement("split", summary, _looping(fusions + final, rewriter), scratch)
+    return Arrangement("split", summary, _looping(fusions, rewriter), scratch)
 
 
-def _can_split(reducer: Reduce) -> bool:
-    """Its partial results need a rectangular buffer of one type."""
-    typed = all(len(each.types) == 1 for each in (reducer, reducer.body))
-    typed &= not isinstance(reducer, Selection)  # the select schedule has its own ways to split those
-    return typed and all(index.is_rectangular for index in reducer.reach) and reducer.reach.isdisjoint(reducer.indices)
-
-
-def _split_indices(reducer: Reduce) -> tuple[Index, ...]:
-    independent = [index for index in reducer.indices if index.reach.isdisjoint(set(reducer.indices) - {index})]
-    return tuple({index.name: index for index in independent}.values())[:_MOST_SPLIT_INDICES]
-
-
-def _with_merges(
-    reducers: set[Reduce],
-    equations: Equations,
-    scratch: Materialiser,
-    rewriter: Rewriter,
-    totals: Materialiser | None = None,
-) -> Equations:
-    """The equations with a merge in place of each of these reducers, or with a load of its result from `totals`."""
-
-    def partial(reducer: Reduce) -> tuple[Expr, tuple[Index, ...]]:
-        changes = {index: strided(index) for index in _split_indices(reducer)}
-        return rewriter.moved(reducer, rewriter.rebind(reducer, changes)), axes_in_order(reducer)
-
-    def merge(reducer: Reduce) -> Expr:
-        span = equations[0].span
-        merged = split_reducer(reducer, tuple(map(part_of, _split_indices(reducer))), partial, scratch, span)
-        if totals is None or not _is_spread_down_columns(reducer, equations):
-            return merged
-        return totals.store(merged, rewriter.let_name(reducer) or "total", axes_in_order(reducer), span).destination
-
-    return rewriter.apply_to(reducers, equations, merge)
-
-
-def _is_spread_down_columns(reducer: Reduce, equations: Equations) -> bool:
-    """Whether tiles would each need many of its results, as in a batch norm, and so would repeat much of a merge."""
-    users = (each for each in equations if reducer in walk(*each.expressions))
-    return any(reducer.reach < set(each.indices) for each in users) and _runs_down_columns(reducer)
-
-
-def _runs_down_columns(reducer: Reduce) -> bool:
-    """Whether one of its indices comes before one of its axes in memory."""
-    loads = (each for each in loads_in(reducer.body) if each.reach.issuperset(reducer.indices))
-    pairs = (pair for load in loads for pair in itertools.combinations(load.subscripts, 2))
-    return any(outer.axes.intersection(reducer.indices) and inner.axes & reducer.axes for outer, inner in pairs)
-
-
-def _final_fusions(equations: Equations, rewriter: Rewriter) -> list[Fusion]:
-    """The launches after the partial results. One that does little but merge them gets no knobs of its own."""
-    fusions = fuse_equations(equations, rewriter, fuse=False)
-
-    def only_merges(fusion: Fusion) -> bool:
-        split = {index.name.removesuffix("_parts") for index in fusion.indices if is_part(index)}
-        others = [index for index in fusion.indices if not is_part(index)]
-        return bool(split) and all(index in fusion.grid and index.name not in split for index in others)
-
-    return [replace(fusion, purpose="merge") if only_merges(fusion) else fusion for fusion in fusions]
+def _grouped(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
+    if not splits.may_group(equations):
+        return None
+    fusions, scratch = splits.in_rounds(equations, rewriter, grouped=True)
+    summary = "programs keep a partial result for each channel, and those of a group are then merged"
+    return Arrangement("grouped", summary, _looping(fusions, rewriter), scratch)
 
 
 def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
@@ -228,21 +196,21 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
         return None
     down_columns = {each for each in unsplit_reducers(equations) if each.indices == column.indices}
     equations = rewriter.apply_to(down_columns, equations, lambda node: to_one_pass(node, rewriter.prover))
-    alike = [each for each in unsplit_reducers(equations) if each.indices == column.indices and _can_split(each)]
+    alike = [each for each in unsplit_reducers(equations) if each.indices == column.indices and splits.can_split(each)]
     if any(inner in alike for each in alike for inner in walk(*each.children)):
         return None
     by_rows = (each for each in equations if natural_grid(each).issuperset(column.indices))
     along = tuple(each for each in by_rows if set(alike).isdisjoint(walk(*each.expressions)))
     partials = Materialiser(rewriter)
-    rest = _with_merges(set(alike), tuple(each for each in equations if each not in along), partials, rewriter)
-    split = split_over_programs(Fusion("", along, ()), _split_indices(column), rewriter)
+    rest = splits.with_merges(set(alike), tuple(each for each in equations if each not in along), partials, rewriter)
+    split = split_over_programs(Fusion("", along, ()), splits.split_indices(column), rewriter)
     members = split.equations + tuple(partials.stores.values())
     nested = reducers_in(*expressions_of(members))
     shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
     shared -= {index for reducer in nested for index in reducer.indices}
     grid = tuple(index for index in members[0].indices if index in shared - set(split.grid) and index.is_rectangular)
     first = holding(Fusion("partials", members, grid + split.grid), lambda _: True, rewriter)
-    final = _looping(_final_fusions(rest, rewriter), rewriter)
+    final = _looping(splits.final_fusions(rest, rewriter), rewriter)
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
     columns = Arrangement("columns", summary, (first, *final), tuple(map(Scratch, partials.tensors)), splits_batch=True)
     return columns if is_race_free(columns.fusions, rewriter.prover) else None
@@ -250,7 +218,7 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
 
 def _crosses_rows(reducer: Reduce, equations: Equations) -> bool:
     """Whether other work is done for each of the rows that this reducer runs over."""
-    if not _can_split(reducer) or not all(index.is_rectangular for index in reducer.indices):
+    if not splits.can_split(reducer) or not all(index.is_rectangular for index in reducer.indices):
         return False
     nested = [inner for inner in reducers_in(reducer.body) if inner.reach.issuperset(reducer.indices)]
     along_rows = any(not reducer.reach.isdisjoint(inner.indices) for inner in nested)

@@ -8,6 +8,7 @@ import torch
 import kdsl
 from kdsl import reference
 from kdsl.runtime import configs
+from kdsl.schedules import plan_kernel
 from kdsl.tuning.checking import fault_of
 from tests.building import ROOT, on
 from tests.schedules import watching
@@ -38,12 +39,15 @@ PEELED = [("row", {}), ("looped", {"tile_n": 512, "tile_m": 2}), ("split", {"til
 
 
 @pytest.mark.parametrize(("variant", "knobs"), PEELED)
-@pytest.mark.parametrize(("name", "width"), [("softmax", 1531), ("add_and_normalise", 1534)])
+@pytest.mark.parametrize(
+    ("name", "width"), [("softmax", 1531), ("add_and_normalise", 1534), ("add_and_normalise", 1533)]
+)
 def test_peeled_rows(build, device, name, width, variant, knobs):
     """The last tile of a row holds from none to all of the lanes that its shift adds."""
     built = build(LAYOUTS)
     launches = check(built, name, inputs_of(built, name, device, M=5, N=width), device, variant, **knobs)
-    assert 8 in [each.get("PEEL") for each in launches]
+    is_held_in_pairs = variant == "row" and width % 2 == 0
+    assert (1 if is_held_in_pairs else 8) in [each.get("PEEL") for each in launches]
 
 
 @pytest.mark.parametrize(("start", "stride"), [(1, 521), (0, 524)])
@@ -67,18 +71,41 @@ def test_the_end_of_a_vector_is_peeled(build, device):
     assert launch["PEEL"] == 4
 
 
-@pytest.mark.parametrize(("width", "used"), [(640, 640), (576, 640), (600, 1024)])
-def test_a_held_row_of_a_usual_width_leaves_out_the_rest_of_its_tile(build, device, width, used):
+@pytest.mark.parametrize(("width", "used"), [(640, 640), (576, 640), (600, 768), (193, 256), (129, 192)])
+def test_a_held_row_leaves_out_the_rest_of_its_tile(build, device, width, used):
     built = build(LAYOUTS)
     (launch,) = check(built, "softmax", inputs_of(built, "softmax", device, M=2, N=width), device, "row")
     assert launch["USED_N"] == used
 
 
-@pytest.mark.parametrize("variant", ["split_flat", "split", "looped"])
+@pytest.mark.parametrize("variant", ["grouped_flat", "split_flat", "split", "looped"])
 def test_group_norm_with_channels_last(build, device, variant):
     built = build(LAYOUTS)
     inputs = inputs_of(built, "group_norm", device, B=2, P=21, G=3, C=10)
     check(built, "group_norm", inputs, device, variant, tile_p=4, split_p=4)
+
+
+def test_groups_within_one_dimension_are_added_up_by_columns(build, device):
+    built = build(LAYOUTS)
+    inputs = inputs_of(built, "folded_group_norm", device, B=2, H=3, W=5, R=5)
+    check(built, "folded_group_norm", inputs, device, "grouped_flat", tile_j=2, split_j=2)
+
+
+@pytest.mark.parametrize("variant", ["grouped_flat", "split_flat", "row_flat", "looped_flat"])
+def test_a_reducer_runs_through_adjacent_dimensions_as_one(build, device, variant):
+    built = build(LAYOUTS)
+    inputs = inputs_of(built, "batch_norm", device, B=3, C=2, H=5, W=7)
+    check(built, "batch_norm", inputs, device, variant, tile_h_w=16, split_h_w=2)
+    trial = built.trial("batch_norm", inputs | {"x": inputs["x"].mT})
+    assert not configs.applies(configs.variant_of({"variant": variant}, trial.built.variants), trial.binding.known)
+
+
+@pytest.mark.parametrize(("name", "loads"), [("pack", 2), ("pack_words", 1)])
+def test_a_group_that_is_packed_is_loaded_once(build, device, name, loads):
+    built = build(LAYOUTS)
+    check(built, name, inputs_of(built, name, device, M=3, G=5), device, "row")
+    row = next(each for each in plan_kernel(built.program.kernel(name)).variants if each.name == "row")
+    assert len(row.main.fusion.loads) == loads
 
 
 @pytest.mark.parametrize("variant", ["split", "looped"])
@@ -133,6 +160,20 @@ def test_few_taps_are_unrolled(build, device, variant, size):
     assert launch["UNROLL_I" if variant == "blocked" else "UNROLL_J"] == size
 
 
+def test_a_clamped_window_of_an_empty_row_loads_nothing(build, device):
+    built = build(LAYOUTS)
+    for length in (0, 5):
+        check(built, "pool", inputs_of(built, "pool", device, C=3, L=length), device, "looped")
+
+
+@pytest.mark.parametrize("variant", ["split", "grouped"])
+def test_a_gradient_shares_the_pass_of_its_sums(build, device, variant):
+    built = build(LAYOUTS)
+    inputs = inputs_of(built, "gated_backward", device, B=3, C=2, L=21)
+    launches = check(built, "gated_backward", inputs, device, variant, tile_t=8, split_t=2)
+    assert sum("dy_ptr" in each for each in launches) == (2 if variant == "split" else 1)
+
+
 WIDE = """
 kernel rows(x: bf16[M, N]) -> (y: bf16[M, N]):
     y[m, n] = x[m, n] / sum(n: x[m, n])
@@ -154,10 +195,17 @@ workload channels of_49:
     C = 2048
     H = 7
     W = 7
+
+kernel planes(x: bf16[B, H, W]) -> (y: bf16[B, H, W]):
+    y[b, h, w] = x[b, h, w] - mean(h, w: x[b, h, w])
+workload planes of_28_by_28:
+    B = 8192
+    H = 28
+    W = 28
 """
 
 
-@pytest.mark.parametrize("name", ["rows", "heads", "channels"])
+@pytest.mark.parametrize("name", ["rows", "heads", "channels", "planes"])
 def test_wide_accesses(build, name):
     loads, stores = access_widths(default_launches(build(WIDE), name)[1].steps[-1])
     assert (max(loads), max(stores)) == (16, 16)

@@ -1,0 +1,51 @@
+"""Loads of windows along a row, which go an element at a time. Their subscripts are clamped, and they have no mask.
+
+A mask takes three instructions for each such load. A clamp is shared by all the loads of a row or a column.
+"""
+
+from collections.abc import Collection
+
+from kdsl.ir import ops
+from kdsl.ir.values import TRUE, Value
+from kdsl.lowering import memory
+from kdsl.lowering.parameters import constant, pointer, presence
+from kdsl.lowering.scope import Rule, Scope
+from kdsl.semantics import build
+from kdsl.semantics.expr import ZERO, Expr, Index, Load
+from kdsl.semantics.formula import gpu, where
+from kdsl.transforms.flattening import Flat
+
+_RUN = constant("CLAIMED_RUN", where(gpu.capability > 0, 2, 1))  # AMD's passes take pointers apart, and their hints
+
+
+def lower_clamped(loads: Collection[Load], otherwise: Rule, scope: Scope, node: Expr) -> Value:
+    if node not in loads or not isinstance(node, Load):
+        return otherwise(scope, node)
+    tensor = node.tensor
+    places = (_clamped(scope, *each) for each in zip(node.subscripts, tensor.shape, strict=True))
+    offsets = (memory.offset_at(place, tensor, dimension) for dimension, place in enumerate(places))
+    pointers = ops.hinted(f"{tensor.name}_ptrs", scope.spanning(sum(offsets, pointer(tensor)), node.reach))
+    if any(scope.launch.tiling.dimensions.get(each) == len(pointers.shape) - 1 for each in node.subscripts[-1].axes):
+        pointers = _along_rows(pointers)
+    has_elements = constant(f"{tensor.name.upper()}_HAS_ELEMENTS", build.all_of(each > 0 for each in tensor.shape))
+    value = ops.choose(presence(tensor), memory.load_from(scope, node, pointers, has_elements), 0.0)
+    return ops.named(scope.name(node, memory.name_of(scope, node)), value, scope.comment(node))
+
+
+def _along_rows(pointers: Value) -> Value:
+    """Where no axis is contiguous, Triton 3.6 lays a warp's threads along the first, and no load is coalesced.
+
+    So it is told of runs along the last. Told too that they are aligned only to a byte, it still loads one by one.
+    """
+    ones = (1,) * len(pointers.shape)
+    unaligned = ops.call(pointers.type, "tl.multiple_of", pointers, ones)
+    return ops.call(pointers.type, "tl.max_contiguous", unaligned, (*ones[1:], _RUN))
+
+
+def _clamped(scope: Scope, subscript: Expr, size: Expr) -> Value:
+    if subscript is ZERO:
+        return scope(subscript)
+    if isinstance(subscript, Index) and subscript.lo is ZERO and (subscript.hi is size or isinstance(subscript, Flat)):
+        mask = scope.masks[subscript]
+        return scope(subscript) if mask is TRUE else ops.where(mask, scope(subscript), 0)
+    return ops.apply("tl.minimum", ops.apply("tl.maximum", scope.tensor(subscript), 0), scope(size) - 1)
