@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +20,7 @@ from kdsl.integrations.losses import linear_loss
 _LIGER = "Liger-Kernel"
 # Its default `chunk_mem_const`, and the fastest that holds only a part of the logits.
 _LIGER_SETTINGS = {f"{_LIGER}: chunk_mem_const={each}": each for each in (1, 8)}
-_TIMED_STEPS = 6
+_ROUNDS = 9
 _LLAMA_3_2_1B = {
     "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
     "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
@@ -34,10 +35,14 @@ class _Steps(Contest):
         self._summary: list[str] = []
 
     def race(self) -> dict[str, float]:
-        times = {}
-        for name, contender in self.contenders.items():
-            step = contender({})
-            times[name] = statistics.median(self._microseconds(step) for _ in range(_TIMED_STEPS))
+        """They take turns in shuffled order, since the card slows as it nears its power limit."""
+        steps = {name: contender({}) for name, contender in self.contenders.items()}
+        samples, shuffler = {name: list[float]() for name in steps}, random.Random(0)
+        for _ in range(_ROUNDS):
+            for name in shuffler.sample(list(steps), len(steps)):
+                samples[name].append(self._microseconds(steps[name]))
+        times = {name: statistics.median(each) for name, each in samples.items()}
+        for name, step in steps.items():
             self._summary.append(f"{name}, {times[name] / 1e3:.1f} ms and {self.peak_bytes(step) / 1e9:.2f} GB")
         return times
 
