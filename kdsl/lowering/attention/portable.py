@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from kdsl.ir import ops
 from kdsl.ir.statements import Return
-from kdsl.ir.values import BOOL, FALSE, I32, TRUE, ZERO, Type, Value, lift
+from kdsl.ir.values import BOOL, FALSE, I32, TRUE, Type, Value, lift
 from kdsl.lowering import stores
 from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.key_loop import KeyLoop
-from kdsl.lowering.attention.keys import Interior, find_keys, name_row_bounds
+from kdsl.lowering.attention.keys import Interior, find_keys, name_row_bounds, split_steps
 from kdsl.lowering.attention.operands import load_queries
 from kdsl.lowering.attention.softmax import RowSums, rows_with_nan
 from kdsl.lowering.checks import ON_HOPPER, add_checkers
@@ -33,14 +33,14 @@ def lower_attention(scope: Scope, body: PortableStream) -> None:
     rows.show_alignment(scope, body.stream)
     scope.wait_for_previous_launch()
     if not body.is_redo:
-        _tile_of_rows(scope, body, ops.named("work", program))
+        tile_of_rows(scope, body, ops.named("work", program))
         return
     with (
         builder.only_if(ops.read(Type(BOOL), "kl.any_flagged", _flags(body), works := count("works", WORKS))),
         builder.loop("work", ops.program_id(INT), works, ops.PROGRAMS, hoists=False) as work,
         builder.only_if(ops.effect("kl.take_flag", _flags(body) + work)),
     ):
-        _tile_of_rows(scope, body, work)
+        tile_of_rows(scope, body, work)
 
 
 def _flags(body: PortableStream) -> Value:
@@ -52,7 +52,7 @@ def _redoes(body: PortableStream, name: str, when: Expr) -> Value:
     return FALSE if body.is_redo else flag(name, when & ~DECODES if body.may_decode else when)
 
 
-def _tile_of_rows(scope: Scope, body: PortableStream, work: Value) -> None:
+def tile_of_rows(scope: Scope, body: PortableStream, work: Value) -> None:
     stream, builder = body.stream, scope.builder
     split = stream.split_kv.index if stream.split_kv else None
     start, end = map(lift, rows.locate(scope, stream, work, split, body.may_decode))
@@ -92,12 +92,8 @@ def _attend(
     queries = {} if body.is_deep else load_queries(scope, stream)
     keys = find_keys(scope, stream, by_lanes=True)
     name_row_bounds(scope, stream)
-    first, last, is_split = ZERO, keys.steps, FALSE
-    if split_kv is not None:
-        is_split = TRUE if body.is_deep else constant("SPLIT", split_kv.index.hi > 1)
-        steps, part, parts = tile_steps or last, scope(split_kv.index), scope(split_kv.index.hi)
-        first = builder.define("first_step", ops.choose(is_split, part * steps // parts, 0))
-        last = builder.define("end_step", ops.choose(is_split, (part + 1) * steps // parts, last))
+    is_split = FALSE if split_kv is None else TRUE if body.is_deep else constant("SPLIT", split_kv.index.hi > 1)
+    first, last = split_steps(scope, stream, keys.steps, tile_steps or keys.steps, is_split)
     interior, every = Interior(scope, keys), list[RowSums]()
     for each in stream.passes:
         sums = [RowSums(scope, stream, weights) for weights in each.weights]

@@ -7,18 +7,32 @@ from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry, work
-from kdsl.schedules.stream.body import PortableStream, Stream
+from kdsl.schedules.stream.alignment import is_wide
+from kdsl.schedules.stream.body import PortableStream, Stream, Sum
 from kdsl.schedules.stream.estimates import portable_estimate, redo_estimate
 from kdsl.schedules.stream.geometry import COLUMNS, DECODES, KEY_BYTES, QUERY_BYTES, REDO_LAUNCH, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.semantics import formula
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import FALSE, ONE, Knob, Operand, Tensor
-from kdsl.semantics.formula import Formula, cdiv, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
+from kdsl.semantics.formula import (
+    Formula,
+    cdiv,
+    config,
+    equal,
+    fit,
+    gpu,
+    maximum,
+    minimum,
+    next_power_of_2,
+    type_bytes,
+    where,
+)
 from kdsl.transforms.rewriter import Rewriter
 
 _MERGE_WIDTH, _MANY_ROWS = 128, 512
 _MOST_HELD_BYTES = 65536
+_BYTES = frozenset(("e4m3", "e5m2", "i8", "u8"))
 _ALL_REGISTERS = 255
 _IS_UNCAPPED = equal(config.registers, _ALL_REGISTERS)
 
@@ -36,7 +50,8 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     if stream.needs_exact_loop is not FALSE and stream.can_store_twice:
         name = rewriter.fresh_name("redo_flags")
         flags = Tensor(name, Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH)
-    body = PortableStream(stream, by_tma, redo_flags=flags, may_decode=may_decode)
+    by_pairs = _values_by_pairs(stream, tiles, geometry.uses_tma(by_tma))
+    body = PortableStream(stream, by_tma, redo_flags=flags, may_decode=may_decode, by_pairs=by_pairs)
     options = (("maxnreg", where(config.registers < _ALL_REGISTERS, config.registers, formula.NONE)),)
     estimate = portable_estimate(body, tiles, split)
     main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options, estimate=estimate)
@@ -84,6 +99,19 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         tuple(sensible),
         applies=geometry.fits_in_a_tile(stream),
     )
+
+
+def _values_by_pairs(stream: Stream, tiles: geometry.Tiles, by_tma: Formula) -> dict[Sum, Formula]:
+    """Only `mma.sync` takes its right operand from registers. A value that is also a key is loaded as that."""
+    found, shared = {}, geometry.shared_keys(stream, tiles)
+    for each in stream.products:
+        assert each.value is not None and each.feature is not None
+        load = None if each.value in shared else stored_operand(each.value)
+        if load is not None and not _BYTES.isdisjoint(load.tensor.element.choices):
+            is_narrow = equal(type_bytes(load.tensor.element), 1) & is_wide(load, each.feature)
+            suits = equal(each.feature.hi % 16, 0) & (tiles[each.feature] >= 32) & (tiles[stream.row] < 64)
+            found[each] = (gpu.capability > 0) & is_narrow & suits & ~by_tma
+    return found
 
 
 def _fewest_columns(stream: Stream) -> int:
