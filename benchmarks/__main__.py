@@ -1,6 +1,6 @@
 """Runs the benchmarks, stores their results, and writes the manual's figures from them.
 
-With no PART it runs examples, attention, gemm, rows, gradients, selection, defaults, decoder, recurrences,
+With no PART it runs examples, attention, decode, gemm, rows, gradients, selection, defaults, decoder, recurrences,
 whole_models, training, build, editing and calls. The rest run only when named: tuner, helion, study, study-race and
 study-code. `tables` only writes the manual from stored results, and needs no GPU.
 """
@@ -22,6 +22,7 @@ from kdsl.tuning.store import default_store
 _RACES: dict[str, dict[str, str]] = {
     "examples": {},
     "attention": {"vLLM": "vllm"},
+    "decode": {"FlashMLA": "sgl-flash-mla", "vLLM": "vllm"},
     "gemm": {},
     "rows": {"Liger-Kernel": "liger-kernel"},
     "gradients": {"FlashAttention-3": "flash_attn_3"},

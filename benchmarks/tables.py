@@ -19,14 +19,15 @@ _MOST_PEER_COLUMNS = 5
 # The parts that each view of means draws on, and the groups that it shows if not all.
 OVERVIEWS = {
     "headline": (
-        ("examples", "attention", "defaults", "gemm", "rows"),
+        ("examples", "attention", "decode", "defaults", "gemm", "rows"),
         (
             "Examples and first drafts",
             "Attention of 12 real models",
             "Causal attention",
             "Attention with a window, ALiBi or document mask",
             "Ragged attention",
-            "Paged decode",
+            "Paged decode, bf16 cache",
+            "Latent decode",
             "Each stock kernel, on shapes drawn from real models",
             "`linear`",
             "`int4_linear`",

@@ -6,6 +6,7 @@ from typing import Any
 from kdsl.ir.ops import tensor_parameters
 from kdsl.ir.statements import Function
 from kdsl.lowering.attention.hopper import lower_hopper_attention
+from kdsl.lowering.attention.latent import lower_latent_attention
 from kdsl.lowering.attention.portable import lower_attention
 from kdsl.lowering.attention.rows import lower_bounds
 from kdsl.lowering.gemm.hopper import lower_hopper_gemm, lower_scales
@@ -21,7 +22,7 @@ from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.model import Contraction, SplitKMerge
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.schedules.scan.bodies import Chunked, Loop, Preparation, Scan, Stepwise
-from kdsl.schedules.stream.body import HopperStream, PortableStream
+from kdsl.schedules.stream.body import GluonStream, HopperStream, LatentStream, PortableStream
 
 # By the type of a launch's body: how its expressions are lowered, and what builds its statements.
 _LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
@@ -31,6 +32,7 @@ _LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
     HopperGemm: (lower_scales, lower_hopper_gemm),
     PortableStream: (lower_bounds, lower_attention),
     HopperStream: (lower_bounds, lower_hopper_attention),
+    LatentStream: (lower_bounds, lower_latent_attention),
     Loop: (lower_value, lower_loop),
     Stepwise: (lower_value, lower_stepwise),
     Scan: (lower_value, lower_scan),
@@ -50,7 +52,7 @@ _PURPOSES = {
 def lower_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Function:
     rule, build = _LOWERINGS[type(launch.body)]
     build(scope := Scope(plan, launch, rule), launch.body)
-    is_gluon = isinstance(launch.body, HopperGemm | HopperStream)
+    is_gluon = isinstance(launch.body, HopperGemm | GluonStream)
     minor = scope.variables.specialisation.minor_tensors
     plain = (stride for each in minor for stride in tensor_parameters(each)[1:-1])
     summary = _summary(launch.owner or variant, launch)

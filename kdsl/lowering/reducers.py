@@ -105,7 +105,8 @@ def _may_force_its_layout(scope: Scope, node: Reduce) -> bool:
         return False
     if any(map(is_part, node.indices)):
         sums = [each for each in fusion.reducers if each.kind == "sum" and each.indices == node.indices]
-        return not fusion.is_merge and node in sums and len(sums) > 1
+        is_narrow = any(node.reach < each.reach for each in sums)
+        return node in sums and (is_narrow if fusion.is_merge else len(sums) > 1)
     groups = (each for each in fusion.reducers if node.reach < each.reach and each.indices != node.indices)
     return any(_dimensions(scope, each) == _dimensions(scope, node) for each in groups)
 

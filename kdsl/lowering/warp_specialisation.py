@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from kdsl.ir import ops
 from kdsl.ir.builder import Builder
-from kdsl.ir.values import TRUE, Operand, Type, Value, lift
+from kdsl.ir.values import F32, TRUE, Operand, Type, Value, lift
 
 
 def accumulator_layout(name: str, width: Value, bits: int = 16) -> Value:
@@ -59,6 +59,25 @@ class Ring:
 
     def release(self, number: Operand) -> None:
         self._builder.call("hopper.release", self.variable, number)
+
+
+def allocate_rows(slots: Operand, rows: Operand) -> Value:
+    return ops.effect("hopper.allocate_rows", slots, rows)
+
+
+class Handoff(Ring):
+    """A ring that a warp group fills from its registers. As with TMA, one arrival says that a slot is full."""
+
+    def __init__(self, builder: Builder, name: str, buffers: tuple[Value, ...], consumers: Operand) -> None:
+        self._builder, self._by_tma = builder, TRUE
+        self.variable = builder.variable(name, ops.effect("hopper.make_ring", buffers, TRUE, consumers))
+
+    def hand_over(self, number: Operand, values: tuple[Value, ...]) -> None:
+        self._builder.call("hopper.hand_over", self.variable, number, values)
+
+    def rows(self, number: Operand, which: int, count: Value, layout: Value) -> Value:
+        """A vector that was handed over, to be laid down a tile of this layout."""
+        return ops.effect("hopper.take_rows", self.variable, number, which, layout, type=Type(F32, (count,)))
 
 
 def transposed(tile: Value) -> Value:

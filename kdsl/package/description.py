@@ -9,7 +9,7 @@ from kdsl.lowering.checks import checker_count
 from kdsl.package.dependence import output_sources
 from kdsl.package.printing import Call
 from kdsl.schedules.plan import KnobRange, Launch, Plan, Scratch, Variant
-from kdsl.schedules.stream.body import HopperStream
+from kdsl.schedules.stream.body import GluonStream
 from kdsl.schedules.tma import View
 from kdsl.semantics import Program
 from kdsl.semantics.dtypes import INT_ELEMENT, ValueType
@@ -72,7 +72,7 @@ def describe_launch(launch: Launch, function: Function, has_work: tuple[Expr, ..
         extents = {key: tuple(map(own, getattr(view, key))) for key in ("shape", "strides", "block")}
         return _call("Descriptor", passed(view.tensor), when=own(when), **extents, offset=own(view.offset))
 
-    checkers = "0" if isinstance(launch.body, HopperStream) else own(checker_count(launch))
+    checkers = "0" if isinstance(launch.body, GluonStream) else own(checker_count(launch))
     return _call(
         "Launch",
         function.name,

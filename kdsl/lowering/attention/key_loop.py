@@ -8,15 +8,17 @@ from typing import Any
 from kdsl.ir import ops
 from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, Type, Value, Variable, symbol
 from kdsl.lowering.attention import rows
+from kdsl.lowering.attention.byte_pairs import weighted_pairs
 from kdsl.lowering.attention.keys import Interior
 from kdsl.lowering.attention.operands import Operands, weighted_sum
 from kdsl.lowering.attention.softmax import RowSums, any_negated, kept_weights
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import INT, constant, flag
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.stream.body import FeatureTile, Pass, PortableStream
+from kdsl.schedules.stream.body import FeatureTile, Pass, PortableStream, Sum
 from kdsl.schedules.stream.geometry import row_run, tiles_fit_blocks
 from kdsl.schedules.stream.spans import BlockMask
+from kdsl.semantics import expr
 from kdsl.semantics.expr import walk
 from kdsl.semantics.formula import config
 
@@ -147,13 +149,22 @@ class KeyLoop:
         rescale = builder.declare("rescale", Type(F32, (scope.block(self.body.stream.row),)))
         all_weights = sums.update(scope, score, rescale)
         for each, values in products.items():
-            p = kept_weights(scope, each, all_weights)
-            acc, scale = sums.sums[each], ONE if each.scale is None else scope.tensor(each.scale)
-            before = acc.value if sums.row_max is None else acc * ops.expand(rescale.value, 0)
-            factor = sums.rounded(p) if scale is ONE else ops.named("p_scaled", ops.where(p.eq(0), 0.0, p * scale))
-            finite = ops.named("finite", ops.apply("kl.finite_values", values)) if self.is_exact else values
-            builder.assign(acc, weighted_sum(weights, each, factor, finite, before))
-            if self.is_exact:
-                read = mask if each.read is None else mask & scope(each.read)
-                others = ops.call(acc.value.type, "kl.add_nonfinite", sums.rounded(p) * scale, values, acc, read)
-                builder.assign(acc, others)
+            self._add_values(scope, sums, each, kept_weights(scope, each, all_weights), values, rescale, mask)
+
+    def _add_values(
+        self, scope: Scope, sums: RowSums, total: Sum, p: Value, values: Value, rescale: Variable, mask: Value
+    ) -> None:
+        builder, weights = scope.builder, sums.weights
+        acc, scale = sums.sums[total], ONE if total.scale is None else scope.tensor(total.scale)
+        before = acc.value if sums.row_max is None else acc * ops.expand(rescale.value, 0)
+        factor = sums.rounded(p) if scale is ONE else ops.named("p_scaled", ops.where(p.eq(0), 0.0, p * scale))
+        finite = ops.named("finite", ops.apply("kl.finite_values", values)) if self.is_exact else values
+        builder.when(
+            flag("BY_PAIRS", expr.FALSE if self.is_cold else self.body.by_pairs.get(total, expr.FALSE)),
+            lambda: builder.assign(acc, weighted_pairs(scope, self.body.stream, weights, total, factor, before)),
+            lambda: builder.assign(acc, weighted_sum(weights, total, factor, finite, before)),
+        )
+        if self.is_exact:
+            read = mask if total.read is None else mask & scope(total.read)
+            others = ops.call(acc.value.type, "kl.add_nonfinite", sums.rounded(p) * scale, values, acc, read)
+            builder.assign(acc, others)

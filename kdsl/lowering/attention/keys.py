@@ -68,6 +68,15 @@ def find_keys(scope: Scope, stream: Stream, by_lanes: bool) -> KeyRange:
     return keys
 
 
+def split_steps(scope: Scope, stream: Stream, steps: Value, shared: Value, is_split: Value) -> tuple[Value, Value]:
+    """Where this program's steps start and end. Under split-KV it has its part of `shared` of them."""
+    if stream.split_kv is None:
+        return ZERO, steps
+    part, parts = scope(stream.split_kv.index), scope(stream.split_kv.index.hi)
+    first = scope.builder.define("first_step", ops.choose(is_split, part * shared // parts, 0))
+    return first, scope.builder.define("end_step", ops.choose(is_split, (part + 1) * shared // parts, steps))
+
+
 def _bound(scope: Scope, node: Expr, name: str) -> Value:
     return ops.cast(ops.hinted(name, scope(node)), INT)
 

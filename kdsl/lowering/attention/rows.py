@@ -8,7 +8,7 @@ from kdsl.lowering.parameters import INT, constant, count, pointer, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import lower_value
 from kdsl.schedules.stream.alignment import HEAD_MULTIPLE
-from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream
+from kdsl.schedules.stream.body import GluonStream, PortableStream, Stream
 from kdsl.schedules.stream.geometry import DECODES, batch_count, tile_count, unsegmented_batch
 from kdsl.semantics import build
 from kdsl.semantics.expr import Expr, Index, Reduce
@@ -17,7 +17,7 @@ from kdsl.semantics.formula import config, num_tiles
 
 def lower_bounds(scope: Scope, node: Expr) -> Value:
     """A bound's least or greatest over a tile's rows is a scalar."""
-    assert isinstance(scope.launch.body, PortableStream | HopperStream)
+    assert isinstance(scope.launch.body, PortableStream | GluonStream)
     if not isinstance(node, Reduce) or node.indices != (scope.launch.body.stream.rows.each,):
         return lower_value(scope, node)
     function, name = ("tl.max", "greatest") if node.kind == "max" else ("tl.min", "least")
@@ -26,7 +26,7 @@ def lower_bounds(scope: Scope, node: Expr) -> Value:
 
 def bind(scope: Scope, index: Index, start: Value, end: Value, layout: Value | None = None) -> None:
     """In Gluon, a tile that no dot meets needs no layout of its own."""
-    layout = layout or (symbol("hopper.ROW_LAYOUT") if isinstance(scope.launch.body, HopperStream) else None)
+    layout = layout or (symbol("hopper.ROW_LAYOUT") if isinstance(scope.launch.body, GluonStream) else None)
     scope.bind_lanes(index, start + scope.lanes(index, layout), end)
 
 

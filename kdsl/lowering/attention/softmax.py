@@ -43,6 +43,11 @@ class RowSums:
         return [*filter(None, [self.row_max]), *self.sums.values()]
 
     @property
+    def statistics(self) -> list[Variable]:
+        """Those with one number for each row."""
+        return [*filter(None, [self.row_max]), *(acc for each, acc in self.sums.items() if each.feature is None)]
+
+    @property
     def is_negated(self) -> Value:
         return FALSE if self.sign is None else self.sign.ne(1.0)
 

@@ -16,7 +16,7 @@ from kdsl.schedules.contract.model import Contraction
 from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.plan import Fusion, KnobRange, Launch, Scratch, Variant
 from kdsl.schedules.plans.substitution import substituted
-from kdsl.schedules.stream.body import HopperStream, PortableStream
+from kdsl.schedules.stream.body import GluonStream, PortableStream
 from kdsl.schedules.tma import fact, keeps_alignment, scratch_facts, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
@@ -75,7 +75,7 @@ def _operands(launch: Launch) -> Iterator[tuple[Load, Formula]]:
             for load in filter(None, (stored(each.value) for dot in loop.dots for each in (dot.left, dot.right))):
                 is_k_last = bool(load.subscripts) and not load.subscripts[-1].axes.isdisjoint(loop.axis.members)
                 yield load, type_bytes(load.tensor.element) > 1 if is_k_last else TRUE
-    elif isinstance(body, PortableStream | HopperStream):
+    elif isinstance(body, PortableStream | GluonStream):
         queries = (piece.query for piece in body.stream.feature_tiles(with_rest=False))
         loads = filter(None, map(stored, (*queries, *body.stream.keys_and_values(with_rest=False))))
         yield from ((load, FALSE) for load in loads if not _is_gathered(load))

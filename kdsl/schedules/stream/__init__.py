@@ -6,6 +6,7 @@ from kdsl.schedules.plan import Missed, Variant
 from kdsl.schedules.stream.body import Stream
 from kdsl.schedules.stream.deep import deep_variant
 from kdsl.schedules.stream.hopper import hopper_variant
+from kdsl.schedules.stream.latent import latent_variant
 from kdsl.schedules.stream.portable import portable_variant
 from kdsl.schedules.stream.roles import Roles, find_roles
 from kdsl.schedules.stream.tiling import Tiler
@@ -38,5 +39,5 @@ def _with_and_without_a_mask(roles: Roles, rewriter: Rewriter) -> list[Variant]:
 
 
 def _variants(stream: Stream, rewriter: Rewriter, when: Expr = TRUE, suffix: str = "") -> list[Variant]:
-    offered = (make(stream, rewriter) for make in (portable_variant, hopper_variant, deep_variant))
+    offered = (make(stream, rewriter) for make in (portable_variant, hopper_variant, latent_variant, deep_variant))
     return [replace(each, name=each.name + suffix, applies=when & each.applies) for each in offered if each]

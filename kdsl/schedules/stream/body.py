@@ -5,7 +5,7 @@ features across.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from kdsl.analysis.operands import is_always_given
@@ -230,6 +230,7 @@ class PortableStream:
     redo_flags: Tensor | None = None  # for each program, whether a later launch should go through its tile again
     may_decode: bool = False  # some calls give each token a tile
     is_redo: bool = False  # this is the launch that redoes the flagged tiles
+    by_pairs: dict[Sum, Formula] = field(default_factory=dict)  # when values of 8 bits are loaded two to an element
 
     def describe(self) -> Iterable[str]:
         redo = "launch to redo the tiles whose sums have a NaN, if the grid is large"
@@ -254,8 +255,23 @@ Pieces = tuple[Piece, ...]  # the last is the rest of the one before it
 
 
 @dataclass(frozen=True)
-class HopperStream:
+class GluonStream:
     stream: Stream
+
+    def describe(self) -> Iterator[str]:
+        yield "the same roles and bounds"
+
+
+@dataclass(frozen=True)
+class LatentStream(GluonStream):
+    score: Expr
+    queries: Pieces
+    keys: Pieces  # the two before the last are the halves of the values
+    tma_loads: dict[Expr, TmaLoad]
+
+
+@dataclass(frozen=True)
+class HopperStream(GluonStream):
     score: Expr  # the dot, or the sum of the dots
     queries: Pieces
     keys: Pieces

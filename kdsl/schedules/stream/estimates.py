@@ -11,7 +11,7 @@ from kdsl.analysis.operands import element_in_attention
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.plan import THREADS
 from kdsl.schedules.stream import geometry, work
-from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream
+from kdsl.schedules.stream.body import HopperStream, LatentStream, PortableStream, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, Tiles
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, Const, Expr, Index
@@ -87,6 +87,17 @@ def hopper_estimate(body: HopperStream, tiles: Tiles) -> Estimate:
     fixed += where(equal(config.grid, "dynamic"), fitted.stream_clear_counter, 0.0)
     beside = {cause: model.steps_of_an_sm * each for cause, each in step.items()}
     return model.combined(fixed, {_MMA: model.mma * fitted.stream_hopper_wgmma}, beside)
+
+
+def latent_estimate(body: LatentStream, tiles: Tiles, split: Formula) -> Estimate:
+    """A step's softmax runs beside the step before's matmul with the values. A program has an SM to itself."""
+    rows = tiles[body.stream.row]
+    model = _Model(body.stream, tiles, split, with_rest=True)
+    scores = 2 * rows * maximum(model.columns, 24 + model.columns // 2) * KEY_BYTES // 2 / rate.mma
+    values = 2 * rows * model.columns * WIDTH / rate.mma
+    step = {_MMA: (scores + values) * fitted.stream_latent_wgmma + fitted.stream_latent_step}
+    ends = fitted.stream_latent_program + model.search
+    return model.combined(fitted.stream_launch + model.turns(1) * ends, step, {})
 
 
 def redo_estimate() -> Estimate:

@@ -6,7 +6,7 @@ from kdsl.analysis.operands import element_in_attention
 from kdsl.schedules.nest.estimate import with_estimate
 from kdsl.schedules.plan import Fusion, KnobRange, Launch, Tiling, is_part, knob_for
 from kdsl.schedules.stream.alignment import HEAD_MULTIPLE, head_multiple
-from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream, TmaLoad
+from kdsl.schedules.stream.body import GluonStream, LatentStream, PortableStream, Stream, TmaLoad
 from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Knob, Term, substitute
@@ -175,7 +175,7 @@ def fits_in_a_tile(stream: Stream) -> Formula:
     return (keys <= _MOST_KEY_FEATURES) & (values <= _MOST_VALUE_FEATURES) & stream.assumptions
 
 
-def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:
+def launch_of(body: PortableStream | GluonStream, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:
     stream = body.stream
     spans, prepass = stream.spans, stream.spans.prepass
     derived: list[Expr] = [stream.row, stream.rows.each, stream.column, stream.key, stream.mask, stream.live]
@@ -188,7 +188,7 @@ def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula,
         derived += [weights.rest, weights.scale]
         derived += [part for each in weights.sums for part in (each.value, each.scale, each.kept) if part]
     equations = () if isinstance(body, PortableStream) and body.is_deep else stream.equations
-    equations += stream.split_kv.stores if stream.split_kv and isinstance(body, PortableStream) else ()
+    equations += stream.split_kv.stores if stream.split_kv and isinstance(body, PortableStream | LatentStream) else ()
     dimensions = dict.fromkeys(tiles, 1) | {stream.row: 0, stream.key: 0} | stream.held
     dimensions |= {spans.blocks.row: 0} if spans.blocks else {}
     fusion = Fusion("", equations, stream.batch, frozenset(dimensions), tuple(derived))
