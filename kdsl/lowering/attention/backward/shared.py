@@ -1,0 +1,74 @@
+"""What the producer and the consumers of attention's backward have in common."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from kdsl.ir import ops
+from kdsl.ir.values import BOOL, F32, I32, Operand, Type, Value, Variable, lift
+from kdsl.lowering.attention.hopper.shared import Work, known_to_producer, make_work_queue
+from kdsl.lowering.attention.keys import KeyRange, tma_rows
+from kdsl.lowering.casts import dtype_of
+from kdsl.lowering.parameters import descriptor, element_type, pointer
+from kdsl.lowering.scope import Scope
+from kdsl.lowering.warp_specialisation import Ring, allocate
+from kdsl.schedules.stream.backward import CONSUMERS, HopperBackward
+from kdsl.schedules.stream.body import TmaLoad
+from kdsl.semantics import expr
+from kdsl.semantics.expr import Expr, Tensor
+
+_STAGES = lift(2)
+
+
+class Shared:
+    """Allocates the work queue, the rings, and the tiles through which a step's dq passes."""
+
+    work: Work  # what the producer posts, once that has been lowered
+
+    def __init__(self, scope: Scope, body: HopperBackward) -> None:
+        self.scope, self.body, self.stream, builder = scope, body, body.stream, scope.builder
+        self.dtype, self.known = element_type(body.element), known_to_producer(scope, body.stream)
+        self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
+        self.width, height = scope.block(self.stream.features[0]), scope.block(self.stream.rows.each)
+        self.queue = make_work_queue(scope, self.stream, self.known)
+        self.keys = Ring(builder, "key_ring", lift(1), [(self.dtype, height, self.width)] * 2, CONSUMERS)
+        self.queries = Ring(builder, "query_ring", _STAGES, [(self.dtype, self.columns, self.width)] * 2, CONSUMERS)
+        self.column_buffers = {each: self._column_buffer(each) for each in body.column_values}
+        self.weights = builder.define("weight_tiles", allocate(2, self.dtype, height, self.columns))
+        self.staging = builder.define("staging_tiles", allocate(CONSUMERS, F32, self.rows, self.rows))
+
+    def _column_buffer(self, node: Expr) -> Value:
+        dtype = I32 if dtype_of(node) is BOOL else dtype_of(node)
+        buffer = ops.effect("hopper.allocate_columns", dtype, _STAGES, self.columns)
+        return self.scope.builder.define(f"{self.name_of(node)}_ring", buffer)
+
+    def name_of(self, column_value: Expr) -> str:
+        return self.scope.name(column_value, expr.loads_in(column_value)[0].tensor.name)
+
+    @contextmanager
+    def over_steps(
+        self, outer: Scope, queries: KeyRange, carries: Sequence[Variable]
+    ) -> Iterator[tuple[Scope, Value, Value]]:
+        """Gives each step's scope and columns. From the last down, causal tiles that run together share them in L2."""
+        scope, builder = outer.inner(), outer.builder
+        with ExitStack() as loops:
+            number = loops.enter_context(builder.loop("step", queries.steps - 1, -1, -1, carries=carries, hoists=False))
+            start, end = queries.tile_at(scope, number)
+            builder.pin(start, end)
+            for member in self.body.members:
+                bounds = scope(member.lo), scope(member.hi)
+                scope.bind(
+                    member, loops.enter_context(builder.loop(member.name, *bounds, carries=carries, hoists=False))
+                )
+            yield scope, start, end
+
+
+def tma_place(scope: Scope, copy: TmaLoad, start: Value, end: Value, feature: Operand = 0) -> tuple[Value, Value]:
+    """A tile's descriptor and coordinates."""
+    found = descriptor(copy.view, expr.TRUE)[0]
+    at = ops.call(Type(), "kl.clipped_rows", found, *tma_rows(scope, copy, start, end), feature)
+    return found, ops.hinted(f"{copy.view.tensor.name}_at", at)
+
+
+def redo_flag(progress: Tensor) -> Value:
+    """It follows the count of tiles."""
+    return pointer(progress) + 1
