@@ -1,8 +1,7 @@
-"""Derived gradients, forward plus backward: attention against its peers, and row kernels against hand-written ones."""
+"""Derived gradients, forward plus backward: attention against its peers."""
 
 import functools
 import importlib
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +21,7 @@ from kdsl.semantics import Kernel
 from kdsl.tuning.gradients import gradient_faults
 
 _SPEC = Path(__file__).with_suffix(".kspec")
-_FLASH_2, _FLASH_3, _BY_HAND = "FlashAttention-2", "FlashAttention-3", "hand-written"
+_FLASH_2, _FLASH_3 = "FlashAttention-2", "FlashAttention-3"
 _UPSTREAM = "upstream"
 _EXACT_LENGTH = 4096  # of the shape whose error against f64 is given
 # Batch, KV heads, query heads for each, length and head size.
@@ -33,7 +32,6 @@ _VARIANTS = {
     "Documents": ("document_attention", "llama3_8b_packed"),
     "A learned relative bias": ("relative_attention", "llama3_8b_prefill"),
 }
-_ROWS = ("rms_norm", "layer_norm", "softmax", "cross_entropy", "act_and_mul")
 
 
 def _flash_3(a: Inputs) -> Call:
@@ -90,17 +88,8 @@ class _Training(Contest):
         return f"The largest errors of dq, dk and dv against f64: {OURS} {errors(OURS)}; {_FLASH_2} {errors(_FLASH_2)}."
 
 
-def _derived_rows(name: str) -> str:
-    """A stock kernel's file, with a derived gradient in place of its hand-written one."""
-    return re.sub(
-        rf"^grad {name}\(.*", f"grad {name}", stock_program().kernel(name).span.source.text, flags=re.MULTILINE
-    )
-
-
 @functools.cache
 def _package_of(name: str) -> ModuleType:
-    if name in _ROWS:
-        return kdsl.loads(_derived_rows(name))
     return kernels if hasattr(kernels, name) else kdsl.load(_SPEC)
 
 
@@ -111,7 +100,7 @@ def _case(label: str, group: str, kernel: Kernel, workload: semantics.Case, peer
 @functools.cache
 def _kernel(name: str) -> Kernel:
     stock = stock_program() if hasattr(kernels, name) else semantics.load_files([_SPEC])
-    return with_gradients(semantics.load_text(_derived_rows(name)) if name in _ROWS else stock, [name]).kernel(name)
+    return with_gradients(stock, [name]).kernel(name)
 
 
 def cases() -> Iterator[Case]:
@@ -126,7 +115,3 @@ def cases() -> Iterator[Case]:
         peers = {name: attention.PEERS[name] for name in ("cuDNN", _FLASH_2)} | {_FLASH_3: _flash_3}
         label = f"Causal, {batch} × {length}, head size {size}"
         yield _case(label, "Training causal attention", _kernel("attention"), workload, peers)
-    for name in _ROWS:
-        workload = next(each for each in _kernel(name).cases if each.values["M"] == 8192)
-        peers = {_BY_HAND: _by_keyword(getattr(kernels, name))}
-        yield _case(f"`{name}`", "Derived gradients of row kernels", _kernel(name), workload, peers)
