@@ -1,8 +1,10 @@
 """Derives a kernel's backward, and divides it into kernels that each suit one schedule."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from kdsl.analysis.attention_gradients import find_attention_gradients
 from kdsl.diagnostics import error
 from kdsl.gradients.adjoints import ReversePass
 from kdsl.gradients.forward import Forward, tensors_in
@@ -11,7 +13,7 @@ from kdsl.gradients.recurrences import adjoint_states
 from kdsl.gradients.storage import Storage
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import TRUE, Expr, Given, Load, Option, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import F32, TRUE, Expr, Given, Load, Option, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.graph import descend
 from kdsl.semantics.guards import either, guards_in, static_part
 from kdsl.semantics.kernel import (
@@ -27,7 +29,7 @@ from kdsl.semantics.kernel import (
 from kdsl.semantics.states import state_reads
 
 _Equations = dict[Tensor, list[Equation]]  # by target
-_MOST_IN_A_NAME = 2  # of a backward kernel's outputs
+_MOST_IN_A_NAME = 3  # of a backward kernel's outputs
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class _Derivation:
             ready[target] = level + bool(loops)
             is_alone = target in stages or any(map(self._forward.has_dot, expressions_of(equations)))
             groups.setdefault((level, bool(loops), loops or (target if is_alone else read)), {})[target] = equations
-        return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
+        return _with_both_sides_joined([groups[key] for key in sorted(groups, key=lambda key: key[:2])])
 
     def _shared_loops(self, equations: list[Equation]) -> object:
         """What tells its loops over scores or steps from others, which is false if there are none."""
@@ -169,13 +171,35 @@ class _Derivation:
             requirements=(*kernel.requirements, *needs),
         )
         unread = (each.name for each in kernel.inputs if each not in read and each.splits is None)
-        return backward, BackwardStep(name, tuple(unread), tuple(flags.items()), any(e.accumulates for e in equations))
+        scatters = any(each.accumulates for each in equations)
+        return backward, BackwardStep(name, tuple(unread), tuple(flags.items()), self._readers(group), scatters)
+
+    def _readers(self, group: _Equations) -> tuple[tuple[str, tuple[str, ...]], ...]:
+        """The inputs that only some results read, with those. With a dot all are kept, as layouts pick its variant."""
+        if any(map(self._forward.has_dot, expressions_of(each for own in group.values() for each in own))):
+            return ()
+        reads = {target.name: self._read_by(own) for target, own in group.items()}
+        floats = (each for each in self._kernel.inputs if each.element.value_types == F32)
+        readers = ((each.name, tuple(name for name in reads if each in reads[name])) for each in floats)
+        return tuple((name, own) for name, own in readers if 0 < len(own) < len(group))
 
     def _reading(self, root: Expr, passed: dict[Tensor, Tensor]) -> Expr:
         def rule(_: Expr, node: Expr) -> Expr:
             return replace(node, tensor=passed.get(node.tensor, node.tensor)) if isinstance(node, Load) else node
 
         return self._forward.names.rewritten(root, rule)
+
+
+def _with_both_sides_joined(groups: list[_Equations]) -> list[_Equations]:
+    """Attention's dq shares a kernel with dk and dv, whose loop can then add it up too."""
+    for first, second in itertools.combinations(groups, 2):
+        joined = first | second
+        equations = [each for own in joined.values() for each in own]
+        between = groups[groups.index(first) + 1 : groups.index(second) + 1]
+        is_read = any(not first.keys().isdisjoint(tensors_in(own)) for each in between for own in each.values())
+        if not is_read and find_attention_gradients(equations):
+            return [joined if each is second else each for each in groups if each is not first]
+    return groups
 
 
 def _names(tensors: Iterable[Tensor]) -> set[str]:

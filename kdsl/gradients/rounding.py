@@ -3,6 +3,7 @@
 from kdsl.analysis.contraction import flatten_summand, is_matmul, summand_of, widest
 from kdsl.analysis.operands import element_in_dot, is_zero, without_tf32
 from kdsl.gradients.algebra import factors_of, is_scale, product, times
+from kdsl.schedules.stream.factors import split_value
 from kdsl.semantics.dtypes import TYPE_CLASSES, Element
 from kdsl.semantics.expr import Cast, Expr, Index, Op, Reduce, Select
 
@@ -13,7 +14,8 @@ def dot_type(node: Expr) -> Element | None:
     """The narrow type in which the forward's dot takes its operands. A mask that multiplies one does not count."""
     match node:
         case Reduce("attend", value=Expr() as value):
-            factors = flatten_summand(value, value.axes - node.body.reach).factors
+            features = value.axes - node.body.reach
+            factors = flatten_summand(split_value(value, features).operand, features).factors
         case Reduce() if is_matmul(node):
             factors = summand_of(node).factors
         case _:

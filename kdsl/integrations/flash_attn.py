@@ -8,6 +8,7 @@ import torch
 from kdsl import kernels
 from kdsl.integrations._attention import ahead_of, attend_by_token, refuse, window_of
 from kdsl.integrations._substitution import needs_gradient
+from kdsl.runtime.invariance import make_backward_deterministic
 
 __all__ = [
     "flash_attn_func",
@@ -73,7 +74,7 @@ def flash_attn_func(
     else:
         by_head = (each.transpose(1, 2) for each in (q, k, v))
         result = attend_by_token(kernels.attention, *by_head, **scoring.named(), with_lse=with_lse)
-    return (*result, q.new_empty(0)) if with_lse else result
+    return _returned(result, with_lse, deterministic)
 
 
 def flash_attn_varlen_func(
@@ -107,7 +108,14 @@ def flash_attn_varlen_func(
         result = kernels.general_varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **named, with_lse=with_lse)
     else:
         result = kernels.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **scoring.named())
-    return (*result, q.new_empty(0)) if with_lse else result
+    return _returned(result, with_lse, deterministic)
+
+
+def _returned(result: Any, with_lse: bool, deterministic: bool) -> Any:
+    o = result[0] if with_lse else result
+    if deterministic:
+        make_backward_deterministic(o)
+    return (*result, o.new_empty(0)) if with_lse else result
 
 
 def flash_attn_qkvpacked_func(qkv: torch.Tensor, *args: Any, **named: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from kdsl.ir.ops import tensor_parameters
 from kdsl.ir.statements import Function
+from kdsl.lowering.attention.backward import lower_hopper_backward, lower_redo
 from kdsl.lowering.attention.hopper import lower_hopper_attention
 from kdsl.lowering.attention.latent import lower_latent_attention
 from kdsl.lowering.attention.portable import lower_attention
@@ -22,6 +23,7 @@ from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.model import Contraction, SplitKMerge
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.schedules.scan.bodies import Chunked, Loop, Preparation, Scan, Stepwise
+from kdsl.schedules.stream.backward import HopperBackward, RedoStream
 from kdsl.schedules.stream.body import GluonStream, HopperStream, LatentStream, PortableStream
 
 # By the type of a launch's body: how its expressions are lowered, and what builds its statements.
@@ -33,6 +35,8 @@ _LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
     PortableStream: (lower_bounds, lower_attention),
     HopperStream: (lower_bounds, lower_hopper_attention),
     LatentStream: (lower_bounds, lower_latent_attention),
+    HopperBackward: (lower_bounds, lower_hopper_backward),
+    RedoStream: (lower_bounds, lower_redo),
     Loop: (lower_value, lower_loop),
     Stepwise: (lower_value, lower_stepwise),
     Scan: (lower_value, lower_scan),

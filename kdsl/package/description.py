@@ -133,7 +133,10 @@ def _derived(gradient: DerivedGradient) -> Call:
     def renamed(names: Any) -> Any:
         return python_name(names) if isinstance(names, str) else tuple(map(renamed, names))
 
-    steps = [_call("BackwardStep", *renamed(each[:-1]), scatters=each.scatters) for each in gradient.steps]
+    steps = [
+        _call("BackwardStep", *renamed(each[:3]), scatters=each.scatters, read_for=renamed(each.read_for) or None)
+        for each in gradient.steps
+    ]
     names = {key: renamed(value) for key, value in gradient._asdict().items() if key != "steps"}
     return _call("DerivedGradient", **names, steps=steps)
 

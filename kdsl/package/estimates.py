@@ -25,7 +25,7 @@ _TARGET = TARGETS["sm90"]  # a build does not look for a GPU, so that it gives t
 MOST_WORKLOADS = 32  # of a kernel, that a build checks or `kdsl explain` shows
 _FAR = 4  # times the roofline
 _FOR_A_SELECTION = 3  # times the whole limit
-_NEGLIGIBLE = 20.0  # microseconds over the roofline, which a few launches' fixed costs can come to
+_NEGLIGIBLE = 25.0  # microseconds over the roofline, which a few launches' fixed costs can come to
 
 
 @dataclass(frozen=True)

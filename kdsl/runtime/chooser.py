@@ -15,7 +15,7 @@ from kdsl.runtime.description import Launch, Signature, Variant
 from kdsl.runtime.formula import Values
 from kdsl.runtime.internals.compiler import Failure
 from kdsl.runtime.internals.gpu import Device
-from kdsl.runtime.invariance import invariance_requests, invariant_choice
+from kdsl.runtime.invariance import invariance_requests, invariant_choice, is_deterministic, variants_with_atomics
 from kdsl.runtime.nominal import nominal_call
 from kdsl.runtime.trace import is_among
 
@@ -46,6 +46,7 @@ class Chooser:
             refuse_old_gpu(variants, device, name)
         self._is_invariant = bool(invariance_requests)
         self.is_fixed = pin is not None or self._is_invariant  # so it has nothing to fall back to
+        self._avoided = variants_with_atomics(variants) if pin is None and is_deterministic() else frozenset()
         self._counted = sizes_that_count(signature, variants)
         groups = [] if self.is_fixed else tables.entries_for(folder, name, device)
         self._tuned_sizes = frozenset(
@@ -73,7 +74,8 @@ class Chooser:
 
     def _next(self, call: Binding, setbacks: Sequence[Setback]) -> Choice | None:
         passed = [each.config for each in setbacks]
-        return next((each for each in self._choices(call, setbacks) if each.config not in passed), None)
+        choices = (each for each in self._choices(call, setbacks) if each.config["variant"] not in self._avoided)
+        return next((each for each in choices if each.config not in passed), None)
 
     def _choices(self, call: Binding, setbacks: Sequence[Setback]) -> Iterator[Choice]:
         if self._pin is not None:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+import weakref
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kdsl.runtime.description import DerivedGradient
+from kdsl.runtime.description import BackwardStep, DerivedGradient
 
 if TYPE_CHECKING:
     from kdsl.runtime.kernel import Kernel
 
 _Blank = Callable[[str], Any]
+_Needs = tuple[tuple[int, ...], frozenset[str]]
+_needs: weakref.WeakKeyDictionary[Kernel, dict[tuple[str, ...], _Needs]] = weakref.WeakKeyDictionary()
 
 
 def saves_more(kernel: Kernel, derived: DerivedGradient) -> bool:
@@ -27,15 +30,26 @@ def run_forward(kernel: Kernel, derived: DerivedGradient, arguments: Mapping[str
     return _results(kernel.sibling(derived.forward), named)
 
 
-def needed_steps(kernel: Kernel, derived: DerivedGradient, inputs: Collection[str]) -> tuple[list[int], set[str]]:
+def needed_steps(kernel: Kernel, derived: DerivedGradient, inputs: Collection[str]) -> _Needs:
     """The places of the steps that these inputs' gradients take, and all that those steps must write or read."""
+    known, key = _needs.setdefault(kernel, {}), tuple(inputs)
+    if key not in known:
+        known[key] = _find_needs(kernel, derived, inputs)
+    return known[key]
+
+
+def _find_needs(kernel: Kernel, derived: DerivedGradient, inputs: Collection[str]) -> _Needs:
     needed, places = {result for name, result in derived.results if name in inputs}, list[int]()
     for place, step in reversed(list(enumerate(derived.steps))):
         callee = kernel.sibling(step.kernel)
         if any(each.name in needed for each in callee.signature.outputs):
             places.insert(0, place)
-            needed.update(name for name in callee.parameters if name not in step.unread)
-    return places, needed
+            needed.update(set(callee.parameters) - _unread(step, needed))
+    return tuple(places), frozenset(needed)
+
+
+def _unread(step: BackwardStep, needed: Set[str]) -> set[str]:
+    return {*step.unread, *(name for name, outputs in step.read_for if needed.isdisjoint(outputs))}
 
 
 def run_backward(
@@ -51,7 +65,8 @@ def run_backward(
             _refuse_scatter(kernel, step.kernel)
         callee = kernel.sibling(step.kernel)
         known |= {flag: output in needed for output, flag in step.flags}
-        named = {name: blank(name) if name in step.unread else known.get(name) for name in callee.parameters}
+        unread = _unread(step, needed)
+        named = {name: blank(name) if name in unread else known.get(name) for name in callee.parameters}
         known |= _results(callee, named)
     results = {name: known.get(result) for name, result in derived.results if name in inputs}
     return {name: torch.zeros_like(blank(name)) if each is None else each for name, each in results.items()}

@@ -69,6 +69,7 @@ class BackwardStep:
     unread: tuple[str, ...]  # the forward's tensors of which it needs only the shape and type
     flags: tuple[tuple[str, str], ...]  # outputs, each with the option that asks for it
     scatters: bool = False
+    read_for: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the forward's tensors that only some outputs read
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
-"""Batch-invariant mode: one configuration for every size of batch."""
+"""Batch-invariant mode: one configuration for every size of batch. And determinism, which only rules atomics out."""
 
 import re
 from dataclasses import replace
+
+import torch
 
 from kdsl.runtime import configs, formula
 from kdsl.runtime.binding import Binding
@@ -10,6 +12,7 @@ from kdsl.runtime.description import Value, Variant
 from kdsl.runtime.layout import Layout
 
 invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
+_determinism_requests: list[None] = []
 _USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
 _OBSTACLES = {
     "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
@@ -40,6 +43,23 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
         if config is not None and configs.is_legal(variant, config, binding.known):
             return Choice(config, "invariant", "the same for every batch, under kdsl.batch_invariant()")
     raise ValueError(f"{name} cannot be batch-invariant: {reason}")
+
+
+def is_deterministic() -> bool:
+    return bool(_determinism_requests) or torch.are_deterministic_algorithms_enabled()
+
+
+def make_backward_deterministic(output: torch.Tensor) -> None:
+    """Of the one kernel whose result this is."""
+    if (node := output.grad_fn) is not None:
+        node.register_prehook(lambda _: _determinism_requests.append(None))
+        node.register_hook(lambda *_: _determinism_requests.pop())
+
+
+def variants_with_atomics(variants: tuple[Variant, ...]) -> frozenset[str]:
+    """Those that a deterministic call passes over, which are none if the kernel has no other."""
+    names = frozenset(each.name for each in variants if "invariance.has_atomics" in each.term_formulas)
+    return names if len(names) < len(variants) else frozenset()
 
 
 def _with_several_rows(layout: Layout) -> Layout:

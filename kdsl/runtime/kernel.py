@@ -28,7 +28,7 @@ from kdsl.runtime.dispatch import Dispatcher, Views, views_of
 from kdsl.runtime.internals.compiler import failures
 from kdsl.runtime.internals.gpu import Device
 from kdsl.runtime.internals.tracing import has_own_ops, is_any_autocast_enabled, is_shape_only, is_watched
-from kdsl.runtime.invariance import invariance_requests
+from kdsl.runtime.invariance import invariance_requests, is_deterministic, variants_with_atomics
 from kdsl.runtime.launches import Program, missing_type, plan_launches
 from kdsl.runtime.ops import Operator
 
@@ -67,6 +67,7 @@ class Kernel:
             replace(each, checks=linked(each.checks), launches=linked(each.launches)) for each in description.variants
         )
         self.digests = {each.name: each.digest for each in self.variants}
+        self._may_avoid_atomics = bool(variants_with_atomics(self.variants))
         self.gradients, self.derived, self.sources = description.gradients, description.derived, description.sources
         self.multiplied = description.multiplied
         self.package, self.folder = module.rpartition(".")[0], Path(sys.modules[module].__file__ or "").parent
@@ -108,6 +109,7 @@ class Kernel:
                 options,
                 traceable,
                 is_any_autocast_enabled() and autocast.state(),
+                self._may_avoid_atomics and is_deterministic(),
             )
             call = self._warm.get(key)
         except (AttributeError, TypeError, RuntimeError):
@@ -165,6 +167,7 @@ class Kernel:
             *((name, each.dtype, each.aligned) for name, each in binding.layouts.items() if name in binding.supplied),
             *(pair for pair in binding.values.items() if pair[0] not in self.signature.sizes),
             bool(invariance_requests),
+            self._may_avoid_atomics and is_deterministic(),
         )
         if key not in self._dispatchers:
             self._dispatchers[key] = Dispatcher(self, binding)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kdsl.analysis.attention_gradients import find_attention_gradients
 from kdsl.analysis.contraction import streams_in
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules.bounds.checks import find_faults
@@ -10,13 +11,13 @@ from kdsl.schedules.bounds.placement import BoundsChecks, checks_on_states
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Plan, Variant
+from kdsl.schedules.plans.backward import BackwardPlanner, Planned
 from kdsl.schedules.plans.slabs import with_slabs
 from kdsl.schedules.plans.stages import Staging, stagings
 from kdsl.schedules.plans.variants import sized_by_the_call, staged_variants, when_linear
 from kdsl.schedules.scan.planning import plan_states, prefix_variants, without_unread_states
 from kdsl.schedules.selection import Offer, general_variants, offer_for, when_served
 from kdsl.semantics.expr import FALSE
-from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Kernel
 from kdsl.transforms import writes
 from kdsl.transforms.normalise import for_the_kernel
@@ -30,6 +31,9 @@ def plan_kernel(kernel: Kernel) -> Plan:
     equations = without_unread_states((*kernel.equations, *checks_on_states(faults)))
     if any(each.target.role == "state" for each in equations):
         (variants, cleared), warnings = plan_states(kernel, equations, rewriter), list[Diagnostic]()
+    elif gradients := find_attention_gradients(equations):
+        planner = BackwardPlanner(equations, gradients, rewriter)
+        variants, cleared, warnings = planner.plan(lambda side: _plan_without_states(kernel, side, rewriter))
     else:
         variants, cleared, warnings = _plan_without_states(kernel, for_the_kernel(equations, rewriter), rewriter)
     variants, ignored = apply_tuning(variants, kernel.tuning)
@@ -48,10 +52,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     )
 
 
-def _plan_without_states(
-    kernel: Kernel, equations: Equations, rewriter: Rewriter
-) -> tuple[list[Variant], dict[str, Formula | None], list[Diagnostic]]:
-    """The variants, when each output is to be cleared, and the warnings."""
+def _plan_without_states(kernel: Kernel, equations: Equations, rewriter: Rewriter) -> Planned:
     whole = offer_for(equations, rewriter)
     is_unserved = ~when_served(whole.fast) if whole.fast else FALSE
     plans = list(stagings(equations, rewriter, is_unserved))

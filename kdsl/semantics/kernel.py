@@ -142,6 +142,7 @@ class BackwardStep(NamedTuple):
     kernel: str
     unread: tuple[str, ...]  # the forward's tensors of which it needs only the shape and type
     flags: tuple[tuple[str, str], ...]  # outputs, each with the option that asks for it
+    read_for: tuple[tuple[str, tuple[str, ...]], ...]  # the forward's tensors that only some outputs read, with those
     scatters: bool
 
 

@@ -69,7 +69,7 @@ def test_attention_trains_and_returns_only_what_was_asked_for(package, device, r
     q, k, v = inputs = leaves(device, (4, 19, 16), (2, 19, 16), (2, 19, 16))
     assert_same_gradients(package.mix(q, k, v), attention(q, k, v), inputs)
     assert ("mix", True) in ran
-    assert [name for name, *_ in ran if "backward" in name] == [f"mix_backward_{x}" for x in ("delta", "dq", "dk_dv")]
+    assert [name for name, *_ in ran if "backward" in name] == [f"mix_backward_{x}" for x in ("delta", "dq_dk_dv")]
 
 
 def test_a_loss_on_the_logsumexp_alone(package, device):
@@ -81,8 +81,7 @@ def test_a_loss_on_the_logsumexp_alone(package, device):
 def test_only_the_gradients_that_are_needed_are_worked_out(package, device, ran):
     q, k, v = leaves(device, (2, 9, 16), (2, 9, 16), (2, 9, 16))
     assert_same_gradients(package.mix(q.detach(), k.detach(), v), attention(q, k, v), [v])
-    assert ran[-1] == ("mix_backward_dk_dv", False, False, True)
-    assert not any(name == "mix_backward_dq" for name, *_ in ran)
+    assert ran[-1] == ("mix_backward_dq_dk_dv", False, False, False, True)
 
 
 def test_nothing_is_saved_without_a_gradient(package, device, ran):

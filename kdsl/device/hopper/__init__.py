@@ -1,5 +1,6 @@
 """What Hopper's warp-specialised kernels need beyond Triton's Gluon dialect."""
 
+from kdsl.device.hopper.backward import *  # noqa: F403
 from kdsl.device.hopper.gemm import *  # noqa: F403
 from kdsl.device.hopper.handoff import *  # noqa: F403
 from kdsl.device.hopper.mma import *  # noqa: F403

@@ -14,7 +14,7 @@ from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.body import HopperStream, LatentStream, PortableStream, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, Tiles
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, Const, Expr, Index
+from kdsl.semantics.expr import ONE, Const, Expr, Index, Tensor
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, maximum, minimum, type_bytes, where
 
 _SCHEDULERS = 4  # of an SM, each with a quarter of its lanes and tensor cores
@@ -98,6 +98,19 @@ def latent_estimate(body: LatentStream, tiles: Tiles, split: Formula) -> Estimat
     step = {_MMA: (scores + values) * fitted.stream_latent_wgmma + fitted.stream_latent_step}
     ends = fitted.stream_latent_program + model.search
     return model.combined(fitted.stream_launch + model.turns(1) * ends, step, {})
+
+
+def backward_estimate(stream: Stream, tiles: Tiles, split: Formula, members: Formula, dq_sum: Tensor) -> Estimate:
+    """A step has a fifth matmul, and is taken for each member of a group. The scratch for dq is cleared first."""
+    model = _Model(stream, tiles, split, with_rest=False)
+    step = {
+        _MMA: 5 / 4 * model.mma * fitted.stream_backward_wgmma,
+        _SCORES: model.scores / rate.lanes * fitted.stream_backward_lanes,
+        _NARROW: model.rows * model.columns * model.bias_loads(is_aligned=False) / rate.lanes,
+    }
+    clearing = 2 * fitted.stream_clear_counter + 4 * build.product(dq_sum.shape) / rate.memory * rate.clock
+    fixed = fitted.stream_hopper_launch + clearing + model.turns(1) * (fitted.stream_backward_tile + model.search)
+    return model.combined(fixed, {cause: members * each for cause, each in step.items()}, {})
 
 
 def redo_estimate() -> Estimate:
@@ -241,6 +254,9 @@ class _Portable(_Model):
         """Of a thread. With wgmma a warp has at least 16 whole rows. Without it, it holds its rows' queries."""
         sharing = maximum(16 * config.warps // self.rows, 1)
         scores = self.columns + self.columns // 2 * self.stream.extra_dots  # each is freed as it is used
+        # The keys' gradients load lse and delta for each column, and hold those with their addresses.
+        vectors = sum(self.stream.column in each.axes for each in self.stream.loads_beside(*self.stream.scores))
+        scores += self.columns * vectors * self.stream.extra_dots
         sums = (WIDTH + scores) * where(self.is_wgmma, sharing, 1)
         queries = where(self.is_wgmma, 0, QUERY_BYTES * sharing // 4)
         loads = 2 * self.keys.held + self.rows * self.biases.held + where(self.by_tma, 0, KEY_BYTES // 8)

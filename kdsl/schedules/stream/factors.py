@@ -140,7 +140,7 @@ def _as_condition(factor: Expr) -> Expr | None:
 
 
 def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:
-    return _with_op_replaced(score, "tanh", lambda value: Op("fast_tanh", (value,)), rewriter)
+    return with_op_replaced(score, "tanh", lambda value: Op("fast_tanh", (value,)), rewriter)
 
 
 def in_base_two(weights: Expr, varying: frozenset[Index], rewriter: Rewriter) -> Expr:
@@ -153,11 +153,11 @@ def in_base_two(weights: Expr, varying: frozenset[Index], rewriter: Rewriter) ->
 
     exponents = (node for node in expr.walk(weights) if isinstance(node, Op) and node.op == "exp")
     capped = {node.args[0] for node in expr.walk(*exponents) if isinstance(node, Op) and node.op == "tanh"}
-    weights = _with_op_replaced(weights, "tanh", lambda x: soft_cap(x) if x in capped else None, rewriter)
-    return _with_op_replaced(weights, "exp", lambda value: build.op("exp2", value * _LOG2_E), rewriter)
+    weights = with_op_replaced(weights, "tanh", lambda x: soft_cap(x) if x in capped else None, rewriter)
+    return with_op_replaced(weights, "exp", lambda value: build.op("exp2", value * _LOG2_E), rewriter)
 
 
-def _with_op_replaced(score: Expr, op: str, rule: Callable[[Expr], Expr | None], rewriter: Rewriter) -> Expr:
+def with_op_replaced(score: Expr, op: str, rule: Callable[[Expr], Expr | None], rewriter: Rewriter) -> Expr:
     """`rule` gets the operand of each use of `op` that is outside the score's dots and loads."""
 
     def step(old: Expr, new: Expr) -> Expr:
@@ -181,7 +181,7 @@ def with_float_distances(score: Expr, column: Index, base: Expr, offset: Expr, r
             return None
         return Op("+" if slope.offset > 0 else "-", (Op("float", (expr.substitute(node, {column: base}),)), offset))
 
-    return _with_op_replaced(score, "float", converted, rewriter)
+    return with_op_replaced(score, "float", converted, rewriter)
 
 
 def by_reciprocal(node: Expr) -> Expr:

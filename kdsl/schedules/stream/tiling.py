@@ -23,6 +23,7 @@ from kdsl.semantics.expr import (
     Expr,
     Given,
     Index,
+    Load,
     Op,
     Reduce,
     loads_in,
@@ -280,6 +281,9 @@ class Tiler:
                         return maximum(size // maximum(count, 1), 1)
                     case Op("//", (position, divisor)) if position is column and divisor.is_static:
                         return maximum(size * divisor, 1)
+                    case Op("+", (Load(offsets), Op("//", (position, members)))) if position is column:
+                        if offsets.splits is not None and members.is_static:  # a segment's queries, head by head
+                            return maximum(size // maximum(offsets.shape[0] - 1, 1) * members, 1)
         return _UNKNOWN_COLUMNS
 
 
