@@ -1,19 +1,30 @@
 """The derived backward of attention variants: the plans that it gets, and its kernels over several tiles."""
 
+import contextlib
 import functools
+import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 import kdsl
 from kdsl import reference
+from kdsl.analysis.attention_gradients import find_attention_gradients
 from kdsl.gradients import with_gradients
+from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.invariance import is_deterministic, make_backward_deterministic
+from kdsl.runtime.kernel import Kernel, kernel_of, registered
+from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
-from kdsl.semantics import static
+from kdsl.semantics import load_text, static
 from kdsl.tuning.gradients import gradient_faults
+from kdsl.tuning.offline import case_binding
+from kdsl.tuning.packages import built_kernel
 from tests.building import Built, stock
 from tests.gradients.chains import derived
 from tests.schedules.stream.support import SMALL_TILES, SPLIT, configuration, made_up
+from tests.schedules.stream.test_hopper import on_hopper
 
 TEMPLATE = """
 kernel f<T: half>(q: T[B, G * R, L, D], k: T[B, G, L, D], v: T[B, G, L, D]{parameters}) -> (o: T[B, G * R, L, D]):
@@ -31,26 +42,97 @@ VARIANTS = {
         "parameters": ", seed: i64[]",
     },
     "learned slopes": {"score": "z - slope[h] * (i - j)", "parameters": ", slope: f32[G * R]"},
+    "a prefix": {"domain": "j if j <= i or j < first[b]", "parameters": ", first: i32[B]"},
+    "padded keys": {"domain": "j if keeps[b, j]", "parameters": ", keeps: bool[B, L]"},
+    "a bias for each score": {"score": "z + detach(bias[b, i, j])", "parameters": ", bias: T[B, L, L]"},
+    "a forget gate": {"score": "z + gate[b, h, i] - gate[b, h, j]", "parameters": ", gate: f32[B, G * R, L]"},
     "a relative bias": {"score": "z + rel[h, i - j]", "parameters": ", rel: f32[G * R, L]"},
 }
+SPECS = {
+    name: TEMPLATE.format(**{"domain": "j <= i", "score": "z", "weight": "", "parameters": ""} | parts)
+    for name, parts in VARIANTS.items()
+} | {
+    "a ratio of heads": """
+kernel f(q: bf16[B, L, H, D], k: bf16[B, L, G, D], v: bf16[B, L, G, D]) -> (o: bf16[B, L, H, D]):
+    require H % G == 0
+    let g = h // (H // G)
+    o[b, i, h, e] = attend(j <= i: sum(d: q[b, i, h, d] * k[b, j, g, d]) * D ** -0.5, v[b, j, g, e])
+grad f
+""",
+    "one key head, and lengths": """
+kernel f<T: half>(q: T[B, H, L, D], k: T[B, L, D], v: T[B, L, D], lens: i32[B] in 0..L + 1) -> (o: T[B, H, L, D]):
+    o[b, h, i, e] = attend(j < lens[b]: sum(d: q[b, h, i, d] * k[b, j, d]) / sqrt(D), v[b, j, e])
+grad f
+""",
+    "no softmax": """
+kernel f<T: half>(q: T[B, H, L, D], k: T[B, H, L, D], v: T[B, H, L, D]) -> (o: T[B, H, L, D]):
+    let s = maximum(sum(d: q[b, h, i, d] * k[b, h, j, d]) / sqrt(D), 0)
+    o[b, h, i, e] = sum(j <= i: T(s * s / L) * v[b, h, j, e])
+grad f
+""",
+}
+BY_HAND = """
+kernel f<T: half>(
+    q: T[H, L, D], k: T[H, L, D], v: T[H, L, D], do: T[H, L, D]
+) -> (dq: T[H, L, D], dk: T[H, L, D], dv: T[H, L, D]):
+    let p = exp(sum(d: q[h, i, d] * k[h, j, d]))
+    let ds = p * sum(e: do[h, i, e] * v[h, j, e])
+    dq[h, i, d] = sum(j if j <= i: T(ds) * k[h, j, d])
+    dk[h, j, d] = sum(i if j <= i: T(ds) * q[h, i, d])
+    dv[h, j, e] = sum(i if j <= i: T(p) * do[h, i, e])
+"""
+BACKWARD = "attention_backward_dq_dk_dv"
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+def backward_of(program, name):
+    """The kernel that has dk."""
+    kernels = (program.kernel(each.kernel) for each in program.kernel(name).derived.steps)
+    return next(kernel for kernel in kernels if any(each.name == "dk" for each in kernel.outputs))
+
+
+@pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.sampled(3)
-def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(variant):
-    parts = {"domain": "j <= i", "score": "z", "weight": "", "parameters": ""} | VARIANTS[variant]
-    program = derived(TEMPLATE.format(**parts))
+def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(spec):
+    program = derived(SPECS[spec])
     steps = program.kernel("f").derived.steps
     plans = {each.kernel: plan_kernel(program.kernel(each.kernel)) for each in steps}
     assert not any(each.scatters for each in steps) and not any(each.warnings for each in plans.values())
-    dq, dk_dv = (next(plan for name, plan in plans.items() if name.endswith(end)) for end in ("_dq", "_dk_dv"))
-    assert (dq.schedule, dk_dv.schedule) == ("stream", "stream")
-    stream = dk_dv.variants[0].main.body.stream
-    assert stream.spans.looped[0].lo is not stream.column.lo, "the first query of a tile of keys follows from the mask"
-    assert variant == "documents" or not stream.has_holes
-    sizes = {"B": 1, "G": 1, "R": 1, "L": 2**20, "D": 64}
+    variants = {each.name: each for each in plans[backward_of(program, "f").name].variants}
+    for stream in (variants[name].main.body.stream for name in ("stream", "hopper")):
+        is_bounded = stream.spans.looped[0].lo is not stream.column.lo
+        assert is_bounded or "j <= i" not in SPECS[spec], "the first query of a tile of keys follows from the mask"
+        assert not stream.has_holes or spec == "documents"
+    sizes = {"B": 1, "G": 1, "R": 1, "H": 1, "L": 2**20, "D": 64}
     for output in (each for kernel in program.kernels for each in kernel.outputs):
         assert torch.Size(static.evaluate(each, sizes) for each in output.shape).numel() <= 128 * 2**20
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("sum(j if j <= i:", "sum(j if j < i:"),
+        ("T(ds) * k[h, j, d]", "T(ds + 1) * k[h, j, d]"),
+        ("T(ds) * k[h, j, d]", "T(ds) * v[h, j, d]"),
+        ("dq[h, i, d] =", "dq[h, L - 1 - i, d] ="),
+        ("sum(j if", "sum(j < 7 if"),
+        ("sum(i if j <= i: T(p)", "sum(i: T(p)"),
+    ],
+)
+def test_dq_shares_the_loop_of_dk_only_if_it_is_its_transpose(change):
+    assert find_attention_gradients(load_text(BY_HAND).kernel("f").equations) is not None
+    assert find_attention_gradients(load_text(BY_HAND.replace(*change)).kernel("f").equations) is None
+
+
+def test_an_input_is_saved_only_for_the_gradients_that_read_it(build, device):
+    built = build("""
+        kernel scaled(x: f32[M, N], w: f32[M, N]) -> (y: f32[M, N]):
+            y[m, n] = x[m, n] * w[m, n]
+        grad scaled
+    """)
+    x, w = torch.randn(3, 5, device=device, requires_grad=True), torch.randn(3, 5, device=device)
+    y = built.module.scaled(x, w)
+    assert [each.data_ptr() for each in y.grad_fn.saved_tensors] == [w.data_ptr()]
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], w)
 
 
 def test_a_learned_slope_in_a_ragged_batch_shares_the_loop_of_dq(build, device):
@@ -67,17 +149,16 @@ def test_a_learned_slope_in_a_ragged_batch_shares_the_loop_of_dq(build, device):
 
 
 @functools.cache
-def stock_with_gradients():
-    return Built(with_gradients(stock().program, ["attention", "varlen_attention"]), stock().folder)
+def stock_with_gradients(name="attention"):
+    return Built(with_gradients(stock().program, [name]), stock().folder)
 
 
-@pytest.mark.parametrize(
-    "name", ["attention_backward_dq", "attention_backward_dk_dv", "varlen_attention_backward_dk_dv"]
-)
+@pytest.mark.parametrize("name", ["attention", "varlen_attention"])
 def test_a_capped_window_over_several_tiles(name, device):
-    built = stock_with_gradients()
-    inputs = made_up(built.program.kernel(name), device, B=2, G=1, I=21, J=37, N=30, L=41, D=16, E=16)
-    trial = built.trial(name, inputs | {"window": 13, "cap": 2.0})
+    built = stock_with_gradients(name)
+    kernel = backward_of(built.program, name)
+    inputs = made_up(kernel, device, B=2, G=1, I=21, J=37, N=30, L=41, D=16, E=16)
+    trial = built.trial(kernel.name, inputs | {"window": 13, "cap": 2.0})
     for settings in (SMALL_TILES, SPLIT):
         assert trial.mismatch(configuration(trial, "stream", settings)) is None
 
@@ -93,8 +174,109 @@ def test_a_sequence_has_the_same_gradients_in_any_batch(device):
     assert all(map(torch.equal, gradients(1), gradients(2)))
 
 
-@pytest.mark.parametrize("name", ["attention_backward_dq", "attention_backward_dk_dv"])
-@pytest.mark.sampled(1)
-def test_it_compiles_for_hopper(name):
+@pytest.mark.parametrize(
+    ("length", "size", "variant"), [(4096, 128, "hopper"), (4096, 64, "hopper"), (4096, 256, "stream")]
+)
+def test_the_default_on_hopper(length, size, variant):
     built = stock_with_gradients()
-    assert built.compile(name, made_up(built.program.kernel(name), "cpu") | {"cap": 2.0})
+    kernel, case = built.program.kernel(BACKWARD), built.program.kernel(BACKWARD).cases[0]
+    case = replace(case, values=case.values | {"B": 4, "I": length, "J": length, "D": size, "E": size})
+    binding = case_binding(kernel, built_kernel(built.folder, BACKWARD), case, typical(TARGETS["sm90"]))
+    assert built_kernel(built.folder, BACKWARD).choose(binding).config["variant"] == variant
+    with deterministic():
+        assert built_kernel(built.folder, BACKWARD).choose(binding).config["variant"] == "stream"
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.sampled(1)
+def test_it_compiles_for_hopper():
+    built = stock_with_gradients()
+    binaries = built.compile(BACKWARD, made_up(built.program.kernel(BACKWARD), "cpu") | {"cap": 2.0})
+    assert any("cp.reduce.async.bulk" in each.asm["ptx"] for each in binaries)
+
+
+def faults_on_hopper(built, name, given=(), split=1, **sizes):
+    """Of the gradients through the Hopper variant, against autograd of the reference."""
+    kernel = built.program.kernel(name)
+    (small,) = reference.small_cases(kernel, 1)
+    values = {**small.values, **sizes, **dict.fromkeys({"T"} & small.values.keys(), "f16")}
+    case = replace(small, values=values, given=frozenset(given))
+    backward = getattr(built.module, backward_of(built.program, name).name)
+    (variant,) = (each for each in kernel_of(backward).variants if each.name == "hopper")
+    splits = {each.name: split for each in variant.knobs if re.fullmatch(r"split\.\D+", each.name)}
+    kdsl.pin(backward, {"variant": "hopper", **splits})
+    try:
+        return [fault for _, fault in gradient_faults(kernel, getattr(built.module, name), "cuda", [case])]
+    finally:
+        kdsl.pin(backward, None)
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("spec", SPECS)
+def test_the_hopper_variant_of_other_specs(spec, build):
+    size = 64 if len(spec) % 2 else 80
+    assert faults_on_hopper(build(SPECS[spec]), "f", B=2, G=2, R=3, H=4, L=333, D=size, w=150) == []
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("attention", {"I": 700, "J": 300, "D": 128, "E": 128, "B": 12}),
+        (
+            "attention",
+            {"I": 200, "J": 515, "D": 24, "E": 56, "window": 77, "cap": 2.0, "given": ("window", "cap", "slope")},
+        ),
+        ("varlen_attention", {"N": 700, "L": 900, "B": 5, "D": 64, "E": 128}),
+        ("dropout_attention", {"I": 300, "J": 300, "D": 64, "E": 64, "p": 0.25, "given": ("seed",)}),
+    ],
+)
+def test_the_hopper_variant_of_the_stock_kernels(name, sizes):
+    assert faults_on_hopper(stock_with_gradients(name), name, **{"B": 2, "G": 2, "R": 3} | sizes) == []
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("spoilt", ["q", "k", "v", "do"])
+def test_a_nan_reaches_only_the_gradients_that_depend_on_it(spoilt):
+    built = stock_with_gradients()
+    inputs = made_up(built.program.kernel(BACKWARD), "cuda", T="bf16", I=200, J=200, D=64, E=64, causal=True)
+    inputs[spoilt][1, 0, 100, 3] = torch.nan
+    trial = built.trial(BACKWARD, inputs)
+    got, wanted = (trial.run(configuration(trial, variant, {})) for variant in ("hopper", "stream"))
+    assert 0 < wanted["dq"].isnan().sum() < wanted["dq"][1].numel()
+    for name, each in wanted.items():
+        torch.testing.assert_close(got[name], each, atol=0.02 * each.nan_to_num().abs().max(), rtol=0, equal_nan=True)
+
+
+def test_a_backward_can_be_made_deterministic_by_itself(device):
+    q, seen = torch.randn(1, 1, 5, 16, device=device).half().requires_grad_(), []
+    o = stock().module.attention(q, q, q)
+    make_backward_deterministic(o)
+    with registered(lambda kernel, _: seen.append((kernel.name, is_deterministic())), Kernel.checks):
+        o.sum().backward()
+    assert (BACKWARD, True) in seen and not is_deterministic()
+
+
+@pytest.mark.gpu
+def test_deterministic_algorithms_give_the_same_bits_after_a_call_with_atomics():
+    leaves = [torch.randn(2, 8, 2048, 64, device="cuda").bfloat16().requires_grad_() for _ in "qkv"]
+
+    def gradients():
+        return torch.autograd.grad(stock().module.attention(*leaves), leaves, leaves[0].detach())
+
+    usual = gradients()
+    with deterministic():
+        first, second = gradients(), gradients()
+    assert all(map(torch.equal, first, second))
+    torch.testing.assert_close(first, usual, atol=0.05, rtol=0.02)
