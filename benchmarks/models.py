@@ -199,6 +199,7 @@ KERNELS: dict[str, tuple[str, Callable[[_Draw], Values]]] = {
     "gated_experts": ("", _routed),
     "grouped_linear": ("", lambda d: _without(_routed(d), "M")),
     "combine_experts": ("", lambda d: _without(_routed(d), "E", "K")),
+    **dict.fromkeys(("gathered_gated", "gathered_combine"), ("", lambda d: {"M": d.count(1, 2)})),
     **dict.fromkeys(("softmax_routing", "sigmoid_routing", "grouped_routing"), ("", lambda d: {"M": d.served()})),
     "sort_by_expert": ("", lambda d: {"P": _CHOICES * d.served()}),
     "sample": ("", lambda d: {"B": d.count(1, 256), "V": d.model.vocabulary}),

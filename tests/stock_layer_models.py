@@ -74,6 +74,21 @@ def combine_experts(x, place, gate):
 
 
 @model
+def gathered_gated(x, w, ids, act="silu"):
+    gate, up = torch.einsum("mk,mrnk->mrn", x.float(), w[ids.long().clamp(0, len(w) - 1)].float()).chunk(2, -1)
+    return {"y": torch.where(((ids >= 0) & (ids < len(w)))[..., None], ACTIVATIONS[act](gate) * up, 0).to(x.dtype)}
+
+
+@model
+def gathered_combine(x, w, ids, gate, bias=None):
+    experts = ids.long().clamp(0, len(w) - 1)
+    results = torch.einsum("mrk,mrnk->mrn", x.float(), w[experts].float()) + (
+        0 if bias is None else bias[experts].float()
+    )
+    return {"y": torch.where((ids == experts)[..., None], gate[..., None].float() * results, 0).sum(1).to(x.dtype)}
+
+
+@model
 def glu(gate, up, act="silu"):
     return {"y": ACTIVATIONS[act](gate.float()).to(gate.dtype) * up}
 

@@ -464,8 +464,10 @@ def sample(logits, seed, temperature=None, top_k=None, top_p=None, min_p=None):
             keep &= row >= ordered.values[(totals < top_p[b] * totals[-1]).sum()]
         if min_p is not None:
             keep &= weights >= min_p[b].clamp(max=1)
-        race = weights * keep / -uniform(seed, seed.new_tensor(b), torch.arange(len(row)).to(seed)).log()
-        tokens.append((race if heat > 0 else row).argmax())
+        groups = F.pad(weights * keep, (0, -len(row) % 128)).view(-1, 128)
+        waits = -uniform(seed, seed.new_tensor(b), torch.arange(-len(groups), 128).to(seed)).log()
+        group = (groups.sum(1) / waits[:-128].flip(0)).argmax()
+        tokens.append(128 * group + (groups[group] / waits[-128:]).argmax() if heat > 0 else row.argmax())
     return {"token": torch.stack(tokens)}
 
 

@@ -12,6 +12,7 @@ from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Plan, Variant
 from kdsl.schedules.plans.backward import BackwardPlanner, Planned
+from kdsl.schedules.plans.epilogue_selection import selecting_variants
 from kdsl.schedules.plans.slabs import with_slabs
 from kdsl.schedules.plans.stages import Staging, stagings
 from kdsl.schedules.plans.variants import sized_by_the_call, staged_variants, when_linear
@@ -62,6 +63,7 @@ def _plan_without_states(kernel: Kernel, equations: Equations, rewriter: Rewrite
     variants = with_slabs(variants, quick, equations, is_unserved, kernel, rewriter)
     warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
     cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
+    variants += selecting_variants(equations, rewriter)
     return [*prefix_variants(kernel, equations, rewriter), *variants], cleared, warnings
 
 

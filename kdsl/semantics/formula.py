@@ -13,7 +13,7 @@ from typing import Any
 
 from kdsl.semantics import build, expr, printing
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
-from kdsl.semantics.expr import ONE, Const, Expr, Given, Knob, Op, Operand, Option, Select, Term, Types, walk
+from kdsl.semantics.expr import ONE, Const, Expr, Given, Knob, Op, Operand, Option, Select, Size, Term, Types, walk
 from kdsl.semantics.limits import MOST_WRITTEN_OUT, check_written_out
 from kdsl.semantics.names import python_name
 from kdsl.semantics.ops import OPS
@@ -123,7 +123,7 @@ def host_call(function: str, *args: Operand, type: ValueType = ValueType.INT) ->
 def replaced(formula: Formula, changes: Substitution) -> Formula:
     """With other formulas in place of some knobs and terms. A knob and a term of one name are the same variable."""
     by_name = {text(variable): new for variable, new in changes.items()}
-    variables = (each for each in walk(formula) if isinstance(each, Knob | Term)) if changes else ()
+    variables = (each for each in walk(formula) if isinstance(each, Knob | Term | Size)) if changes else ()
     found = {each: by_name[text(each)] for each in variables if text(each) in by_name}
     return build.refolded(formula, found) if found else formula
 

@@ -141,10 +141,10 @@ OPS = {
     "order_key": OpInfo(1, Rule.TO_INT, None, "kl.order_key", instructions=5),  # an integer in a float's order
     "from_order_key": OpInfo(1, Rule.TO_FLOAT, None, "kl.from_order_key", instructions=4),
     "sum_before": OpInfo(2, Rule.NUMERIC, None, "kl.sum_before", instructions=8),  # along an index that is held
-    # Of a key in sorted runs, as a load, its row's ends, and the bits of a run's length and of the number merged.
-    "merged_place": OpInfo(5, Rule.TO_INT, None, None, instructions=1000),
+    # Of a key in sorted runs, as a load, its row's two ends, and the bits of a run's length.
+    "merged_place": OpInfo(4, Rule.TO_INT, None, None),
     # Of a row's keys, their maximum, their index and a count: so many of the greatest in order, in the first places.
-    "best_first": OpInfo(4, Rule.TO_I64, None, None, instructions=100),
+    "best_first": OpInfo(4, Rule.TO_I64, None, None),
     # Of a list's length, as a load, and the number of slots that each point adds to it: the first of those.
     "claim_slots": OpInfo(2, Rule.TO_INT, None, None, instructions=12),
     "nth_set_bit": OpInfo(2, Rule.TO_INT, None, "kl.nth_set_bit", instructions=12),  # n is a loop's own count
