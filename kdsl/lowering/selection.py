@@ -22,6 +22,8 @@ def select_held(scope: Scope, node: Nth) -> Value:
         shape = _shape_of_best(scope, node)
         best = ops.call(Type(type.dtype, shape), "kl.best_of", keys, axis, shape, _rank_axis(scope, node))
         found = _at_rank(scope, node, best)
+    elif selection.searches_by_bits(node):
+        found = ops.call(type, "kl.search_bits", keys, rank, axis, type.shape)
     else:
         found = ops.call(type, "kl.search", keys, _weights(scope, node), rank, axis, type.shape)
     if (steps := selection.extraction_steps(node)) is not None:

@@ -46,6 +46,18 @@ def fixed_point(weight: tl.tensor, mass: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def search_bits(keys: tl.tensor, rank: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    """As `search`, a bit at a time. That takes more steps, but each is only one count."""
+    BITS: tl.constexpr = keys.dtype.primitive_bitwidth
+    found = tl.full(SHAPE, lowest(keys.dtype), keys.dtype)
+    for step in range(BITS):
+        pivot = found ^ (tl.full((), 1, keys.dtype) << (BITS - 1 - step))  # the first step clears the sign
+        count = tl.sum((keys >= pivot).to(tl.int32), axis, keep_dims=True)
+        found = tl.where((count > rank) & (rank >= 0), pivot, found)
+    return found
+
+
+@triton.jit
 def search(keys: tl.tensor, weights: tl.tensor, rank: tl.tensor, axis: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
     """The greatest key such that the weights at or above it exceed the rank."""
     NONE: tl.constexpr = lowest(keys.dtype)
@@ -251,25 +263,18 @@ def merged_place(
     first: tl.tensor,
     end: tl.tensor,
     run_bits: tl.tensor,
-    WAYS_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """Where a key goes when its run is merged with its neighbours, by a binary search of each. It is stable.
+    """Where a key goes when its run is merged with its neighbour, by a binary search of that. It is stable.
 
     Only the keys in `first..end` count, so a tile whose keys have no neighbours there makes no search.
     """
-    row, run, own = pointers - at, tl.full((), 1, at.dtype) << run_bits, tl.broadcast_to(at >> run_bits, pointers.shape)
-    lowest_run = tl.maximum(own >> WAYS_BITS << WAYS_BITS, first >> run_bits)
-    others = tl.where(mask, tl.minimum(own | 2**WAYS_BITS - 1, end - 1 >> run_bits) - lowest_run, 0)
-    place = at - tl.maximum(own << run_bits, first) + tl.maximum(lowest_run << run_bits, first)
-    for number in range(tl.max(others)):
-        is_earlier = lowest_run + number < own
-        other = lowest_run + number + tl.where(is_earlier, 0, 1)
-        start = tl.maximum(other << run_bits, first)
-        keys = tl.where(number < others, tl.minimum(run - (start & run - 1), end - start), 0)
-        ahead = tl.zeros_like(own)
-        for step in range(run_bits + 1):
-            probe = ahead + (run >> step)
-            rival = tl.load(row + start + probe - 1, probe <= keys)
-            ahead = tl.where((probe <= keys) & ((rival > key) | ((rival == key) & is_earlier)), probe, ahead)
-        place += ahead
-    return place
+    row, run = pointers - at, tl.full((), 1, at.dtype) << run_bits
+    is_second, other = (at & run) != 0, (at & -run) ^ run
+    start = tl.maximum(other, first)
+    rivals = tl.where(mask, tl.minimum(other + (run - 1), end - 1) - start + 1, 0)
+    ahead = tl.zeros(pointers.shape, at.dtype)
+    for step in range(tl.where(any(rivals > 0), run_bits + 1, 0)):
+        probe = ahead + (run >> step)
+        rival = tl.load(row + start + probe - 1, probe <= rivals)
+        ahead = tl.where((probe <= rivals) & ((rival > key) | ((rival == key) & is_second)), probe, ahead)
+    return at + ahead - tl.where(is_second, tl.maximum(rivals, 0), 0)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeGuard
 
+from kdsl.cost.model import fitted
 from kdsl.schedules.plan import Fusion, Launch
 from kdsl.semantics import build
 from kdsl.semantics.expr import INT, ONE, Const, Index, Reduce, Selection
@@ -13,7 +14,7 @@ from kdsl.transforms.selection import Nth
 MOST_EXTRACTED = 16  # ranks; a bitonic network has fewer steps than more would take
 _MOST_ALWAYS_KEPT = 64
 _LIKELY_PASSES = 12  # of a search
-_COMPARE_AND_SWAP, _EXTRACT, _COUNT = 7, 14, 20  # instructions for each 32 bits of a key
+_BITS = 32
 
 
 def suited(node: Nth, is_held: bool) -> Nth:
@@ -25,6 +26,11 @@ def suited(node: Nth, is_held: bool) -> Nth:
 
 def is_search(node: object) -> TypeGuard[Nth]:
     return isinstance(node, Nth) and node.kind == "nth"
+
+
+def searches_by_bits(node: Nth) -> bool:
+    """In a held row. A count is so cheap that one for each bit takes less than moving from key to key."""
+    return node.value is None and node.types == INT
 
 
 def shared_reach(node: Reduce) -> frozenset[Index]:
@@ -53,10 +59,6 @@ def extraction_steps(node: Nth) -> Formula | None:
     return None if node.count is None else where(node.count <= MOST_EXTRACTED, maximum(node.count, 1), 0)
 
 
-def key_bits(node: Reduce) -> int:
-    return 32 if node.types == INT else 64
-
-
 def passes_of(reducers: Sequence[Reduce]) -> int:
     """How many times the loop that starts these reducers runs."""
     return _LIKELY_PASSES if any(map(is_search, reducers)) else 1
@@ -67,20 +69,31 @@ def crossings(node: Reduce, launch: Launch) -> Formula:
     if not isinstance(node, Nth):
         return ONE
     tile, is_held = launch.tiles[node.index], node.index in launch.fusion.held
-    searches = Const(3 * _LIKELY_PASSES)
-    usual = searches if is_search(node) else _network_steps(node, tile) / _log2(maximum(tile, 2))
+    if not is_search(node):
+        usual = fitted.select_exchange_crossings * _network_steps(node, tile) / _log2(maximum(tile, 2))
+    elif is_held and searches_by_bits(node):
+        usual = Const(_BITS)
+    else:
+        usual = fitted.select_pass_crossings * _LIKELY_PASSES
     steps = extraction_steps(node) if is_held else None
-    return usual if steps is None else where(steps > 0, steps * (key_bits(node) // 32), usual)
+    return usual if steps is None else where(steps > 0, steps * _words(node), usual)
 
 
 def term_instructions(node: Nth, launch: Launch) -> Formula:
     tile, is_held = launch.tiles[node.index], node.index in launch.fusion.held
-    if is_search(node):
-        usual: Formula = Const(_COUNT * (_LIKELY_PASSES if is_held else 1))
+    if not is_search(node):
+        usual = fitted.select_exchange * _network_steps(node, tile)
+    elif is_held and searches_by_bits(node):
+        usual = fitted.select_count * _BITS
     else:
-        usual = 2 * _COMPARE_AND_SWAP * _network_steps(node, tile)  # half of them are shuffles, which issue slowly
+        usual = fitted.select_pass * (_LIKELY_PASSES if is_held else 1)
     steps = extraction_steps(node) if is_held else None
-    return (usual if steps is None else where(steps > 0, _EXTRACT * steps, usual)) * (key_bits(node) // 32)
+    return (usual if steps is None else where(steps > 0, fitted.select_extract * steps, usual)) * _words(node)
+
+
+def _words(node: Nth) -> int:
+    """Of 32 bits, in a key."""
+    return 1 if node.types == INT else 2
 
 
 def _network_steps(node: Nth, tile: Formula) -> Formula:

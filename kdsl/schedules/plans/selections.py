@@ -1,11 +1,16 @@
-"""Cuts that keep selections and dots in stages of their own, since no launch on the tensor cores can select."""
+"""Cuts that keep selections in stages of their own, apart from dots and from other work that needs tiles of its own."""
 
+from dataclasses import replace
+from typing import cast
+
+from kdsl.analysis.contraction import streams_in
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.coordinates import coordinates_of
 from kdsl.schedules.plans.layouts import in_source_order
 from kdsl.schedules.plans.stores import Cut, Stores
+from kdsl.schedules.plans.streams import is_attention
 from kdsl.schedules.select import dots_in
-from kdsl.semantics.expr import Cast, Expr, Index, Selection, loads_in, reducers_in, walk
+from kdsl.semantics.expr import Cast, Expr, Index, Reduce, Selection, loads_in, reducers_in, walk
 from kdsl.semantics.graph import descend
 from kdsl.semantics.guards import guards_in
 from kdsl.semantics.kernel import expressions_of
@@ -17,10 +22,10 @@ from kdsl.transforms.selection import selections_in
 def cuts_around_selections(
     equations: Equations, stores: Stores, rewriter: Rewriter
 ) -> tuple[list[Cut], Equations] | None:
-    """First the dots that selections need, and then the selections themselves, if any dots are left."""
+    """First the dots that selections need, and then the selections themselves, if other work is left."""
     selections = selections_in(equations)
     dots = {each for each in dots_in(equations) if not isinstance(each, Selection)} if selections else set()
-    if not dots:
+    if not dots and not _has_other_work(equations, selections):
         return ([], equations) if selections else None  # the variants for long rows store what they need
     inside = {
         _with_its_cast(node, selection): selection.index
@@ -38,9 +43,31 @@ def cuts_around_selections(
                 order = sorted(in_source_order(node, found.indices), key=lambda each: _is_last(each, node, keys))
                 name = rewriter.let_name(node) or ("selected" if node in selections else "keys")
                 cuts[node] = stores.cut(found, order, int(node in keys), name, guards.get(node, ()), equations[0].span)
-    rest = rewriter.replace(equations, {node: cut.load for node, cut in cuts.items()})
+    rest = _loading(equations, {node: cut.load for node, cut in cuts.items()}, rewriter)
     used = {load.tensor for load in loads_in(*expressions_of(rest))}
     return ([cut for cut in cuts.values() if cut.store.target in used], rest) if cuts else None
+
+
+def _has_other_work(equations: Equations, selections: list[Selection]) -> bool:
+    """Whether what is selected is used along a further index, as where whole rows are gathered by it."""
+    own = frozenset[Index]().union(*(each.reach | {each.index} for each in selections))
+    users = tuple(each for each in equations if selections_in((each,)))
+    keys = {load.tensor for load in loads_in(*selections)}
+    accesses = (*loads_in(*expressions_of(users), skipping=selections), *(each.destination for each in users))
+    return any(each.tensor not in keys and not each.axes <= own for each in accesses)
+
+
+def _loading(equations: Equations, loads: dict[Expr, Expr], rewriter: Rewriter) -> Equations:
+    """Attention keeps its own scores, and so the tensor cores. Its mask still compares the keys in scratch."""
+    scores = (each.body for each in streams_in(equations) if each.kind == "sum_of_exp" and is_attention(each))
+    kept = {each for each in scores if not any(isinstance(node, Selection) for node in walk(each))}
+
+    def rule(old: Expr, new: Expr) -> Expr:
+        if isinstance(old, Reduce) and old.kind == "sum_of_exp" and old.body in kept:
+            return replace(cast(Reduce, new), body=old.body)
+        return loads.get(old, new)
+
+    return rewriter.rewrite(equations, rule)
 
 
 def _is_last(coordinate: Expr, node: Expr, keys: dict[Expr, Index]) -> bool:

@@ -8,7 +8,8 @@ from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.selection import is_search, kept_keys, shared_reach
 from kdsl.schedules.nest.variants import Arrangement, arrangements, fallback_arrangement
 from kdsl.schedules.plan import Missed, Variant
-from kdsl.schedules.select.methods import METHODS, Merged, Method, Radix
+from kdsl.schedules.select.merging import packed_rows
+from kdsl.schedules.select.methods import METHODS, Filtered, Merged, Method, Radix
 from kdsl.schedules.select.steps import LONGEST_SORTED, Steps, has_other_rows, has_sizes
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Op, Reduce, Selection, reducers_in
@@ -72,10 +73,10 @@ def _for_long_rows(method: type[Method], equations: Equations, rewriter: Rewrite
     if method is Merged:
         equations = _with_narrow_keys(equations, rewriter)
     long = [each for each in selections_in(equations) if _may_be_long(each, rewriter.prover)]
-    if not any(method.suits(each, rewriter.prover) for each in long):
+    if not any(method.takes(each, rewriter.prover) for each in long):
         return None
     steps, placed = Steps(equations, rewriter), needing_positions(equations)
-    methods = [method(steps), Radix(steps), Merged(steps)]
+    methods = [method(steps), Filtered(steps), Radix(steps), Merged(steps)]
 
     guards = guards_in(equations)
 
@@ -89,15 +90,21 @@ def _for_long_rows(method: type[Method], equations: Equations, rewriter: Rewrite
             return new
         # Those from one row share their launches.
         steps.when = build.any_of(needed(each) for each in long if each.body is old.body)
-        found = next((each for each in methods if each.suits(new, rewriter.prover)), None)
+        found = next((each for each in methods if each.takes(new, rewriter.prover)), None)
         return new if found is None else found.select(steps.prepared(new), old in placed)
 
-    is_long = build.any_of(steps.length(each) > method.shortest for each in long)
+    is_long = build.any_of(_longest(each, steps) > method.shortest for each in long)
     return steps.variant(method.name, method.summary, rewriter.rewrite(equations, rule), is_long)
+
+
+def _longest(node: Selection, steps: Steps) -> Formula:
+    return segments.total if (segments := packed_rows(node)) else steps.length(node)
 
 
 def _may_be_long(node: Selection, prover: Prover) -> bool:
     """Not so for a row that only options decide, or one of a number of groups. Scratch needs plain ranges."""
+    if packed_rows(node):
+        return all(index.is_rectangular for index in node.row_reach)
     if not all(index.is_rectangular for index in (node.index, *shared_reach(node))):
         return False
     length = build.length(node.index)
@@ -107,12 +114,6 @@ def _may_be_long(node: Selection, prover: Prover) -> bool:
 
 def _with_narrow_keys(equations: Equations, rewriter: Rewriter) -> Equations:
     return rewriter.apply_to(selections_in(equations), equations, lambda node: by_halves(node) or node)
-
-
-def searches_in_loops(variant: Variant) -> bool:
-    """Whether a launch of its own makes pass after pass over a row."""
-    fusions = (each.fusion for each in variant.launches if each.owner is None)
-    return any(is_search(each) and fusion.looped(each) for fusion in fusions for each in fusion.reducers)
 
 
 def dots_in(equations: Equations) -> list[Reduce]:

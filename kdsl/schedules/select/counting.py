@@ -1,17 +1,17 @@
 """A counting sort, for keys that have few values: one launch counts each tile's keys, and another places them."""
 
 import functools
-from dataclasses import replace
 
-from kdsl.schedules.select.steps import Steps, Table, Tiles, costing_as, rows_of
+from kdsl.cost.model import fitted
+from kdsl.schedules.select.steps import Steps, Table, Tiles, costing_as, in_caches, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, INT_ELEMENT
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Cast, Const, Expr, Load, Op, Reduce, Select, Selection
-from kdsl.semantics.formula import Formula, maximum, minimum
+from kdsl.semantics.formula import Formula, equal, maximum, minimum
 
 Range = tuple[Formula, Formula]  # the least value and the greatest
 
-_TILE = 1024
+_TILE, _PIECE = 512, 16
 _MOST_BUCKETS = 2048  # each is a pass over the keys
 
 
@@ -20,8 +20,8 @@ def counting_sort(steps: Steps, node: Selection, likely: Range) -> Table:
     rows, (least, greatest) = rows_of(node), likely
     buckets = maximum(greatest - least + 1, 0)
     steps.applies.append((buckets <= _MOST_BUCKETS) & (least > -(2**30)) & (greatest < 2**30))
-    order = steps.table("order", INT_ELEMENT, rows, steps.length(node))
-    tiles, ahead = place_by_key(steps, node, greatest, buckets, node.index - node.index.lo, order)
+    order, tiles = steps.table("order", INT_ELEMENT, rows, steps.length(node)), steps.tiles(node, "tile", _TILE)
+    ahead = _place_likely_keys(steps, node, tiles, greatest, buckets, order)
 
     inside, key = steps.at(node, tiles.offset, node.body)
     is_stray = inside & ((key < least) | (key > greatest))
@@ -36,29 +36,38 @@ def counting_sort(steps: Steps, node: Selection, likely: Range) -> Table:
     return order
 
 
-def place_by_key(
-    steps: Steps, node: Selection, greatest: Formula, buckets: Formula, value: Expr, target: Table
-) -> tuple[Tiles, Table]:
-    """Stores each point's value at its rank, if its key is one of the `buckets` values down from `greatest`.
+def _place_likely_keys(
+    steps: Steps, node: Selection, tiles: Tiles, greatest: Formula, buckets: Formula, order: Table
+) -> Table:
+    """Those that have one of the `buckets` values down from `greatest`.
 
     Returns the table of how many of a tile's keys come before each bucket. Its last entry counts them all.
     """
-    rows, tiles = target.rows, steps.tiles(node, "tile", _TILE)
-    inside, key, value = steps.at(node, tiles.offset, node.body, value)
+    rows, (inside, key) = order.rows, steps.at(node, tiles.offset, node.body)
     ahead = steps.table("ahead", INT_ELEMENT, rows, buckets + 2, tiles.tile.hi)
     edge = steps.index("edge", buckets + 2)
     count = Reduce("sum", (tiles.lane,), inside & ((key > greatest - edge) | (edge > buckets)), ONE)
     steps.launch(steps.store(ahead(edge, tiles.tile), count, (*rows, tiles.tile, edge)), held=[tiles.lane])
 
     bucket, other = steps.index("bucket", buckets), steps.index(f"{tiles.tile.name}s", tiles.tile.hi)
+    starts = steps.table("bucket_starts", INT_ELEMENT, rows, buckets, tiles.tile.hi)
     # Of an earlier tile, the keys in the same bucket come first too.
-    start = Reduce("sum", (other,), TRUE, ahead(bucket + (other < tiles.tile), other))
-    is_in_bucket = inside & build.op("==", key, greatest - bucket)
-    rank = start + Op("sum_before", (build.as_number(is_in_bucket), tiles.lane))
-    placing = steps.store(target(rank), value, (*rows, tiles.tile, bucket, tiles.lane), is_in_bucket)
-    once = replace(placing, subscripts=target(tiles.offset).subscripts, value=rank + value)  # a key has one bucket
-    steps.launch(placing, held=[tiles.lane], then=costing_as(once))
-    return tiles, ahead
+    start = Reduce(
+        "sum", (other,), TRUE, build.select(other < tiles.tile, ahead(bucket + 1, other), ahead(bucket, other))
+    )
+    steps.launch(steps.store(starts(bucket, tiles.tile), start, (*rows, bucket, tiles.tile)))
+
+    # Comparing a tile's keys in pairs takes less than a running sum for each bucket would.
+    piece, lane = steps.index("piece", _TILE // _PIECE), steps.index("in_piece", _PIECE)
+    own = piece * _PIECE + lane
+    is_placed, placed = steps.at(node, offset := tiles.tile * _TILE + own, node.body)
+    equals = Reduce("sum", (tiles.lane,), inside & (tiles.lane < own) & equal(key, placed), ONE)
+    is_placed &= (placed <= greatest) & (placed > greatest - buckets)
+    rank = starts(greatest - placed, tiles.tile) + equals
+    placing = steps.store(order(rank), offset, (*rows, tiles.tile, piece, lane), is_placed)
+    estimate = in_caches(rows, fitted.select_pair_cycles, tiles.tile.hi * _TILE * fitted.select_pair_key)
+    steps.by_program(placing, held=(lane, tiles.lane), estimate=estimate)
+    return ahead
 
 
 @functools.lru_cache(256)

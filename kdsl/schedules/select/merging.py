@@ -1,4 +1,4 @@
-"""A merge sort of any length. Programs sort runs, and then each key finds its place among neighbouring runs.
+"""A merge sort of any length. Programs sort runs, and then each key finds its place in the neighbouring run.
 
 A packed batch is sorted as one row whose keys stay in their segments, so uneven segments cost no more than even ones.
 """
@@ -6,18 +6,19 @@ A packed batch is sorted as one row whose keys stay in their segments, so uneven
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from kdsl.cost.model import fitted
 from kdsl.schedules.plan import Launch
-from kdsl.schedules.select.steps import I64, LONGEST_SORTED, Steps, Table, rows_of
+from kdsl.schedules.select.steps import I64, LONGEST_SORTED, Steps, Table, in_caches, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT
 from kdsl.semantics.expr import INT, ONE, TRUE, ZERO, Cast, Const, Expr, Index, Knob, Load, Op, Selection, substitute
-from kdsl.semantics.formula import Formula, equal, maximum
+from kdsl.semantics.formula import Formula, equal, maximum, minimum
 from kdsl.transforms.segments import Segments, segments_of
 from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, order_key
 
 Sorted = Callable[[Expr], Expr]  # gives the key at a rank within the row
+_Bounds = Callable[[Expr], tuple[Expr, Expr]]  # of the row that a place is in
 
-_WAYS_BITS = 3  # a launch merges eight runs into one
 _RUN_BITS = LONGEST_SORTED.bit_length() - 1
 _PACKED_RUN_BITS = 10  # fewer, since most segments are short
 _KEY_BITS = 34  # hold any key that has 33, and none
@@ -32,7 +33,7 @@ def merge_sort(steps: Steps, node: Nth) -> Sorted:
     best = Nth("best", (runs.lane,), inside, key, None, rank, rank.hi, node.has_distinct_keys)
     place = replace(runs, lane=rank).offset
     steps.launch(steps.store(even(place), best, (*rows, runs.tile, rank), place < length), held=(runs.lane, rank))
-    return _merged(steps, even, _RUN_BITS, lambda _: (ZERO, length))
+    return _merged(steps, even, _RUN_BITS, length, lambda _: (ZERO, length))
 
 
 def packed_rows(node: Selection) -> Segments | None:
@@ -53,8 +54,12 @@ def merge_sort_segments(steps: Steps, written: Selection, node: Nth) -> Sorted:
     run = steps.index("run", build.op("cdiv", total, size := Const(2**_PACKED_RUN_BITS)))
     lane, rank = (steps.index(name, size) for name in ("in_run", "rank_in_run"))
 
+    token, segment = steps.index("token", total), steps.table("segment", INT_ELEMENT, (), total)
+    found = Op("segment_of", (Load(segments.offsets, (segments.count,)), token))
+    steps.launch(steps.store(segment(token), found, [token]))
+
     def at(offset: Expr, *parts: Expr) -> list[Expr]:
-        changes = {node.index: offset, segments.batch: _segment(segments, offset)}
+        changes = {node.index: offset, segments.batch: segment(offset)}
         return [steps.rewriter.substitute(each, changes) for each in parts]
 
     # A run is sorted by segment, then by key and then by lane, with the first of each as the greatest.
@@ -70,18 +75,11 @@ def merge_sort_segments(steps: Steps, written: Selection, node: Nth) -> Sorted:
     steps.launch(steps.store(even(place), value, (*rows, run, rank), place < total), held=(lane, rank))
 
     def bounds(offset: Expr) -> tuple[Expr, Expr]:
-        segment = _segment(segments, offset)
-        first, end = (Load(segments.offsets, (segment + each,)) for each in (0, 1))
-        return build.select(segment < segments.count, first, offset), build.select(
-            segment < segments.count, end, offset + 1
-        )
+        first, end = (Load(segments.offsets, (segment(offset) + each,)) for each in (0, 1))
+        return first, build.select(segment(offset) < segments.count, end, first)
 
-    in_batch = _merged(steps, even, _PACKED_RUN_BITS, bounds)
+    in_batch = _merged(steps, even, _PACKED_RUN_BITS, total // maximum(segments.count, 1), bounds)
     return lambda wanted: in_batch(node.index.lo + wanted)
-
-
-def _segment(segments: Segments, offset: Expr) -> Expr:
-    return Op("segment_of", (Load(segments.offsets, (segments.count,)), offset))
 
 
 def _joined(high: Expr, low: Expr, bits: int) -> Expr:
@@ -92,19 +90,22 @@ def _buffer(steps: Steps, node: Nth, rows: tuple[Index, ...], length: Formula) -
     return steps.table("runs", INT_ELEMENT if node.types == INT else I64, rows, length)
 
 
-def _merged(steps: Steps, even: Table, run_bits: int, bounds: Callable[[Expr], tuple[Expr, Expr]]) -> Sorted:
-    """Merges the runs in one buffer into another, and back. A key stays within the `bounds` of its place."""
-    length, levels = even.tensor.shape[-1], range(run_bits, 31, _WAYS_BITS)
+def _merged(steps: Steps, even: Table, run_bits: int, typical: Formula, bounds: _Bounds) -> Sorted:
+    """Merges the runs in one buffer into another, and back. A key stays within a row, which is of `typical` length."""
+    length, levels = even.tensor.shape[-1], range(run_bits, 31)
+    probes = _BITS * minimum(build.as_float(typical) / build.op("<<", ONE, _BITS), 1)
+    cycles = length * (fitted.select_merge_key + probes * fitted.select_merge_probe)
+    estimate = in_caches(even.rows, fitted.select_merge_cycles, cycles)
     odd = steps.table("merged", even.tensor.element, even.rows, length)
 
     def each_level(launch: Launch) -> Iterator[Launch]:
         swapped = {even.tensor.name: odd.tensor.name, odd.tensor.name: even.tensor.name}
         for level, bits in enumerate(levels):
             passed = swapped if level % 2 else {}
-            yield replace(launch, when=length > 2**bits, renames={_BITS: Const(bits)}, passed=passed)
+            yield replace(launch, when=length > 2**bits, renames={_BITS: Const(bits)}, passed=passed, estimate=estimate)
 
     at = steps.index("sorted", length)
-    merged = Op("merged_place", (even(at), *bounds(at), _BITS, Const(_WAYS_BITS)))
+    merged = Op("merged_place", (even(at), *bounds(at), _BITS))
     steps.launch(steps.store(odd(merged), even(at), (*even.rows, at)), then=each_level)
-    launches = build.total(build.as_number(length > 2**bits) for bits in levels)
+    launches = steps.size("merges", build.total(build.as_number(length > 2**bits) for bits in levels))
     return lambda wanted: build.select(equal(build.op("&", launches, ONE), ZERO), even(wanted), odd(wanted))

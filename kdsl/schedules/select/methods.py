@@ -8,9 +8,10 @@ from dataclasses import replace
 from kdsl.analysis.range_tests import range_tests
 from kdsl.schedules.select.best import best_by_groups, best_by_threshold
 from kdsl.schedules.select.counting import counting_sort, likely_range
-from kdsl.schedules.select.merging import merge_sort
+from kdsl.schedules.select.merging import Sorted, merge_sort, merge_sort_segments, packed_rows
 from kdsl.schedules.select.radix import radix_select
-from kdsl.schedules.select.steps import LONGEST_SORTED, Steps, Table
+from kdsl.schedules.select.sampled import sampled_select
+from kdsl.schedules.select.steps import LONGEST_SORTED, Steps
 from kdsl.semantics import build
 from kdsl.semantics.expr import Const, Expr, Op, Selection
 from kdsl.semantics.formula import Formula, maximum
@@ -25,6 +26,7 @@ class Method(ABC):
     name: str
     summary: str
     shortest = LONGEST_SORTED  # the estimate weighs it for longer rows than this
+    takes_segments = False  # of a packed batch
 
     def __init__(self, steps: Steps) -> None:
         self.steps, self.prover = steps, steps.prover
@@ -38,13 +40,17 @@ class Method(ABC):
     @abstractmethod
     def select(self, node: Selection, needs_position: bool) -> Expr: ...
 
+    @classmethod
+    def takes(cls, node: Selection, prover: Prover) -> bool:
+        return (node.index.is_rectangular or cls.takes_segments) and cls.suits(node, prover)
+
     def is_below(self, rank: Expr, count: Expr) -> Expr:
         return build.all_of(range_tests(rank, count, self.prover))
 
-    def among_best(self, node: Selection, function: Callable[[Steps, Selection, Formula], Table]) -> Expr:
+    def among_best(self, node: Selection, function: Callable[[Steps, Selection, Formula], Sorted]) -> Expr:
         count = _few_ranks(node, self.prover)
         assert count is not None
-        best: Table = self.once(function, _row(node), count)
+        best: Sorted = self.once(function, _row(node), count)
         return Packed(node).result(build.select(self.is_below(node.rank, count), best(node.rank), NO_KEY))
 
 
@@ -75,35 +81,54 @@ class Counting(Method):
         return as_own_type(build.select(is_found, Op("wide", (key,)), NO_KEY), node)
 
 
+class Filtered(Method):
+    name, summary = "filtered", "programs share each row and list its likely keys, and one selects among those"
+
+    @staticmethod
+    def suits(node: Selection, prover: Prover) -> bool:
+        if node.has_own_ranks:
+            return _few_ranks(node, prover) is not None
+        return node.value is None or can_pack(node)
+
+    def select(self, node: Selection, needs_position: bool) -> Expr:
+        if node.has_own_ranks:
+            return self.among_best(node, best_by_threshold)
+        return as_nth(node, needs_position, self.prover, functools.partial(self.once, sampled_select))
+
+
 class Radix(Method):
     name, summary = "radix", "programs share each row, and find the key at a rank one digit at a time"
 
     @staticmethod
     def suits(node: Selection, prover: Prover) -> bool:
-        return not node.has_own_ranks or _few_ranks(node, prover) is not None
+        return not node.has_own_ranks
 
     def select(self, node: Selection, needs_position: bool) -> Expr:
-        if node.has_own_ranks:
-            return self.among_best(node, best_by_threshold)
         return as_nth(node, needs_position, self.prover, functools.partial(self.once, radix_select))
 
 
 class Merged(Method):
     name, summary = "merged", "programs sort runs of each row, which are then merged"
+    takes_segments = True
 
     @staticmethod
     def suits(node: Selection, prover: Prover) -> bool:
+        if packed_rows(node):
+            return node.value is None and can_pack(node)
         return node.has_own_ranks and (can_pack(node) or (node.kind == "top" and node.body.is_integer))
 
     def select(self, node: Selection, needs_position: bool) -> Expr:
         def look_up(nth: Nth) -> Expr:
-            key = Op("wide", (self.once(merge_sort, replace(nth, rank=_ANY_RANK, count=None))(nth.rank),))
-            return as_own_type(build.select(self.is_below(nth.rank, self.steps.length(nth)), key, NO_KEY), nth)
+            row = replace(nth, rank=_ANY_RANK, count=None)
+            is_packed = packed_rows(node) is not None
+            at_rank = self.once(merge_sort_segments, _row(node), row) if is_packed else self.once(merge_sort, row)
+            is_found = self.is_below(nth.rank, self.steps.length(nth))
+            return as_own_type(build.select(is_found, Op("wide", (at_rank(nth.rank),)), NO_KEY), nth)
 
         return as_nth(node, needs_position, self.prover, look_up)
 
 
-METHODS: tuple[type[Method], ...] = (Groups, Counting, Radix, Merged)
+METHODS: tuple[type[Method], ...] = (Groups, Counting, Filtered, Radix, Merged)
 
 
 def _few_ranks(node: Selection, prover: Prover) -> Formula | None:

@@ -2,19 +2,21 @@
 
 from dataclasses import replace
 
-from kdsl.schedules.select.steps import I64, Steps, costing_as, rows_of
+from kdsl.cost.model import fitted
+from kdsl.schedules.select.steps import I64, Steps, Table, Tiles, costing_as, in_caches, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT
 from kdsl.semantics.expr import INT, ONE, TRUE, ZERO, Const, Expr, Load, Op, Reduce
-from kdsl.semantics.formula import minimum
-from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, fits_33_bits, sorts_it_all
+from kdsl.semantics.kernel import Equation
+from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, fits_33_bits
 
 _DIGITS = {32: (11, 11, 10), 64: (11, 11, 10, 11, 11, 10)}
-_BINS = Const(2**11)
-# Of the first histogram. Most floats of a row fall in a few bins, and atomics on one cache line wait for each other.
-_COPIES = 8
-_SAMPLE = 4096  # keys
-_TILES_FOR_A_RANK, _TILES_FOR_A_MASS = 8, 64  # a sample's weights must reach the mass by themselves
+_FIRST_BITS = 11
+_BINS = Const(2**_FIRST_BITS)
+# Most floats of a row fall in a few neighbouring bins of the first histogram, and atomics on one cache line wait for
+# each other. So that one has several copies, in which neighbours are a line apart.
+_COPIES, _LINE_BITS = 8, 4
+_BINS_OF_A_PROGRAM = 128
 
 
 def radix_select(steps: Steps, node: Nth) -> Expr:
@@ -25,10 +27,7 @@ def radix_select(steps: Steps, node: Nth) -> Expr:
     digits, counted = _DIGITS[bits], INT_ELEMENT if node.value is None else I64
     histograms = steps.table("histograms", counted, rows, Const(_COPIES + len(digits) - 1), _BINS, zeroed=True)
     is_counted = node.predicate if node.value is None else node.predicate & (node.value > 0)
-    # A domain that a predicate has cut down is likely to be small already.
-    is_bounded = not sorts_it_all(node, node.count or ONE) if node.value is None else node.predicate is TRUE
-    if is_bounded:
-        is_counted &= node.body >= _lower_bound(steps, node)
+    adding = steps.store(histograms(ZERO, ZERO), node.value or ONE, (*rows, node.index), is_counted, adds=True)
     prefix: Expr | None = None  # the digits that are known
     rank, shift = node.rank, bits
     for number, width in enumerate(digits):
@@ -37,16 +36,14 @@ def radix_select(steps: Steps, node: Nth) -> Expr:
         matches = TRUE if prefix is None else build.op("==", _shifted(">>", key, shift), prefix)
         shift -= width
         own_bin = build.op("&", first_bin - _shifted(">>", key, shift), Const(2**width - 1))
-        own_copy = build.op("&", node.index, Const(_COPIES - 1)) if prefix is None else Const(_COPIES + number - 1)
-        place, points = histograms(own_copy, own_bin), (*rows, node.index)
-        adding = steps.store(place, node.value or ONE, points, is_counted & matches, adds=True)
-        if prefix is None and not is_bounded:
-            steps.launch(adding)
+        each_bin = steps.index("bin", 2**width)
+        if prefix is None:
+            total = _first_histogram(steps, adding, histograms, own_bin)(each_bin)
         else:  # few keys are added
-            steps.launch(adding, then=costing_as(replace(adding, subscripts=histograms(ZERO, ZERO).subscripts)))
+            few, own = replace(adding, predicate=is_counted & matches), Const(_COPIES + number - 1)
+            steps.launch(replace(few, subscripts=histograms(own, own_bin).subscripts), then=costing_as(few))
+            total = histograms(own, each_bin)
 
-        each_bin, copy = steps.index("bin", 2**width), steps.index("copy", _COPIES)
-        total = histograms(own_copy, each_bin) if number else Reduce("sum", (copy,), TRUE, histograms(copy, each_bin))
         # Past the row's end every pass takes its last bin, which leads to the lowest key.
         is_passed = (Op("sum_before", (total, each_bin)) + total <= rank) & (each_bin < 2**width - 1)
         bins, weight = (Reduce("sum", (each_bin,), is_passed, each) for each in (ONE, total))
@@ -55,37 +52,32 @@ def radix_select(steps: Steps, node: Nth) -> Expr:
         if shift:
             stores.append(steps.store(left := steps.table("rank_left", I64, rows)(), rank - weight, rows))
             rank = left
-        steps.merge(*stores, held=(each_bin, copy))
+        steps.merge(*stores, held=[each_bin], warps=8)
         prefix = known
     assert prefix is not None
     found = build.select(node.rank >= 0, prefix, Const(-(2**31)) if is_narrow else NO_KEY)
     return found if is_narrow else as_own_type(found, node)
 
 
-def _lower_bound(steps: Steps, node: Nth) -> Expr:
-    """The same selection from a sample, which cannot be greater. It spares the atomics of all keys below it.
+def _first_histogram(steps: Steps, adding: Equation, copies: Table, own_bin: Expr) -> Table:
+    """One launch adds every key to one of the copies, and another adds those up."""
+    *rows, index = adding.indices
+    place = copies(build.op("&", index, Const(_COPIES - 1)), _rotated(own_bin, _LINE_BITS))
+    estimate = in_caches(rows, ZERO, build.length(index) * fitted.select_atomic)
+    steps.launch(replace(adding, subscripts=place.subscripts), then=lambda one: [replace(one, estimate=estimate)])
 
-    The sample has the maximum of each lane of the row's first tiles.
-    """
-    rows, tiles = rows_of(node), steps.tiles(node, "sample", _SAMPLE)
-    most = _TILES_FOR_A_RANK if node.value is None else _TILES_FOR_A_MASS
-    tiles = replace(tiles, tile=replace(tiles.tile, hi=minimum(tiles.tile.hi, most)))
-    element, points = INT_ELEMENT if node.types == INT else I64, (*rows, tiles.lane)
-    inside, key, weight = steps.at(node, tiles.offset, node.body, node.value or ONE)
-    greatest = Reduce("max", (tiles.tile,), inside, key)
-    keys, weights = steps.table("sample", element, rows, tiles.lane.hi)(tiles.lane), None
-    stores = [steps.store(keys, greatest, points)]
-    if node.value is not None:
-        weights = steps.table("sample_weights", I64, rows, tiles.lane.hi)(tiles.lane)
-        of_greatest = Reduce("max", (tiles.tile,), inside & build.op("==", key, greatest), weight)
-        stores.append(steps.store(weights, of_greatest, points))
-    steps.launch(*stores, held=[tiles.tile])
+    histogram, copy = steps.table("histogram", copies.tensor.element, copies.rows, _BINS), steps.index("copy", _COPIES)
+    bins = Tiles(steps.index("bins", _BINS // _BINS_OF_A_PROGRAM), steps.index("in_bins", _BINS_OF_A_PROGRAM))
+    total = Reduce("sum", (copy,), TRUE, copies(copy, bins.offset))
+    place = histogram(_rotated(bins.offset, _FIRST_BITS - _LINE_BITS))
+    steps.by_program(steps.store(place, total, (*rows, bins.tile, bins.lane)), held=(bins.lane, copy))
+    return histogram
 
-    rows = rows_of(node, with_ranks=True)
-    found = Nth("nth", (tiles.lane,), TRUE, keys, weights, node.rank)
-    bound = steps.table("bound", element, rows)()
-    steps.merge(steps.store(bound, found, rows), held=[tiles.lane])
-    return bound
+
+def _rotated(first_digit: Expr, bits: int) -> Expr:
+    """To the left."""
+    left, right = _shifted("<<", first_digit, bits), _shifted(">>", first_digit, _FIRST_BITS - bits)
+    return build.op("&", build.op("|", left, right), _BINS - 1)
 
 
 def _shifted(direction: str, value: Expr, bits: int) -> Expr:

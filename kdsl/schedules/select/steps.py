@@ -1,26 +1,34 @@
 """The launches that work out selections from long rows ahead of the equations, with scratch between them."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import TypeVar, cast
 
+from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.nest.estimate import with_estimate
 from kdsl.schedules.nest.extents import footprints
 from kdsl.schedules.nest.fusion import holding, unsplit_reducers
 from kdsl.schedules.nest.knobs import make_variant
+from kdsl.schedules.nest.selection import is_search
+from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement, arrangements
-from kdsl.schedules.plan import Fusion, Launch, Scratch, Variant
+from kdsl.schedules.plan import Fusion, KnobRange, Launch, Scratch, Variant
+from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
+    FALSE,
     ONE,
     TRUE,
     ZERO,
     Expr,
     Index,
     Load,
+    Operand,
     Selection,
     Size,
     Tensor,
@@ -29,17 +37,18 @@ from kdsl.semantics.expr import (
     rewrite,
     walk,
 )
-from kdsl.semantics.formula import Formula, cdiv, fit, largest, maximum
+from kdsl.semantics.formula import Formula, cdiv, fit, gpu, largest, minimum, next_power_of_2
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.scratch import Materialiser, layout, scratch_element
+from kdsl.transforms.scratch import Materialiser, layout, scratch_element, scratch_limit
 from kdsl.transforms.selection import selections_in
 
 S = TypeVar("S", bound=Selection)
 I64 = Element.fixed("i64")
 LONGEST_SORTED = 4096  # keys of 64 bits that one program sorts without spilling
-_MOST_GROWTH, _NEGLIGIBLE = 16, 2**18  # many short rows would have histograms far larger than themselves
+_WARPS, _MOST_WARPS = 4, 32
+_MOST_OF_KNOBS = {"tile": 2048, "split": 128}  # along a long row
 
 Expansion = Callable[[Launch], Iterable[Launch]]  # what runs in place of a step's launch
 
@@ -82,9 +91,10 @@ class Steps:
         sizes = (
             build.product(each.shape) for each in dict.fromkeys(load.tensor for load in accesses) if not each.optional
         )
-        self._most_scratch = _MOST_GROWTH * maximum(build.total(sizes), _NEGLIGIBLE)
+        self._most_scratch = scratch_limit(sizes)  # many short rows would have histograms far larger than themselves
+        self._sizes: dict[Formula, Formula] = {}
         self._stored: dict[Expr, Expr] = {}
-        self._long = set[Expr]()  # the lengths of the rows
+        self._long = set[Index]()  # of the rows
         self._names = {node.name for node in walk(*expressions_of(equations)) if isinstance(node, Index)}
 
     def index(self, name: str, length: Expr | int) -> Index:
@@ -93,10 +103,16 @@ class Steps:
             name += "_"
         return Index(name, ZERO, build.as_node(length))
 
+    def size(self, name: str, value: Formula) -> Size:
+        """One that the host works out for each call."""
+        size = Size(self.rewriter.reserve(name))
+        self._sizes[size] = value
+        return size
+
     def length(self, node: Selection) -> Formula:
         return points_in(node.index, self.prover)
 
-    def tiles(self, node: Selection, kind: str, size: int) -> Tiles:
+    def tiles(self, node: Selection, kind: str, size: Expr | int) -> Tiles:
         name, count = node.index.name, cdiv(self.length(node), size)
         return Tiles(self.index(f"{name}_{kind}", count), self.index(f"{name}_in_{kind}", size))
 
@@ -123,22 +139,52 @@ class Steps:
     ) -> None:
         """Programs divide up the indices that are not held. A `merge` has no knobs of its own."""
         whole = frozenset(held)
-        grid = tuple(index for index in equations[0].indices if index not in whole)
+        grid = tuple(index for index in equations[0].indices if index not in whole and index.is_rectangular)
         self._steps.append((holding(Fusion(purpose, equations, grid), whole.__contains__, self.rewriter), then))
 
-    def merge(self, *equations: Equation, held: Iterable[Index]) -> None:
-        """A program for each row, since its time is all latency."""
+    def by_program(
+        self,
+        *equations: Equation,
+        held: Iterable[Index] = (),
+        step: Operand = 1,
+        warps: int = _WARPS,
+        likely: Mapping[str, Formula] = MappingProxyType({}),
+        estimate: Estimate | None = None,
+        purpose: str = "",
+    ) -> None:
+        """A launch with no knobs. Each point of its grid has a program, and its loops take `step` points at a time.
 
-        def by_rows(launch: Launch) -> list[Launch]:
-            tiles = {index: ONE if index in launch.fusion.grid else tile for index, tile in launch.tiles.items()}
-            warps = fit(8, largest(footprints(launch.tiling, tiles)) // 128)
-            return [with_estimate(replace(launch, tiles=tiles, warps=warps))]
+        Unless it is given an estimate, that goes by the `likely` lengths of loaded ranges, by name.
+        """
 
-        self.launch(*equations, held=held, purpose="merge", then=by_rows)
+        def settled(launch: Launch, fusion: Fusion) -> Launch:
+            fusion, tiling = tile_fusion(replace(fusion, purpose=purpose))
+            known = {index: next_power_of_2(build.length(index)) for index in fusion.held}
+            known |= dict.fromkeys(fusion.grid, ONE)
+            tiles = {index: known.get(index, build.as_node(step)) for index in tiling.dimensions}
+            count = fit(warps, largest(footprints(tiling, tiles)) // gpu.warp_size)
+            return replace(launch, fusion=fusion, tiling=tiling, tiles=tiles, warps=count)
+
+        def as_usual(node: Expr) -> Expr:
+            if isinstance(node, Index) and not node.is_rectangular:
+                return replace(node, hi=likely.get(node.name.rstrip("_"), node.hi))
+            return node
+
+        def expansion(launch: Launch) -> list[Launch]:
+            usual = replace(launch.fusion, equations=self.rewriter.apply(launch.fusion.equations, as_usual))
+            time = estimate or with_estimate(settled(launch, usual)).estimate
+            # Programs that start early crowd onto the first SMs to have room, which a long search would pay for.
+            starts_early = FALSE if any(map(is_search, launch.fusion.reducers)) else launch.starts_early
+            return [replace(settled(launch, launch.fusion), estimate=time, starts_early=starts_early)]
+
+        self.launch(*equations, held=held, purpose="merge", then=expansion)
+
+    # A program for each row. Its time is all latency, since ptxas does not interleave the shuffles of a thread's keys.
+    merge = functools.partialmethod(by_program, warps=_MOST_WARPS, purpose="merge")
 
     def prepared(self, node: S) -> S:
         """With the reducers in it loaded from scratch, so that every launch sees the very same keys."""
-        self._long.add(build.length(node.index))
+        self._long.add(node.index)
         values = Materialiser(self.rewriter)
         for each in topmost(*node.children):
             indices = axes_in_order(each)
@@ -151,7 +197,9 @@ class Steps:
         if values.stores:
             self._scratch += map(Scratch, values.tensors)
             self._tables += values.tensors
-            self._add(tuple(values.stores.values()))
+            stores = values.stores.values()
+            for indices in dict.fromkeys(each.indices for each in stores):
+                self._add(tuple(each for each in stores if each.indices == indices))
         return self.rewriter.moved(node, cast(S, node.map_children(lambda part: rewrite(part, self._stored.get))))
 
     def variant(self, name: str, summary: str, equations: Equations, preferred: Formula) -> Variant:
@@ -160,16 +208,26 @@ class Steps:
         fusions, expansions = zip(*self._steps, strict=True)
         variant = make_variant(Arrangement(name, summary, fusions, tuple(self._scratch)))
         launches = tuple(new for old, then in zip(variant.launches, expansions, strict=True) for new in then(old))
-        return replace(variant, launches=launches, applies=build.all_of(self.applies), preferred=preferred)
+        variant = replace(variant, launches=launches, applies=build.all_of(self.applies), preferred=preferred)
+        terms = {**self._sizes, **scratch_facts(self._tables), **variant.terms}
+        return replace(variant, terms=terms, knobs=tuple(map(self._capped, variant.knobs)))
+
+    def _capped(self, knob: KnobRange) -> KnobRange:
+        """What follows a selection is often heavy, as a random draw for each key is, and large tiles of it spill."""
+        kind, _, index = knob.name.partition(".")
+        if kind not in _MOST_OF_KNOBS or index not in (each.name for each in self._long):
+            return knob
+        return replace(knob, default=minimum(knob.default, _MOST_OF_KNOBS[kind]), alternatives=())
 
     def _add(self, equations: Equations) -> None:
         """Equations of the general schedule. Programs share a row if it is one of the long ones."""
         indices = (node for node in walk(*expressions_of(equations)) if isinstance(node, Index))
-        is_long = any(build.length(each) in self._long for each in indices) or has_other_rows(equations)
+        lengths = set(map(build.length, self._long))
+        is_long = any(build.length(each) in lengths for each in indices) or has_other_rows(equations)
         offered = {each.name: each for each in arrangements(equations, self.rewriter)}
         held = [index for fusion in offered["row"].fusions for index in fusion.held] if "row" in offered else []
         selects_again = bool(selections_in(equations)) and not any(map(has_sizes, held))  # among the best, say
-        wanted = ["split"] * is_long + ["row"] * selects_again + ["tiled", "looped"]
+        wanted = ["split"] * is_long + ["row"] * selects_again + ["tokens", "tiled", "looped"]
         chosen = next((offered[name] for name in wanted if name in offered), list(offered.values())[-1])
         for scratch in chosen.scratch:
             self.rewriter.reserve(scratch.tensor.name)
@@ -194,6 +252,13 @@ def has_sizes(index: Index) -> bool:
 
 def rows_of(node: Selection, with_ranks: bool = False) -> tuple[Index, ...]:
     return tuple(index for index in axes_in_order(node) if with_ranks or index in node.row_reach)
+
+
+def in_caches(rows: Iterable[Index], latency: Formula, for_a_row: Formula) -> Estimate:
+    """For work on lists that stay in the caches, which a loop nest's estimate overrates. Both are in cycles."""
+    work = in_microseconds(build.product(map(build.length, rows)) * for_a_row / gpu.sms)
+    limit = Limit("its selection has many keys to gather, scatter or search", work)
+    return Estimate(in_microseconds(fitted.nest_launch + latency) + work, (limit,))
 
 
 def costing_as(stand_in: Equation) -> Expansion:

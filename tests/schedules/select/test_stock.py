@@ -43,7 +43,7 @@ def test_every_method_draws_the_same_tokens_from_a_long_row(device):
     inputs |= {"top_k": torch.tensor([50, 50, 0, 2000]).int(), "top_p": torch.tensor([0.9, 0.9, 0.5, 1.0])}
     wanted = MODELS["sample"](**inputs)["token"]
     assert wanted[1] == logits[1].argmax()
-    for variant, got in results(stock(), "sample", device, inputs, ["row", "radix"]).items():
+    for variant, got in results(stock(), "sample", device, inputs, ["row", "filtered", "radix"]).items():
         assert torch.equal(got["token"], wanted), variant
 
 

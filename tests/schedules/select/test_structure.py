@@ -34,20 +34,23 @@ def default_for(plan, **values):
     ("name", "sizes", "variant"),
     [
         ("best", {"M": 8192, "N": 512, "K": 10}, "row"),
-        ("best", {"M": 1, "N": 151936, "K": 50}, "groups"),
+        ("best", {"M": 1, "N": 151936, "K": 50}, "filtered"),
         ("best", {"M": 64, "N": 151936, "K": 50}, "groups"),
-        ("best", {"M": 64, "N": 151936, "K": 2048}, "radix"),
+        ("best", {"M": 64, "N": 151936, "K": 2048}, "filtered"),
         ("best", {"M": 1, "N": 10**7, "K": 10**5}, "merged"),
         ("sort", {"M": 4096, "N": 1000}, "row"),
         ("sort", {"M": 1, "N": 10**6}, "merged"),
         ("kth", {"M": 1, "N": 151936}, "radix"),
-        ("nucleus", {"M": 64, "N": 151936}, "radix"),
+        ("nucleus", {"M": 64, "N": 151936}, "filtered"),
         ("nucleus", {"M": 4096, "N": 4096}, "row"),
         ("padded", {"M": 8, "N": 10**5, "K": 8}, "groups"),
         ("bucketed", {"P": 64, "E": 128}, "row"),
         ("bucketed", {"P": 32768, "E": 128}, "counting"),
         ("bucketed", {"P": 32768, "E": 10**6}, "merged"),
         ("router", {"M": 4096, "E": 128, "D": 2048, "K": 8}, "staged_row"),
+        ("router", {"M": 16, "E": 128, "D": 2048, "K": 8}, "whole_rows"),
+        ("packed", {"N": 10**6, "B": 1000, "K": 3}, "merged"),
+        ("sparsemax", {"M": 4096, "N": 1024}, "scan"),
     ],
 )
 def test_the_method_follows_from_the_sizes(name, sizes, variant):
@@ -60,6 +63,14 @@ def test_dots_keep_the_tensor_cores(name):
     assert not plan.warnings and any(each.body is not None for each in plan.variants[0].launches)
 
 
+def test_attention_under_a_top_k_mask_is_still_a_stream():
+    assert default_for(plan_of("sparse_attention"), H=8, L=1024, D=64, K=32)["variant"] == "staged_stream"
+
+
+def test_rows_are_gathered_by_a_launch_of_their_own():
+    assert default_for(plan_of("kept_rows"), M=256, N=196, D=1024, K=49)["variant"].startswith("staged_")
+
+
 @pytest.mark.parametrize("name", ["softmax_routing", "sigmoid_routing", "grouped_routing"])
 def test_routing_is_one_launch_with_no_bounds_check(name):
     (variant,) = plan_kernel(stock().program.kernel(name)).variants
@@ -67,9 +78,9 @@ def test_routing_is_one_launch_with_no_bounds_check(name):
     assert not variant.checks and not launch.checks and not launch.options
 
 
-def test_a_workload_that_is_left_to_the_search_gets_a_warning():
-    workload = "workload packed long:\n    N = 100000\n    B = 2\n"
-    (warning,) = warnings_of(plan_kernel(load_text(SPECS["packed"] + workload).kernel("packed")))
+def test_a_selection_that_is_far_from_the_roofline_gets_a_warning():
+    workload = "workload sparse_attention long:\n    T = bf16\n    H = 32\n    L = 2048\n    D = 16\n"
+    (warning,) = warnings_of(plan_kernel(load_text(SPECS["sparse_attention"] + workload).kernel("sparse_attention")))
     assert "is slow on long" in warning.message
 
 

@@ -1,9 +1,13 @@
 """Every method against PyTorch's stable sort, on the values that methods get wrong."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 
 from kdsl import reference
+from kdsl.schedules.select import sampled
 from tests.random_programs.strategies import numbered
 from tests.random_programs.test_slice import assert_passes
 from tests.schedules.exercising import scattered, wide
@@ -13,12 +17,13 @@ from tests.schedules.select.support import INF, NAN, SPECS, assert_same, awkward
 @pytest.mark.parametrize(
     ("length", "count", "variants"),
     [
-        (37, 5, ("row", "streamed", "groups", "radix", "merged")),
+        (37, 5, ("row", "streamed", "groups", "merged")),
         (37, 1025, ["looped"]),
-        (37, 40, ("row", "streamed", "groups", "radix")),
+        (37, 40, ("row", "streamed", "groups")),
         (1, 2, ("row", "streamed")),
-        (0, 2, ("row", "groups", "radix")),
-        (4201, 70, ("streamed", "groups", "radix")),
+        (0, 2, ("row", "groups")),
+        (2201, 70, ("streamed", "groups", "filtered")),
+        (37, 40, ["filtered"]),
     ],
 )
 @pytest.mark.sampled(2)
@@ -30,7 +35,7 @@ def test_the_best_few(build, device, length, count, variants):
         assert_same(got["values"], values, variant)
 
 
-@pytest.mark.parametrize(("length", "variants"), [(4097, ["merged"]), (33001, ["merged"]), (50, ["row"])])
+@pytest.mark.parametrize(("length", "variants"), [(4097, ["merged"]), (20001, ["merged"]), (50, ["row"])])
 @pytest.mark.sampled(2)
 def test_a_sort(build, device, length, variants):
     x = awkward_rows(length)[: 6 if length < 100 else 1]
@@ -54,6 +59,39 @@ def test_a_loaded_rank(build, device, ranks, is_wide):
         assert_same(got["value"], value, variant)
 
 
+@pytest.mark.parametrize("misleads", [False, True])
+def test_a_rank_of_a_long_row_is_right_whatever_its_sample_shows(build, device, misleads):
+    x, k = awkward_rows(2049)[[0, 2, 3]], torch.tensor([40, 1500, 2049], dtype=torch.int32)
+    value, place = (each.gather(1, k.long()[:, None])[:, 0] for each in stable_sort(x, 2050))
+    with mock.patch.object(sampled, "_DEVIATIONS", -1.0 if misleads else sampled._DEVIATIONS):
+        built = build(SPECS["kth"] + "# with a window that is too narrow\n" * misleads)
+    for variant, got in results(built, "kth", device, {"x": x, "k": k}, ["filtered"]).items():
+        assert_same(got["place"], place, variant)
+        assert_same(got["value"], value, variant)
+
+
+def test_each_segment_of_a_packed_batch_is_sorted(build, device):
+    x, cu = awkward_rows(9300)[0], torch.tensor([0, 0, 5, 1024, 1030, 9000, 9000, 9250], dtype=torch.int32)
+    ordered, places = torch.zeros_like(x), []
+    for start, end in itertools.pairwise(cu.tolist()):
+        ordered[start:end] = stable_sort(x[start:end])[0]
+        best = stable_sort(x[start:end], 3)[1]
+        places.append(torch.where(best < 0, -1, start + best))
+    (got,) = results(build(SPECS["packed"]), "packed", device, {"x": x, "cu": cu}, ["merged"]).values()
+    assert_same(got["ordered"], ordered, "ordered")
+    assert_same(got["places"], torch.stack(places), "places")
+
+
+def test_a_gemm_selects_in_its_epilogue(build, device):
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randint(-1, 2, (rows, 40), generator=generator).half() for rows in (19, 23))  # exact, with ties
+    z = x.float() @ w.float().T
+    values, places = stable_sort(z, 5)
+    (got,) = results(build(SPECS["router"]), "router", device, {"x": x, "w": w, "K": 5}, ["whole_rows"]).values()
+    assert_same(got["ids"], places, "ids")
+    torch.testing.assert_close(got["gate"], (values - z.logsumexp(1, keepdim=True)).exp())
+
+
 CUTOFFS = [  # a mass, and the least of 5, 4, 4, 2 and 1 that it takes with weights of 0, 1/4, 1/4, 3/8 and 1/8
     *[(mass, 5) for mass in (0.0, -1.0, -INF)],
     *[(mass, 4) for mass in (1e-45, 0.25, 0.5)],
@@ -75,7 +113,7 @@ def test_a_cutoff_is_exact_where_the_weights_are(build, device, scale):
 
 
 def test_every_method_gives_one_cutoff_of_a_long_row(build, device):
-    x = awkward_rows(9001)[2:].clone()
+    x = awkward_rows(2500)[2:].clone()
     x[2] = x[0] * 4
     w, mass = x.softmax(1), torch.tensor([0.9, 0.3, 0.95, 0.999])
     totals = w.double().gather(1, stable_sort(x)[1]).cumsum(1)
