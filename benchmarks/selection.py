@@ -46,7 +46,7 @@ def _routing(kernel: semantics.Kernel, workload: semantics.Case, device: str) ->
 
 
 def _peers(kernel: semantics.Kernel, workload: semantics.Case) -> dict[str, Contender]:
-    if kernel.name == "top_p":
+    if kernel.name.startswith("top_p"):
         return {"FlashInfer": _flashinfer("top_p_sampling_from_probs", _TOP_P)}
     if kernel.name == "top_k_top_p":
         return {"FlashInfer": _flashinfer("top_k_top_p_sampling_from_probs", _TOP_K, _TOP_P)}

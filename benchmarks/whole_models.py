@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,17 +23,22 @@ class ExpertLayer(Contest):
 
     def __init__(self, config: llama.Config, tokens: int, device: str) -> None:
         self._config, (self._layer,) = config, llama.random_model(replace(config, layers=1), device).layers
-        self._x = torch.randn(tokens, config.width, generator=torch.Generator().manual_seed(0)).to(self._layer.down)
+        x = torch.randn(tokens, config.width, generator=torch.Generator().manual_seed(0)).to(self._layer.down)
         compiled = torch.compile(plain_llama.feed_forward, fullgraph=True, dynamic=False)
         contenders = {OURS: self._running(llama.feed_forward), _COMPILED: self._running(compiled), _VLLM: self._vllm}
-        super().__init__(device, {}, contenders)
+        super().__init__(device, {"x": x}, contenders)
         self.uncompared = (_COMPILED, _VLLM)  # their bf16 logits round differently, so some tokens get other experts
 
     def _running(self, function: Callable[..., Tensor]) -> Callable[[Inputs], Call]:
-        return lambda _: functools.partial(function, self._config, self._layer, self._x)
+        return lambda inputs: functools.partial(function, self._config, self._layer, inputs["x"])
 
-    def _vllm(self, _: Inputs) -> Call:
-        moe, layer, x = importlib.import_module("vllm.model_executor.layers.fused_moe"), self._layer, self._x
+    def input_sets(self) -> Sequence[Inputs]:
+        """Few tokens must choose other experts in each call, or those would stay in L2."""
+        count = self._config.experts // self._config.choices // len(self.inputs["x"])
+        return [{"x": self.inputs["x"].roll(shift, 1)} for shift in range(max(count, 2))]
+
+    def _vllm(self, inputs: Inputs) -> Call:
+        moe, layer, x = importlib.import_module("vllm.model_executor.layers.fused_moe"), self._layer, inputs["x"]
 
         def call() -> Any:
             gates, ids, *_ = moe.fused_topk(x, x @ layer.router.T, self._config.choices, renormalize=True)
@@ -43,7 +48,7 @@ class ExpertLayer(Contest):
 
     def check(self) -> None:
         exact = plain_llama.feed_forward(
-            self._config, llama.Layer(*(each.float() for each in self._layer)), self._x.float()
+            self._config, llama.Layer(*(each.float() for each in self._layer)), self.inputs["x"].float()
         )
         for name in self.contenders:
             errors = (self.run(name)[0] - exact).norm(dim=1) / exact.norm(dim=1)

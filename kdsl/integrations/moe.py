@@ -9,6 +9,8 @@ from kdsl.integrations._substitution import needs_gradient
 
 __all__ = ["mix_experts"]
 
+_LONGEST_GATHERED_SUM = 8192  # terms; beside larger experts, the sort takes no time to speak of
+
 
 def mix_experts(
     x: torch.Tensor,
@@ -28,13 +30,19 @@ def mix_experts(
     if x.dim() != 2 or ids.dim() != 2 or len(ids) != len(x):
         shapes = f"'x' has shape {list(x.shape)} and 'ids' has {list(ids.shape)}"
         raise ValueError(f"mix_experts: {shapes}, expected [token, width] and [token, choice]")
-    choices = ids.shape[1]
-    pairs, place, starts = kernels.sort_by_expert(ids.flatten(), len(gate_up))
-    if isinstance(act, str) and gate_up_bias is None and not needs_gradient((x, gate_up)):
+    choices, experts = ids.shape[1], len(gate_up)
+    is_fused = isinstance(act, str) and gate_up_bias is None and not needs_gradient((x, gate_up))
+    are_small = max(x.shape[1], choices * down.shape[-1]) <= _LONGEST_GATHERED_SUM
+    mixed: torch.Tensor
+    if len(x) == 1 and is_fused and are_small and not needs_gradient((gate, down, down_bias)):  # nothing to sort
+        mixed = kernels.gathered_combine(kernels.gathered_gated(x, gate_up, ids, act), down, ids, gate, down_bias)
+        return mixed
+    pairs, place, starts = kernels.sort_by_expert(ids.flatten(), experts)
+    if is_fused:
         hidden = kernels.gated_experts(x, gate_up, starts, pairs, choices, act)
     else:  # autograd saves both halves, which spares the backward a matmul
         both = kernels.grouped_linear(x[pairs // choices], gate_up, starts, gate_up_bias)
         hidden = kernels.act_and_mul(both, act) if isinstance(act, str) else act(both).to(both.dtype)
     results = kernels.grouped_linear(hidden, down, starts, down_bias)
-    mixed: torch.Tensor = kernels.combine_experts(results, place.view(ids.shape), gate)
+    mixed = kernels.combine_experts(results, place.view(ids.shape), gate)
     return mixed
