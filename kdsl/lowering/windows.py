@@ -23,8 +23,12 @@ def lower_clamped(loads: Collection[Load], otherwise: Rule, scope: Scope, node: 
         return otherwise(scope, node)
     tensor = node.tensor
     places = (_clamped(scope, *each) for each in zip(node.subscripts, tensor.shape, strict=True))
-    offsets = (memory.offset_at(place, tensor, dimension) for dimension, place in enumerate(places))
-    pointers = ops.hinted(f"{tensor.name}_ptrs", scope.spanning(sum(offsets, pointer(tensor)), node.reach))
+    offsets = [memory.offset_at(place, tensor, dimension) for dimension, place in enumerate(places)]
+    # A thread has several planes, and keeps one pointer for each row of its window in all of them.
+    rows = [each for each, at in zip(offsets[:-1], node.subscripts, strict=False) if not isinstance(at, Index)]
+    rest = [each for each, at in zip(offsets[:-1], node.subscripts, strict=False) if isinstance(at, Index)]
+    pointers = sum(rows, pointer(tensor)) + sum(rest, offsets[-1])
+    pointers = ops.hinted(f"{tensor.name}_ptrs", scope.spanning(pointers, node.reach))
     if any(scope.launch.tiling.dimensions.get(each) == len(pointers.shape) - 1 for each in node.subscripts[-1].axes):
         pointers = _along_rows(pointers)
     has_elements = constant(f"{tensor.name.upper()}_HAS_ELEMENTS", build.all_of(each > 0 for each in tensor.shape))

@@ -7,7 +7,7 @@ import math
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, Const, Expr, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Reduce, loads_in, reducers_in, walk
 from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.transforms.rewriter import Rewriter
 
@@ -15,7 +15,10 @@ _MOST_NODES = 60
 
 
 def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
-    if not isinstance(node, Reduce) or node.value is not None or node.kind not in PRIMITIVES or node.types != F32:
+    if not isinstance(node, Reduce) or node.value is not None or node.kind not in PRIMITIVES:
+        return node
+    is_count = node.kind == "sum" and node.body is ONE  # as of the taps that a mean has in range
+    if node.types != F32 and not is_count:
         return node
     bounds = [[int(each.value) for each in index.children if isinstance(each, Const)] for index in node.indices]
     ranges = [range(*each) if len(each) == 2 else () for each in bounds]  # only if the spec gives both as numbers
@@ -25,7 +28,8 @@ def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
     if reducers_in(node.predicate, node.body) or _reads_runs(node):
         return node
     operator, identity = PRIMITIVES[node.kind].merge, PRIMITIVES[node.kind].identity
-    term = build.select(node.predicate, build.as_float(node.body), Const(identity))
+    body, otherwise = (ONE, ZERO) if is_count else (build.as_float(node.body), Const(identity))
+    term = build.select(node.predicate, body, otherwise)
     points = (dict(zip(node.indices, map(Const, point), strict=True)) for point in itertools.product(*ranges))
     return functools.reduce(functools.partial(build.op, operator), (rewriter.substitute(term, at) for at in points))
 

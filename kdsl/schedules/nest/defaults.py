@@ -24,6 +24,7 @@ MERGE_TILE, MERGE_WIDTH = 4096, 32
 _SMALL_TILE = 512
 _NARROW, _MEDIUM = 64, 256  # along a contiguous index, of which the first is a cache line or two
 _SHARING_ROWS = 16
+_PLACES = 128  # one for each thread of four warps
 _LONG_TILES, _LONG_HEAVY_TILES = (8192, 16384, 32768), (4096, 8192)
 _EASY_ROW, _LONGEST_HELD_ROW = 8192, 16384
 _SHORT_COLUMN, _LONGEST_UNSPLIT_COLUMN, _LONGEST_HELD_COLUMN = 16, 128, 512
@@ -42,17 +43,32 @@ def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> t
     if index in taps_of(fusion):
         return (where(is_short(index), 1, room),)
     later = [other for others in beside for other in others if other not in tiles and other not in taps_of(fusion)]
-    if index in tiling.contiguous:
+    if index in fusion.grid and _goes_by_planes(fusion):
+        limits = (_in_a_plane(room, settled, index, later, fusion, tiling),)
+    elif index in tiling.contiguous:
         limits = _along_memory(room, index, later, fusion, tiling)
     elif index in fusion.grid and _lies_within_a_reducer(later, fusion, tiling):
         limits = (minimum(room, 2 * _NARROW // settled),)  # groups of channels, as many as make runs of whole lines
-    elif later and index in fusion.grid and resamples_rows(fusion):  # a thread's planes share its places in them
-        limits = (minimum(room, _MEDIUM // settled), room)
     else:
         limits = _across_memory(room, minimum(room, gpu.tile // 2 // settled), index, later, fusion, tiles)
     if index not in fusion.grid and lengths:  # each thread adds up a tiny matmul alone
         return tuple(where(likely_points([index], fusion) <= MOST_POINTS, 1, each) for each in limits)
     return limits
+
+
+def _goes_by_planes(fusion: Fusion) -> bool:
+    """Not so where a thread already has several rows, each with an equation."""
+    return resamples_rows(fusion) and len(fusion.equations) == 1
+
+
+def _in_a_plane(
+    room: Formula, settled: Formula, index: Index, later: list[Index], fusion: Fusion, tiling: Tiling
+) -> Formula:
+    """Where rows are resampled, a thread takes one place in many planes, and so works out its subscripts once."""
+    length, places = likely_points([index], fusion), minimum(room, _PLACES // settled)
+    if index in tiling.contiguous:
+        places = where(_is_wasteful(length, places), minimum(places, maximum(_snug(length), gpu.warp_size)), places)
+    return maximum(places, room // fit(likely_points(dict.fromkeys(later), fusion), room))
 
 
 def _lies_within_a_reducer(later: list[Index], fusion: Fusion, tiling: Tiling) -> bool:
@@ -67,7 +83,7 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
         return Const(MERGE_TILE)
     if fusion.has_loops and not taps_of(fusion):
         return gpu.tile if _is_heavy(fusion, tiling) else 2 * gpu.tile
-    if gathers_windows(fusion):  # with more than one vector for each thread, the unrolled taps spill
+    if gathers_windows(fusion) and not resamples_rows(fusion):  # with two vectors a thread, its taps spill
         return Const(_SMALL_TILE)
     work = likely_points(dict.fromkeys((*grid_rows(fusion), *tiling.footprints[0])), fusion)
     usual = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
@@ -90,6 +106,10 @@ def _longest_body(fusion: Fusion, contiguous: frozenset[Index]) -> int:
     return max(sum(instructions(node) for node in body if span_of(node) >= contiguous) for body in bodies)
 
 
+def _is_wasteful(length: Formula, room: Formula) -> Formula:
+    return 5 * length < 4 * fit(length, room) * cdiv(length, fit(length, room))
+
+
 def _snug(length: Formula) -> Formula:
     """The widest of the narrow tiles that leave few lanes idle."""
     tile: Formula = Const(_NARROW // 4)
@@ -103,12 +123,12 @@ def _along_memory(
 ) -> tuple[Formula, ...]:
     narrow, medium, length = minimum(room, _NARROW), minimum(room, _MEDIUM), likely_points([index], fusion)
     if tiling.contiguous.intersection(later):  # a transpose
-        return (narrow,)
+        return narrow, where(_is_wasteful(length, narrow), minimum(room, _snug(length)), narrow)
     if (column := column_length(fusion, tiling)) is not None and not taps_of(fusion):
         if not fusion.has_loops:
             return maximum(room, MERGE_WIDTH), maximum(room, _NARROW), where(column <= MOST_POINTS, gpu.tile // 2, room)
         return where(column > _SHORT_COLUMN, medium, minimum(room, gpu.tile // 2)), narrow, minimum(room, gpu.tile)
-    is_wasteful = 4 * length < 3 * fit(length, room) * cdiv(length, fit(length, room))
+    is_wasteful = _is_wasteful(length, room)
     snug = (where(is_wasteful, minimum(room, _snug(length)), room),) if later else ()
     if any(_is_shared(index, other, fusion) for other in later if other in fusion.grid) and _has_many_loads(fusion):
         return room, medium, narrow if index in fusion.grid else minimum(room, _SHARING_ROWS), *snug
@@ -172,7 +192,7 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
     """A thread takes 16 elements, or fewer in a small tile. With more, a reduction crosses fewer warps."""
     usual, fewer = fit(16, maximum(ELEMENTS // 512, minimum(ELEMENTS // 128, 4))), fit(32, ELEMENTS // 1024)
     launch, fusion = launches[0], launches[0].fusion
-    if gathers_windows(fusion):
+    if gathers_windows(fusion) or _goes_by_planes(fusion):
         return (usual,)
     if any(_is_heavy(each.fusion, each.tiling) for each in launches):
         return (fit(32, maximum(ELEMENTS // 256, minimum(ELEMENTS // 64, 4))),)

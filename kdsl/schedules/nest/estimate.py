@@ -10,7 +10,7 @@ from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped
 from kdsl.schedules.nest import selection, traffic
 from kdsl.schedules.nest.extents import largest_loads, longest_to_typical, loop_steps
 from kdsl.schedules.nest.levels import Level, levels_of, span_of
-from kdsl.schedules.nest.taps import unrolled_steps
+from kdsl.schedules.nest.taps import clamped_loads, unrolled_steps
 from kdsl.schedules.nest.threads import Threads
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Launch
@@ -22,6 +22,7 @@ from kdsl.transforms.selection import Nth
 
 _MOST_PROGRAMS, _SCHEDULERS = 32, 4  # of an SM
 _MOST_REGISTERS, _BASE_REGISTERS = 255, 16  # of a thread
+_FOR_A_CLAMPED_LOAD = 12  # issue slots, since an SM takes a warp's load only every third cycle
 _CARRIES = {"first_at_max": 2}  # registers for each lane, if not 1
 _FOR_EACH_TERM = {"sum_of_exp": 8, "first_at_max": 6, "deviations": 5, "count": 0}  # instructions, if not 2
 
@@ -37,6 +38,7 @@ class _Model:
     def __init__(self, launch: Launch, read_before: Collection[Tensor]) -> None:
         self.launch, self.fusion, self.read_before = launch, launch.fusion, read_before
         self.levels, self.threads = levels_of(launch.fusion), Threads(launch)
+        self.clamped = set(clamped_loads(launch.fusion, launch.tiling))
         self.uses = when_used(launch.fusion.equations, lambda node: instructions(node) > 1, longest=0)
         self.programs = build.product(map(launch.tile_count, launch.fusion.grid))
         self.per_sm = cdiv(self.programs, gpu.sms)
@@ -131,7 +133,7 @@ class _Model:
 
     def miss_share(self, load: Load) -> Formula:
         """What a load costs beside one from L2. Windows that overlap, and small tensors that are shared, hit in L1."""
-        if traffic.overlaps_others(load, self.fusion):
+        if traffic.overlaps_others(load, self.fusion) or load in self.clamped:
             return fitted.nest_l1_hit
         if load.reach.issuperset(self.fusion.grid):
             return ONE
@@ -188,6 +190,8 @@ class _Model:
     def access_instructions(self, access: Load) -> Formula:
         """A tile whose vectors are not those of the largest goes through shared memory, to change its layout."""
         share, vector = self.threads.share(access.reach), self.threads.vector_of(access)
+        if access in self.clamped:
+            return _FOR_A_CLAMPED_LOAD * share
         count = fitted.nest_access * cdiv(share, vector)
         if self.launch.peeling and access in self.launch.peeling.accesses:
             count += where(self.launch.peeling.vector > 1, fitted.nest_peeled * share, 0)

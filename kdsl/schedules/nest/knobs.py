@@ -209,7 +209,7 @@ def _crowds(first: Launch) -> Formula:
     Long loops pay for that, and so does a grid that fits the GPU once but not twice.
     """
     programs = likely_tiles(first.fusion.grid, first.fusion, first.tiles)
-    elements = programs * largest(footprints(first.tiling, first.tiles))
+    elements = programs * largest(footprints(first.tiling, {i: extents.covered_lanes(i, first) for i in first.tiles}))
     steps = largest(extents.loop_steps(loop.index, first) for loop in build_nest(first.fusion).loops)
     return ((elements > _RESIDENT // 2 * gpu.sms) | (steps > 2)) & (elements <= _RESIDENT * gpu.sms)
 

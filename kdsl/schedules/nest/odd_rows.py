@@ -14,6 +14,7 @@ from kdsl.semantics.expr import ZERO, Const, Index, Load
 from kdsl.semantics.formula import Formula, equal, minimum, type_bytes, where
 
 _SHORTEST_TILE = 512  # in a shorter one, the ends cost as many instructions as the vectors save
+_SHORTEST_HELD = 2048
 
 
 def find_peeling(launch: Launch) -> Peeling | None:
@@ -59,8 +60,8 @@ def _vector(accesses: tuple[Load, ...], index: Index, launch: Launch) -> Formula
 
     tile, multiple = launch.tiles[index], alignment.common_multiple((index.hi, *leading))
     fits = index.hi > 0
-    if index in launch.fusion.held:  # pairs of elements, where the row has them, cost less than its ends would
-        fits = (index.hi + vector - 1 <= tile) & equal(multiple, 1)
+    if index in launch.fusion.held:  # its one tile has both ends, which cost more than short or paired loads would
+        fits = (index.hi + vector - 1 <= tile) & equal(multiple, 1) & (tile >= _SHORTEST_HELD)
     suits = alignment.when_present(first.tensor) & (multiple < vector) & (tile >= _SHORTEST_TILE) & fits
     if launch.fusion.reducers:  # a row's shift, and so the order of its sums, depends on its place in the batch
         suits &= equal(INVARIANCE.is_requested, 0)

@@ -108,6 +108,7 @@ def with_merges(
     has_rounds: bool = False,
 ) -> Equations:
     """The equations with a merge in place of each of these reducers, or with a load of its result from `totals`."""
+    has_variance = any(each.kind == "deviations" for each in reducers)
 
     def partial(reducer: Reduce) -> tuple[Expr, tuple[Index, ...]]:
         changes = {index: strided(index) for index in split_indices(reducer)}
@@ -119,8 +120,8 @@ def with_merges(
         merged: Expr = split_reducer(own, tuple(map(part_of, split_indices(own))), partial, scratch, span)
         if later:
             merged = rewrite(merged, lambda _, new: _also_over(later, new))
-        # Among a loop's tiles, Triton would force the layout of a merge of several indices on the others.
-        is_large = later or (has_rounds and len(reducer.indices) > 1)
+        # Beside the tiles that use it, Triton would give each thread all of a merge that has several steps or indices.
+        is_large = later or has_variance or (has_rounds and len(reducer.indices) > 1)
         if totals is None or not (is_large or _is_spread_down_columns(reducer, equations)):
             return merged
         return totals.store(merged, rewriter.let_name(reducer) or "total", axes_in_order(reducer), span).destination

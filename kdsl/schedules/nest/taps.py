@@ -47,7 +47,7 @@ def resamples_rows(fusion: Fusion) -> bool:
 
     def is_resampled(load: Load) -> bool:
         last = load.subscripts[-1] if load.subscripts else ZERO
-        if load.types != F32 or last.axes.isdisjoint(fusion.grid) or loads_in(last):
+        if load.types != F32 or last.axes.isdisjoint(fusion.grid):
             return False
         if unit := {index for index in last.axes if steps_by_one(last, index)}:
             return not unit.isdisjoint(taps)

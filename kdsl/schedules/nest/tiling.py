@@ -18,9 +18,8 @@ def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
     """Also sorts the grid, so that neighbouring programs touch neighbouring memory."""
     whole = [each for each in fusion.accesses if not any(map(is_part, each.axes))]  # partial results matter less
     depths = _depths(fusion.accesses) | _depths(whole) | {index: -1 for index in fusion.grid if is_part(index)}
-    if resamples_rows(fusion):  # the lanes go along the rows that are written, whatever the stride of those read
-        lasts = {last for each in fusion.equations for last in each.subscripts[-1:]}
-        depths |= {index: 0 for index in fusion.grid if index in lasts}
+    if resamples_rows(fusion):  # the lanes go along the rows that are written, wherever those that are read lie
+        depths |= _depths([each.destination for each in fusion.equations])
     depths |= {index: depths[index] + 0.25 for index in taps_of(fusion) if index in depths}
     order = sorted(fusion.indices, key=lambda index: -depths.get(index, len(depths) + 1))
     fusion = replace(fusion, grid=tuple(index for index in order if index in fusion.grid))

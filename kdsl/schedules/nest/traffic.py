@@ -6,7 +6,7 @@ from kdsl.analysis.subscripts import linear_in
 from kdsl.schedules.nest import alignment
 from kdsl.schedules.nest.alignment import VECTOR_BYTES
 from kdsl.schedules.nest.extents import likely_points, tile_fill
-from kdsl.schedules.nest.taps import taps_of
+from kdsl.schedules.nest.taps import clamped_loads, taps_of
 from kdsl.schedules.plan import Fusion, Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
@@ -74,6 +74,8 @@ def run_bytes(access: Load, launch: Launch) -> Formula:
         each for each in access.subscripts[-1:] if len(access.subscripts) - 1 not in steps and not loads_in(each)
     ):
         runs += [tile_fill(index, launch) / _NEARBY for index in launch.tiling.dimensions if index in last.axes]
+    if access in clamped_loads(launch.fusion, launch.tiling):  # its lanes are near enough to share their sectors
+        runs += [tile_fill(index, launch) for index in launch.tiling.contiguous if index in access.reach]
     return maximum(1, *runs) * type_bytes(tensor.element)
 
 

@@ -161,7 +161,7 @@ class _Finder:
             return None
         if not expr.reduces(node):
             return Reason.OPERAND if dot is not None and is_slow_operand(node, dot) else None
-        if self._is_in_a_total(node):
+        if self._meets_a_total(node):
             return Reason.NESTED
         is_repeated = self._is_repeated(node)
         if not is_repeated and place.span <= with_owners(node):
@@ -182,9 +182,19 @@ class _Finder:
             return False
         return found.has_reuse or self._reads[found.identity] > 1
 
-    def _is_in_a_total(self, node: Expr) -> bool:
-        """Whether a reducer is inside one that has a single result, and so may have too few rows to fill the GPU."""
-        return not self._dots and bool(node.axes) and any(each and not each.axes for each in self._users.get(node, ()))
+    def _meets_a_total(self, node: Expr) -> bool:
+        """Whether it has a result for each row and is inside a reducer that has just one, or the other way round.
+
+        The rows may be too few to share the first's work out. And a total is best known before any row is held.
+        """
+        if self._dots or not isinstance(node, Reduce):
+            return False
+        if node.axes:
+            return any(each and not each.axes for each in self._users[node])
+        users = (each for each in self._equations if each.indices and node in walk(each.value))
+        return any(
+            isinstance(each, Reduce) and each.axes for user in users for each in walk(user.value, skipping=[node])
+        )
 
     def _is_needed_twice(self, node: Expr) -> bool:
         """Whether a matmul is used in loops over different indices, as logits are by a softmax and by its result."""
