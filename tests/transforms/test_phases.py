@@ -81,3 +81,7 @@ def test_two_dimensions_agree_with_pytorch(build, device):
 def test_each_phase_is_a_gemm_over_its_own_taps(build, name):
     plan = plan_kernel(with_gradients(build(SPEC).program, ["upsample"]).kernel(name))
     assert next(estimate_workloads(plan, plan.kernel.cases, H100)).microseconds < 150  # over all the taps, 1800
+
+
+def test_the_phases_leave_no_element_to_clear(build):
+    assert not plan_kernel(build(SPEC).program.kernel("upsample")).zeroed

@@ -6,6 +6,7 @@ from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.cost.instructions import instructions, instructions_over
 from kdsl.schedules.nest import extents
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
+from kdsl.schedules.nest.fusion import outermost_reducers
 from kdsl.schedules.nest.levels import levels_of, span_of
 from kdsl.schedules.nest.loops import rereads
 from kdsl.schedules.nest.selection import ordered_indices
@@ -41,7 +42,7 @@ def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> t
     if fusion.is_merge:
         return (minimum(room, config.merge) if index in tiling.contiguous else room,)
     if index in taps_of(fusion):
-        return (where(is_short(index), 1, room),)
+        return (where(is_short(index), 1, room), *[ONE] * resamples_rows(fusion))
     later = [other for others in beside for other in others if other not in tiles and other not in taps_of(fusion)]
     if index in fusion.grid and _goes_by_planes(fusion):
         limits = (_in_a_plane(room, settled, index, later, fusion, tiling),)
@@ -57,8 +58,12 @@ def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> t
 
 
 def _goes_by_planes(fusion: Fusion) -> bool:
-    """Not so where a thread already has several rows, each with an equation."""
-    return resamples_rows(fusion) and len(fusion.equations) == 1
+    """Not so where a thread already has several rows, each with a sum of its own."""
+    return resamples_rows(fusion) and _accumulators(fusion) == 1
+
+
+def _accumulators(fusion: Fusion) -> int:
+    return max(min(len(fusion.equations), len(outermost_reducers(*fusion.expressions))), 1)
 
 
 def _in_a_plane(
@@ -87,7 +92,7 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
         return Const(_SMALL_TILE)
     work = likely_points(dict.fromkeys((*grid_rows(fusion), *tiling.footprints[0])), fusion)
     usual = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
-    return usual // len(fusion.equations) if taps_of(fusion) else usual  # each has an accumulator
+    return usual // _accumulators(fusion) if taps_of(fusion) else usual
 
 
 def _is_heavy(fusion: Fusion, tiling: Tiling) -> bool:

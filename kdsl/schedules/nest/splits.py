@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from kdsl.schedules.nest.fusion import fuse_equations, split_over_programs, unsplit_reducers
+from kdsl.schedules.nest.taps import sums_windows
 from kdsl.schedules.plan import Fusion, Scratch, Strided, is_part, part_of, strided
 from kdsl.semantics.expr import Expr, Index, Reduce, axes_in_order, loads_in, rewrite, walk
 from kdsl.semantics.kernel import Equation
@@ -15,7 +16,6 @@ from kdsl.transforms.scratch import Materialiser
 from kdsl.transforms.split_reduction import split_reducer
 
 _MOST_SPLIT_ROUNDS = 4
-_MOST_SPLIT_INDICES = 2
 
 
 def in_rounds(
@@ -25,8 +25,10 @@ def in_rounds(
     equations = rewriter.apply(equations, lambda node: to_one_pass(node, rewriter.prover))
     partials, totals = Materialiser(rewriter), Materialiser(rewriter)
     fusions: list[Fusion] = []
+    has_others = not all(map(_is_convolution, unsplit_reducers(equations)))
     for _ in range(_MOST_SPLIT_ROUNDS):
-        waiting = [reducer for reducer in unsplit_reducers(equations) if can_split(reducer)]
+        waiting = [each for each in unsplit_reducers(equations) if can_split(each)]
+        waiting = [each for each in waiting if not (has_others and _is_convolution(each))]
         ready = {each for each in waiting if not any(inner in waiting for inner in walk(*each.children))}
         if not ready:
             break
@@ -41,6 +43,11 @@ def in_rounds(
         fresh = tuple(totals.stores.values())[earlier_totals:]
         fusions += [replace(fusion, purpose="merge") for fusion in fuse_equations(fresh, rewriter, fuse=False)]
     return fusions + final_fusions(equations, rewriter), tuple(map(Scratch, partials.tensors + totals.tensors))
+
+
+def _is_convolution(reducer: Reduce) -> bool:
+    """It has results enough for all the programs, where its weights' gradient has not."""
+    return sums_windows(reducer) and len(reducer.axes) > len(reducer.indices)
 
 
 def _whole(index: Index) -> Index:
@@ -71,7 +78,8 @@ def can_split(reducer: Reduce) -> bool:
 
 def split_indices(reducer: Reduce) -> tuple[Index, ...]:
     independent = [index for index in reducer.indices if index.reach.isdisjoint(set(reducer.indices) - {index})]
-    return tuple({index.name: index for index in independent}.values())[:_MOST_SPLIT_INDICES]
+    outermost = tuple({index.name: index for index in independent}.values())
+    return outermost[: 3 if len(outermost) > 3 else 2]  # a batch and its channels may be few
 
 
 def may_group(equations: Equations) -> bool:

@@ -8,7 +8,7 @@ from kdsl.schedules.nest.extents import largest_loads
 from kdsl.schedules.nest.selection import ordered_indices
 from kdsl.schedules.plan import Fusion, Launch, Tiling, is_part
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, ZERO, Expr, Index, Load, loads_in
+from kdsl.semantics.expr import F32, ZERO, Expr, Index, Load, Reduce, loads_in
 from kdsl.semantics.formula import Formula, equal, where
 from kdsl.semantics.polynomial import polynomial
 
@@ -34,6 +34,15 @@ def _slides(subscript: Expr, index: Index) -> bool:
     return bool(others) and (own is None or own[0] * polynomial(build.length(index)) not in steps)
 
 
+def sums_windows(node: Expr) -> bool:
+    """Whether it is a convolution, whose neighbouring results read the same elements."""
+    if not isinstance(node, Reduce) or node.kind != "sum":
+        return False
+    subscripts = (each for load in loads_in(node.body) for each in load.subscripts if not loads_in(each))
+    sliding = (each for each in subscripts if not each.axes.isdisjoint(node.axes))
+    return any(_slides(each, index) for each in sliding for index in node.indices if index in each.axes)
+
+
 def gathers_windows(fusion: Fusion) -> bool:
     """Whether several taps move one loaded subscript, as in bilinear sampling. Each then has addresses of its own."""
     taps = taps_of(fusion)
@@ -49,8 +58,8 @@ def resamples_rows(fusion: Fusion) -> bool:
         last = load.subscripts[-1] if load.subscripts else ZERO
         if load.types != F32 or last.axes.isdisjoint(fusion.grid):
             return False
-        if unit := {index for index in last.axes if steps_by_one(last, index)}:
-            return not unit.isdisjoint(taps)
+        if any(steps_by_one(last, index) for index in last.axes):
+            return any(steps_by_one(each, tap) for tap in taps & last.axes for each in (last, -last))
         is_alone = sum(each.tensor == load.tensor for each in loads) == 1  # or it may be one of a pair
         return is_alone or not any(linear_in(last, index) for index in last.axes)
 

@@ -1,16 +1,20 @@
 """Odd, short and ragged rows get wide accesses and even shares of the work, and still the right results."""
 
+import textwrap
 from dataclasses import replace
 
 import pytest
 import torch
 
 import kdsl
-from kdsl import reference
+from kdsl import reference, semantics
+from kdsl.gradients import with_gradients
+from kdsl.package.estimates import estimate_workloads
 from kdsl.runtime import configs
 from kdsl.schedules import plan_kernel
+from kdsl.semantics.expr import reducers_in
 from kdsl.tuning.checking import fault_of
-from tests.building import ROOT, on
+from tests.building import H100, ROOT, on
 from tests.schedules import watching
 from tests.schedules.exercising import watched
 from tests.schedules.nest.structure import access_widths, default_launches
@@ -59,7 +63,7 @@ def test_rows_are_not_peeled_if_the_tensors_miss_the_boundary_by_different_amoun
 
 def test_under_batch_invariance_a_rows_sums_do_not_depend_on_its_shift(build, device):
     kernel = build("kernel f(x: f32[M, N]) -> (y: f32[M]):\n    y[m] = sum(n: x[m, n])").module.f
-    x = torch.randn(1, 1001, generator=torch.Generator().manual_seed(1)).repeat(4, 1).to(device)
+    x = torch.randn(1, 2001, generator=torch.Generator().manual_seed(1)).repeat(4, 1).to(device)
     assert len(kernel(x).unique()) > 1
     with kdsl.batch_invariant():
         assert kernel(x).tolist() == kernel(x[:1]).tolist() * 4
@@ -174,6 +178,18 @@ def test_a_gradient_shares_the_pass_of_its_sums(build, device, variant):
     assert sum("dy_ptr" in each for each in launches) == (2 if variant == "split" else 1)
 
 
+def test_a_backward_that_wants_no_sums_is_a_plain_map(build, device):
+    built = build("""
+        kernel f(dy: f32[M, N], x: f32[M, N], w: f32[N], const want = true) -> (dx: f32[M, N], dw: f32[N] if want):
+            dx[m, n] = dy[m, n] * w[n]
+            dw[n] = sum(m: dy[m, n] * x[m, n])
+    """)
+    inputs = inputs_of(built, "f", device, M=5, N=7)
+    chosen = {want: kdsl.which(built.module.f, **inputs | {"want": want}).config["variant"] for want in (False, True)}
+    assert chosen[False] == "tiled" != chosen[True]
+    check(built, "f", inputs | {"want": False}, device, "tiled")
+
+
 WIDE = """
 kernel rows(x: bf16[M, N]) -> (y: bf16[M, N]):
     y[m, n] = x[m, n] / sum(n: x[m, n])
@@ -209,3 +225,39 @@ workload planes of_28_by_28:
 def test_wide_accesses(build, name):
     loads, stores = access_widths(default_launches(build(WIDE), name)[1].steps[-1])
     assert (max(loads), max(stores)) == (16, 16)
+
+
+CLIFFS = {
+    "rows, columns and a total": """
+        kernel f(g: f32[M, N]) -> (y: f32[M, N]):
+            let u = g[m, n] * rsqrt(mean(n: g[m, n] ** 2) * mean(m: g[m, n] ** 2))
+            y[m, n] = u / sqrt(mean(m, n: u * u))
+        workload f usual:
+            M = 4096
+            N = 2048
+    """,
+    "long sums in a short one": """
+        kernel f(x: f32[B, P]) -> (loss: f32[]):
+            loss = mean(b: sqrt(sum(p: x[b, p] ** 2)))
+        workload f usual:
+            B = 4
+            P = 4000000
+    """,
+}
+
+
+@pytest.mark.parametrize("name", CLIFFS)
+def test_nested_sums_are_shared_among_programs(name):
+    plan = plan_kernel(semantics.load_text(textwrap.dedent(CLIFFS[name])).kernel("f"))
+    assert next(estimate_workloads(plan, plan.kernel.cases, H100)).microseconds < 200
+
+
+def test_a_convolution_under_an_activation_is_not_worked_out_for_each_tap_of_its_backward():
+    program = semantics.load_text(
+        "kernel f(x: f32[C, L], w: f32[C, K]) -> (y: f32[C, L - K + 1]):\n"
+        "    y[c, t] = tanh(sum(k: x[c, t + k] * w[c, k]))\n"
+        "grad f"
+    )
+    kernels = [each for each in with_gradients(program, ["f"]).kernels if "backward" in each.name]
+    reducers = reducers_in(*(equation.value for each in kernels for equation in each.equations))
+    assert len(reducers) == 2 and not any(reducers_in(each.body) for each in reducers)
