@@ -7,6 +7,7 @@ from kdsl.gradients.algebra import is_scale
 from kdsl.gradients.forward import Forward, fits, logsumexp_of
 from kdsl.gradients.rounding import TF32, dot_type
 from kdsl.gradients.terms import Term, guarded, needed_for
+from kdsl.schedules.nest.taps import sums_windows
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES, Element, ValueType
 from kdsl.semantics.expr import (
@@ -67,6 +68,7 @@ class Storage:
         forward, own = self._forward, self.recalled(term)
         is_delta = node in forward.totals  # what FlashAttention calls so is the negative of a logsumexp's adjoint
         is_costly = forward.has_dot(own.value) or (reduces(own.value) and (is_delta or forward.has_dot(node)))
+        is_costly |= sums_windows(node) and node in walk(term.value)  # each tap would undo the activation again
         if (
             not is_costly
             or forward.is_as_large_as_scores(node)
@@ -95,6 +97,7 @@ class Storage:
         if not isinstance(node, Reduce) or self._forward.is_as_large_as_scores(node) or self._is_a_threshold(node):
             return False
         is_costly = node.kind == "logsumexp" or isinstance(node, Selection) or self._forward.has_dot(node)
+        is_costly |= sums_windows(node)
         return (is_costly and node.types == F32) or node in self._forward.picks
 
     def _is_a_threshold(self, node: Reduce) -> bool:

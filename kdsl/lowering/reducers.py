@@ -213,7 +213,7 @@ class _Deviations(Accumulator):
 
     def __init__(self, scope: Scope, node: Reduce) -> None:
         dimensions, reduced = scope.launch.tiling.dimensions, _dimensions(scope, node)
-        is_row = all(dimensions.get(index, -1) < min(reduced) for index in node.reach)
+        is_row = all(dimensions.get(index, -1) < max(reduced) for index in node.reach)
         self.node, self._in_each_step, self._at_the_end = node, reduced * is_row, reduced * (not is_row)
         counted = node.predicate.reach.union(*(index.reach for index in node.indices)) - set(node.indices)
         lanes = () if is_row else node.indices

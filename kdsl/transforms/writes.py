@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kdsl.analysis.subscripts import is_dense
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Tensor
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Tensor, conjuncts
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
@@ -33,6 +33,8 @@ def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> F
     for equation in (equation for equation in equations if equation.target == output):
         if any(s and s.has_tail and fills_segments(equation, s, equations) for s in map(segments_of, equation.indices)):
             return None
+        if not equation.accumulates and _fills_by_blocks(equation, rewriter):
+            return None
         if equation.accumulates or equation.predicate is not TRUE:
             return TRUE
         if not is_dense(equation.subscripts, output) or set(equation.indices) != set(equation.subscripts):
@@ -42,3 +44,20 @@ def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> F
         counts.append(build.product(points_in(index, rewriter.prover) for index in equation.indices))
     stores, elements = build.total(counts), build.product(output.shape)
     return None if polynomial(stores) == polynomial(elements) else build.op("!=", stores, elements)
+
+
+def _fills_by_blocks(equation: Equation, rewriter: Rewriter) -> bool:
+    """Whether it writes every element, with some dimensions in blocks whose last is cut short."""
+    ends, used = set[Expr](), list[Index]()
+    for subscript, size in zip(equation.subscripts, equation.target.shape, strict=True):
+        used += (own := [each for each in equation.indices if each in subscript.axes])
+        match own:
+            case [index] if index is subscript and index.hi is size:
+                continue
+            case [block, member] if subscript is member.hi * block + member:
+                if block.hi is build.op("cdiv", size, member.hi) and rewriter.prover.less(ZERO, member.hi):
+                    ends.add(subscript < size)
+                    continue
+        return False
+    is_plain = all(each.lo is ZERO for each in used) and len(used) == len(set(used)) == len(equation.indices)
+    return is_plain and ends.issuperset(conjuncts(equation.predicate))
