@@ -23,7 +23,7 @@ _RACES: dict[str, dict[str, str]] = {
     "examples": {},
     "attention": {"vLLM": "vllm"},
     "decode": {"FlashMLA": "sgl-flash-mla", "vLLM": "vllm"},
-    "gemm": {},
+    "gemm": {"DeepGEMM": "sgl-deep-gemm", "Humming": "humming-kernels"},
     "rows": {"Liger-Kernel": "liger-kernel"},
     "gradients": {"FlashAttention-3": "flash_attn_3"},
     "selection": {"FlashInfer": "flashinfer-python"},
