@@ -15,10 +15,18 @@ from kdsl import semantics
 from kdsl.semantics import Kernel
 from kdsl.tuning.space import Space
 
+Peers = dict[str, Contender]
+
 _FORMS = Path(__file__).with_name("gemm_forms.kspec")
 _GEMM_VARIANTS = ("whole_rows", "kept", "product")
 _ROWS_BETWEEN = (100, 160, 272, 400, 600, 700, 1100)
-_DRAWN_FP8 = {"scaled_linear": 10, "block_scaled_linear": 4}  # shapes
+# How many shapes of each kernel are drawn from real models, by their group.
+_DRAWN = {
+    "`linear`": {"linear": 24},
+    "`linear`'s gradients": {"linear_input_gradient": 3, "linear_weight_gradient": 3},
+    "`expert_linear`": {"expert_linear": 6},
+    "fp8 products": {"scaled_linear": 10, "block_scaled_linear": 4},
+}
 _SCALED_MM = "`_scaled_mm`"
 _FP8_LIMIT = "fp8 limit"  # it does less work, and so gives another result
 
@@ -67,8 +75,39 @@ def _grouped(a: Inputs) -> Call:
     return lambda: torch._grouped_mm(a["x"].index_select(0, a["token"]), a["w"].mT, offs=ends)
 
 
+def _deep_gemm(a: Inputs) -> Call:
+    """It takes the scales of x by column."""
+    import deep_gemm
+
+    x, w = (a["x"], deep_gemm.get_mn_major_tma_aligned_tensor(a["x_scale"])), (a["w"], a["w_scale"])
+
+    def call() -> Tensor:
+        y = torch.empty(len(a["x"]), len(a["w"]), dtype=torch.bfloat16, device=a["x"].device)
+        deep_gemm.fp8_gemm_nt(x, w, y, compiled_dims="nk")
+        return y
+
+    return call
+
+
+def _humming(a: Inputs) -> Call:
+    """It repacks the weights first."""
+    from humming.layer import HummingLayer
+
+    x, w, scale = a["x"], a["w"], a["scale"]
+    config = {"dtype": "uint4", "group_size": x.shape[1] // len(scale)}
+    layer = HummingLayer(len(w), x.shape[1], weight_config=config, torch_dtype=x.dtype).to(x.device)
+    layer.load_from_tensors({"weight": w.view(torch.int32), "weight_scale": scale.T})
+    layer.transform()
+    return lambda: layer(x)
+
+
+# What serving engines run, with the counts of rows. Each compiles anew for every weight, so it gets just one.
+_FASTEST: dict[str, tuple[str, Contender, tuple[int, ...]]] = {
+    "block_scaled_linear": ("DeepGEMM", _deep_gemm, (16, 256, 4096)),
+    "int4_linear": ("Humming", _humming, (1, 16, 128, 2048)),
+}
 # A kernel's mean is against its first peer.
-PEERS: dict[str, dict[str, Contender]] = {
+PEERS: dict[str, Peers] = {
     "linear": {"cuBLAS": calling(F.linear, "x", "w")},
     "linear_input_gradient": {"cuBLAS": calling(torch.matmul, "dy", "w")},
     "linear_weight_gradient": {"cuBLAS": lambda a: lambda: a["dy"].T @ a["x"]},
@@ -84,8 +123,8 @@ PEERS: dict[str, dict[str, Contender]] = {
 }
 
 
-def _stock(kernel: Kernel, workload: semantics.Case, device: str) -> KernelContest:
-    contest = KernelContest(kernel, workload, device, PEERS[kernel.name])
+def _stock(kernel: Kernel, workload: semantics.Case, peers: Peers, device: str) -> KernelContest:
+    contest = KernelContest(kernel, workload, device, peers)
     contest.uncompared = (_FP8_LIMIT,)
     return contest
 
@@ -99,9 +138,9 @@ def _form(kernel: Kernel, workload: semantics.Case, device: str) -> KernelContes
     return contest
 
 
-def _stock_case(kernel: Kernel, workload: semantics.Case, group: str) -> Case:
-    build = functools.partial(_stock, kernel, workload)
-    return Case(caption(kernel, workload), group, tuple(PEERS[kernel.name])[:1], build)
+def _stock_case(kernel: Kernel, workload: semantics.Case, group: str, peers: Peers | None = None) -> Case:
+    peers = peers or PEERS[kernel.name]
+    return Case(caption(kernel, workload), group, tuple(peers)[:1], functools.partial(_stock, kernel, workload, peers))
 
 
 def cases() -> Iterator[Case]:
@@ -111,10 +150,12 @@ def cases() -> Iterator[Case]:
     square = next(each for each in linear.cases if each.label.startswith("llama3_8b_out"))
     for rows in _ROWS_BETWEEN:
         yield _stock_case(linear, resized(square, M=rows), "`linear` between its tuned shapes")
-    for name, count in _DRAWN_FP8.items():
-        for number in range(count):
-            kernel, workload, _ = models.drawn(name, number).load()
-            yield _stock_case(kernel, workload, "fp8 products, on shapes drawn from real models")
+    for name, (peer, contender, counts) in _FASTEST.items():
+        kernel, group = stock_program().kernel(name), f"`{name}` against its fastest peer"
+        yield from (_stock_case(kernel, resized(kernel.cases[0], M=rows), group, {peer: contender}) for rows in counts)
+    for group, kernels in _DRAWN.items():
+        for subject in (models.drawn(name, number) for name, count in kernels.items() for number in range(count)):
+            yield _stock_case(*subject.load()[:2], f"{group}, on shapes drawn from real models")
     for kernel in semantics.load_files([_FORMS]).kernels:
         yield from (
             Case(caption(kernel, each), "", (), functools.partial(_form, kernel, each)) for each in kernel.cases

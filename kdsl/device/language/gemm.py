@@ -122,3 +122,18 @@ def sum_partials(
             partial = tl.load(pointers + (first + at) * stride, mask & (first + at < splits), other=0.0)
             total += partial.to(dtype, bitcast=True)
     return total
+
+
+@triton.jit
+def sum_of_squares(tile: tl.tensor) -> tl.tensor:
+    wide = tile.to(tl.float32)
+    return tl.sum(wide * wide, 1)
+
+
+@triton.jit
+def distances(products: tl.tensor, rows: tl.tensor, columns: tl.tensor, in_range: tl.tensor) -> tl.tensor:
+    """Squared distances, given sums of squares. It is -1 where that loses more than three bits, or is not finite."""
+    squares = rows[:, None] + columns[None, :]
+    distance = squares - 2 * products
+    is_accurate = (8 * distance >= squares) & (distance < float("inf"))
+    return tl.where(in_range, tl.where(is_accurate, distance, -1.0), 0.0)

@@ -74,7 +74,7 @@ def unpack_as(
     else:
         power: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
         raised = unpack_biased(words, SHIFTS, BITS, INNER, dtype, NATIVE)
-        return half_subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
+        return half_subtract(raised, tl.cast(power + ZERO, tl.float32).to(dtype), NATIVE)
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def look_up(pointers: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 def table(ENTRIES: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
     entries = ()
     for at in tl.static_range(len(ENTRIES)):
-        entries += (tl.full((), ENTRIES[at], tl.float32).to(dtype),)  # type: ignore[assignment]
+        entries += (tl.cast(ENTRIES[at], tl.float32).to(dtype),)  # type: ignore[assignment]
     return entries
 
 
@@ -172,7 +172,7 @@ def rounding_error(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tenso
     """What `half_multiply` rounds away."""
     rounded = half_multiply(a, b, NATIVE)
     if NATIVE:
-        return tl.fma(a, b, rounded * tl.full((), -1, tl.float32).to(a.dtype))
+        return tl.fma(a, b, rounded * tl.cast(-1, tl.float32).to(a.dtype))
     else:
         return (a.to(tl.float32) * b.to(tl.float32) - rounded.to(tl.float32)).to(a.dtype)
 
@@ -237,7 +237,7 @@ def _picked(codes: tl.tensor, entries: tl.tuple, SHIFT: tl.constexpr) -> tl.tens
 @triton.jit
 def _plane(entries: tl.tuple, FIRST: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
     """One byte from each of four entries."""
-    word = tl.zeros((), tl.uint32)
+    word = tl.cast(0, tl.uint32)
     for at in tl.static_range(4):
         word |= (_bits_of(entries[(FIRST + at) % len(entries)]) >> SHIFT & 0xFF) << 8 * at
     return word
@@ -262,7 +262,7 @@ def _bits_of(x: tl.tensor) -> tl.tensor:
 def _marked(bits: tl.tensor, MASK: tl.constexpr, MARK: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """`bits & MASK | MARK`, which the assembler would make two instructions."""
     if NATIVE:
-        operands = [bits, tl.full((), MASK, tl.int32), tl.full((), MARK, tl.int32)]
+        operands = [bits, tl.cast(MASK, tl.int32), tl.cast(MARK, tl.int32)]
         return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
     else:
         return bits & MASK | MARK

@@ -26,14 +26,21 @@ def lanes(start: Value, count: Value, dimension: int, layout: Value | None = Non
 
 
 def bind_axis(
-    scope: Scope, axis: Axis, positions: Value, even: Value = FALSE, suffix: str = "", is_summed: bool = False
+    scope: Scope,
+    axis: Axis,
+    positions: Value,
+    even: Value = FALSE,
+    suffix: str = "",
+    is_summed: bool = False,
+    pins: bool = True,
 ) -> None:
     """Positions count from 0 along the axis, except that a ragged one's are its index's own values."""
     first, *others = axis.members
     is_shifted = not others and first.is_rectangular
     positions = ops.named(axis.name + suffix, scope.from_start(first, positions) if is_shifted else positions)
     mask = ops.named(f"{axis.name}{suffix}_mask", (positions < scope(axis.length if others else first.hi)) | even)
-    scope.builder.pin(positions, mask)
+    if pins:
+        scope.builder.pin(positions, mask)
     for index, digit in (digits(scope, axis.members, positions, is_summed) if others else {first: positions}).items():
         scope.bind(index, ops.named(index.name + suffix, digit), mask)
 
@@ -56,11 +63,15 @@ def in_any_lane(scope: Scope, axes: Iterable[Axis], conditions: Sequence[Expr]) 
 
 
 def bind_lane_group(scope: Scope, group: LaneGroup, start: Value, block: Value, even: Value) -> None:
-    coarse, run, count = group.coarse, group.run // group.inner, scope.block(group.coarse)
+    coarse, count = group.coarse, scope.block(group.coarse)
     start = start if group.base is expr.ZERO else scope(group.base) + start
-    length = scope(run) if isinstance(run, Const) else constant("RUN", run)
-    runs = ops.call(Type(INT, (count,)), "kl.runs", start, length, block, count, INT)
+    runs = ops.call(Type(INT, (count,)), "kl.runs", start, run_of(scope, group), block, count, INT)
     scope.bind_lanes(coarse, ops.expand(runs, scope.launch.tiling.dimensions[coarse]), scope(coarse.hi), even)
+
+
+def run_of(scope: Scope, group: LaneGroup) -> Value:
+    run = group.run // group.inner
+    return scope(run) if isinstance(run, Const) else constant("RUN", run)
 
 
 def coordinates(scope: Scope, access: TmaAccess, *last: Operand) -> Value:

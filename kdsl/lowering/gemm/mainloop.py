@@ -5,11 +5,13 @@ from kdsl.ir.values import F32, FALSE, I32, TRUE, Type, Value, Variable, lift
 from kdsl.lowering import dots
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.gemm import axes, operands
-from kdsl.lowering.gemm.scheduler import Tile, is_split, split_count
+from kdsl.lowering.gemm.distances import Squares, distances
+from kdsl.lowering.gemm.scheduler import Tile, split_range
 from kdsl.lowering.parameters import INT, constant, flag
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time
 from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.distances import Distance
 from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, KLoop
 from kdsl.semantics import build, expr, formula
 from kdsl.semantics.expr import Expr, Reduce, conjuncts, loads_in
@@ -83,6 +85,8 @@ class Mainloop:
     def _k_loop(self, scope: Scope, loop: KLoop, is_outermost: bool) -> Totals:
         axis, builder, block = loop.axis, scope.builder, axes.block_of(loop.axis, loop.tile)
         accumulators = [self._start(scope, dot) for dot in loop.dots]
+        squares = {dot: Squares(scope, self._tile) for dot in loop.dots if isinstance(dot.matmuls[0], Distance)}
+        carries = [*accumulators, *(total for each in squares.values() for total in each.sums)]
         lo, hi = (axis.members[0].lo, axis.members[0].hi) if axis.is_ragged else (expr.ZERO, axis.length)
         first, end, has_steps = scope(lo), scope(hi), TRUE
         if is_outermost:
@@ -100,17 +104,21 @@ class Mainloop:
         with (
             builder.only_if(_is_needed(scope, loop.needed)),
             builder.only_if(has_steps),
-            builder.loop(f"{axis.name}_start", first, end, block, carries=accumulators, num_stages=stages) as start,
+            builder.loop(f"{axis.name}_start", first, end, block, carries=carries, num_stages=stages) as start,
         ):
             inner = scope.inner()
             axes.bind_axis(inner, axis, axes.lanes(start, block, 1), even, is_summed=True)
             for group in (each for dot in loop.dots for each in dot.lane_groups if each.fine in axis.members):
                 axes.bind_lane_group(inner, group, start, block, even)
             for dot, acc in zip(loop.dots, accumulators, strict=True):
-                self._multiply(inner, dot, axis, start, acc)
+                tiles = self._multiply(inner, dot, axis, start, acc)
+                if dot in squares:
+                    squares[dot].add(inner, *tiles)
         totals: Totals = {}
         for dot, acc in zip(loop.dots, accumulators, strict=True):
             totals |= self._finish(scope, dot, acc)
+            if isinstance(node := dot.matmuls[0], Distance):
+                totals[node] = distances(scope, self._body, self._tile, node, totals[node], squares[dot], first, end)
             for matmul in dot.matmuls if self._body.may_hide_nan(dot) else ():
                 totals[matmul] = self._redo(scope, loop, matmul, totals[matmul], (first, end))
         return totals
@@ -134,7 +142,8 @@ class Mainloop:
             start = self._swapped(ops.named("acc", ops.full(shape, 0, F32) + scope(self._body.inits[matmul])))
         return scope.builder.variable("acc", start, scope.comment(matmul))
 
-    def _multiply(self, scope: Scope, dot: Dot, summed: Axis, start: Value, acc: Variable) -> None:
+    def _multiply(self, scope: Scope, dot: Dot, summed: Axis, start: Value, acc: Variable) -> tuple[Value, Value]:
+        """Returns the operands' tiles."""
         half = (0,) if dot.selector else ()
         left = operands.load(scope, dot.left, self._body.rows, summed, (self._tile.row, start), self._tile.fits_tma)
         right = operands.load(scope, dot.right, dot.columns, summed, (*half, self._columns_of(dot)[0], start), TRUE)
@@ -147,6 +156,7 @@ class Mainloop:
         waits = flag("WAIT", footprint.is_first_in_registers(dot, self._body) & gpu.reuses_registers)
         if waits is not FALSE:
             scope.builder.assign(acc, ops.apply("kl.wait_for_dot", acc, waits))
+        return a, b
 
     def _finish(self, scope: Scope, dot: Dot, acc: Variable) -> Totals:
         type = Type(accumulator_type(self._body, dot.matmuls[0]), (self._tile.height, self._tile.width))
@@ -220,10 +230,7 @@ class Mainloop:
         """This split's part of a range. It is empty if no result of the tile uses the sums."""
         if conditions := [each for each in conjuncts(needed) if not is_compile_time(each)]:
             hi = ops.where(axes.in_any_lane(scope, (self._body.rows, self._body.columns), conditions), hi, lo)
-        part = self._tile.split, split_count(self._body), step, is_split(self._body)
-        share = ops.call(Type(), "kl.split_k_range", lo, hi, *part)
-        scope.builder.pin(*(bounds := ops.results(share, [(f"{name}_{end}", Type(INT)) for end in ("first", "end")])))
-        return bounds
+        return split_range(scope, self._body, self._tile, name, lo, hi, step)
 
 
 def _is_needed(scope: Scope, needed: Expr) -> Value:

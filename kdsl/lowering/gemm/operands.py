@@ -8,7 +8,7 @@ from kdsl.ir.values import ZERO, Operand, Value
 from kdsl.lowering import memory
 from kdsl.lowering.casts import converted, narrowed
 from kdsl.lowering.gemm.axes import coordinates
-from kdsl.lowering.gemm.packed import as_loaded, in_half_arithmetic
+from kdsl.lowering.gemm.packed import AsStored, as_loaded, in_half_arithmetic
 from kdsl.lowering.parameters import descriptor, element_type, flag, pointer, presence, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time
@@ -37,8 +37,12 @@ def load(scope: Scope, factor: Factor, own: Axis, summed: Axis, at: tuple[Operan
 
     def loaded(node: Load | DualLoad) -> Value:
         indices = {*spanned_by(node), *factor.live.reach}
-        window = _window(scope, node, summed, indices, factor.live) if isinstance(node, Load) else None
-        tile = as_loaded(scope, node, indices, factor.live) if window is None else window
+        if AsStored(node) in scope.values:
+            return scope(AsStored(node))
+        tile = as_loaded(scope, node, indices, factor.live)
+        if isinstance(node, Load) and (pointers := window(scope, node, summed, indices)) is not None:
+            mask = memory.access(scope, node, indices, factor.live)[1]
+            tile = ops.load(pointers, mask, element_type(node.tensor.element), other=0.0)
         if (access := dict[Expr, TmaAccess](factor.copies).get(node)) is not None:
             found, exists = descriptor(access.view, access.when)
             transposed = flag(f"{access.view.tensor.name.upper()}_TRANSPOSED", access.transposed)
@@ -55,7 +59,7 @@ def load(scope: Scope, factor: Factor, own: Axis, summed: Axis, at: tuple[Operan
             case LookupTable(_, (Load(tensor), *_)):
                 return tile_of(Cast(tensor.element, bare))
             case Cast() if not bare.optionals and (tile := in_half_arithmetic(scope, bare)):
-                return zeroed(tile, bare, ops.full((), 0, element_type(bare.element)))
+                return zeroed(tile, bare, ops.cast(0.0, element_type(bare.element)))
             case Cast(element, value):
                 return narrowed(zeroed(scope.tensor(value), value, 0), value, element)
             case Select(condition, then, otherwise) if is_compile_time(condition):
@@ -66,8 +70,8 @@ def load(scope: Scope, factor: Factor, own: Axis, summed: Axis, at: tuple[Operan
     return ops.named(name_of(factor), tile if kept is expr.TRUE else ops.apply("kl.zero_unless", tile, scope(kept)))
 
 
-def _window(scope: Scope, load: Load, summed: Axis, indices: set[Index], live: Expr) -> Value | None:
-    """A convolution's input. Each lane's window has its offset before the loop, and a step adds only the tap's."""
+def window(scope: Scope, load: Load, summed: Axis, indices: set[Index]) -> Value | None:
+    """Pointers to a convolution's input. A lane's window has its offset before the loop, and a step adds the tap's."""
     pairs = list(filter(None, (parted(each, summed.members) for each in load.subscripts)))
     if len(pairs) < len(load.subscripts) or load.tensor.folded or not any(a.axes and b.axes for a, b in pairs):
         return None
@@ -78,7 +82,5 @@ def _window(scope: Scope, load: Load, summed: Axis, indices: set[Index], live: E
         row = memory.as_multiple(scope, row) if load in scope.aligned_rows and row is not ZERO else row
         return ops.named(f"{load.tensor.name}_{name}", row + terms[-1])
 
-    window, tap = map(offset, ("window", "tap"), zip(*pairs, strict=True))
-    pointers = scope.spanning(pointer(load.tensor) + (window + tap), indices)
-    mask = memory.access(scope, load, indices, live)[1]
-    return ops.load(pointers, mask, element_type(load.tensor.element), other=0.0)
+    start, tap = map(offset, ("window", "tap"), zip(*pairs, strict=True))
+    return scope.spanning(pointer(load.tensor) + (start + tap), indices)

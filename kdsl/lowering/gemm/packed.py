@@ -22,6 +22,12 @@ _NATIVE = constant("NATIVE", gpu.capability >= 80)  # there is PTX, and arithmet
 _MANTISSA_BITS = 7  # of bf16, which so holds every integer up to 256
 
 
+class AsStored(Expr):
+    """A load's tile in its own type, which a scope defines if it has that from shared memory or an earlier step."""
+
+    load: Expr
+
+
 def lower_packed(scope: Scope, node: Expr) -> Value:
     match node:
         case BitFields():
@@ -37,6 +43,8 @@ def lower_packed(scope: Scope, node: Expr) -> Value:
 
 def as_loaded(scope: Scope, node: Load | DualLoad, indices: Iterable[Index] = (), live: Expr = expr.TRUE) -> Value:
     """A tile in its own type, with a lane for each point of the indices too, and 0 where it is masked."""
+    if AsStored(node) in scope.values:
+        return scope(AsStored(node))
     if isinstance(node, Load) and is_look_up(node) and live is expr.TRUE and not indices:
         entries = pointer(node.tensor) + scope.local(node.subscripts[0], "codes") * stride(node.tensor, 0)
         return ops.read(entries.to(element_type(node.tensor.element)).type, "kl.look_up", entries, _NATIVE)
@@ -56,12 +64,20 @@ def _along(scope: Scope, node: Repeat, tile: Value, dtype: Value | None, functio
 
 
 def _repeated(scope: Scope, node: Repeat, tile: Value) -> Value:
-    return _along(scope, node, tile, tile.type.dtype, "kl.repeat")
+    if (terms := scope(node.fine).type).layout is None:
+        return _along(scope, node, tile, tile.type.dtype, "kl.repeat")
+    depth = terms.shape[1]
+    return ops.call(Type(tile.type.dtype, (tile.shape[0], depth), terms.layout), "hopper.repeat", tile, depth, depth)
 
 
 def _unpacked(scope: Scope, node: BitFields, dtype: Value, function: str, *further: Operand) -> Value:
     words = scope.local(node.value, "words")
-    return _along(scope, node, words, dtype, function, node.shifts, node.bits, node.inner, *further)
+    if (terms := scope(node.fine).type).layout is None:
+        return _along(scope, node, words, dtype, function, node.shifts, node.bits, node.inner, *further)
+    if node.shifts[2:]:  # in Gluon, a thread unpacks only the pairs of terms that wgmma wants from it
+        words = ops.named("pairs", ops.call(words.type, "hopper.for_each_pair", words, terms.shape[1], node.pair_step))
+    fields = _along(scope, node, words, dtype, function, node.shifts[:2], node.bits, 1, *further)
+    return ops.call(fields.type._replace(layout=terms.layout), "hopper.as_terms", fields)
 
 
 def _decoded(scope: Scope, node: LookupTable, element: Element) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kdsl.ir import ops
 from kdsl.ir.statements import Evaluate, If, Statement, Store
-from kdsl.ir.values import F32, FALSE, ONE, Type
+from kdsl.ir.values import F32, FALSE, ONE, Type, Value
 from kdsl.lowering import stores
 from kdsl.lowering.casts import BITCAST
 from kdsl.lowering.checks import ON_HOPPER, add_checkers, checkers
@@ -16,7 +16,7 @@ from kdsl.lowering.gemm.scheduler import Tile, TileScheduler, is_split, split_co
 from kdsl.lowering.memory import access, align_rows
 from kdsl.lowering.parameters import constant, descriptor, stride
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.contract.model import Contraction, SplitKMerge, TmaAccess
+from kdsl.schedules.contract.model import Contraction, SplitKMerge, TmaAccess, points
 from kdsl.schedules.contract.wave_tail import backs_up, can_halve_rows
 from kdsl.semantics import expr
 from kdsl.semantics.expr import conjuncts
@@ -54,7 +54,7 @@ def lower_gemm(scope: Scope, body: Contraction) -> None:
         totals = Mainloop(body, tile).run(scope.inner())
         builder.when(
             is_split(body),
-            lambda: _store_partials(scope.inner(), body, tile, totals),
+            lambda: store_partials(scope.inner(), body, tile, totals),
             lambda: _epilogue(scope.inner(), body, tile, totals),
         )
 
@@ -77,9 +77,9 @@ def lower_split_k_merge(scope: Scope, merge: SplitKMerge) -> None:
         _store_results(scope, body, tile, [None] * len(body.equations))
 
 
-def _store_partials(scope: Scope, body: Contraction, tile: Tile, totals: Totals) -> None:
+def store_partials(scope: Scope, body: Contraction, tile: Tile, totals: Totals, layout: Value | None = None) -> None:
     """The partials of an integer sum are kept as their bits."""
-    tile.bind(scope, body, axes.is_even(body.columns, body.settings.columns), "_out")
+    tile.bind(scope, body, axes.is_even(body.columns, body.settings.columns), "_out", layout)
     for value, place in zip(totals.values(), body.partials, strict=True):
         pointers, mask = access(scope, place, exists=True)
         scope.builder.add(Store(pointers, value if value.type.dtype is F32 else value.to(F32, BITCAST), mask))
@@ -92,14 +92,19 @@ def _epilogue(scope: Scope, body: Contraction, tile: Tile, totals: Totals) -> No
         width = tile.width // count
         tile = replace(tile, column=scope.builder.let("piece_start", tile.column + piece * width), width=width)
         tile.bind(scope, body, axes.is_even(body.columns, body.settings.columns), "_out")
-        for reduction in body.tile_reductions:
-            for index, number in zip(reduction.indices, reduction.tiles, strict=True):
-                start, size = (tile.row, tile.height) if index in body.rows.members else (tile.column, width)
-                scope.bind(number, ops.named(number.name, start // size))
+        bind_tile_numbers(scope, body, tile)
         for total, value in totals.items():
             type = Type(value.type.dtype, (tile.height, width))
             define_total(scope, total, ops.call(type, "kl.subtile", value, piece, count))
         _store_results(scope, body, tile, body.copies)
+
+
+def bind_tile_numbers(scope: Scope, body: Contraction, tile: Tile) -> None:
+    """Those that pick a tile's partial result of an epilogue reduction."""
+    for reduction in body.tile_reductions:
+        for index, number in zip(reduction.indices, reduction.tiles, strict=True):
+            start, size = tile.along(index in body.rows.members)
+            scope.bind(number, ops.named(number.name, start // size), start < scope(points(index)))
 
 
 def _store_results(scope: Scope, body: Contraction, tile: Tile, accesses: Sequence[TmaAccess | None]) -> None:

@@ -24,10 +24,22 @@ class Tile:
     split: Value  # which part of the sums it has
     fits_tma: Value = TRUE  # whether it is as high as the left operand's descriptor
 
-    def bind(self, scope: Scope, body: Contraction, even: Value, suffix: str = "", layout: Value | None = None) -> None:
+    def along(self, is_rows: bool) -> tuple[Value, Value]:
+        """Its start and its size."""
+        return (self.row, self.height) if is_rows else (self.column, self.width)
+
+    def bind(
+        self,
+        scope: Scope,
+        body: Contraction,
+        even: Value,
+        suffix: str = "",
+        layout: Value | None = None,
+        pins: bool = True,
+    ) -> None:
         """Binds the rows and columns of its results. `even` says whether tiles divide the columns."""
-        axes.bind_axis(scope, body.rows, axes.lanes(self.row, self.height, 0, layout), FALSE, suffix)
-        axes.bind_axis(scope, body.columns, axes.lanes(self.column, self.width, 1, layout), even, suffix)
+        axes.bind_axis(scope, body.rows, axes.lanes(self.row, self.height, 0, layout), FALSE, suffix, pins=pins)
+        axes.bind_axis(scope, body.columns, axes.lanes(self.column, self.width, 1, layout), even, suffix, pins=pins)
         first, *others = body.columns.members
         if first.is_rectangular and not others:  # a tile that moves back does so by a multiple of 8
             scope.tile_origins[first] = (first.lo,)
@@ -42,9 +54,27 @@ def split_count(body: Contraction) -> Value:
     return count("splits", body.settings.split)
 
 
+def split_range(
+    scope: Scope, body: Contraction, tile: Tile, name: str, lo: Value, hi: Value, step: Value
+) -> list[Value]:
+    """The tile's part of a range that its sums run over."""
+    share = ops.call(Type(), "kl.split_k_range", lo, hi, tile.split, split_count(body), step, is_split(body))
+    scope.builder.pin(*(bounds := ops.results(share, [(f"{name}_{end}", _INDEX) for end in ("first", "end")])))
+    return bounds
+
+
 class TileScheduler:
-    def __init__(self, scope: Scope, body: Contraction, rows: Formula, columns: Formula, splits: Value = ONE) -> None:
-        self._body, self._splits = body, splits
+    def __init__(
+        self,
+        scope: Scope,
+        body: Contraction,
+        rows: Formula,
+        columns: Formula,
+        splits: Value = ONE,
+        layout: Value | None = None,
+    ) -> None:
+        """Gluon needs the `layout` of a vector with a lane for each group."""
+        self._body, self._splits, self._layout = body, splits, layout
         self._height, self._width = axes.block_of(body.rows, rows), axes.block_of(body.columns, columns)
         has_tail = scope.launch.body is body and can_have_tail(body)
         across = body.settings.column_tiles if has_tail else num_tiles(body.columns.length, columns)
@@ -61,7 +91,8 @@ class TileScheduler:
         """In a grouped GEMM, each lane counts the tiles of one group."""
         scope, (rows, *_), owner, live = outer.inner(), self._body.rows.members, self._body.owner, TRUE
         if owner is not None:
-            lanes = ops.lanes(constant(f"{owner.name.upper()}_LANES", next_power_of_2(points(owner))), INT)
+            groups = constant(f"{owner.name.upper()}_LANES", next_power_of_2(points(owner)))
+            lanes = ops.lanes(groups, INT, layout=self._layout)
             every = ops.named(f"every_{owner.name}", scope.from_start(owner, lanes))
             scope.bind(owner, every, live := ops.named(f"every_{owner.name}_mask", every < scope(owner.hi)))
         counts = ops.apply("kl.count_tiles", scope(rows.lo), scope(rows.hi), live, self._height, INT)

@@ -12,7 +12,7 @@ from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.matmul import matmuls_in, with_sum_inside
-from kdsl.schedules.contract.model import Settings, points
+from kdsl.schedules.contract.model import TUNED, Contraction, Settings, points
 from kdsl.schedules.contract.partition import Job, plan_jobs
 from kdsl.schedules.contract.roles import with_contiguous_axes
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings
@@ -20,11 +20,11 @@ from kdsl.schedules.contract.two_pass import RowReductions, find_row_reductions,
 from kdsl.schedules.contract.wave_tail import can_have_tail, with_tail
 from kdsl.schedules.invariance import INVARIANCE
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, overlap_knob, untuned_launch
-from kdsl.schedules.plan import Launch, Missed, Scratch, Variant
+from kdsl.schedules.plan import Missed, Scratch, Variant
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Knob, Reduce, walk
-from kdsl.semantics.formula import Formula, Terms
+from kdsl.semantics.formula import Terms
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -78,50 +78,73 @@ def _batched_variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: R
 
 
 def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter) -> list[Variant]:
+    """The portable one first. They differ in the last GEMM, which alone has knobs."""
     tuned = [job for job in jobs if job.roles][-1]
-    launches: list[Launch] = []
-    terms = {**CHOICES, **scratch_facts([each.tensor for each in scratch])}
-    applies: list[Formula] = []
-    for number, job in enumerate(jobs, 1):
-        if job.roles is None:
-            launch, splits = untuned_launch(job.fusion)
-            launches.append(launch)
-            terms = splits | terms
-            continue
-        suffix = "" if job is tuned else str(number)
-        own = Terms(f"launch{suffix}")
-        if job is tuned:
-            settings = tuned_settings(job.roles, topmost(*job.fusion.expressions)[0])
-        else:  # terms fix these knobs at their defaults
-            settings = Settings(*(Knob(f"launch{suffix}.{field.name}") for field in fields(Settings)))
-        body = with_partials(arrange(job.fusion.equations, job.roles, settings, rewriter), f"partial{suffix}", rewriter)
-        scratch += tuple(Scratch(load.tensor) for load in body.partials[:1])
-        space, cost = Space(body, own), GemmCost(body, job.fusion, own, f"gemm{suffix}")
-        own_launches = launches_of(body, job.fusion, own, cost)
-        terms |= space.terms() | cost.terms()
-        if job is not tuned:
-            terms |= {setting: default for setting, (default, *_) in Defaults(body, own).options().items()}
-        else:
-            tuned_space = space
-            if can_have_tail(body):
-                own_launches[:1], tail_terms = with_tail(own_launches[0], body, cost)
-                terms |= tail_terms
-        launches += own_launches
-        applies += [*space.applies(), points(body.owner) <= _MOST_SEGMENTS if body.owner else TRUE]
+    assert tuned.roles is not None
+    others = [_untuned(job, number, rewriter) for number, job in enumerate(jobs, 1) if job is not tuned]
+    body = _arranged(tuned, tuned_settings(tuned.roles, topmost(*tuned.fusion.expressions)[0]), "", rewriter)
+    terms = scratch_facts([each.tensor for each in scratch])
     # Integers, such as a count of terms, add up to the same bits in any order.
     untuned = [job.fusion for job in jobs if job is not tuned and not all(r.is_integer for r in job.fusion.reducers)]
     if (is_run := build.any_of(each.target.condition for fusion in untuned for each in fusion.equations)) is not FALSE:
         terms[INVARIANCE.follows_sizes] = is_run  # some sum's order is then no knob's to decide
-    portable = Variant(
+
+    def with_the_others(variant: Variant) -> Variant:
+        parts = [*others[: jobs.index(tuned)], variant, *others[jobs.index(tuned) :]]
+        return replace(
+            variant,
+            launches=tuple(launch for each in parts for launch in each.launches),
+            scratch=(*scratch, *(buffer for each in parts for buffer in each.scratch)),
+            terms={**terms, **{term: value for each in (*others, variant) for term, value in each.terms.items()}},
+            applies=build.all_of(each.applies for each in parts),
+        )
+
+    return list(map(with_the_others, filter(None, (_tuned(tuned, body), hopper_variant(tuned, body, rewriter)))))
+
+
+def _arranged(job: Job, settings: Settings, suffix: str, rewriter: Rewriter) -> Contraction:
+    assert job.roles is not None
+    return with_partials(arrange(job.fusion.equations, job.roles, settings, rewriter), f"partial{suffix}", rewriter)
+
+
+def _product(job: Job, space: Space, own: Terms, cost: GemmCost) -> Variant:
+    """A portable GEMM's own launches, with no knobs."""
+    body = space.body
+    return Variant(
         "product",
         "each program multiplies tiles on the tensor cores",
-        tuple(launches),
-        scratch,
-        (*tuned_space.knobs(), overlap_knob()),
-        terms,
-        (*tuned_space.legal(), OVERLAP_IS_LEGAL),
-        tuple(tuned_space.sensible()),
-        applies=build.all_of(applies),
+        tuple(launches_of(body, job.fusion, own, cost)),
+        tuple(Scratch(load.tensor) for load in body.partials[:1]),
+        (),
+        space.terms() | cost.terms(),
+        (),
+        (),
+        applies=build.all_of([*space.applies(), points(body.owner) <= _MOST_SEGMENTS if body.owner else TRUE]),
     )
-    hopper = hopper_variant(tuned, tuned_space.body, rewriter) if len(jobs) == 1 else None
-    return [portable, hopper] if hopper else [portable]
+
+
+def _tuned(job: Job, body: Contraction) -> Variant:
+    space, cost = Space(body, TUNED), GemmCost(body, job.fusion, TUNED, "gemm")
+    variant = _product(job, space, TUNED, cost)
+    main, *merge = variant.launches
+    launches, tail_terms = with_tail(main, body, cost) if can_have_tail(body) else ([main], {})
+    return replace(
+        variant,
+        launches=(*launches, *merge),
+        knobs=(*space.knobs(), overlap_knob()),
+        terms={**CHOICES, **variant.terms, **tail_terms},
+        legal=(*space.legal(), OVERLAP_IS_LEGAL),
+        sensible=tuple(space.sensible()),
+    )
+
+
+def _untuned(job: Job, number: int, rewriter: Rewriter) -> Variant:
+    """Terms fix its settings at their defaults."""
+    if job.roles is None:
+        launch, splits = untuned_launch(job.fusion)
+        return Variant("", "", (launch,), (), (), splits, (), ())
+    own, settings = Terms(f"launch{number}"), Settings(*(Knob(f"launch{number}.{e.name}") for e in fields(Settings)))
+    body = _arranged(job, settings, str(number), rewriter)
+    variant = _product(job, Space(body, own), own, GemmCost(body, job.fusion, own, f"gemm{number}"))
+    defaults = {setting: default for setting, (default, *_) in Defaults(body, own).options().items()}
+    return replace(variant, terms={**variant.terms, **defaults})

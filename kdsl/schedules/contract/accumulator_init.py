@@ -24,8 +24,8 @@ def _as_init(node: Expr) -> tuple[Matmul, Expr] | None:
             return (inner[0], build.select(condition, inner[1], ZERO)) if inner[0] is otherwise else None
         case Op("+", (a, b)):
             for last, first in ((a, b), (b, a)):
-                if not isinstance(last, Matmul) or last.predicate is not TRUE:
-                    continue  # one with a condition may be summed a second time
+                if type(last) is not Matmul or last.predicate is not TRUE:
+                    continue  # a distance, or one with a condition, may be summed a second time
                 accumulates_in_f32 = all(when_i8(each) is FALSE for each in last.factors)
                 if accumulates_in_f32 and (other := _scaled_matmul(first)):
                     return (last, first) if other.indices != last.indices else None

@@ -27,8 +27,11 @@ class TileAccess:
     @property
     def has_vectors(self) -> Formula:
         """Whether Triton can prove that pointers would move 16 aligned bytes at a time."""
+        return self.has_vectors_along(self.second, self.first)
+
+    def has_vectors_along(self, *axes: Axis) -> Formula:
         tensor = self.place.tensor
-        along = (_in_vectors(self.place, axis.members[-1], self.is_hinted) for axis in (self.second, self.first))
+        along = (_in_vectors(self.place, axis.members[-1], self.is_hinted) for axis in axes)
         return ~when_present(tensor) | (fact("aligned", tensor) & build.any_of(along))
 
     @property

@@ -19,6 +19,12 @@ _IS_ROOMY = gpu.shared_bytes > 160000
 _HEADROOM = 16384  # that a default leaves for the epilogue's layout conversion, while the next tile loads
 
 
+def splits_for(programs: Formula, tiles: Formula, limit: Formula) -> Formula:
+    """The most parts in which these tiles make no more than so many programs."""
+    most = minimum(programs // maximum(tiles, 1), limit, SPLITS[-1])
+    return maximum(fit(most, most), where(most < 16, 3 * fit(most // 3, most // 3) * (most >= 3), 1))
+
+
 class Defaults:
     """Throughout, `s` is the launch's settings and `t` its terms."""
 
@@ -80,7 +86,8 @@ class Defaults:
         elements = self._matmuls_in_a_dot * s.rows * s.columns
         if self._is_packed:
             # Lanes past the end of the sum are cleared one by one, so tiles had better divide it.
-            deepest = 256 if footprint.unpacks_in_registers(dot) else where(equal(t.length % 128, 64), 64, 128)
+            dividing = where(equal(t.length % 128, 64), 64, 128)
+            deepest = where(equal(t.length % 256, 0) & footprint.unpacks_in_registers(dot), 256, dividing)
             return where(s.rows <= 32, where(_IS_ROOMY, deepest, 128), 64)
         # Triton loads a computed operand's scales ahead only if they give each thread 4 bytes.
         deep = where(s.rows > 32, 256, 512 if dot.left.is_computed else 256)
@@ -92,13 +99,10 @@ class Defaults:
     def _splits(self) -> tuple[Formula, ...]:
         """Split-K fills the GPU once, or more often if programs have little in flight or do more than multiply."""
         _, t = self._variables
-
-        def filling(programs: Formula) -> Formula:
-            most = minimum(programs // maximum(t.tiles, 1), t.steps // 4, SPLITS[-1])
-            return maximum(fit(most, most), where(most < 16, 3 * fit(most // 3, most // 3) * (most >= 3), 1))
-
+        most = t.steps if self._is_packed else t.steps // 4
         waits = (t.stage_bytes <= 16384) | self._is_packed | bool(self._body.block_loops)
-        return filling(gpu.sms), ONE, *(filling(where(waits, each, 1) * gpu.sms) for each in (2, 4, 8))
+        once, *oftener = (splits_for(where(waits, each, 1) * gpu.sms, t.tiles, most) for each in (1, 2, 4, 8))
+        return once, ONE, *oftener
 
     def _warps(self) -> Formula:
         body, (s, t) = self._body, self._variables

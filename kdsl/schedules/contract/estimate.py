@@ -10,13 +10,13 @@ from kdsl.analysis.operands import without_tf32
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.coalescing import TileAccess
-from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, KLoop
+from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, KLoop, spans
 from kdsl.schedules.contract.packing import has_bit_fields
 from kdsl.schedules.contract.work import Work
 from kdsl.schedules.plan import Fusion
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import ONE, TRUE
+from kdsl.semantics.expr import ONE, TRUE, Const, loads_in
 from kdsl.semantics.formula import Formula, Terms, cdiv, equal, gpu, largest, maximum, minimum, type_bytes, where
 from kdsl.semantics.kernel import expressions_of
 
@@ -25,7 +25,6 @@ _OTHER_REGISTERS = 56  # that a thread needs beside its accumulators and address
 _SPILL = 0.01  # the slowdown for each register too many
 _MMA_SYNC = 1.5  # how much slower it is than wgmma
 _PROMOTED_TERMS = 128  # an fp8 sum is added to its f32 total after so many
-_BUSY = "its tiles multiply padding, or terms that are masked or repeated"
 
 
 class GemmCost:
@@ -57,19 +56,9 @@ class GemmCost:
 
     def main(self, tiles: Formula | None = None) -> Estimate:
         """`tiles` are those that a wave tail leaves to it."""
-        body, e = self._body, self._e
-        turns = e.turns if tiles is None else cdiv(tiles * body.settings.split, gpu.sms)
-        computed = (each.value for dot in body.dots for each in (dot.right, dot.left) if each.is_computed)
-        matmul = body.dots[0].matmuls[0]
-        limits = (
-            (_BUSY, e.multiplying, matmul),
-            ("its tiles are small, and each loads its operands again", e.loading - e.narrow, matmul),
-            ("its operands are loaded an element at a time", e.narrow, matmul),
-            ("its operands or scales are worked out again for each tile", e.computing, next(computed, matmul)),
-            ("it has too few tiles to fill the GPU", e.tile * (1 - e.tiles / (e.turns * gpu.sms)), matmul),
-        )
-        in_time = (Limit(cause, in_microseconds(turns * cycles), node) for cause, cycles, node in limits)
-        return self._launch(turns * e.tile, in_time)
+        e = self._e
+        turns = e.turns if tiles is None else cdiv(tiles * self._body.settings.split, gpu.sms)
+        return self._launch(turns * e.tile, self._limits(turns), fitted.gemm_memory)
 
     def tail(self) -> Estimate:
         """One wave of tiles that are half as wide."""
@@ -83,20 +72,22 @@ class GemmCost:
         time = in_microseconds(fitted.gemm_merge_cycles) + fitted.gemm_partial_traffic * partials / rate.l2
         return Estimate(time, (Limit("its split-K partials go through memory", time),))
 
-    def on_hopper(self, promotes: Formula, widths: Iterable[Formula]) -> Estimate:
-        """With wgmmas of these widths. Warp specialisation hides a tile's waits, and the pipeline never drains."""
-        body, work, (dot,) = self._body, self._work, self._body.dots
-        adding = fitted.gemm_hopper_rescales if body.block_loops else where(promotes, fitted.gemm_hopper_promotes, 1)
-        lanes = adding * body.settings.rows * build.total(where(each > 0, _wgmma_width(each), 0) for each in widths)
-        steps = work.over_steps(lambda loop: overlapped(lanes * _lane_cycles(dot, loop), self._loading(loop)))
-        tile = fitted.gemm_hopper_steps * steps + fitted.gemm_hopper_tile_cycles + self._epilogue()
-        cycles = build.op("ceil", work.tiles() / gpu.sms) * tile
-        limit = Limit(_BUSY, in_microseconds(cycles), dot.matmuls[0])
-        return self._launch(fitted.gemm_hopper_start_cycles + cycles, [limit])
+    def _limits(self, turns: Formula) -> list[Limit]:
+        body, e = self._body, self._e
+        computed = (each.value for dot in body.dots for each in (dot.right, dot.left) if each.is_computed)
+        matmul = body.dots[0].matmuls[0]
+        limits = (
+            ("its tiles multiply padding, or terms that are masked or repeated", e.multiplying, matmul),
+            ("its tiles are small, and each loads its operands again", e.loading - e.narrow, matmul),
+            ("its operands are loaded an element at a time", e.narrow, matmul),
+            ("its operands or scales are worked out again for each tile", e.computing, next(computed, matmul)),
+            ("it has too few tiles to fill the GPU", e.tile * (1 - e.tiles / (e.turns * gpu.sms)), matmul),
+        )
+        return [Limit(cause, in_microseconds(turns * cycles), node) for cause, cycles, node in limits]
 
-    def _launch(self, cycles: Formula, limits: Iterable[Limit]) -> Estimate:
-        """`cycles` are the busiest SM's."""
-        memory = fitted.gemm_memory * self._work.traffic() / rate.memory
+    def _launch(self, cycles: Formula, limits: Iterable[Limit], slowdown: Formula) -> Estimate:
+        """`cycles` are the busiest SM's. Its traffic takes `slowdown` times as long as a copy's."""
+        memory = slowdown * self._work.traffic() / rate.memory
         time = in_microseconds(fitted.gemm_launch_cycles) + overlapped(in_microseconds(cycles), memory)
         return Estimate(time, (*limits, Limit("its plan moves more bytes than its arguments have", memory)))
 
@@ -105,8 +96,8 @@ class GemmCost:
         for dot in loop.dots:
             width = len(dot.matmuls) * s.columns
             first, second = where(s.swap, width, s.rows), where(s.swap, s.rows, width)
-            on_hopper = where(self._has_wgmma(dot), _wgmma_width(second), _MMA_SYNC * second)
-            parts.append(first * where(gpu.capability >= 90, on_hopper, second) * _lane_cycles(dot, loop))
+            on_hopper = where(self._has_wgmma(dot), wgmma_width(second), _MMA_SYNC * second)
+            parts.append(first * where(gpu.capability >= 90, on_hopper, second) * lane_cycles(dot, loop))
         return build.total(parts)
 
     def _has_wgmma(self, dot: Dot) -> Formula:
@@ -126,7 +117,12 @@ class GemmCost:
         """For one step's addresses, operands and promotion to f32."""
         body, s = self._body, self._body.settings
         address = fitted.gemm_window_address if loop.axis.members[1:] else fitted.gemm_address
-        addresses = self._work.over_loads(loop, lambda access: where(access.by_tma, 0, address))
+
+        def addressing(access: TileAccess) -> Formula:
+            is_gathered = any(spans(each, access.first) for each in loads_in(*access.place.subscripts))
+            return where(access.by_tma, 0, fitted.gemm_gathered_address if is_gathered else address)
+
+        addresses = self._work.over_loads(loop, addressing)
         factors = footprint.factor_tiles(body, loop).items()
         operands = build.total(count * self._preparing(factor, dot, loop.axis) for factor, (dot, count) in factors)
         promotions = (self._t.accumulators - footprint.held_tiles(body)) * loop.tile / _PROMOTED_TERMS
@@ -155,7 +151,8 @@ class GemmCost:
         body, e = self._body, self._e
         has_sum = TRUE if body.block_loops else self._t.accumulators > footprint.held_tiles(body)
         sums = where(has_sum, self._work.over_steps(lambda loop: cdiv(loop.tile, _PROMOTED_TERMS)), 0)
-        return fitted.gemm_sum_wait_cycles * sums + fitted.gemm_stalls * (e.computing + e.narrow)
+        masks = self._work.over_steps(lambda loop: Const(int(_has_loaded_mask(loop)))) * fitted.gemm_mask_wait_cycles
+        return fitted.gemm_sum_wait_cycles * sums + masks + fitted.gemm_stalls * (e.computing + e.narrow)
 
     def _starting(self) -> Formula:
         """A tile is located and its pipeline fills, unless its loads started during the tile before."""
@@ -177,14 +174,20 @@ class GemmCost:
         return 3 * largest(alone) / (body.settings.warps * gpu.warp_size)
 
 
-def _lane_cycles(dot: Dot, loop: KLoop) -> Formula:
+def _has_loaded_mask(loop: KLoop) -> bool:
+    """Whether a step's loads must wait for another of its own, which says what terms count."""
+    masks = (each.live for dot in loop.dots for each in (dot.left, dot.right))
+    return any(spans(load, loop.axis) for load in loads_in(*masks))
+
+
+def lane_cycles(dot: Dot, loop: KLoop) -> Formula:
     """Of the tensor cores, for one step of one sum. A product of f32 takes three of tf32."""
     size = footprint.widest_operand(dot)
     is_tf32 = all(without_tf32(each.value) is not each.value for each in (dot.left, dot.right))
     return loop.tile * size * (ONE if is_tf32 else where(size > 2, 3, 1)) / rate.mma
 
 
-def _wgmma_width(columns: Formula) -> Formula:
+def wgmma_width(columns: Formula) -> Formula:
     """What it costs as much as. Under 64 columns, it takes longer to read its operands than to multiply them."""
     return maximum(columns, 32 + columns // 2)
 

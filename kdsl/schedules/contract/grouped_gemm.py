@@ -8,6 +8,7 @@ from functools import partial
 
 from kdsl.analysis.contraction import is_matmul
 from kdsl.analysis.subscripts import as_division
+from kdsl.schedules.contract.distances import with_distances
 from kdsl.schedules.contract.matmul import matmuls_in, to_matmul
 from kdsl.schedules.plan import Missed
 from kdsl.semantics.expr import ZERO, Const, Index, Reduce, reducers_in, walk
@@ -42,7 +43,7 @@ def _as_matmuls(equations: Equations, rewriter: Rewriter) -> Equations:
     rule = partial(to_matmul, rewriter=rewriter)
     equations = rewriter.apply(equations, rule)
     # A matmul widens a range such as `j <= i`, and only then has a sum in its factor rows and columns of its own.
-    return rewriter.apply_to(missed_matmuls(equations), equations, rule)
+    return with_distances(rewriter.apply_to(missed_matmuls(equations), equations, rule), rewriter)
 
 
 def _other_sums(equations: Equations) -> list[Reduce]:

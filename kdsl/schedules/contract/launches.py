@@ -33,7 +33,8 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
     return replace(body, part=part, partials=partials)
 
 
-def launches_of(body: Contraction, fusion: Fusion, terms: Terms, cost: GemmCost) -> list[Launch]:
+def launches_of(body: Contraction, fusion: Fusion, terms: Terms, cost: GemmCost, ahead: bool = True) -> list[Launch]:
+    """`ahead` says that it is Triton that loads scales ahead."""
     s = body.settings
     count = s.split * (build.product(map(points, body.outer)) * footprint.row_tiles(body, s.rows)) * s.column_tiles
     derived: list[Expr] = [*body.partials, *body.inits.values()]
@@ -43,7 +44,7 @@ def launches_of(body: Contraction, fusion: Fusion, terms: Terms, cost: GemmCost)
     derived += [term for loop in body.block_loops for _, term in loop.terms]
     main = Launch(
         replace(fusion, derived=tuple(derived)),
-        *_tiling(body, s.rows, s.columns // s.pieces),
+        *_tiling(body, s.rows, s.columns // s.pieces, ahead),
         s.warps,
         body=body,
         programs=where(s.resident, minimum(count, s.resident * gpu.sms), count),
@@ -68,7 +69,9 @@ def launches_of(body: Contraction, fusion: Fusion, terms: Terms, cost: GemmCost)
     return [replace(main, overlap=overlap), merge]
 
 
-def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling, dict[Index, Formula]]:
+def _tiling(
+    body: Contraction, rows: Formula, columns: Formula, ahead: bool = True
+) -> tuple[Tiling, dict[Index, Formula]]:
     """A result has its rows first and its columns second. A factor has its own axis first and the summed one second."""
     placed: dict[Index, tuple[int, Formula]] = dict.fromkeys(body.rows.members, (0, rows))
     placed |= dict.fromkeys(body.columns.members, (1, columns))
@@ -80,7 +83,7 @@ def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling,
             for group in dot.lane_groups:
                 dimension, tile = placed[group.fine]
                 fewest = _PIPELINED_BYTES // group.narrowest * body.settings.warps * gpu.warp_size // width
-                placed[group.coarse] = (dimension, _lanes(group, tile, fewest if dimension else ZERO))
+                placed[group.coarse] = (dimension, _lanes(group, tile, fewest if dimension and ahead else ZERO))
     for group in (group for loop in body.block_loops for group in loop.lane_groups):
         placed[group.coarse] = (1, _lanes(group, body.settings.columns, ZERO))
     tiling = Tiling({index: dimension for index, (dimension, _) in placed.items()}, contiguous=hinted_indices(body))

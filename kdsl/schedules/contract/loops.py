@@ -8,6 +8,7 @@ from kdsl.analysis.lookup_tables import as_table
 from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, unwidened, when_i8
 from kdsl.analysis.subscripts import flattened
 from kdsl.schedules.contract.accumulator_init import with_accumulator_init
+from kdsl.schedules.contract.distances import Distance
 from kdsl.schedules.contract.domain import stored_where, term_bounds, testable
 from kdsl.schedules.contract.dual_gemm import concatenated
 from kdsl.schedules.contract.epilogue_reduction import topmost
@@ -29,14 +30,17 @@ _FIRST_TAG = 1000  # clear of those that the checker gives out
 _UNPROMOTED_TERMS = 128
 
 
-def arrange(equations: Equations, roles: Roles, settings: Settings, rewriter: Rewriter) -> Contraction:
+def arrange(
+    equations: Equations, roles: Roles, settings: Settings, rewriter: Rewriter, joins_duals: bool = True
+) -> Contraction:
+    """With `joins_duals`, two matmuls that share their left operand have one dot."""
     guards, domain = guards_in(equations), stored_where(equations, roles)
     groups: dict[tuple[object, object, Expr], list[Reduce]] = {}
     for total in topmost(*expressions_of(equations)):
         needed = build.all_of(each for each in testable(guards[total], roles) if each not in conjuncts(domain))
         groups.setdefault((type(total), total.indices, needed), []).append(total)
     equations, inits = with_accumulator_init(equations, rewriter) if len(groups) == 2 else (equations, {})
-    arranger = _Arranger(roles, settings, rewriter, is_only_loop=len(groups) == 1)
+    arranger = _Arranger(roles, settings, rewriter, len(groups) == 1, 2 if joins_duals else 1)
     ordered = sorted(groups.items(), key=lambda group: group[1][0] in inits)
     loops = tuple(arranger.loop(totals, needed) for (_, _, needed), totals in ordered)
     tiles = (arranger.rows, settings.rows), (arranger.columns, settings.columns // settings.pieces)
@@ -46,9 +50,9 @@ def arrange(equations: Equations, roles: Roles, settings: Settings, rewriter: Re
 
 
 class _Arranger:
-    def __init__(self, roles: Roles, settings: Settings, rewriter: Rewriter, is_only_loop: bool) -> None:
+    def __init__(self, roles: Roles, settings: Settings, rewriter: Rewriter, is_only_loop: bool, in_a_dot: int) -> None:
         self._roles, self._settings, self._rewriter = roles, settings, rewriter
-        self._tags, self._is_only_loop = itertools.count(_FIRST_TAG), is_only_loop
+        self._tags, self._is_only_loop, self._in_a_dot = itertools.count(_FIRST_TAG), is_only_loop, in_a_dot
         self.rows, self.columns = Axis(roles.rows), Axis(roles.columns)
 
     def loop(self, totals: list[Reduce], needed: Expr) -> KLoop | BlockLoop:
@@ -72,9 +76,11 @@ class _Arranger:
         alike: dict[object, list[Matmul]] = {}
         for matmul in matmuls:
             left, right = self._sides(matmul)
-            kind = (element_in_dot(right), isinstance(right, RoundingError))
+            kind = (element_in_dot(right), isinstance(right, RoundingError), isinstance(matmul, Distance) and matmul)
             alike.setdefault((left, kind, matmul.predicate, matmul.fast), []).append(matmul)
-        pairs = (each[at : at + 2] for each in alike.values() for at in range(0, len(each), 2))
+        pairs = (
+            each[at : at + self._in_a_dot] for each in alike.values() for at in range(0, len(each), self._in_a_dot)
+        )
         dots = tuple(self._dot(pair, (axis, tile), counters) for pair in pairs)
         return KLoop(axis, tile, dots, needed, *(term_bounds(matmuls, each, self._roles) for each in (">=", "<")))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kdsl.analysis.operands import is_as_loaded
+from kdsl.schedules.contract.distances import Distance
 from kdsl.schedules.contract.epilogue_reduction import TileReduce
 from kdsl.schedules.contract.matmul import Matmul
 from kdsl.schedules.contract.packing import LaneGroup
@@ -241,6 +242,11 @@ class Contraction:
         return not matmul.is_integer and not matmul.predicate.axes.isdisjoint(axes)
 
     @property
+    def may_redo_sums(self) -> bool:
+        """Whether a tile may have to add some of its terms again, one by one."""
+        return any(self.may_hide_nan(dot) or isinstance(dot.matmuls[0], Distance) for dot in self.dots)
+
+    @property
     def is_flat(self) -> bool:
         """Whether every tile runs the same one loop, so that its loads can start while the tile before is stored."""
         loop = self.loops[0]
@@ -248,7 +254,7 @@ class Contraction:
             return False
         if not loop.needed.is_static or loop.starts or loop.ends:
             return False
-        return not (self.rows.is_ragged or loop.axis.is_ragged or any(map(self.may_hide_nan, self.dots)))
+        return not (self.rows.is_ragged or loop.axis.is_ragged or self.may_redo_sums)
 
     @property
     def owner(self) -> Index | None:

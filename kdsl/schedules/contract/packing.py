@@ -73,6 +73,12 @@ class BitFields(Repeat):
     def limits(self) -> Limits:
         return 0, 2**self.bits - 1
 
+    @property
+    def pair_step(self) -> int | None:
+        """How many bits each two neighbours' fields lie above those of the two before, if that is always the same."""
+        steps = {later - earlier for earlier, later in zip(self.shifts, self.shifts[2:], strict=False)} or {0}
+        return min(steps) if len(steps) == self.inner == 1 and min(steps) >= 0 else None
+
 
 def has_bit_fields(root: Expr) -> bool:
     return any(isinstance(node, BitFields) for node in walk(root))

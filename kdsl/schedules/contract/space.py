@@ -3,6 +3,7 @@
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.coalescing import all_operand_loads
 from kdsl.schedules.contract.defaults import GROUP, SPLITS, TILES, Defaults
+from kdsl.schedules.contract.distances import FEWEST_TERMS, Distance
 from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Axis, BlockLoop, Contraction, Dot, Settings, points
 from kdsl.schedules.contract.roles import Roles, main_matmul
 from kdsl.schedules.contract.wave_tail import can_halve_rows, can_have_tail, tail_fits
@@ -103,7 +104,9 @@ class Space:
 
     def applies(self) -> list[Formula]:
         """A tile of packed words starts with a word, whole rows fit in a tile, and a dot of i8 fits its i32."""
+        distances = (each for dot in self.body.dots for each in dot.matmuls if isinstance(each, Distance))
         return [
+            *(Axis(each.indices).length >= FEWEST_TERMS for each in distances),
             *(equal(step % group.run, 0) for group in self._words for step in group.steps),
             fits_a_tile(self.body.columns.length) if self.body.has_whole_rows else TRUE,
             *(fits_i32(dot) | ~dot.is_integer for dot in self.body.dots),
@@ -136,7 +139,8 @@ class Space:
             (s.columns >= minimum(next_power_of_2(t.width), 64)) | (t.tiles <= 8 * gpu.sms),
             s.depth <= maximum(next_power_of_2(t.length), footprint.least_depth(body)),
             s.depth * t.bytes >= minimum(64, t.length),
-            equal(s.split, 1) | ((s.split <= t.steps // 2) & (s.split * t.tiles <= 8 * gpu.sms)),
+            equal(s.split, 1)
+            | ((s.split <= t.steps // (1 if self._words else 2)) & (s.split * t.tiles <= 8 * gpu.sms)),
             equal(s.warps, 4) | (t.registers >= 4),
             footprint.held_tiles(body) * t.registers <= 128 * t.accumulators,
             ~s.resident | (s.resident * gpu.sms < s.split * t.tiles),

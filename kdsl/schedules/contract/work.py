@@ -11,7 +11,7 @@ from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, KLoop, p
 from kdsl.schedules.nest.traffic import distinct_bytes, if_present
 from kdsl.schedules.plan import Fusion
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, Expr, Load, Tensor, conjuncts, loads_in, walk
+from kdsl.semantics.expr import ONE, Expr, Load, Operand, Tensor, conjuncts, loads_in, walk
 from kdsl.semantics.formula import Formula, cdiv, maximum, where
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.transforms.segments import segments_of
@@ -24,14 +24,14 @@ class Work:
         self._body, self._fusion, self._guards = body, fusion, guards_in(body.equations)
         self._segments = segments_of(body.rows.members[0])
 
-    def tiles(self) -> Formula:
-        """A segment's last tile of rows is half empty on average, and a segment with no rows has none."""
+    def tiles(self, padding: Operand = 0.5) -> Formula:
+        """`padding` is the mean share of a segment's last tile that is spent on no rows. An empty segment has none."""
         body, s = self._body, self._body.settings
         if self._segments is None:
             return build.as_float(footprint.tile_count(body, s.rows, s.columns))
         used = self._used_share() * self._segments.count
         across = build.product(map(points, body.outer)) * cdiv(body.columns.length, s.columns)
-        return maximum(used, self._segments.total / s.rows + used / 2) * across
+        return maximum(used, self._segments.total / s.rows + used * padding) * across
 
     def traffic(self) -> Formula:
         """The bytes that cross to or from memory, if L2 serves every second use."""

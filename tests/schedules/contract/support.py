@@ -1,5 +1,6 @@
 """Runs a product under configurations that take different paths."""
 
+import re
 from dataclasses import replace
 
 from kdsl import reference
@@ -50,5 +51,5 @@ def on_hopper(trial, settings=None, variant="product"):
     """The launches of a configuration on an H100, and the first product's compiled kernel."""
     trial.binding = replace(trial.binding, gpu=HOPPER)
     program = trial.built.launches(trial.binding, configuration(trial, settings or {}, variant))
-    step = next(each for each in program.steps if "tl.dot(" in each.launch.function.src or variant != "product")
+    step = next(each for each in program.steps if re.search(r"tl\.dot\(|warp_specialize", each.launch.function.src))
     return program, compile_request(step.request, HOPPER.target)

@@ -5,56 +5,85 @@ import torch
 
 from kdsl.runtime.internals.compiler import resources
 from tests.assembly import assembly
-from tests.building import stock
+from tests.building import ROOT, stock
 from tests.schedules.contract.support import HOPPER, TEXT, configuration, made_up, on_hopper
 from tests.schedules.exercising import wide
 
-# With the rows and columns of a tile.
+QUANTISED = (ROOT / "tests/schedules/contract/quantised.kspec").read_text(encoding="utf-8")
+OWN = """
+kernel integers_along_k(a: i8[M, K], b: i8[N, K]) -> (y: i32[M, N]):
+    y[m, n] = sum(k: a[m, k] * b[n, k])
+
+kernel wide_words(x: f16[M, K], w: i32[K / 8, N], s: f16[K / 32, N], inout y: f16[M, N]):
+    y[m, n] = y[m, n] + sum(k: x[m, k] * f16(((w[k // 8, n] >> 4 * (k % 8) & 15) - 8) * s[k // 32, n]))
+"""
+LARGE, SMALL = {"M": 2900, "N": 1800, "K": 328}, {"M": 300, "N": 272, "K": 320}
+EXPERTS = {"E": 5, "M": 300, "P": 900, "N": 528, "K": 336}
+SWAP, PINGPONG = {"swap": "yes"}, {"pingpong": "yes"}
+
+# With the rows and columns of a tile, and other knobs.
 CASES = [
-    ("linear", {"T": "bf16", "M": 2900, "N": 1800, "K": 328, "act": "gelu"}, (128, 160)),
-    ("batched_product", {"T": "f16", "B": 3, "M": 1300, "N": 1000, "K": 200}, (128, 144)),
-    ("scaled_linear", {"Q": "e5m2", "M": 130, "N": 72, "K": 48, "T": "f16", "fast": False}, (128, 96)),
-    ("block_scaled_linear", {"M": 2900, "N": 1800, "K": 640}, (256, 128)),
-    ("flat_blocks", {"M": 300, "N": 200, "K": 320, "Z": 64}, (128, 128)),
-    ("scaled_linear", {"Q": "e4m3", "M": 2900, "N": 1800, "K": 720, "fast": False}, (256, 128)),
-    ("scaled_linear", {"Q": "e4m3", "M": 2900, "N": 1800, "K": 720, "fast": True}, (128, 192)),
-    ("batched_product", {"T": "bf16", "B": 70, "M": 300, "N": 56, "K": 64}, (256, 64)),
-    ("scaled_linear", {"Q": "i8", "M": 700, "N": 1800, "K": 720}, (128, 160)),
-    ("integers_along_k", {"M": 700, "N": 520, "K": 4112}, (256, 128)),
-    ("linear", {"T": "f16", "M": 77, "N": 40, "K": 8}, (128, 80)),
+    ("linear", LARGE | {"T": "bf16", "act": "gelu"}, (128, 160), {}),
+    ("wide_words", SMALL, (80, 128), {}),
+    ("scaled_linear", LARGE | {"Q": "e4m3", "K": 592, "fast": False}, (128, 128), {}),
+    ("expert_linear", EXPERTS | {"T": "bf16"}, (128, 128), PINGPONG),
+    ("batched_product", {"T": "f16", "B": 3, "M": 1300, "N": 1000, "K": 200}, (128, 144), {}),
+    ("linear", LARGE | {"T": "f16"}, (128, 256), {}),
+    ("linear", LARGE | {"T": "bf16"}, (64, 256), PINGPONG),
+    ("linear", SMALL | {"T": "bf16"}, (144, 128), SWAP | {"split": 3}),
+    ("linear", {"T": "f16", "M": 77, "N": 40, "K": 8}, (128, 80), {}),
+    ("linear_input_gradient", SMALL | {"T": "bf16", "act": "silu"}, (128, 160), {}),
+    ("linear_weight_gradient", SMALL | {"T": "bf16", "act": "identity"}, (256, 128), {}),
+    ("gated_linear", SMALL | {"T": "bf16"}, (128, 96), {}),
+    ("scaled_linear", {"Q": "e5m2", "M": 130, "N": 72, "K": 48, "T": "f16", "fast": False}, (128, 96), {}),
+    ("scaled_linear", LARGE | {"Q": "e4m3", "K": 720, "fast": True}, (128, 192), {}),
+    ("scaled_linear", LARGE | {"Q": "i8", "K": 720}, (128, 160), {}),
+    ("integers_along_k", {"M": 700, "N": 520, "K": 4112}, (256, 128), {"split": 2}),
+    ("block_scaled_linear", LARGE | {"K": 640}, (256, 128), {}),
+    ("block_scaled_linear", LARGE | {"K": 640}, (128, 128), {}),
+    ("flat_blocks", SMALL | {"Z": 64}, (128, 128), {}),
+    ("int4_linear", SMALL | {"T": "bf16", "M": 5, "Z": 64}, (8, 128), {"split": 2}),
+    ("byte_weights", SMALL, (256, 128), {}),
+    ("exact_scale", SMALL, (32, 256), {}),
+    ("expert_linear", EXPERTS | {"T": "f16"}, (128, 256), {}),
+    ("expert_gradient", EXPERTS, (128, 256), {}),
+    ("padded_experts", EXPERTS, (128, 128), {}),
+    ("logit_loss", SMALL | {"V": 700}, (128, 256), {}),
+    ("with_amax", SMALL, (64, 128), SWAP),
 ]
 
 
-INTEGERS = """
-kernel integers_along_k(a: i8[M, K], b: i8[N, K]) -> (y: i32[M, N]):
-    y[m, n] = sum(k: a[m, k] * b[n, k])
-"""
-
-
 def trial_of(build, name, device, values):
-    built = next((build(each) for each in (TEXT, INTEGERS) if f"kernel {name}(" in each), None) or stock()
+    built = next((build(each) for each in (OWN, TEXT, QUANTISED) if f"kernel {name}(" in each), None) or stock()
     return built.trial(name, made_up(built, name, device, **values))
 
 
-@pytest.mark.parametrize(("name", "values", "tile"), CASES[:5])
-@pytest.mark.sampled(3)
-def test_it_compiles_and_fits(build, name, values, tile):
+def settings(trial, tile, knobs):
+    """A tile's knobs are named after the kernel's indices."""
+    (variant,) = (each for each in trial.built.variants if each.name == "hopper")
+    return dict(zip((each.name for each in variant.knobs), tile, strict=False)) | knobs
+
+
+@pytest.mark.parametrize(("name", "values", "tile", "knobs"), CASES[:4])
+def test_it_compiles_and_fits(build, name, values, tile, knobs):
     trial = trial_of(build, name, "cpu", values)
-    _, kernel = on_hopper(trial, {"tile.m": tile[0], "tile.n": tile[1]}, "hopper")
+    _, kernel = on_hopper(trial, settings(trial, tile, knobs), "hopper")
     assert resources(kernel).shared_bytes <= HOPPER.shared_bytes
     assert "wgmma" in kernel.asm["ptx"]
-    # Where ptxas cannot keep a wgmma running across steps, it waits for each instruction of it.
+    # Where ptxas cannot keep a wgmma running, it waits for each instruction of it.
     listing = "\n".join(assembly(kernel))
     assert listing.count("WARPGROUP.DEPBAR") < listing.count("GMMA")
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
-@pytest.mark.parametrize(("name", "values", "tile"), CASES)
-def test_it_is_right_every_time(build, name, values, tile):
+@pytest.mark.parametrize(("name", "values", "tile", "knobs"), CASES)
+def test_it_is_right_every_time(build, name, values, tile, knobs):
     trial = trial_of(build, name, "cuda", values)
-    config = configuration(trial, {"stages": 3, "tile.m": tile[0], "tile.n": tile[1]}, "hopper")
+    config = configuration(trial, settings(trial, tile, knobs) | {"stages": 3}, "hopper")
+    assert tuple(config.values())[1:3] == tile
     with wide(name == "flat_blocks"):
         assert trial.mismatch(config) is None
-        first = trial.run(config)["y"]
-        assert all(torch.equal(trial.run(config)["y"], first) for _ in range(20))
+        first = trial.run(config)
+        for again in (trial.run(config) for _ in range(20)):
+            assert all(map(torch.equal, again.values(), first.values()))

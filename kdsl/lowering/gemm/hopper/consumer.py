@@ -1,0 +1,49 @@
+"""The Hopper GEMM's consumer. It takes half of each tile, or with ping-pong the whole of every second tile."""
+
+from kdsl.ir import ops
+from kdsl.ir.values import ZERO, Type, Value, Variable
+from kdsl.lowering.gemm.hopper.epilogue import Epilogue
+from kdsl.lowering.gemm.hopper.mainloop import Mainloop
+from kdsl.lowering.gemm.hopper.shared import Shared, Steps
+from kdsl.lowering.gemm.hopper.subtiles import Subtiles
+from kdsl.lowering.gemm.scheduler import Tile
+from kdsl.lowering.scope import Scope
+
+
+def consume(shared: Shared, number: Value) -> None:
+    scope, builder, subtiles = shared.scope.inner(), shared.scope.builder, Subtiles(shared, number)
+    mainloop, epilogue = Mainloop(shared, subtiles), Epilogue(shared, subtiles)
+    turn = builder.variable("turn", 0)
+    with builder.only_if(ops.both(shared.pingpong, number.eq(1))):
+        builder.call("hopper.give_turn", 0)
+    with shared.each_tile(scope, turn) as (tile, steps, step):
+
+        def work() -> None:
+            vectors = epilogue.load_ahead(scope, tile)
+            with builder.only_if(shared.pingpong):
+                builder.call("hopper.take_turn", number)
+            epilogue.run(scope, tile, mainloop.run(scope, tile, steps, step), vectors)
+
+        def skip() -> None:
+            count = ops.call(Type(), "hopper.count_steps", *steps)
+            builder.when(
+                shared.pingpong, lambda: builder.assign(step, step + count), lambda: _pass(shared, steps, step)
+            )
+
+        is_its_own = ops.choose(shared.pingpong, (turn % 2).eq(number), _has_rows(shared, scope, tile, subtiles))
+        builder.when(is_its_own, work, skip)
+        builder.assign(turn, turn + 1)
+    builder.call("hopper.wait_for_stores")
+
+
+def _has_rows(shared: Shared, scope: Scope, tile: Tile, subtiles: Subtiles) -> Value | bool:
+    """A consumer whose half of a ragged tile is empty leaves the tensor cores to the other."""
+    rows = shared.body.rows
+    return not rows.is_ragged or tile.row + ops.choose(shared.swap, 0, subtiles.start(ZERO)) < scope(rows.members[0].hi)
+
+
+def _pass(shared: Shared, steps: Steps, step: Variable) -> None:
+    if shared.body.rows.is_ragged:
+        with shared.each_step(shared.scope.inner(), steps, step):
+            shared.wait_full(step.value)
+            shared.scope.builder.call("hopper.release", shared.ring, step)

@@ -1,0 +1,153 @@
+"""What a Hopper GEMM's producer and consumers have in common: the ring, and the order of tiles and steps."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from typing import NamedTuple
+
+from kdsl.ir import ops
+from kdsl.ir.values import FALSE, ONE, Syntax, Type, Value, Variable, lift, symbol
+from kdsl.lowering.gemm import axes
+from kdsl.lowering.gemm.scheduler import Tile, TileScheduler, is_split, split_count, split_range
+from kdsl.lowering.memory import align_rows
+from kdsl.lowering.parameters import INT, constant, element_type, flag
+from kdsl.lowering.scope import Scope
+from kdsl.schedules.contract.hopper.model import CONSUMERS, Buffer, HopperGemm, Operand
+from kdsl.schedules.contract.packing import LaneGroup
+from kdsl.schedules.contract.wave_tail import backs_up
+from kdsl.semantics import expr, formula
+from kdsl.semantics.expr import Expr, conjuncts
+
+
+class Steps(NamedTuple):
+    """A tile's range along K, in terms or else in blocks, and how many of them a step takes."""
+
+    first: Value
+    end: Value
+    size: Value
+
+
+class Shared:
+    def __init__(self, scope: Scope, gemm: HopperGemm) -> None:
+        self.scope, self.gemm, self.body = scope, gemm, gemm.contraction
+        s, builder = self.body.settings, scope.builder
+        self.summed = self.body.k_loops[0].axis
+        self.depth = axes.block_of(self.summed, s.depth)
+        in_registers = gemm.in_registers
+        self.swap = lift(not in_registers[0].is_left) if in_registers else constant("SWAP", s.swap)
+        self.pingpong = flag("PINGPONG", gemm.geometry.pingpong)
+        self.parts = constant("PARTS", gemm.geometry.parts)
+        self.widths = tuple(map(constant, ("MAIN", "REST"), gemm.geometry.widths))
+        self.tiles: dict[Buffer, Value] = {}
+        for buffer, operand in gemm.buffers.items():
+            shape = self.sizes(operand), self.depth_of(buffer), self.transposed(buffer)
+            allocated = ops.effect(
+                "hopper.allocate_parts", element_type(buffer.element), constant("STAGES", s.stages), *shape
+            )
+            self.tiles[buffer] = builder.define(f"{buffer.load.tensor.name}_tiles", allocated)
+        by_tma = not gemm.operands[0].is_gathered
+        buffers = reduce(Value.__add__, self.tiles.values())
+        self.ring = builder.variable(
+            "ring",
+            ops.effect(
+                "hopper.make_operand_ring", buffers, by_tma, gemm.gathers, ops.choose(self.pingpong, 1, CONSUMERS)
+            ),
+        )
+
+    def is_first(self, operand: Operand) -> Value:
+        return ops.negated(self.swap) if operand.is_left else self.swap
+
+    def block(self, operand: Operand) -> Value:
+        """The tile's size along the operand's own axis."""
+        body, s = self.body, self.body.settings
+        return axes.block_of(body.rows, s.rows) if operand.is_left else axes.block_of(body.columns, s.columns)
+
+    def of_parts(self, values: Sequence[Value], operand: Operand | None = None) -> Value:
+        """Those of the parts that an operand has, or else the second."""
+        count = self.parts if operand is None else ops.choose(self.is_first(operand), 1, self.parts)
+        return lift(tuple(values[:1])) if count is ONE else Syntax(Type(), (lift(tuple(values)), count), "{}[:{}]")
+
+    def sizes(self, operand: Operand) -> Value:
+        return ops.choose(self.is_first(operand), (self.block(operand),), self.of_parts(self.widths))
+
+    def depth_of(self, buffer: Buffer) -> Value:
+        return self.depth if buffer.words is None else self.depth // self.scope(buffer.words.run)
+
+    def transposed(self, buffer: Buffer) -> Value:
+        return flag(f"{buffer.load.tensor.name.upper()}_TRANSPOSED", buffer.transposed)
+
+    @contextmanager
+    def each_tile(self, scope: Scope, *carries: Variable) -> Iterator[tuple[Tile, Steps, Variable]]:
+        """Loops over this program's tiles. Gives each, its steps, and the count of steps so far."""
+        body, s, builder = self.body, self.body.settings, scope.builder
+        if self.gemm.gathers:
+            align_rows(scope)
+        splits = ops.named("parts", ops.choose(is_split(body), split_count(body), ONE))
+        scheduler = TileScheduler(scope, body, s.rows, s.columns, splits, symbol("hopper.FLAT_LAYOUT"))
+        step = builder.variable("step", 0)
+        # A block's scale must cover the subtile, and a transposed tile must start on a multiple of 16 bytes.
+        may_move = not body.block_loops and not self.gemm.in_registers
+        backs_left = backs_up(body) & formula.equal(body.columns.length % 8, 0) if may_move else expr.FALSE
+        bounds = ops.program_id(INT), scheduler.count, ops.PROGRAMS
+        with builder.loop("tile", *bounds, carries=[step, *carries], hoists=False) as at, ExitStack() as conditions:
+            tile = scheduler.locate(scope, at, constant("GROUP", s.group), backs_up(body), backs_left)
+            if body.domain is not expr.TRUE:
+                why = "A tile with nothing to store loads no operand."
+                conditions.enter_context(
+                    builder.only_if(self._in_any_lane(scope.inner(), tile, conjuncts(body.domain)), why)
+                )
+            yield tile, self._steps(scope, tile), step
+
+    def _in_any_lane(self, scope: Scope, tile: Tile, conditions: Sequence[Expr]) -> Value:
+        """It looks at whole powers of two, which may be more than the tile."""
+        body, s = self.body, self.body.settings
+        sizes = zip((body.rows, body.columns), (s.rows, s.columns), strict=True)
+        height, width = (constant(f"{e.name.upper()}_LANES", formula.next_power_of_2(size)) for e, size in sizes)
+        layout = ops.constexpr("hopper.vector_layout", 16, INT)
+        Tile(tile.row, tile.column, height, width, tile.split).bind(scope, body, FALSE, "_lanes", layout, pins=False)
+        return axes.in_any_lane(scope, (body.rows, body.columns), conditions)
+
+    def _steps(self, scope: Scope, tile: Tile) -> Steps:
+        """It has none if no result of the tile uses the sums."""
+        body, size = self.body, self.depth
+        if body.block_loops:
+            bounds, size = body.block_loops[0].index.children, ONE
+        else:
+            bounds = self.summed.members[0].children if self.summed.is_ragged else (expr.ZERO, self.summed.length)
+        lo, hi = map(scope, bounds)
+        if conditions := [each for each in conjuncts(body.loops[0].needed) if not each.is_static]:
+            hi = ops.where(self._in_any_lane(scope.inner(), tile, conditions), hi, lo)
+        first, end = split_range(scope, body, tile, "k", lo, hi, size)
+        return Steps(first, end, size)
+
+    @contextmanager
+    def each_step(self, scope: Scope, steps: Steps, step: Variable) -> Iterator[Value]:
+        """Loops over a tile's steps along K. Gives each one's first term, or its block."""
+        with scope.builder.loop("k_tile", *steps, carries=[step]) as at:
+            for loop in self.body.block_loops:
+                scope.bind(loop.index, at)
+            yield at
+            scope.builder.assign(step, step + 1)
+
+    def bind_terms(
+        self, scope: Scope, group: LaneGroup | None, term: Value, layout: Value, even: Value = FALSE
+    ) -> None:
+        """A lane for each term of a step, or for each of some equal stretches that lie within a group's runs."""
+        if group is None:
+            axes.bind_axis(
+                scope, self.summed, axes.lanes(term, self.depth, 1, layout), even, is_summed=True, pins=False
+            )
+            return
+        count = scope.block(group.coarse)
+        starts = scope(group.base) + term + ops.lanes(count, INT, 1, 2, layout) * (self.depth // count)
+        scope.bind_lanes(group.coarse, starts // axes.run_of(scope, group), scope(group.coarse.hi))
+
+    def wait_full(self, step: Value) -> None:
+        self.scope.builder.call("hopper.wait_full", self.ring, step, not self.gemm.gathers)
+
+    def first_operand(self, buffer: Buffer, step: Value, start: Value) -> Value:
+        return self.call("first_operand", step, self.tiles[buffer], start, self.transposed(buffer))
+
+    def call(self, function: str, step: Value, *arguments: Value) -> Value:
+        """Of a helper that takes the ring and a step's number first."""
+        return ops.call(Type(), f"hopper.{function}", self.ring, step, *arguments)

@@ -1,0 +1,128 @@
+"""The Hopper variant, in which one warp group loads and two multiply.
+
+No step has a barrier for all warps, so a tile may be two wgmmas wide, as 160 columns are, and so fill the last wave.
+One consumer unpacks weights, rescales a block or stores a tile while the other multiplies.
+"""
+
+from dataclasses import replace
+
+from kdsl.analysis.operands import element_in_dot
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.hopper.estimate import HopperCost
+from kdsl.schedules.contract.hopper.model import HOPPER, Geometry, HopperGemm, Sum, TmaStore
+from kdsl.schedules.contract.hopper.operands import conditions, operands_of
+from kdsl.schedules.contract.hopper.space import SCALED_COLUMNS, SWIZZLE_BYTES, HopperSpace
+from kdsl.schedules.contract.launches import launches_of, with_partials
+from kdsl.schedules.contract.loops import arrange
+from kdsl.schedules.contract.matmul import matmuls_in
+from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, TmaAccess, points
+from kdsl.schedules.contract.partition import Job
+from kdsl.schedules.contract.tma import tma_store
+from kdsl.schedules.nest.knobs import overlap_knob
+from kdsl.schedules.plan import Scratch, Variant
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import TYPE_CLASSES
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Const, Expr, Reduce, conjuncts
+from kdsl.semantics.formula import Formula, config, equal, gpu, where
+from kdsl.semantics.guards import static_part
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.prover import Prover
+from kdsl.transforms.rewriter import Rewriter
+
+__all__ = ["HopperGemm", "hopper_variant"]
+
+_MOST_SUMS = 2
+# So few rows only stream the other operand, which many small programs do best.
+_FEW_ROWS, _FEW_IN_A_SEGMENT = 64, 16
+_MOST_SEGMENTS = 2048  # each warp group holds a count of tiles for each
+
+
+def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Variant | None:
+    """With the GEMM's launches alone."""
+    if job.roles is None or not _suits(portable):
+        return None
+    settings = replace(portable.settings, warps=Const(4), tma=gpu.tma, first_tile=ZERO, halved_tail=FALSE)
+    body = arrange(job.fusion.equations, job.roles, settings, rewriter, joins_duals=False)
+    if (gemm := _as_hopper_gemm(with_partials(body, "partial", rewriter), rewriter.prover)) is None:
+        return None
+    body, space, cost = gemm.contraction, HopperSpace(gemm), HopperCost(gemm, job.fusion)
+    main, *merge = launches_of(body, job.fusion, TUNED, cost, ahead=False)
+    main = replace(
+        main,
+        fusion=replace(main.fusion, derived=(*main.fusion.derived, *(each.term for each in gemm.sums))),
+        body=gemm,
+        options=(("maxnreg", where(settings.resident > 1, 80, 168)),),
+    )
+    applies = [equal(gpu.capability, 90), static_part(conjuncts(body.loops[0].needed))]
+    applies += [condition for each in gemm.sums for condition in conditions(body, each)]
+    applies += [body.k_loops[0].axis.length <= SWIZZLE_BYTES for _ in body.block_loops]
+    applies += [points(body.owner) <= _MOST_SEGMENTS] if body.owner else []
+    applies += [equal(step % e.run, 0) for e in body.lane_groups if e.whole for step in e.steps]
+    return Variant(
+        "hopper",
+        "one warp group loads, and two multiply",
+        (main, *merge),
+        tuple(Scratch(load.tensor) for load in body.partials[:1]),
+        (*space.knobs(), overlap_knob()),
+        space.terms() | cost.terms() | {HOPPER.promotes: _promotes(body)},
+        tuple(space.legal()),
+        tuple(space.sensible()),
+        preferred=TRUE if gemm.in_registers else TUNED.height > (_FEW_IN_A_SEGMENT if body.owner else _FEW_ROWS),
+        applies=build.all_of(applies),
+        is_portable=False,
+    )
+
+
+def _suits(body: Contraction) -> bool:
+    """Whether it has one K loop, whose terms need no second look."""
+    if len(body.loops) > 1 or len(body.k_loops) > 1 or len(body.totals) > _MOST_SUMS or body.has_whole_rows:
+        return False
+    (loop,) = body.loops
+    has_ragged_blocks = isinstance(loop, BlockLoop) and not loop.index.is_rectangular
+    has_bounds = any(each.starts or each.ends for each in body.k_loops)
+    return not (has_ragged_blocks or has_bounds or body.may_redo_sums)
+
+
+def _as_hopper_gemm(body: Contraction, prover: Prover) -> HopperGemm | None:
+    sums = []
+    for total in body.totals:
+        term = _term(body, total)
+        dots = [dot for dot in body.dots if dot.matmuls[0] in matmuls_in(term)]
+        if len(dots) != 1 or (operands := operands_of(body, dots[0], prover)) is None:
+            return None
+        sums.append(Sum(total, dots[0], *operands, term))
+    kinds = {(e.left.in_registers, e.right.in_registers, _promotes(body, e.dot.fast)) for e in sums}
+    geometry = Geometry(body.settings, FALSE if body.block_loops else equal(config.pingpong, "yes"))
+    stores = tuple(_stores(each, body, geometry, prover) for each in body.equations)
+    promotes = known if (known := _promotes(body)) in (TRUE, FALSE) else HOPPER.promotes > 0
+    gemm = HopperGemm(body, geometry, tuple(sums), stores, promotes)
+    return gemm if len(kinds) == 1 else None
+
+
+def _promotes(body: Contraction, fast: Expr | None = None) -> Formula:
+    if body.block_loops:
+        return TRUE
+    dot = body.dots[0]
+    may_be_fp8 = not set(TYPE_CLASSES["fp8"]).isdisjoint(element_in_dot(dot.left.value).choices)
+    return equal(footprint.widest_operand(dot), 1) & ~((fast or dot.fast) | dot.is_integer) & may_be_fp8
+
+
+def _stores(equation: Equation, body: Contraction, geometry: Geometry, prover: Prover) -> TmaStore | None:
+    def store(lanes: Formula) -> TmaAccess | None:
+        rows, columns = geometry.extents(lanes)
+        wanted = equal(body.settings.split, 1) & (lanes > 0)
+        return tma_store(equation, (body.rows, rows), (body.columns, columns), wanted, prover)
+
+    found = tuple(filter(None, map(store, geometry.pieces(body.settings.pieces))))
+    return found or None
+
+
+def _term(body: Contraction, total: Reduce) -> Expr:
+    """What one step adds to the sum. A scale that a whole subtile shares is one number, and any other is per lane."""
+    loop = body.loops[0]
+    if not isinstance(loop, BlockLoop):
+        return total
+    is_shared = all(
+        isinstance(e.run, Const) and e.run % SCALED_COLUMNS is ZERO and not e.steps for e in loop.lane_groups
+    )
+    return dict(loop.terms)[total] if is_shared else build.select(total.predicate, total.body, ZERO)

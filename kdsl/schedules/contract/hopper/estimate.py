@@ -1,0 +1,100 @@
+"""The time of a Hopper GEMM.
+
+A step takes as long as its wgmmas, its loads, or one consumer's turn at it, whichever is longest. The pipeline never
+drains, so between tiles there is only the epilogue.
+"""
+
+from kdsl.cost.model import Estimate, fitted, overlapped, rate
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.estimate import GemmCost, lane_cycles, wgmma_width
+from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, HopperGemm, Operand
+from kdsl.schedules.contract.model import TUNED
+from kdsl.schedules.contract.packing import has_bit_fields
+from kdsl.schedules.plan import Fusion
+from kdsl.semantics import build
+from kdsl.semantics.expr import ONE, ZERO
+from kdsl.semantics.formula import Formula, config, gpu, maximum, minimum, where
+
+
+class HopperCost(GemmCost):
+    def __init__(self, gemm: HopperGemm, fusion: Fusion) -> None:
+        super().__init__(gemm.contraction, fusion, TUNED, "gemm")
+        self._gemm = gemm
+
+    def terms(self) -> dict[Formula, Formula]:
+        s, e, (loop,) = self._body.settings, self._e, self._body.k_loops
+        padding = where(s.swap | self._gemm.geometry.pingpong, 0.5, 0.3)  # a consumer with no rows does nothing
+        # The card's clock falls with the power that it draws, so loads cost time even where they are hidden.
+        busy = fitted.gemm_hopper_steps * e.multiplying + fitted.gemm_hopper_load_power * e.loading
+        busy += fitted.gemm_hopper_contention * e.computing
+        gathering = e.steps * fitted.gemm_hopper_gather_cycles * self._gemm.gathers
+        steps = overlapped(busy, e.loading, e.computing, self._turn() / e.occupancy, gathering, e.fetching)
+        storing = where(s.split > 1, fitted.gemm_hopper_partials, fitted.gemm_hopper_epilogue) * self._epilogue()
+        between = fitted.gemm_hopper_tile_cycles / e.occupancy + storing
+        # With ping-pong, only the last tile's epilogue has no K loop to run under.
+        exposed = where(self._gemm.geometry.pingpong, between / e.turns + maximum(2 * between - steps, 0), between)
+        return {
+            e.tiles: self._work.tiles(padding),
+            e.turns: build.op("ceil", e.tiles * s.split / gpu.sms),
+            e.occupancy: minimum(e.turns, s.resident),
+            e.steps: self._work.over_steps(lambda _: ONE),
+            e.multiplying: e.steps * self._wgmmas() * build.total(lane_cycles(dot, loop) for dot in loop.dots),
+            e.narrow: ZERO,
+            e.loading: e.steps * (self._copying() + build.total(map(self._gathering, self._gemm.operands))),
+            e.computing: e.steps * build.total(map(self._unpacking, self._gemm.in_registers)) + self._adding(),
+            e.fetching: e.steps * fitted.gemm_hopper_latency_cycles / (e.occupancy * (s.stages - 1)),
+            e.tile: steps + exposed,
+        }
+
+    def main(self, tiles: Formula | None = None) -> Estimate:
+        """SMs that the last wave leaves idle lend the others their power and their share of L2."""
+        e = self._e
+        idle = e.turns - e.tiles * self._body.settings.split / gpu.sms
+        cycles = (e.turns - fitted.gemm_hopper_idle * idle) * e.tile
+        return self._launch(fitted.gemm_hopper_start_cycles + cycles, self._limits(e.turns), fitted.gemm_hopper_memory)
+
+    def _wgmmas(self) -> Formula:
+        """The lanes of a tile that they cost as much as."""
+        g = self._gemm.geometry
+        reading = build.total(where(each > 0, wgmma_width(each), 0) for each in g.widths)
+        return g.first * reading
+
+    def _copying(self) -> Formula:
+        """For one step. TMA is slow at short rows of words, and at zeroing the rows that a tile lacks."""
+        body, s = self._body, self._body.settings
+        lacking = maximum(s.rows - footprint.likely_points(body.rows, body), 0) * (not body.rows.is_ragged)
+        words = build.total(s.rows if each.is_left else s.columns for e, each in self._gemm.buffers.items() if e.words)
+        slow = fitted.gemm_hopper_word_row * words + fitted.gemm_hopper_zero_fill * lacking * s.depth * TUNED.bytes
+        sharing = minimum(self._e.tiles * s.split, gpu.sms)  # the SMs that load at once
+        return slow + fitted.gemm_hopper_load * TUNED.stage_bytes * sharing * rate.clock / rate.l2
+
+    def _gathering(self, operand: Operand) -> Formula:
+        return fitted.gemm_hopper_gather * self._elements(operand) * TUNED.bytes * operand.is_gathered
+
+    def _unpacking(self, operand: Operand) -> Formula:
+        factor, summed = operand.factor, self._body.k_loops[0].axis
+        arithmetic = 0 if has_bit_fields(factor.value) else self._work.instructions([factor.value], operand.own, summed)
+        return self._elements(operand) * (fitted.gemm_hopper_unpack + arithmetic) / rate.lanes
+
+    def _elements(self, operand: Operand) -> Formula:
+        s = self._body.settings
+        return (s.rows if operand.is_left else s.columns) * s.depth
+
+    def _adding(self) -> Formula:
+        """For the sums that are added outside the tensor cores."""
+        body, s = self._body, self._body.settings
+        each = self._e.steps * len(body.totals) * s.rows * s.columns
+        if body.block_loops:
+            return fitted.gemm_hopper_rescales * maximum(self._rescaling(), each) / rate.lanes
+        return where(self._gemm.promotes, fitted.gemm_hopper_promotes * each / rate.lanes, 0)
+
+    def _turn(self) -> Formula:
+        """What one consumer spends on a tile's steps. Where it has work of its own, it waits for each wgmma."""
+        gemm, e, g = self._gemm, self._e, self._gemm.geometry
+        waits = (
+            where(gemm.promotes, where(HOPPER.is_eager, 1, g.stacked * g.parts), int(bool(gemm.in_registers)))
+            / config.unroll
+        )
+        stalls = e.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * waits)
+        has_own_work = gemm.promotes | bool(gemm.in_registers)
+        return where(has_own_work, (e.multiplying + e.computing) / where(g.pingpong, 1, CONSUMERS), 0) + stalls

@@ -1,0 +1,161 @@
+"""What a launch of the Hopper GEMM does, for the lowering."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, Settings, TmaAccess, spans
+from kdsl.schedules.contract.packing import LaneGroup
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import TRUE, Expr, Load, Reduce, reduces
+from kdsl.semantics.formula import Formula, Terms, minimum, where
+
+WGMMA_ROWS, CONSUMERS = 64, 2
+HOPPER = Terms("hopper")
+PART_SUFFIXES = ("", "_rest")  # of their descriptors
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How wgmmas cover a tile. Their first operand has the rows, or the columns if the operands are swapped.
+
+    Each consumer has `stacked` slices of 64 along that side. The other side has one part or two, each a power of two,
+    as 160 is 128 and 32. A subtile is one wgmma's result: a slice by a part.
+    """
+
+    settings: Settings
+    pingpong: Formula  # whether the consumers take whole tiles in turn, so that each one's epilogue is hidden
+    widths: tuple[Formula, ...] = (HOPPER.main, HOPPER.rest)  # of the parts; the rest may be 0
+
+    @property
+    def first(self) -> Formula:
+        return where(self.settings.swap, self.settings.columns, self.settings.rows)
+
+    @property
+    def second(self) -> Formula:
+        return where(self.settings.swap, self.settings.rows, self.settings.columns)
+
+    @property
+    def stacked(self) -> Formula:
+        return self.first // (where(self.pingpong, 1, CONSUMERS) * WGMMA_ROWS)
+
+    @property
+    def main(self) -> Formula:
+        return self.widths[0]
+
+    @property
+    def parts(self) -> Formula:
+        return 1 + minimum(self.widths[1], 1)
+
+    @property
+    def narrowest(self) -> Formula:
+        return where(self.parts > 1, self.widths[1], self.main)
+
+    def pieces(self, count: Formula) -> list[Formula]:
+        """The width in which the epilogue takes each part, if it takes the main one in so many pieces."""
+        return [minimum(each, self.main // count) for each in self.widths]
+
+    def is_first(self, is_left: bool) -> Formula:
+        return ~self.settings.swap if is_left else self.settings.swap
+
+    def sizes(self, is_left: bool) -> list[Formula]:
+        """Those of the parts of an operand's own axis. The first operand has one."""
+        return [where(self.is_first(is_left), 0 if at else self.first, each) for at, each in enumerate(self.widths)]
+
+    def extents(self, second: Formula) -> tuple[Formula, Formula]:
+        """The rows and columns of a result that has so many lanes of the second operand."""
+        return where(self.settings.swap, second, WGMMA_ROWS), where(self.settings.swap, WGMMA_ROWS, second)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tile that each step brings to shared memory, by TMA or else by the producer's gathers."""
+
+    load: Load
+    element: Element
+    copies: tuple[TmaAccess, ...]  # the call's options pick one
+    transposed: Formula  # whether its own axis is the contiguous one
+    live: Expr = TRUE  # where this fails, a gather leaves 0
+    words: LaneGroup | None = None  # if an element holds several terms
+
+    def depth(self, terms: Formula) -> Formula:
+        return terms if self.words is None else terms // self.words.run
+
+
+@dataclass(frozen=True)
+class Operand:
+    factor: Factor
+    own: Axis
+    is_left: bool
+    buffers: tuple[Buffer, ...]
+    in_registers: bool = False  # it is worked out from its buffers, and must be wgmma's first operand
+    # What else that takes at each step, such as scales, each with the lanes that share an element.
+    side_loads: tuple[tuple[Load, LaneGroup | None], ...] = ()
+
+    @property
+    def is_gathered(self) -> bool:
+        return not self.buffers[0].copies
+
+
+@dataclass(frozen=True)
+class Sum:
+    total: Reduce
+    dot: Dot
+    left: Operand
+    right: Operand
+    term: Expr  # what one step adds to it
+
+
+TmaStore = tuple[TmaAccess, ...]  # for a piece of each part
+
+
+@dataclass(frozen=True)
+class HopperGemm:
+    contraction: Contraction
+    geometry: Geometry
+    sums: tuple[Sum, ...]
+    stores: tuple[TmaStore | None, ...]  # for each equation
+    promotes: Formula  # whether each step's sum is added outside the tensor cores
+
+    @property
+    def operands(self) -> list[Operand]:
+        """Those that TMA loads come first."""
+        distinct = dict.fromkeys(operand for each in self.sums for operand in (each.left, each.right))
+        return sorted(distinct, key=lambda each: each.is_gathered)
+
+    @property
+    def buffers(self) -> dict[Buffer, Operand]:
+        """In the ring's order, each with an operand that takes it."""
+        return {buffer: operand for operand in self.operands for buffer in operand.buffers}
+
+    @property
+    def gathers(self) -> bool:
+        return any(each.is_gathered for each in self.operands)
+
+    @property
+    def in_registers(self) -> list[Operand]:
+        return [each for each in self.operands if each.in_registers]
+
+    @property
+    def vector_loads(self) -> list[tuple[Load, Axis]]:
+        """Those of the epilogue that run along just one axis, such as a bias's."""
+        body = self.contraction
+        loads = (
+            e
+            for e in body.epilogue_loads
+            if not reduces(e) and e.tensor.splits is None and not spans(e, body.rows, body.columns)
+        )
+        return [(load, axis) for load in loads for axis in (body.rows, body.columns) if spans(load, axis)]
+
+    @property
+    def tile_loads(self) -> list[Load]:
+        """Those of the epilogue that have an element for each lane, such as a residual's."""
+        body = self.contraction
+        spanning = (each for each in body.epilogue_loads if spans(each, body.rows, body.columns))
+        return [each for each in spanning if not reduces(each) and each.tensor.splits is None]
+
+    def describe(self) -> Iterator[str]:
+        yield "launch with a warp group that loads, and two that multiply"
+        for operand in self.operands:
+            names = " and ".join(each.load.tensor.name for each in operand.buffers)
+            how = "gather" if operand.is_gathered else "TMA loads"
+            yield f"  {how} {names}" + ", and the consumers work out the operand in registers" * operand.in_registers

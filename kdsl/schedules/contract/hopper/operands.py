@@ -1,0 +1,125 @@
+"""How each operand of a Hopper GEMM reaches wgmma, and the calls whose types and layouts allow that."""
+
+from collections.abc import Iterator
+
+from kdsl.analysis.operands import element_in_dot, stored_choices, when_i8
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.coalescing import operand_loads
+from kdsl.schedules.contract.hopper.model import Buffer, Operand, Sum
+from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, spans
+from kdsl.schedules.contract.packing import BitFields, LaneGroup, Repeat, is_look_up
+from kdsl.schedules.contract.space import fits_i32
+from kdsl.schedules.contract.tma import tma_load
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES
+from kdsl.semantics.expr import TRUE, Const, Expr, Index, Load, loads_in, walk
+from kdsl.semantics.formula import Formula, equal, gpu, type_name
+from kdsl.semantics.graph import descend
+from kdsl.semantics.prover import Prover
+
+_HALVES = frozenset(TYPE_CLASSES["half"])
+_WGMMA_TYPES = _HALVES | {"i8", *TYPE_CLASSES["fp8"]}
+
+
+def operands_of(body: Contraction, dot: Dot, prover: Prover) -> tuple[Operand, Operand] | None:
+    """The left and the right. One that is computed or widened goes through registers, beside one of 16 bits."""
+    sides = (dot.left, body.rows, True), (dot.right, dot.columns, False)
+    computed = _needs_registers(dot.left, dot.right), _needs_registers(dot.right, dot.left)
+    found = []
+    for (factor, own, is_left), in_registers in zip(sides, computed, strict=True):
+        types = _HALVES if any(computed) else _WGMMA_TYPES
+        if in_registers:
+            found.append(_from_registers(factor, own, is_left, body, dot, prover))
+        elif not types.isdisjoint(element_in_dot(factor.value).choices):
+            found.append(_from_shared_memory(factor, own, is_left, body.k_loops[0].axis))
+    left, right, *_ = *found, None, None
+    return (left, right) if left and right and not all(computed) else None
+
+
+def _needs_registers(factor: Factor, other: Factor) -> bool:
+    own, others = ({DTYPES[choice].size for choice in element_in_dot(e.value).choices} for e in (factor, other))
+    return factor.is_computed or (own == {1} and 1 not in others)
+
+
+def _from_shared_memory(factor: Factor, own: Axis, is_left: bool, summed: Axis) -> Operand | None:
+    loads = [load for _, load in stored_choices(factor.value)]
+    if not loads or (len(factor.copies) < len(loads) and len(loads) > 1):
+        return None
+    copies = tuple(copy for _, copy in factor.copies)
+    if copies:
+        buffer = Buffer(loads[0], element_in_dot(factor.value), copies, factor.transposed)
+        return Operand(factor, own, is_left, (buffer,))
+    along = loads[0].subscripts[-1].axes
+    buffer = Buffer(loads[0], element_in_dot(factor.value), (), Const(summed.members[-1] not in along), factor.live)
+    # A gather's mask must be the same for a whole vector.
+    return Operand(factor, own, is_left, (buffer,)) if along.isdisjoint(factor.live.axes) else None
+
+
+def _from_registers(
+    factor: Factor, own: Axis, is_left: bool, body: Contraction, dot: Dot, prover: Prover
+) -> Operand | None:
+    """TMA must be able to load whatever has an element for each lane, or a word for each few."""
+    (loop,), s = body.k_loops, body.settings
+    choices = element_in_dot(factor.value).choices
+    if factor.live is not TRUE or factor.kept is not TRUE or body.block_loops or choices == ("f32",):
+        return None
+    groups = {group.coarse: group for group in dot.lane_groups}
+    buffers, side_loads = list[Buffer](), list[tuple[Load, LaneGroup | None]]()
+    for node in descend([factor.value], lambda each: () if isinstance(each, Load | Repeat) else each.children):
+        if isinstance(node, Repeat) and not _suits_registers(node, loop.axis):
+            return None
+        if isinstance(node, BitFields) or (isinstance(node, Load) and spans(node, own, loop.axis)):
+            load, words = (node.value, groups[node.coarse]) if isinstance(node, BitFields) else (node, None)
+            along = (Axis((words.coarse,)), loop.tile // words.run) if words else (loop.axis, loop.tile)
+            tile = own, s.rows if is_left else s.columns
+            if not isinstance(load, Load) or not (copy := tma_load(load, tile, along, None, gpu.tma, prover)):
+                return None
+            buffers.append(Buffer(load, load.tensor.element, (copy,), copy.transposed, words=words))
+        elif isinstance(node, Repeat):
+            side_loads += [(load, groups[node.coarse]) for load in _outermost_loads(node.value)]
+        elif isinstance(node, Load) and spans(node, loop.axis):
+            side_loads.append((node, None))
+    loads = [each.load for each in buffers] + [load for load, _ in side_loads]
+    is_plain = not any(each.tensor.splits or is_look_up(each) for each in loads) and len({*loads}) == len(loads)
+    if not buffers or not is_plain or any(each.load.tensor.optional for each in buffers):
+        return None
+    return Operand(factor, own, is_left, tuple(buffers), True, tuple(side_loads))
+
+
+def _suits_registers(node: Repeat, summed: Axis) -> bool:
+    """A thread unpacks just its own pairs of terms. What a run shares may have no lanes but those of its loads."""
+    if node.fine not in summed.members or (isinstance(node, BitFields) and node.pair_step is None):
+        return False
+    return not any(isinstance(each, Index | Repeat) for each in walk(node.value, skipping=loads_in(node.value)))
+
+
+def _outermost_loads(root: Expr) -> list[Load]:
+    nodes = descend([root], lambda each: () if isinstance(each, Load) else each.children)
+    return [each for each in nodes if isinstance(each, Load) and each.axes]
+
+
+def scales_of(total: Sum, index: Index) -> list[Load]:
+    """What a block's term loads afresh for each block."""
+    inside = set(loads_in(*total.dot.matmuls))
+    return [each for each in _outermost_loads(total.term) if index in each.axes and each not in inside]
+
+
+def conditions(body: Contraction, total: Sum) -> Iterator[Formula]:
+    """wgmma takes two operands of fp8 or of i8 that are contiguous along K, or two of one 16-bit type."""
+    dot, operands = total.dot, (total.left, total.right)
+    size, values = footprint.widest_operand(dot), [each.factor.value for each in operands]
+    names = [type_name(element_in_dot(each)) for each in values]
+    is_fp8 = equal(size, 1) & ~build.any_of(map(when_i8, values))
+    is_half = equal(size, 2) & equal(*names)
+    if any(each.in_registers for each in operands):
+        yield is_half | (equal(size, 2) & build.any_of(equal(footprint.operand_bytes(e.factor), 1) for e in operands))
+    else:
+        yield is_fp8 if body.block_loops else is_fp8 | is_half | (dot.is_integer & fits_i32(dot))
+    for operand in operands:
+        for buffer in operand.buffers:
+            yield TRUE if operand.in_registers else is_half | ~buffer.transposed
+            yield build.any_of(each.when for each in buffer.copies) if buffer.copies else TRUE
+        if operand.is_gathered:
+            accesses = operand_loads(body, body.k_loops[0], dot, operand.factor)
+            is_transposed = operand.buffers[0].transposed is TRUE
+            yield from (each.has_vectors_along(each.first if is_transposed else each.second) for each in accesses)

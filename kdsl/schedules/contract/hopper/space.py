@@ -1,0 +1,247 @@
+"""The Hopper GEMM's knobs: their defaults, and which settings can run or are worth a try."""
+
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.defaults import GROUP, SPLITS, splits_for
+from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, WGMMA_ROWS, HopperGemm
+from kdsl.schedules.contract.hopper.operands import scales_of
+from kdsl.schedules.contract.model import TUNED, Axis, points
+from kdsl.schedules.plan import KnobRange
+from kdsl.semantics import build
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Knob
+from kdsl.semantics.formula import (
+    Formula,
+    cdiv,
+    config,
+    equal,
+    fit,
+    gpu,
+    maximum,
+    minimum,
+    next_power_of_2,
+    num_tiles,
+    type_bytes,
+    where,
+)
+
+SCALED_COLUMNS = 128  # a block-scaled subtile lies within so many, so that it may have one scale for them
+SWIZZLE_BYTES = 128  # of a row in shared memory
+_TILES = (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256)
+_PROMOTED_TERMS = 128
+_SPARE_BYTES = 3072  # of shared memory, for barriers and layout conversions
+_REDUCING_BYTES = 4096  # likewise, for reductions across warps
+_RESERVED_BYTES = 1024  # that the driver takes for each further program
+
+
+class HopperSpace:
+    """Throughout, `s` is the launch's settings, and `g` its geometry."""
+
+    def __init__(self, gemm: HopperGemm) -> None:
+        self._gemm, self._body = gemm, gemm.contraction
+        # An operand in registers must be wgmma's first.
+        self._swaps = tuple("no" if each.is_left else "yes" for each in gemm.in_registers[:1])
+        self._variables = gemm.contraction.settings, gemm.geometry
+
+    def terms(self) -> dict[Formula, Formula]:
+        gemm, body, (s, g), t = self._gemm, self._body, self._variables, TUNED
+        main, rest = g.widths
+        piece = g.extents(g.main // s.pieces)
+        reduced = (pair for each in body.tile_reductions for pair in zip(each.indices, each.tiles, strict=True))
+        blocks = [footprint.likely_length(loop.index, body) for loop in body.block_loops]
+        return {
+            t.swap: equal(config.swap, "yes"),
+            t.resident: where(equal(config.grid, "paired"), 2, 1),
+            t.height: footprint.likely_points(body.rows, body),
+            t.width: body.columns.length,
+            t.length: footprint.likely_points(body.k_loops[0].axis, body),
+            t.batches: build.product(map(points, body.batch)),
+            t.bytes: footprint.widest_operand(*body.dots),
+            t.tiles: footprint.tile_count(body, s.rows, s.columns),
+            t.steps: blocks[0] if blocks else cdiv(t.length, s.depth),
+            s.column_tiles: num_tiles(t.width, s.columns),
+            main: fit(g.second, where(gemm.promotes, minimum(g.second, SCALED_COLUMNS), g.second)),
+            rest: g.second - main,
+            HOPPER.is_eager: self._sums() + self._products() <= 192,
+            HOPPER.registers: self._registers(),
+            t.stage_bytes: self._stage_bytes(),
+            HOPPER.room: gpu.shared_bytes // s.resident - self._spare_bytes(),
+            t.result_bytes: self._result_bytes(s.pieces),
+            **{tile.hi.children[1]: piece[index in body.columns.members] for index, tile in reduced},
+        }
+
+    def knobs(self) -> list[KnobRange]:
+        body, (s, _), t = self._body, self._variables, TUNED
+
+        def count(knob: Formula, values: tuple[int, ...], default: Formula, *others: Formula) -> KnobRange:
+            assert isinstance(knob, Knob)
+            return KnobRange(knob, values, default, alternatives=others)
+
+        return [
+            count(s.rows, _TILES, *self._rows()),
+            count(s.columns, _TILES, *self._columns()),
+            KnobRange(config.swap, self._swaps or ("no", "yes"), where(self._is_swapped(), "yes", "no")),
+            KnobRange(config.pingpong, ("no", "yes"), where(self._plays_pingpong(), "yes", "no")),
+            count(s.depth, (64, 128, 256), self._depth()),
+            count(s.split, SPLITS if body.partials else (1,), ONE, *self._splits()),
+            KnobRange(config.grid, ("persistent", "paired"), self._grid()),
+            count(config.unroll, (1, 2), self._unroll()),
+            count(s.pieces, (1, 2, 4), self._pieces()),
+            count(s.stages, tuple(range(2, 9)), maximum((HOPPER.room - t.result_bytes) // t.stage_bytes, 2)),
+            GROUP,
+        ]
+
+    def legal(self) -> list[Formula]:
+        gemm, body, (s, g), t = self._gemm, self._body, self._variables, TUNED
+        gathered = (g.sizes(each.is_left)[1] for each in gemm.operands if each.is_gathered)
+        # A row of a tile in shared memory has at least 32 bytes.
+        stored = where(s.swap, WGMMA_ROWS, minimum(g.narrowest, g.main // s.pieces))
+        rows = (
+            where(buffer.transposed, where(g.is_first(each.is_left), g.first, g.narrowest), buffer.depth(s.depth))
+            * type_bytes(buffer.element)
+            for each in gemm.operands
+            for buffer in each.buffers
+        )
+        is_in_a_block = (g.second < SCALED_COLUMNS) & equal(g.parts, 1)
+        return [
+            s.stages * t.stage_bytes + t.result_bytes <= HOPPER.room,
+            _suits_first(g.first) | (g.pingpong & equal(g.first, 64)),
+            equal(config.pingpong, "no") | ~gemm.promotes,
+            s.stages > config.unroll,
+            HOPPER.registers <= where(s.resident > 1, 80, 192 if gemm.gathers else 208),
+            s.depth * t.bytes >= SWIZZLE_BYTES,
+            ~gemm.promotes | equal(s.depth, _PROMOTED_TERMS),
+            g.main >= 32 * (s.pieces - 1),
+            *(each >= 32 for each in rows),
+            *(stored * type_bytes(each[0].view.tensor.element) >= 32 for each in gemm.stores if each),
+            *(equal(rest, 0) for rest in gathered),
+            equal(g.parts, 1) if body.tile_reductions else TRUE,
+            s.swap | equal(g.second % SCALED_COLUMNS, 0) | is_in_a_block if body.block_loops else TRUE,
+        ]
+
+    def sensible(self) -> list[Formula]:
+        (s, g), t = self._variables, TUNED
+        return [
+            s.rows < 2 * maximum(t.height, where(s.swap, 8, 128)),
+            (g.second >= minimum(where(s.swap, t.height, t.width), 64)) | (t.tiles <= 2 * gpu.sms),
+            equal(s.split, 1) | ((s.split <= t.steps // 2) & (s.split * t.tiles <= 4 * gpu.sms)),
+            equal(s.pieces, 1) | (g.main >= 64 * s.pieces),
+        ]
+
+    def _rows(self) -> list[Formula]:
+        """Few rows had better be the second operand, which can cover them with little padding. Each costs a compile."""
+        height = TUNED.height
+        powers = [fit(maximum(height, 8), each) for each in (128, where(height > 512, 128, 64), 256)]
+        if self._swaps == ("no",):
+            return [maximum(each, 128) for each in powers]
+        if self._gemm.sums[0].left.is_gathered:
+            return powers
+        if self._swaps:
+            return [*powers, *(where(height > 128, each, powers[0]) for each in (160, 192))]
+        return [*powers, _covering(where(height > 256, minimum(cdiv(height, 4), 96), height))]
+
+    def _columns(self) -> list[Formula]:
+        """Narrow tiles are for rescaled products, whose rows would each need a register as the second operand."""
+        widest = minimum(where(self._body.settings.rows > 128, 128, 256), _covering(TUNED.width))
+        narrow = (where(self._gemm.promotes, each, 128) for each in (64, 32))
+        widths = (minimum(each, widest) for each in (128, 256, 192, 160, 144, *narrow))
+        return [where(self._is_swapped(), maximum(next_power_of_2(each), 128), each) for each in widths]
+
+    def _plays_pingpong(self) -> Formula:
+        """Where one consumer can hold a large tile, and keep the tensor cores busy alone."""
+        gemm, (_, g) = self._gemm, self._variables
+        is_plain = ~gemm.promotes & (len(gemm.sums) == 1 and not gemm.in_registers and not gemm.gathers)
+        return equal(g.first, 64) | (is_plain & equal(g.first, 128) & (equal(g.second, 128) | equal(g.second, 192)))
+
+    def _is_swapped(self) -> Formula:
+        return Const(self._swaps == ("yes",)) if self._swaps else ~_suits_first(self._body.settings.rows)
+
+    def _depth(self) -> Formula:
+        """A small tile takes more terms at a time, so that a step has enough work to hide its barriers.
+
+        So do packed words, of which TMA would otherwise move short rows. Lanes past the sum's end cost them a select.
+        """
+        gemm, (_, g), t = self._gemm, self._variables, TUNED
+        lanes = len(gemm.sums) * g.second * g.stacked
+        if any(buffer.words for buffer in gemm.buffers):
+            deepest = where(lanes <= 32, 256, where(g.second <= 128, 128, 64))
+            return minimum(deepest, maximum(build.op("&", t.length, -t.length), 64))
+        return where((lanes <= 32) & (t.length >= 512) & ~gemm.promotes, 2, 1) * SWIZZLE_BYTES // t.bytes
+
+    def _splits(self) -> list[Formula]:
+        """Split-K fills the GPU once, or more often with programs that fit an SM in pairs."""
+        times = (1, where(self._fits_in_pairs(), 2, 1))
+        return (
+            [splits_for(each * gpu.sms, TUNED.tiles, TUNED.steps // 2) for each in times] if self._body.partials else []
+        )
+
+    def _fits_in_pairs(self) -> Formula:
+        """Two programs on an SM hide each other's waits while they unpack, if their accumulators are small."""
+        return (self._sums() <= 16) & (len(self._gemm.in_registers) == 1) & equal(self._gemm.geometry.stacked, 1)
+
+    def _grid(self) -> Formula:
+        is_crowded = self._body.settings.split * TUNED.tiles > gpu.sms
+        return where(self._fits_in_pairs() & is_crowded, "paired", "persistent")
+
+    def _pieces(self) -> Formula:
+        """They leave room for four stages."""
+        (_, g), t = self._variables, TUNED
+        spare = HOPPER.room - 4 * t.stage_bytes
+        fits = [self._result_bytes(Const(each)) <= spare for each in (1, 2)]
+        return minimum(where(fits[0], 1, where(fits[1], 2, 4)), maximum(g.main // 64, 1))
+
+    def _unroll(self) -> Formula:
+        """Two steps at a time, where one would leave a consumer nothing to do while its wgmmas run."""
+        gemm, (s, g) = self._gemm, self._variables
+        in_registers = (g.second < 256) & equal(g.stacked * len(gemm.in_registers) * s.resident, 1)
+        return where(where(gemm.promotes, self._sums() <= 64, in_registers), 2, 1)
+
+    def _sums(self) -> Formula:
+        """The registers of a thread's accumulators."""
+        g = self._gemm.geometry
+        return len(self._gemm.sums) * g.stacked * g.second // 2
+
+    def _products(self) -> Formula:
+        """Those of all the products that an iteration adds to them."""
+        return config.unroll * self._sums()
+
+    def _registers(self) -> Formula:
+        """Those of a consumer's thread that hold tiles: accumulators, operands, and scales for two steps."""
+        gemm, body, (s, g) = self._gemm, self._body, self._variables
+        sums = self._sums() + where(gemm.promotes, where(HOPPER.is_eager, self._products(), g.main // 2), 0)
+        operands = minimum(len(gemm.in_registers) * g.stacked * config.unroll, 2) * s.depth // 4
+        scales = (load for loop in body.block_loops for each in gemm.sums for load in scales_of(each, loop.index))
+
+        def is_along_second(axis: Axis) -> Formula:
+            return s.swap if axis is body.rows else ~s.swap
+
+        axes = (axis for load in scales for axis in (body.rows, body.columns) if load.axes & {*axis.members})
+        return sums + operands + build.total(where(is_along_second(each), g.second // 2, 0) for each in axes)
+
+    def _stage_bytes(self) -> Formula:
+        s = self._body.settings
+        return build.total(
+            (s.rows if operand.is_left else s.columns) * buffer.depth(s.depth) * type_bytes(buffer.element)
+            for buffer, operand in self._gemm.buffers.items()
+        )
+
+    def _result_bytes(self, pieces: Formula) -> Formula:
+        """The shared memory through which results are stored, if the main part has so many pieces."""
+        g = self._gemm.geometry
+        lanes = build.total(g.pieces(pieces))
+        s, loaded = self._body.settings, [type_bytes(each.tensor.element) for each in self._gemm.tile_loads]
+        each = footprint.stored_bytes(self._body) + (where(s.swap, maximum(*loaded), 0) if loaded else ZERO)
+        return CONSUMERS * WGMMA_ROWS * lanes * each
+
+    def _spare_bytes(self) -> Formula:
+        reduces = TRUE if self._body.tile_reductions else FALSE
+        return _SPARE_BYTES + _RESERVED_BYTES * (self._body.settings.resident - 1) + where(reduces, _REDUCING_BYTES, 0)
+
+
+def _suits_first(tile: Formula) -> Formula:
+    return equal(tile, 128) | equal(tile, 256)
+
+
+def _covering(length: Formula) -> Formula:
+    """The narrowest tile that covers a length, or else the widest."""
+    power = next_power_of_2(maximum(length, 8))
+    two_parts = power // 2 + next_power_of_2(maximum(length - power // 2, 16))
+    return minimum(where(power > 64, two_parts, power), 256)
