@@ -33,10 +33,10 @@ def mix_experts(
     choices, experts = ids.shape[1], len(gate_up)
     is_fused = isinstance(act, str) and gate_up_bias is None and not needs_gradient((x, gate_up))
     are_small = max(x.shape[1], choices * down.shape[-1]) <= _LONGEST_GATHERED_SUM
-    mixed: torch.Tensor
     if len(x) == 1 and is_fused and are_small and not needs_gradient((gate, down, down_bias)):  # nothing to sort
-        mixed = kernels.gathered_combine(kernels.gathered_gated(x, gate_up, ids, act), down, ids, gate, down_bias)
-        return mixed
+        hidden = kernels.gathered_gated(x, gate_up, ids, act)
+        alone: torch.Tensor = kernels.gathered_combine(hidden, down, ids, gate, down_bias)
+        return alone
     pairs, place, starts = kernels.sort_by_expert(ids.flatten(), experts)
     if is_fused:
         hidden = kernels.gated_experts(x, gate_up, starts, pairs, choices, act)
@@ -44,5 +44,5 @@ def mix_experts(
         both = kernels.grouped_linear(x[pairs // choices], gate_up, starts, gate_up_bias)
         hidden = kernels.act_and_mul(both, act) if isinstance(act, str) else act(both).to(both.dtype)
     results = kernels.grouped_linear(hidden, down, starts, down_bias)
-    mixed = kernels.combine_experts(results, place.view(ids.shape), gate)
+    mixed: torch.Tensor = kernels.combine_experts(results, place.view(ids.shape), gate)
     return mixed

@@ -1,4 +1,4 @@
-"""The best keys of a long row, packed and in order. Both methods narrow it to candidates that one program can sort."""
+"""The best keys of a long row, packed and in order. Both methods narrow it to a few candidates, and sort those."""
 
 from dataclasses import replace
 
@@ -96,18 +96,26 @@ def _merged_runs(steps: Steps, candidates: Candidates, keys: Table, count: Formu
         return (*rows, part, turn), (turn * part.hi + part) * size
 
     (pieces, start), lane, rank = in_turn(_RUN), steps.index("in_run", _RUN), steps.index("rank_in_run", _RUN)
-    in_order = Nth("best", (lane,), start + lane < length, keys(start + lane), None, rank, rank.hi, True)
+    in_order = Nth(
+        "best", (lane,), start + lane < length, keys(start + lane), None, rank, rank.hi, has_distinct_keys=True
+    )
     storing = steps.store(runs(start + rank), in_order, (*pieces, rank))
     steps.by_program(storing, held=(lane, rank), warps=_RUN // 32, likely={"turn": ONE})
 
     (pieces, start), lane, run = in_turn(_PLACED), steps.index("placed", _PLACED), steps.index("run", _RUNS_IN_A_STEP)
-    batch, key, ahead = steps.index("runs_from", cdiv(length, _RUN * run.hi)), runs(start + lane), ZERO
+    batch, key = steps.index("runs_from", cdiv(length, _RUN * run.hi)), runs(start + lane)
     first = (batch * run.hi + run) * _RUN
-    for step in (*(_RUN >> bit for bit in range(1, _RUN.bit_length())), 1):
-        ahead = ahead + build.as_number(runs(first + ahead + step - 1) > key) * step
-    place = Reduce("sum", (batch, run), first < length, ahead)
+    place = Reduce("sum", (batch, run), first < length, _greater_in_run(runs, first, key))
     placing = steps.store(best(place), key, (*pieces, lane), (start + lane < length) & (place < count))
     steps_taken = cdiv(likely, _RUN * run.hi)
     latency, cycles = steps_taken * fitted.select_place_cycles, steps_taken * run.hi * likely * fitted.select_place_key
     steps.by_program(placing, held=(lane, run), estimate=in_caches(rows, latency, cycles))
     return lambda wanted: build.select(wanted < length, best(wanted), NO_KEY)
+
+
+def _greater_in_run(runs: Table, first: Expr, key: Expr) -> Expr:
+    """A binary search, written out. Its last step tells a whole run from all but one key of it."""
+    greater: Expr = ZERO
+    for step in (*(_RUN >> bit for bit in range(1, _RUN.bit_length())), 1):
+        greater += build.as_number(runs(first + greater + step - 1) > key) * step
+    return greater

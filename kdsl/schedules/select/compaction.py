@@ -1,4 +1,4 @@
-"""Stream compaction: the few keys of a long row that may be wanted go into a list, which one program can work on."""
+"""Stream compaction: the few keys of a long row that may be wanted go into a list, which later launches work on."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from kdsl.cost.model import fitted
 from kdsl.schedules.select.compaction import Candidates, Sieve
-from kdsl.schedules.select.steps import I64, Steps, in_caches
+from kdsl.schedules.select.steps import I64, Steps, Table, in_caches
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT, Element
-from kdsl.semantics.expr import F32, INT, ONE, TRUE, ZERO, Bitcast, Cast, Const, Expr, Index, Op, Reduce
+from kdsl.semantics.expr import F32, INT, ONE, TRUE, ZERO, Bitcast, Cast, Const, Expr, Index, Load, Op, Reduce
 from kdsl.semantics.formula import Formula, cdiv, fit, maximum, minimum
 from kdsl.transforms.scratch import aligned_length
 from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, sorts_it_all
@@ -35,16 +35,29 @@ class _Sample(NamedTuple):
     is_above: Expr
 
 
-def sampled_select(steps: Steps, node: Nth) -> Expr:
-    wide = node if node.types == INT else replace(node, body=Op("wide", (node.body,)))
-    wide, element = steps.prepared(wide), INT_ELEMENT if node.types == INT else I64
-    sieve = Sieve.of(steps, wide)
-    rows, candidates = sieve.rows, Candidates(sieve, _likely_in_window(steps, wide))
-    low, high, found = (steps.table(name, element, rows)() for name in ("window_low", "window_high", "selected"))
-    above = steps.table("above_window", I64, rows)()
+class _Window(NamedTuple):
+    low: Load
+    high: Load
+    above: Load  # the weight of the keys that are greater
 
-    drawn = steps.index("drawn", steps.size("sample", fit(_LARGEST_SAMPLE, steps.length(wide) // _SHORTEST_STRIDE)))
-    sample = _by_rank(steps, wide, drawn) if wide.value is None else _by_weight(steps, wide, drawn, sieve)
+
+def sampled_select(steps: Steps, node: Nth) -> Expr:
+    is_narrow = node.types == INT
+    row = steps.prepared(node if is_narrow else replace(node, body=Op("wide", (node.body,))))
+    sieve = Sieve.of(steps, row)
+    candidates = Candidates(sieve, _likely_in_window(steps, row))
+    window = _find_window(steps, row, sieve, candidates)
+    found = _search(steps, row, candidates, window, *_list_window(steps, row, sieve, candidates, window))
+    return found if is_narrow else as_own_type(found, node)
+
+
+def _find_window(steps: Steps, node: Nth, sieve: Sieve, candidates: Candidates) -> _Window:
+    """Its launch also clears the sums that the next adds to."""
+    rows, element = sieve.rows, INT_ELEMENT if node.types == INT else I64
+    low, high = (steps.table(name, element, rows)() for name in ("window_low", "window_high"))
+    above = steps.table("above_window", I64, rows)()
+    drawn = steps.index("drawn", steps.size("sample", fit(_LARGEST_SAMPLE, steps.length(node) // _SHORTEST_STRIDE)))
+    sample = _by_rank(steps, node, drawn) if node.value is None else _by_weight(steps, node, drawn, sieve)
     steps.merge(
         steps.store(low, Reduce("max", (sample.place,), sample.is_below, sample.key), rows),
         steps.store(high, Reduce("min", (sample.place,), sample.is_above, sample.key), rows),
@@ -53,26 +66,37 @@ def sampled_select(steps: Steps, node: Nth) -> Expr:
         held=(drawn, sample.place),
         step=drawn.hi,
     )
+    return _Window(low, high, above)
 
-    compared, least, greatest = _comparable(wide.body, low, high)
-    inside, compared, weight = sieve.at(compared, wide.value or ONE)
+
+def _list_window(steps: Steps, node: Nth, sieve: Sieve, candidates: Candidates, window: _Window) -> list[Table]:
+    """Its keys, and their weights if they have any."""
+    compared, least, greatest = _comparable(node.body, window.low, window.high)
+    inside, compared, weight = sieve.at(compared, node.value or ONE)
     is_over = ~(compared <= greatest)
-    adding = steps.store(above, sieve.total(inside & is_over, weight), (*rows, sieve.tile), adds=True)
-    parts = {"keys": wide.body} if wide.value is None else {"keys": wide.body, "weights": wide.value}
-    keys, *weights = candidates.gather(inside & ~is_over & (compared >= least) & (weight > 0), parts, adding)
+    adding = steps.store(window.above, sieve.total(inside & is_over, weight), (*sieve.rows, sieve.tile), adds=True)
+    parts = {"keys": node.body} if node.value is None else {"keys": node.body, "weights": node.value}
+    return candidates.gather(inside & ~is_over & (compared >= least) & (weight > 0), parts, adding)
 
+
+def _search(
+    steps: Steps, node: Nth, candidates: Candidates, window: _Window, keys: Table, weights: Table | None = None
+) -> Load:
     listed = steps.index("candidate", aligned_length(candidates.count))  # so that loads are of whole vectors
-    own_weight = weights[0](listed) if weights else None
-    in_window = Nth("nth", (listed,), listed < candidates.count, keys(listed), own_weight, wide.rank - above)
-    has_missed = (wide.rank >= 0) & ((above > wide.rank) | (in_window < low))
-    again = steps.index("again", build.select(has_missed, steps.length(wide), ZERO))
-    inside, key, weight = steps.at(wide, again, wide.body, wide.value or ONE)
-    in_row = Nth("nth", (again,), inside, key, wide.value and weight, wide.rank)
-    cycles = candidates.likely * (1 if wide.types == INT and wide.value is None else 2) * fitted.select_search_key
-    estimate = in_caches(rows, fitted.select_search_cycles + cycles, cycles / 2)
-    storing = steps.store(found, build.select(has_missed, in_row, in_window), rows)
+    is_listed, rank = listed < candidates.count, node.rank - window.above
+    in_window = Nth("nth", (listed,), is_listed, keys(listed), weights(listed) if weights else None, rank)
+
+    has_missed = (node.rank >= 0) & ((rank < 0) | (in_window < window.low))
+    again = steps.index("again", build.select(has_missed, steps.length(node), ZERO))
+    inside, key, weight = steps.at(node, again, node.body, node.value or ONE)
+    in_row = Nth("nth", (again,), inside, key, weight if weights else None, node.rank)
+
+    found = steps.table("selected", window.low.tensor.element, keys.rows)()
+    cycles = candidates.likely * (2 if weights or node.types != INT else 1) * fitted.select_search_key
+    estimate = in_caches(keys.rows, fitted.select_search_cycles + cycles, cycles / 2)
+    storing = steps.store(found, build.select(has_missed, in_row, in_window), keys.rows)
     steps.merge(storing, step=_STEP, warps=_WARPS, estimate=estimate)
-    return found if node.types == INT else as_own_type(found, node)
+    return found
 
 
 def _likely_in_window(steps: Steps, node: Nth) -> Formula:

@@ -1,8 +1,9 @@
-"""The sampler's distribution, and the routers' gradients."""
+"""The sampler's distribution, the routers' gradients, and the experts of one token."""
 
 import pytest
 import torch
 
+from kdsl.integrations.moe import mix_experts
 from tests.building import on, stock
 from tests.schedules.select.support import INF, NAN, results
 from tests.stock_models import MODELS
@@ -51,6 +52,15 @@ def test_a_row_with_no_distribution_still_gives_a_token(device):
     logits = torch.tensor([[0, INF, 1, INF], [-INF] * 4, [0, 1, NAN, 2]])
     inputs = {"logits": logits, "seed": torch.tensor(0), **requests(3, top_k=2, top_p=0.9, min_p=0.1)}
     assert stock().module.sample(**on(device, inputs)).tolist() == [1, 0, 2]
+
+
+def test_one_token_gets_from_its_experts_what_it_would_in_a_batch(device):
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"x": (2, 40), "gate": (2, 3), "gate_up": (5, 2 * 12, 40), "down": (5, 40, 12), "down_bias": (5, 40)}
+    inputs = {name: torch.randn(shape, generator=generator) / 4 for name, shape in shapes.items()}
+    inputs = on(device, inputs | {"ids": torch.tensor([[4, 7, 0], [1, 4, 2]])})  # 7 is no expert's
+    first = {name: inputs[name][:1] for name in ("x", "ids", "gate")}
+    torch.testing.assert_close(mix_experts(**inputs | first), mix_experts(**inputs)[:1], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("normalise", [True, False])
